@@ -1,0 +1,47 @@
+"""Recurrent operators for JAX that compute what Android NNAPI and TFLite compute."""
+
+from nnjax._cells.gru import GRUParams, init_gru
+from nnjax._cells.lstm import LSTMParams, LSTMState, init_lstm
+from nnjax._cells.rnn import RNNParams, init_rnn
+from nnjax._cells.svdf import SVDFParams, init_svdf
+from nnjax._numerics.policy import with_policy
+from nnjax._sequence.layers import bidirectional, stack, step, zero_state
+from nnjax._sequence.operators import (
+    gru,
+    gru_cell,
+    lstm,
+    lstm_cell,
+    rnn,
+    rnn_cell,
+    svdf,
+    svdf_cell,
+)
+from nnjax._tensor.top_k import top_k
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "GRUParams",
+    "LSTMParams",
+    "LSTMState",
+    "RNNParams",
+    "SVDFParams",
+    "bidirectional",
+    "gru",
+    "gru_cell",
+    "init_gru",
+    "init_lstm",
+    "init_rnn",
+    "init_svdf",
+    "lstm",
+    "lstm_cell",
+    "rnn",
+    "rnn_cell",
+    "stack",
+    "step",
+    "svdf",
+    "svdf_cell",
+    "top_k",
+    "with_policy",
+    "zero_state",
+]

@@ -1,0 +1,1 @@
+"""The cells: for each, its parameters, its initialiser and one step."""

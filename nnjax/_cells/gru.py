@@ -1,0 +1,106 @@
+"""The gated recurrent unit."""
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from nnjax import _checks
+from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
+from nnjax._cells.weights import Fields, init_gates
+from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._pytree import public, pytree, static
+
+
+@public
+@pytree
+class GRUParams:
+    """A GRU layer with I inputs and U units. Its state is h, `[..., U]`.
+
+        r, z = sigmoid(b + W·x + R·h)                      each with its own rows
+        n    = activation(b + W·x + r * (bn + R·h))        if reset_after
+        n    = activation(b + W·x + bn + R·(r * h))        otherwise
+        h'   = (1 - z) * n + z * h
+
+    Rows are in the order r, z, n. `Waux·aux` is added wherever `W·x` is.
+
+    Attributes:
+        input_weights: W, `[3U, I]`.
+        recurrent_weights: R, `[3U, U]`.
+        bias: b, `[3U]`.
+        aux_weights: Waux, `[3U, A]`, for a second input with A features.
+        recurrent_bias: bn, `[U]`.
+        activation: The activation's name. Static.
+        reset_after: True as in PyTorch, cuDNN and Keras's default. Static.
+    """
+
+    input_weights: Array
+    recurrent_weights: Array
+    bias: Array | None = None
+    aux_weights: Array | None = None
+    recurrent_bias: Array | None = None
+    activation: Activation = static(default="tanh")
+    reset_after: bool = static(default=True)
+
+
+def init_gru(
+    key: Array,
+    input_size: int,
+    units: int,
+    *,
+    reset_after: bool = True,
+    aux_size: int | None = None,
+    activation: Activation = "tanh",
+    dtype: DTypeLike = jnp.float32,
+) -> GRUParams:
+    """Draws Glorot-uniform input weights and orthogonal recurrent weights, by gate.
+
+    The biases are zero. With `aux_size`, the layer takes a second input of that width.
+    """
+    _checks.choice("activation", activation, ACTIVATIONS)
+    return GRUParams(
+        **init_gates(key, 3, input_size, units, units, aux_size, dtype),
+        recurrent_bias=jnp.zeros(units, dtype),
+        activation=activation,
+        reset_after=_checks.flag("reset_after", reset_after),
+    )
+
+
+def _widths(params: GRUParams, name: str) -> Widths:
+    fields = Fields(params, name)
+    _checks.flag(f"{name}.reset_after", params.reset_after)
+    rows, units = fields.matrix("recurrent_weights")
+    if rows != 3 * units:
+        raise fields.misshapen("recurrent_weights", "be [3 * units, units]")
+    fields.vector("recurrent_bias", units, "it belongs to the candidate n alone")
+    return Widths(*fields.inputs(rows), state=units)
+
+
+def _recurrence(params: GRUParams) -> Recurrence:
+    activation, reset_after = ACTIVATIONS[params.activation], params.reset_after
+    recurrent, bias = params.recurrent_weights, params.recurrent_bias
+    units = recurrent.shape[1]
+
+    maps = {"input": Affine(params.bias, params.input_weights, params.aux_weights)}
+    if reset_after:
+        bias = None if bias is None else jnp.pad(bias, (2 * units, 0))
+        maps["recurrent"] = Affine(bias, recurrent=recurrent)
+    else:
+        maps["gates"] = Affine(recurrent=recurrent[: 2 * units])
+        maps["candidate"] = Affine(bias, recurrent=recurrent[2 * units :])
+
+    def step(apply: Apply, _: Vectors, h: Array) -> tuple[Array, Array]:
+        xr, xz, xn = jnp.split(apply("input"), 3, axis=-1)
+        if reset_after:
+            hr, hz, hn = jnp.split(apply("recurrent", h), 3, axis=-1)
+        else:
+            hr, hz = jnp.split(apply("gates", h), 2, axis=-1)
+        r, z = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
+        n = activation(xn + (r * hn if reset_after else apply("candidate", r * h)))
+        h = (1 - z) * n + z * h
+        return h, h
+
+    return Recurrence(maps=maps, vectors={}, step=step)
+
+
+GRU = Cell(_widths, _recurrence)

@@ -1,0 +1,226 @@
+"""The LSTM, in all the variants of NNAPI and TFLite."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import DTypeLike
+
+from nnjax import _checks
+from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
+from nnjax._cells.weights import Fields, glorot, init_gates, split_key
+from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._pytree import public, pytree, static
+
+_LAYER_NORM_EPSILON = 1e-8  # TFLite's; the usual 1e-5 fails NNAPI's tests
+
+
+@public
+class LSTMState(NamedTuple):
+    """The state of an LSTM: its latest output h, `[..., O]`, and its cell c, `[..., U]`."""
+
+    h: Array
+    c: Array
+
+
+@public
+@pytree
+class LSTMParams:
+    """An LSTM layer with I inputs, U units and O outputs. Its state is an `LSTMState`.
+
+        pre(k, s) = norm(Wk·x + Waux_k·aux + Rk·h + Pk * s) * Lk + bk
+        i  = sigmoid(pre(i, c))            or 1 - f, with CIFG
+        f  = sigmoid(pre(f, c))
+        c' = clip(f * c + i * activation(pre(g)), cell_clip)
+        m  = sigmoid(pre(o, c')) * activation(c')
+        h' = clip(Wp·m + bp, proj_clip)    or m, without a projection
+
+    Absent terms drop out, and `norm` with L. Rows are in the order i, f, g, o, so there
+    are G = 4 gates. Weights for only f, g, o (G = 3) make the layer CIFG.
+
+    Attributes:
+        input_weights: W, `[G*U, I]`.
+        recurrent_weights: R, `[G*U, O]`. O is U unless there is a projection.
+        bias: b, `[G*U]`.
+        aux_weights: Waux, `[G*U, A]`, for a second input with A features.
+        peephole_weights: P, `[(G-1)*U]`, in the order i, f, o.
+        layer_norm_weights: L, `[G*U]`. Each gate is normalized on its own.
+        projection_weights: Wp, `[O, U]`.
+        projection_bias: bp, `[O]`.
+        activation: The activation's name. Static.
+        cell_clip: The bound on |c|, or 0 for none. Static.
+        proj_clip: The bound on a projected |h|, or 0 for none. Static.
+    """
+
+    input_weights: Array
+    recurrent_weights: Array
+    bias: Array | None = None
+    aux_weights: Array | None = None
+    peephole_weights: Array | None = None
+    layer_norm_weights: Array | None = None
+    projection_weights: Array | None = None
+    projection_bias: Array | None = None
+    activation: Activation = static(default="tanh")
+    cell_clip: float = static(default=0.0)
+    proj_clip: float = static(default=0.0)
+
+
+def init_lstm(
+    key: Array,
+    input_size: int,
+    units: int,
+    *,
+    cifg: bool = False,
+    peephole: bool = False,
+    projection: int | None = None,
+    layer_norm: bool = False,
+    aux_size: int | None = None,
+    activation: Activation = "tanh",
+    cell_clip: float = 0.0,
+    proj_clip: float = 0.0,
+    dtype: DTypeLike = jnp.float32,
+) -> LSTMParams:
+    """Draws orthogonal recurrent weights and Glorot-uniform others, by gate.
+
+    The forget gate's bias and the layer-norm weights start at one, other biases at zero.
+
+    Args:
+        key: A PRNG key.
+        input_size: The width of x.
+        units: The width of the cell, and of the output unless it is projected.
+        cifg: Couple the input gate to the forget gate, as 1 - f.
+        peephole: Let the gates see the cell.
+        projection: The width to project the output to.
+        layer_norm: Normalize each gate before its bias is added.
+        aux_size: The width of a second input.
+        activation: For the candidate and the cell. Gates always use the sigmoid.
+        cell_clip: The bound on the cell's magnitude, or 0 for none.
+        proj_clip: The bound on the projected output's magnitude, or 0 for none.
+        dtype: The dtype of every array.
+    """
+    _checks.choice("activation", activation, ACTIVATIONS)
+    gates = 3 if _checks.flag("cifg", cifg) else 4
+    outputs = units if projection is None else _checks.count("projection", projection)
+    gates_key, peephole_key, projection_key = split_key(key, 3)
+
+    weights = init_gates(gates_key, gates, input_size, units, outputs, aux_size, dtype)
+    forget = slice(-3 * units, -2 * units)
+    weights["bias"] = weights["bias"].at[forget].set(1)
+    if _checks.flag("peephole", peephole):
+        weights["peephole_weights"] = glorot(peephole_key, units, units, dtype, gates - 1)[:, 0]
+    if _checks.flag("layer_norm", layer_norm):
+        weights["layer_norm_weights"] = jnp.ones(gates * units, dtype)
+    if projection is not None:
+        weights["projection_weights"] = glorot(projection_key, outputs, units, dtype)
+        weights["projection_bias"] = jnp.zeros(outputs, dtype)
+    return LSTMParams(
+        **weights,
+        activation=activation,
+        cell_clip=_check_clip("cell_clip", cell_clip),
+        proj_clip=_check_clip("proj_clip", proj_clip),
+    )
+
+
+def _check_clip(name: str, value: object) -> float:
+    bound = _checks.number(name, value)
+    if not bound >= 0:
+        raise ValueError(f"{name} must be positive, or 0 for no clipping; got {value}.")
+    return bound
+
+
+def _widths(params: LSTMParams, name: str) -> Widths:
+    fields = Fields(params, name)
+    _check_clip(f"{name}.cell_clip", params.cell_clip)
+    _check_clip(f"{name}.proj_clip", params.proj_clip)
+
+    rows, outputs = fields.matrix("recurrent_weights")
+    if params.projection_weights is not None:
+        why = "one for each column of recurrent_weights"
+        units = fields.columns("projection_weights", outputs, why)
+        fields.vector("projection_bias", outputs, why)
+        source = "projection_weights"
+    elif params.projection_bias is None:
+        units, source = outputs, "recurrent_weights, since there are no projection_weights"
+    else:
+        raise ValueError(
+            f"{name}.projection_bias is given, but needs projection_weights, which is None."
+        )
+    if rows not in (3 * units, 4 * units):
+        raise fields.misshapen(
+            "recurrent_weights",
+            f"have 4 * units rows, or 3 * units with CIFG, where units = {units} is "
+            f"the width of {source}",
+        )
+
+    seeing = "i, f and o" if rows == 4 * units else "f and o (CIFG has no i)"
+    fields.vector("peephole_weights", rows - units, f"{units} values for each of {seeing}")
+    fields.vector("layer_norm_weights", rows, f"{units} values for each gate")
+    return Widths(*fields.inputs(rows), state=LSTMState(outputs, units))  # type: ignore[arg-type]
+
+
+def _recurrence(params: LSTMParams) -> Recurrence:
+    activation = ACTIVATIONS[params.activation]
+    cell_clip, proj_clip = float(params.cell_clip), float(params.proj_clip)
+    projected = params.projection_weights is not None
+    normalized = params.layer_norm_weights is not None
+
+    # With layer norm, the bias comes after the normalization and not in the sum.
+    bias, shift = (None, params.bias) if normalized else (params.bias, None)
+    maps = {
+        "gates": Affine(bias, params.input_weights, params.aux_weights, params.recurrent_weights)
+    }
+    if projected:
+        maps["projection"] = Affine(params.projection_bias, recurrent=params.projection_weights)
+    vectors = {
+        "peephole": params.peephole_weights,
+        "scale": params.layer_norm_weights,
+        "shift": shift,
+    }
+
+    def step(apply: Apply, vectors: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
+        h, c = state
+        units = c.shape[-1]
+        sums = by_gate(apply("gates", h), "ifgo", units)
+        peephole = by_gate(vectors["peephole"], "ifo", units)
+        scale = by_gate(vectors["scale"], "ifgo", units)
+        shift = by_gate(vectors["shift"], "ifgo", units)
+
+        def pre(gate: str, c: Array) -> Array:
+            z = sums[gate]
+            if gate in peephole:
+                z += peephole[gate] * c
+            if gate in scale:
+                z = _normalize(z) * scale[gate]
+            return z + shift[gate] if gate in shift else z
+
+        f = jax.nn.sigmoid(pre("f", c))
+        i = jax.nn.sigmoid(pre("i", c)) if "i" in sums else 1 - f
+        c = _clip(f * c + i * activation(pre("g", c)), cell_clip)
+        h = jax.nn.sigmoid(pre("o", c)) * activation(c)
+        if projected:
+            h = _clip(apply("projection", h), proj_clip)
+        return h, LSTMState(h, c)
+
+    return Recurrence(maps=maps, vectors=vectors, step=step)
+
+
+def by_gate(joined: Array | None, gates: str, units: int) -> dict[str, Array]:
+    """Splits the last axis by gate. Under CIFG, the first of `gates` is absent."""
+    if joined is None:
+        return {}
+    count = joined.shape[-1] // units
+    return dict(zip(gates[-count:], jnp.split(joined, count, axis=-1), strict=True))
+
+
+def _normalize(z: Array) -> Array:
+    centred = z - z.mean(-1, keepdims=True)
+    variance = jnp.square(centred).mean(-1, keepdims=True)
+    return centred * lax.rsqrt(variance + _LAYER_NORM_EPSILON)
+
+
+def _clip(x: Array, bound: float) -> Array:
+    return jnp.clip(x, -bound, bound) if bound else x
+
+
+LSTM = Cell(_widths, _recurrence)

@@ -1,0 +1,73 @@
+"""The plain recurrent cell."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from nnjax import _checks
+from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
+from nnjax._cells.weights import Fields, init_gates
+from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._pytree import public, pytree, static
+
+
+@public
+@pytree
+class RNNParams:
+    """A plain recurrent layer with I inputs and U units. Its state is h, `[..., U]`.
+
+        h' = activation(b + W·x + Waux·aux + R·h)
+
+    Attributes:
+        input_weights: W, `[U, I]`.
+        recurrent_weights: R, `[U, U]`.
+        bias: b, `[U]`.
+        aux_weights: Waux, `[U, A]`, for a second input with A features.
+        activation: The activation's name. Static.
+    """
+
+    input_weights: Array
+    recurrent_weights: Array
+    bias: Array | None = None
+    aux_weights: Array | None = None
+    activation: Activation = static(default="tanh")
+
+
+def init_rnn(
+    key: Array,
+    input_size: int,
+    units: int,
+    *,
+    aux_size: int | None = None,
+    activation: Activation = "tanh",
+    dtype: DTypeLike = jnp.float32,
+) -> RNNParams:
+    """Draws Glorot-uniform input weights and orthogonal recurrent weights.
+
+    The bias is zero. With `aux_size`, the layer takes a second input of that width.
+    """
+    _checks.choice("activation", activation, ACTIVATIONS)
+    weights = init_gates(key, 1, input_size, units, units, aux_size, dtype)
+    return RNNParams(**weights, activation=activation)
+
+
+def _widths(params: RNNParams, name: str) -> Widths:
+    fields = Fields(params, name)
+    rows, units = fields.matrix("recurrent_weights")
+    if rows != units:
+        raise fields.misshapen("recurrent_weights", "be [units, units]")
+    return Widths(*fields.inputs(rows), state=units)
+
+
+def _recurrence(params: RNNParams) -> Recurrence:
+    activation = ACTIVATIONS[params.activation]
+
+    def step(apply: Apply, _: Vectors, h: Array) -> tuple[Array, Array]:
+        h = activation(apply("sum", h))
+        return h, h
+
+    total = Affine(params.bias, params.input_weights, params.aux_weights, params.recurrent_weights)
+    return Recurrence(maps={"sum": total}, vectors={}, step=step)
+
+
+RNN = Cell(_widths, _recurrence)

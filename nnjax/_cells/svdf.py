@@ -1,0 +1,105 @@
+"""The SVDF cell: a low-rank filter over the latest inputs."""
+
+import jax.numpy as jnp
+from jax import Array
+from jax.typing import DTypeLike
+
+from nnjax import _checks
+from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
+from nnjax._cells.weights import Fields, glorot, split_key
+from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._pytree import public, pytree, static
+
+
+@public
+@pytree
+class SVDFParams:
+    """An SVDF layer with I inputs, U units, F = U * rank filters and a memory of M steps.
+
+        y[t] = activation(b + sum over a unit's filters of
+                              sum over m of Wt[:, m] * (Wf·x[t - M + 1 + m]))
+
+    Unit u owns the `rank` consecutive filters from `u * rank`. The state, `[..., F*M]`,
+    is laid out as in NNAPI: for each filter, its last M - 1 values of `Wf·x`, oldest
+    first, and then a slot that is ignored on the way in and zero on the way out.
+
+    Attributes:
+        feature_weights: Wf, `[F, I]`.
+        time_weights: Wt, `[F, M]`, oldest step first.
+        bias: b, `[U]`.
+        activation: The activation's name. Static.
+        rank: The number of filters for each unit. Static.
+    """
+
+    feature_weights: Array
+    time_weights: Array
+    bias: Array | None = None
+    activation: Activation = static(default="relu")
+    rank: int = static(default=1)
+
+
+def init_svdf(
+    key: Array,
+    input_size: int,
+    units: int,
+    *,
+    memory: int,
+    rank: int = 1,
+    activation: Activation = "relu",
+    dtype: DTypeLike = jnp.float32,
+) -> SVDFParams:
+    """Draws Glorot-uniform weights for `units * rank` filters of `memory` steps.
+
+    The bias is zero.
+    """
+    _checks.choice("activation", activation, ACTIVATIONS)
+    _checks.float_dtype("dtype", dtype)
+    _checks.count("input_size", input_size)
+    _checks.count("memory", memory)
+    filters = _checks.count("units", units) * _checks.count("rank", rank)
+    feature_key, time_key = split_key(key, 2)
+    return SVDFParams(
+        feature_weights=glorot(feature_key, filters, input_size, dtype),
+        time_weights=glorot(time_key, filters, memory, dtype),
+        bias=jnp.zeros(units, dtype),
+        activation=activation,
+        rank=int(rank),
+    )
+
+
+def _widths(params: SVDFParams, name: str) -> Widths:
+    fields = Fields(params, name)
+    rank = _checks.count(f"{name}.rank", params.rank)
+    filters, input_size = fields.matrix("feature_weights")
+    memory = fields.columns("time_weights", filters, "one for each row of feature_weights")
+    if memory < 1:
+        raise fields.misshapen("time_weights", "have a column for at least one step")
+    if filters % rank:
+        raise fields.misshapen("feature_weights", f"have a multiple of rank = {rank} rows")
+    fields.vector("bias", filters // rank, f"one value for every {rank} of {filters} filters")
+    return Widths(input_size, None, state=filters * memory)
+
+
+def _recurrence(params: SVDFParams) -> Recurrence:
+    activation, rank = ACTIVATIONS[params.activation], params.rank
+    filters, memory = params.time_weights.shape
+
+    def step(apply: Apply, vectors: Vectors, state: Array) -> tuple[Array, Array]:
+        batch = state.shape[:-1]
+        past = state.reshape(*batch, filters, memory)[..., :-1]
+        newest = apply("features")[..., None]
+        window = jnp.concatenate([past, newest], axis=-1)
+        y = (window * vectors["time"]).reshape(*batch, filters // rank, rank * memory).sum(-1)
+        if vectors["bias"] is not None:
+            y += vectors["bias"]
+        shifted = jnp.concatenate([window[..., 1:], jnp.zeros_like(newest)], axis=-1)
+        return activation(y), shifted.reshape(state.shape)
+
+    return Recurrence(
+        maps={"features": Affine(input=params.feature_weights)},
+        vectors={"time": params.time_weights, "bias": params.bias},
+        step=step,
+    )
+
+
+SVDF = Cell(_widths, _recurrence)

@@ -1,0 +1,21 @@
+"""Which cell each class of parameters belongs to."""
+
+from nnjax import _checks
+from nnjax._cells.base import Cell
+from nnjax._cells.gru import GRU, GRUParams
+from nnjax._cells.lstm import LSTM, LSTMParams
+from nnjax._cells.rnn import RNN, RNNParams
+from nnjax._cells.svdf import SVDF, SVDFParams
+
+Params = RNNParams | GRUParams | LSTMParams | SVDFParams
+
+CELLS: dict[type, Cell] = {RNNParams: RNN, GRUParams: GRU, LSTMParams: LSTM, SVDFParams: SVDF}
+
+
+def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) -> Cell:
+    """Looks up the cell, refusing classes other than `kinds` if any are given."""
+    kinds = kinds or tuple(CELLS)
+    if type(params) not in kinds:
+        needed = " or ".join(kind.__name__ for kind in kinds)
+        raise TypeError(f"{name} must be {needed}, got {_checks.describe(params)}.")
+    return CELLS[type(params)]

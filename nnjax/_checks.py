@@ -1,0 +1,94 @@
+"""Argument checks whose errors say what came and what was needed."""
+
+import numbers
+from collections.abc import Collection
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+
+def describe(value: object) -> str:
+    """Names a value briefly, for an error message."""
+    if isinstance(value, jax.Array | np.ndarray):
+        kind = "a traced" if isinstance(value, jax.core.Tracer) else "an"
+        return f"{kind} array {value.dtype}{list(value.shape)}"
+    if value is None or isinstance(value, str | numbers.Number | np.generic):
+        return repr(value)
+    if type(value) in (list, tuple):
+        return f"a {type(value).__name__} of length {len(value)}"  # type: ignore[arg-type]
+    return f"a value of type {type(value).__name__}"
+
+
+def array(name: str, value: Any) -> Array:
+    """Returns `value` as an array. NumPy arrays are left for `jit` to transfer."""
+    if isinstance(value, jax.Array | np.ndarray):
+        return value  # type: ignore[return-value]
+    try:
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"{name} must be an array, got {describe(value)}.") from error
+
+
+def is_float(value: Array) -> bool:
+    return bool(jnp.issubdtype(value.dtype, jnp.floating))
+
+
+def float_array(name: str, value: Any) -> Array:
+    result = array(name, value)
+    float_dtype(name, result.dtype)
+    return result
+
+
+def float_dtype(name: str, dtype: Any) -> None:
+    try:
+        dtype = np.dtype(dtype)
+    except TypeError:
+        dtype = repr(dtype)
+    if not any(dtype == allowed for allowed in _FLOATS):
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {dtype}.")
+
+
+_FLOATS = tuple(map(np.dtype, (jnp.float32, jnp.float16, jnp.bfloat16, jnp.float64)))
+
+
+def shape(name: str, value: Array, needed: tuple[Any, ...], why: str) -> None:
+    """Refuses any shape but `needed`; `why` says where that shape comes from."""
+    if value.shape != needed:
+        raise ValueError(f"{name} has shape {value.shape}, but must be {needed}: {why}.")
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_ | numbers.Integral) or value not in (0, 1):
+        raise TypeError(f"{name} must be True or False, got {describe(value)}.{_hint(value)}")
+    return bool(value)
+
+
+def count(name: str, value: object, minimum: int = 1) -> int:
+    """Returns a static integer of at least `minimum`."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, got {describe(value)}.{_hint(value)}")
+    if int(value) < minimum:
+        raise ValueError(f"{name} must be at least {minimum}, got {value}.")
+    return int(value)
+
+
+def number(name: str, value: object) -> float:
+    """Returns a static real number."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a Python number, got {describe(value)}.{_hint(value)}")
+    return float(value)
+
+
+def choice(name: str, value: object, choices: Collection[str]) -> None:
+    if not isinstance(value, str) or value not in choices:
+        listed = ", ".join(map(repr, choices))
+        raise ValueError(f"{name} must be one of {listed}; got {describe(value)}.")
+
+
+def _hint(value: object) -> str:
+    if isinstance(value, jax.core.Tracer):
+        return " It is static: under jit, close over it or list it in static_argnames."
+    return ""

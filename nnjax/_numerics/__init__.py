@@ -1,0 +1,1 @@
+"""Activations, dtype policies and the matrix product."""

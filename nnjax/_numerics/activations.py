@@ -1,0 +1,20 @@
+"""The activations of NNAPI and TFLite, by name."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+Activation = Literal["identity", "relu", "relu1", "relu6", "tanh", "sigmoid", "sign_bit"]
+
+ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
+    "identity": lambda x: x,
+    "relu": jax.nn.relu,
+    "relu1": lambda x: jnp.clip(x, -1.0, 1.0),
+    "relu6": jax.nn.relu6,
+    "tanh": jnp.tanh,
+    "sigmoid": jax.nn.sigmoid,
+    "sign_bit": lambda x: (x < 0).astype(x.dtype),
+}

@@ -1,0 +1,88 @@
+"""Dtype policies: which types an operator takes, multiplies in and returns."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, Literal, ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+
+from nnjax import _checks
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+PolicyName = Literal["float32", "relaxed", "float16", "bfloat16"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Policy:
+    """What a policy overrides. None leaves the choice to the arguments, or to JAX."""
+
+    storage: str | None = None  # dtype of parameters, inputs and outputs
+    operands: str | None = None  # dtype of a product's operands, forward only
+    precision: str | None = None  # as for `lax.dot_general`
+
+    def cast(self, tree: T) -> T:
+        """Casts the floats in `tree` to the storage dtype."""
+        if self.storage is None:
+            return tree
+        return jax.tree.map(lambda a: a.astype(self.storage) if _checks.is_float(a) else a, tree)
+
+    def state_dtype(self, *trees: Any) -> jnp.dtype:
+        """The dtype of sums, gates and state for a call with these arguments."""
+        arguments = jax.tree.leaves(trees) if self.storage is None else []
+        wide = any(a.dtype == jnp.float64 for a in arguments)
+        return jax.dtypes.canonicalize_dtype(jnp.float64 if wide else jnp.float32)
+
+
+_POLICIES = {
+    "float32": Policy(storage="float32", precision="highest"),
+    "relaxed": Policy(storage="float32", operands="float16"),
+    "float16": Policy(storage="float16"),
+    "bfloat16": Policy(storage="bfloat16"),
+}
+
+# Part of jit's cache key, so a function traced under one policy is not reused under another.
+_active = jax.make_user_context(default_value=None)
+
+
+def current_policy() -> Policy:
+    """The policy in force, for an operator to read once, on entry.
+
+    JAX's default precision is pinned here too, because a derivative rule may be traced
+    after the caller has left its `jax.default_matmul_precision` block.
+    """
+    policy = _POLICIES.get(_active.value, Policy())
+    default = jax.default_matmul_precision.value
+    if policy.precision is None and default is not None:
+        return dataclasses.replace(policy, precision=default)
+    return policy
+
+
+def with_policy(op: Callable[P, T], policy: PolicyName) -> Callable[P, T]:
+    """Returns `op`, with the same signature, running under a dtype policy.
+
+    | Policy | In and out | Matrix operands | Sums, gates, state |
+    |---|---|---|---|
+    | `"float32"` | float32 | float32, highest precision | float32 |
+    | `"relaxed"` | float32 | float16, forward only | float32 |
+    | `"float16"`, `"bfloat16"` | that type | that type | float32 |
+
+    Args:
+        op: An nnjax operator, or any function that calls some. The policy applies to
+            each of those calls and to nothing else. The innermost policy wins.
+        policy: The policy's name.
+    """
+    if not callable(op):
+        raise TypeError(f"op must be a function, got {_checks.describe(op)}.")
+    _checks.choice("policy", policy, _POLICIES)
+
+    # `updated=()`: the attributes of a jitted `op` would bypass the policy.
+    @functools.wraps(op, updated=())
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with _active(policy):
+            return op(*args, **kwargs)
+
+    return wrapped

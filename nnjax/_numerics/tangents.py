@@ -1,0 +1,35 @@
+"""Building blocks for derivative rules."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jax import Array
+from jax.custom_derivatives import SymbolicZero
+
+
+def is_zero(tangent: object) -> bool:
+    return isinstance(tangent, SymbolicZero)
+
+
+def tangent_of(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """The tangent of `f(*primals)`, which does no work for tangents that are symbolic zeros."""
+    treedef: Any
+    leaves, treedef = jax.tree.flatten(primals)
+    moving = {i: t for i, t in enumerate(treedef.flatten_up_to(tangents)) if not is_zero(t)}
+
+    def of_moving(values: dict[int, Array]) -> Any:
+        return f(*treedef.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves)))
+
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+
+
+def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Callable[..., Array]:
+    """A function with the values of `f` and the derivatives of `like`."""
+    result = jax.custom_jvp(f)
+
+    def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+        return result(*primals), tangent_of(like, primals, tangents)
+
+    result.defjvp(rule, symbolic_zeros=True)
+    return result

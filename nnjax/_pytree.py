@@ -1,0 +1,74 @@
+"""Frozen, keyword-only dataclasses that are pytrees."""
+
+import dataclasses
+import json
+from collections.abc import Iterable
+from typing import Any, TypeVar, dataclass_transform
+
+import jax
+
+T = TypeVar("T")
+
+
+def static(*, default: Any = dataclasses.MISSING) -> Any:
+    """Declares a field that is part of the tree's structure, not a leaf."""
+    return dataclasses.field(default=default, metadata={"static": True})
+
+
+@dataclass_transform(
+    eq_default=False,
+    kw_only_default=True,
+    frozen_default=True,
+    field_specifiers=(static,),
+)
+def pytree(cls: type[T]) -> type[T]:
+    """Makes `cls` a frozen, keyword-only dataclass and registers it with JAX.
+
+    `jax.tree_util.register_dataclass` will not do: on JAX 0.10.2, two of its classes
+    with equally many fields have equal treedefs, and `jit` confuses them.
+    """
+    record: Any = dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
+    fields = dataclasses.fields(record)
+    statics = [field.name for field in fields if field.metadata.get("static")]
+    children = [field.name for field in fields if field.name not in statics]
+    keys = [jax.tree_util.GetAttrKey(name) for name in children]
+
+    def flatten(node: T) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+        options = tuple((name, getattr(node, name)) for name in statics)
+        return [getattr(node, name) for name in children], options
+
+    def flatten_with_keys(node: T) -> tuple[list[tuple[Any, Any]], Any]:
+        values, options = flatten(node)
+        return list(zip(keys, values, strict=True)), options
+
+    def unflatten(options: Any, values: Iterable[Any]) -> T:
+        node = object.__new__(cls)
+        vars(node).update(zip(children, values, strict=True))
+        vars(node).update(options)
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_keys, unflatten, flatten)
+    return cls
+
+
+def public(cls: type[T]) -> type[T]:
+    """Lets a pytree class be stored under its public name, `nnjax.<class>`.
+
+    Pickles and serialized `jax.export` functions then outlive the private modules.
+    """
+    cls.__module__ = "nnjax"
+    name = f"nnjax.{cls.__name__}"
+    if issubclass(cls, tuple):
+        jax.export.register_namedtuple_serialization(cls, serialized_name=name)
+    else:
+        jax.export.register_pytree_node_serialization(
+            cls,
+            serialized_name=name,
+            serialize_auxdata=_dump_options,
+            deserialize_auxdata=lambda data: tuple(json.loads(data).items()),
+        )
+    return cls
+
+
+def _dump_options(options: Any) -> bytes:
+    return json.dumps(dict(options), default=lambda scalar: scalar.item()).encode()

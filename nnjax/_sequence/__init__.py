@@ -1,0 +1,1 @@
+"""Running cells over time: the one scan, and the operators built on it."""

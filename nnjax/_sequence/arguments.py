@@ -1,0 +1,137 @@
+"""Checks of the operators' arguments, so that no error comes from inside a scan."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnjax import _checks
+from nnjax._cells.base import State
+from nnjax._cells.table import cell_of
+from nnjax._sequence.driver import Timing
+
+
+class Names(NamedTuple):
+    """What errors call one cell's arguments."""
+
+    params: str = "params"
+    x: str = "x"
+    state: str = "state"
+
+
+class Frame(NamedTuple):
+    """The checked input of a call, and the options that go with its shape."""
+
+    x: Array
+    batch: tuple[int, ...]
+    timing: Timing
+
+
+def sequence_frame(
+    x: Any, lengths: Any, mask: Any, reset: Any, time_major: Any, checkpoint: Any
+) -> Frame:
+    x = _checks.array("x", x)
+    time_major = _checks.flag("time_major", time_major)
+    layout = "[time, ..., features]" if time_major else "[..., time, features]"
+    if x.ndim < 2:
+        raise ValueError(f"x has shape {x.shape}, but must be {layout}.")
+    batch = x.shape[1:-1] if time_major else x.shape[:-2]
+    if lengths is not None:
+        lengths = _checks.array("lengths", lengths)
+        if not jnp.issubdtype(lengths.dtype, jnp.integer):
+            raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
+        _checks.shape("lengths", lengths, batch, f"the batch shape of x {x.shape}, as {layout}")
+    timing = Timing(
+        lengths=lengths,
+        mask=_flags("mask", mask, x),
+        reset=_flags("reset", reset, x),
+        time_major=time_major,
+        checkpoint=None if checkpoint is None else _checks.count("checkpoint", checkpoint),
+    )
+    return Frame(x, batch, timing)
+
+
+def step_frame(x: Any, mask: Any = None, reset: Any = None) -> Frame:
+    x = _checks.array("x", x)
+    if x.ndim < 1:
+        raise ValueError("x has shape (), but must be [..., features].")
+    timing = Timing(mask=_flags("mask", mask, x), reset=_flags("reset", reset, x))
+    return Frame(x, x.shape[:-1], timing)
+
+
+def _flags(name: str, value: Any, x: Array) -> Array | None:
+    if value is None:
+        return None
+    flags = _checks.array(name, value)
+    if flags.dtype != bool:
+        raise TypeError(f"{name} must be bool, got {flags.dtype}. Try {name} != 0.")
+    _checks.shape(name, flags, x.shape[:-1], f"the shape of x {x.shape} without its last axis")
+    return flags
+
+
+def beside(name: str, value: Any, x: Array) -> Array:
+    """Checks a second input, which has the steps of x and a width of its own."""
+    second = _checks.array(name, value)
+    if second.ndim != x.ndim or second.shape[:-1] != x.shape[:-1]:
+        raise ValueError(
+            f"{name} has shape {second.shape}, but must match x {x.shape} "
+            "in every axis but the last."
+        )
+    return second
+
+
+def cell_arguments(
+    params: Any, frame: Frame, state: Any, aux: Any, names: Names
+) -> tuple[Array, State, Array | None]:
+    """Checks one cell against what it is given. Returns x, the state and aux."""
+    widths = cell_of(params, names.params).widths(params, names.params)
+    _features(names.x, frame.x, widths.input, f"the weights of {names.params} take")
+    if aux is not None and widths.aux is None:
+        raise ValueError(f"aux is given, but {names.params} has no aux_weights to multiply it by.")
+    if widths.aux is not None:
+        if aux is None:
+            raise ValueError(
+                f"{names.params} has aux_weights, so it needs aux with {widths.aux} features, "
+                "but has none."
+            )
+        aux = beside("aux", aux, frame.x)
+        _features("aux", aux, widths.aux, f"{names.params}.aux_weights takes")
+    if state is not None:
+        state = _state(names.state, state, widths.state, frame.batch)
+    return frame.x, state, aux
+
+
+def _features(name: str, value: Array, needed: int, whose: str) -> None:
+    _checks.float_dtype(name, value.dtype)
+    if value.shape[-1] != needed:
+        raise ValueError(
+            f"{name} has shape {value.shape}, with {value.shape[-1]} features, "
+            f"but {whose} {needed}."
+        )
+
+
+def _state(name: str, state: Any, widths: Any, batch: tuple[int, ...]) -> State:
+    if isinstance(widths, tuple):
+        kind: Any = type(widths)
+        parts = items(name, state, len(widths), f"an {kind.__name__}({', '.join(kind._fields)})")
+        fields = zip(kind._fields, parts, widths, strict=True)
+        return kind(*(_state(f"{name}.{field}", part, n, batch) for field, part, n in fields))
+    needed = (*batch, widths)
+    if isinstance(state, tuple | list) and any(
+        isinstance(part, jax.Array) for part in jax.tree.leaves(state)
+    ):
+        raise TypeError(f"{name} must be one array {needed}, got {_checks.describe(state)}.")
+    state = _checks.float_array(name, state)
+    _checks.shape(name, state, needed, "the batch shape of x, then the state's width")
+    return state
+
+
+def items(name: str, value: Any, count: int, needed: str) -> Sequence[Any]:
+    """Checks a tuple or list of `count` items, which `needed` describes."""
+    if not isinstance(value, tuple | list):
+        raise TypeError(f"{name} must be {needed}, got {_checks.describe(value)}.")
+    if len(value) != count:
+        raise ValueError(f"{name} must be {needed}, got {_checks.describe(value)}.")
+    return value

@@ -1,0 +1,160 @@
+"""The driver: everything between checked arguments and the loop.
+
+It settles dtypes, layout, padding, resets and checkpoints. Every sequence operator
+passes through `run_sequence`, and every single step through `run_step`. Both are jitted,
+so that eager calls compile once, and both keep their names in a jaxpr.
+"""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from nnjax._cells.base import Affine, Recurrence, State
+from nnjax._cells.table import Params, cell_of
+from nnjax._numerics.matrix import Matrix
+from nnjax._numerics.policy import Policy
+from nnjax._pytree import pytree, static
+from nnjax._sequence.loop import Steps, loop, single_step
+
+
+@pytree
+class Timing:
+    """The options that all layers of one call share, in the caller's layout."""
+
+    lengths: Array | None = None
+    mask: Array | None = None
+    reset: Array | None = None
+    time_major: bool = static(default=False)
+    checkpoint: int | None = static(default=None)
+
+
+@functools.partial(jax.jit, static_argnames="policy")
+def run_step(
+    params: Params, x: Array, state: State, aux: Array | None, timing: Timing, *, policy: Policy
+) -> tuple[Array, State]:
+    step = policy.cast(Steps(x, aux, timing.mask, timing.reset))
+    step = _blank_excluded(step)
+    cell, state = _prepare(params, state, step, policy, time_axes=0)
+    y, state = single_step(cell, state, step)
+    return y.astype(step.x.dtype), state
+
+
+@functools.partial(jax.jit, static_argnames=("reverse", "policy"))
+def run_sequence(
+    params: Params,
+    x: Array,
+    state: State,
+    aux: Array | None,
+    timing: Timing,
+    *,
+    reverse: bool,
+    policy: Policy,
+) -> tuple[Array, State]:
+    time_axis = 0 if timing.time_major else x.ndim - 2
+    steps = policy.cast(Steps(x, aux, timing.mask, timing.reset))
+    steps = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), steps)
+    if timing.lengths is not None:
+        steps = steps._replace(mask=_within(timing.lengths, steps.x.shape[0], steps.mask))
+    if reverse and steps.reset is not None:
+        # reset[t] cuts between t - 1 and t, which in reverse is just before step t - 1.
+        later = jnp.concatenate([steps.reset, jnp.zeros_like(steps.reset[:1])])[1:]
+        steps = steps._replace(reset=later)
+    steps = _blank_excluded(steps)
+
+    cell, state = _prepare(params, state, steps, policy, time_axes=1)
+    if timing.checkpoint is None:
+        y, state = loop(reverse, cell, state, steps)
+    else:
+        y, state = _loop_in_chunks(reverse, cell, state, steps, timing.checkpoint)
+    return jnp.moveaxis(y.astype(steps.x.dtype), 0, time_axis), state
+
+
+def _within(lengths: Array, time: int, mask: Array | None) -> Array:
+    """The time-major mask that `lengths` and `mask` make together."""
+    if lengths.dtype.itemsize < 4:
+        lengths = lengths.astype(jnp.int32)
+    t = lax.broadcasted_iota(lengths.dtype, (time, *(1,) * lengths.ndim), 0)
+    within = t < lengths[None]
+    return within if mask is None else within & mask
+
+
+def _blank_excluded(steps: Steps) -> Steps:
+    """Zeroes the inputs of excluded steps, as 0 * NaN would spoil the weights' gradients."""
+    if steps.mask is None:
+        return steps
+    included = steps.mask[..., None]
+    x, aux = jax.tree.map(lambda a: jnp.where(included, a, 0), (steps.x, steps.aux))
+    return steps._replace(x=x, aux=aux)
+
+
+def _prepare(
+    params: Params, state: State, steps: Steps, policy: Policy, *, time_axes: int
+) -> tuple[Recurrence, State]:
+    """Gives the cell and the first state the types that the loop needs."""
+    dtype = policy.state_dtype(params, state, steps)
+    kind = cell_of(params)
+    cell = kind.recurrence(policy.cast(params))
+    zeros = _zero_rows(steps.x, time_axes, (params, state, steps)).astype(dtype)
+
+    def per_row(a: Array, own_axes: int) -> Array:
+        rows = jnp.expand_dims(zeros, range(-own_axes, 0))
+        return rows + lax.broadcast_to_rank(a.astype(dtype), rows.ndim)
+
+    def bind(affine: Affine) -> Affine:
+        bias, *weights = affine
+        return Affine(
+            None if bias is None else bias.astype(dtype),
+            *(w if w is None else Matrix(values=w, policy=policy, dtype=dtype) for w in weights),
+        )
+
+    if state is None:
+        state = jax.tree.map(jnp.zeros, kind.widths(params, "params").state)
+    cell = dataclasses.replace(
+        cell,
+        maps={name: bind(affine) for name, affine in cell.maps.items()},
+        # With a copy for each row, gradients are summed over the batch once, after the
+        # loop. Otherwise a sharded batch would need a collective at every step.
+        vectors=jax.tree.map(lambda a: per_row(a, a.ndim), cell.vectors),
+    )
+    return cell, jax.tree.map(lambda a: per_row(a, 1), state)
+
+
+def _zero_rows(x: Array, time_axes: int, arguments: Any) -> Array:
+    """Zeros of the batch's shape, which are sharded like x and vary as any argument does.
+
+    A scan's carry must come in with the type that it goes out with. Under explicit
+    sharding and `shard_map` that type includes its placement, which `jnp.zeros` lacks.
+    Only the types of the sums below are used, so XLA computes none of them.
+    """
+    zeros = jnp.zeros_like(x.sum((*range(time_axes), -1)), jnp.float32)
+    for leaf in jax.tree.leaves(arguments):
+        zeros += jnp.zeros_like(leaf.sum(), jnp.float32)
+    return zeros
+
+
+def _loop_in_chunks(
+    reverse: bool, cell: Recurrence, state: State, steps: Steps, size: int
+) -> tuple[Array, State]:
+    """Like `loop`, but reverse mode keeps a state for each chunk and recomputes the rest."""
+    time = steps.x.shape[0]
+    if not isinstance(time, int):
+        raise ValueError(f"checkpoint needs a known number of steps, but T is the symbol {time}.")
+    size = max(1, min(size, time))
+    chunks = -(-time // size)
+    if padding := chunks * size - time:
+        if steps.mask is None:
+            steps = steps._replace(mask=jnp.ones((time, *(1,) * (steps.x.ndim - 2)), bool))
+        steps = jax.tree.map(lambda a: jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1)), steps)
+
+    @functools.partial(jax.checkpoint, prevent_cse=False)
+    def body(state: State, chunk: Steps) -> tuple[State, Array]:
+        y, state = loop(reverse, cell, state, chunk)
+        return state, y
+
+    chunked = jax.tree.map(lambda a: a.reshape(chunks, size, *a.shape[1:]), steps)
+    state, y = lax.scan(body, state, chunked, reverse=reverse)
+    return y.reshape(chunks * size, *y.shape[2:])[:time], state

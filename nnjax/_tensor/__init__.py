@@ -1,0 +1,1 @@
+"""Operators on tensors that have no state."""

@@ -1,0 +1,99 @@
+"""The k largest values along the last axis."""
+
+import functools
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.typing import ArrayLike
+
+from nnjax import _checks
+from nnjax._numerics.policy import Policy, current_policy
+
+_BLOCK = 64
+
+
+def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> tuple[Array, Array]:
+    """Finds the k largest values along the last axis, in descending order.
+
+    The two zeros are equal. NaN, of either sign, ranks below every number, -inf
+    included, as in LiteRT. Gradients flow to the chosen elements.
+
+    Args:
+        x: Floats or integers, `[..., N]`.
+        k: How many to keep, from 1 to N. Static.
+        ties: Which of equal values comes first, and so makes the cut: `"first"` for the
+            lowest index, as in TFLite and JAX, or `"last"` for the highest, as in NNAPI.
+
+    Returns:
+        The values and their int32 indices, both `[..., k]`.
+    """
+    x = _checks.array("x", x)
+    if not (_checks.is_float(x) or jnp.issubdtype(x.dtype, jnp.integer)):
+        raise TypeError(f"x must hold floats or integers, got {x.dtype}.")
+    if x.ndim == 0:
+        raise ValueError("x has shape (), but must have an axis to search.")
+    k = _checks.count("k", k)
+    if k > x.shape[-1]:
+        raise ValueError(f"k is {k}, but must be at most {x.shape[-1]}: x has shape {x.shape}.")
+    _checks.choice("ties", ties, ("first", "last"))
+    return _top_k(x, k=k, last=ties == "last", policy=current_policy())
+
+
+@functools.partial(jax.jit, static_argnames=("k", "last", "policy"))
+def _top_k(x: Array, *, k: int, last: bool, policy: Policy) -> tuple[Array, Array]:
+    x = policy.cast(x)
+    row = lax.stop_gradient(jnp.flip(x, -1) if last else x)
+    indices = lax.platform_dependent(
+        row,
+        cpu=lambda row: _search_blocks(row, k),
+        default=lambda row: lax.top_k(_ranks(row), k)[1],
+    )
+    if last:
+        indices = x.shape[-1] - 1 - indices
+    return jnp.take_along_axis(x, indices, axis=-1), indices
+
+
+def _ranks(x: Array) -> Array:
+    """Signed integers of at least 32 bits that compare as the values of x should."""
+    width = 8 * x.dtype.itemsize
+    signed, wide = jnp.dtype(f"int{width}"), jnp.dtype(f"int{max(width, 32)}")
+    if jnp.issubdtype(x.dtype, jnp.signedinteger):
+        return x.astype(wide)
+    bits = lax.bitcast_convert_type(x, signed)
+    if not _checks.is_float(x):
+        return (bits ^ jnp.iinfo(signed).min).astype(wide)
+    magnitude = (bits & jnp.iinfo(signed).max).astype(wide)
+    ranks = jnp.where(bits < 0, -magnitude, magnitude)
+    return jnp.where(jnp.isnan(x), jnp.iinfo(wide).min, ranks)
+
+
+def _search_blocks(x: Array, k: int) -> Array:
+    """Searches a long row in two rounds: for the k best blocks, then within them.
+
+    A block that is passed over has k others ahead of it, each holding a better value.
+    """
+    *batch, size = x.shape
+    if not isinstance(size, int) or size < 4 * k * _BLOCK:
+        return _search_on_cpu(_ranks(x), k)
+    count = size // _BLOCK
+    blocks = x[..., : count * _BLOCK].reshape(*batch, count, _BLOCK)
+    # In index order, so that the second round breaks ties as one round would.
+    best = jnp.sort(_search_on_cpu(_ranks(blocks).max(-1), k), axis=-1)
+    chosen = jnp.take_along_axis(blocks, best[..., None], axis=-2).reshape(*batch, k * _BLOCK)
+    found = _search_on_cpu(_ranks(jnp.concatenate([chosen, x[..., count * _BLOCK :]], -1)), k)
+    block = jnp.take_along_axis(best, found // _BLOCK, axis=-1, mode="fill", fill_value=count)
+    return block * _BLOCK + found % _BLOCK
+
+
+def _search_on_cpu(ranks: Array, k: int) -> Array:
+    """On a CPU, `lax.top_k` sorts the whole row unless it is float32.
+
+    It compares floats in IEEE 754's total order, in which every bit pattern has a place
+    of its own, so each int32 rank can pose as the float with the same place.
+    """
+    if ranks.dtype == jnp.int32:
+        bits = jnp.where(ranks < 0, ranks ^ jnp.iinfo(jnp.int32).max, ranks)
+        ranks = lax.bitcast_convert_type(bits, jnp.float32)
+    return lax.top_k(ranks, k)[1]
