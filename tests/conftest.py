@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import hypothesis
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 2)
+jax.config.update("jax_numpy_dtype_promotion", "strict")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+# Accelerators default to fewer bits than the tests' tolerances assume.
+if jax.default_backend() != "cpu":
+    jax.config.update("jax_default_matmul_precision", "highest")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--thorough", action="store_true", help="add the slow tests, and more random examples"
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "thorough: runs only with --thorough")
+    hypothesis.settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=25 if config.getoption("thorough") else 8,
+        suppress_health_check=[hypothesis.HealthCheck.too_slow],
+    )
+    hypothesis.settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("thorough"):
+        items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    """The folder of outside test data, which is not part of the repository."""
+    if not (folder := os.environ.get("NNJAX_TEST_DATA")):
+        pytest.skip("NNJAX_TEST_DATA does not name a folder with nnapi-cases/ and tflite-models/")
+    return Path(folder)
+
+
+@pytest.fixture
+def standard_promotion():
+    """For tests that run other people's code, which may promote silently."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _free_compiled_code():
+    yield
+    jax.clear_caches()

@@ -1,0 +1,127 @@
+"""Random layers and data for the tests."""
+
+import functools
+import json
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from hypothesis import strategies as st
+from reference import ACTIVATIONS
+
+import nnjax
+
+ROOT = Path(__file__).parent.parent
+
+SEQUENCE = {
+    nnjax.RNNParams: nnjax.rnn,
+    nnjax.GRUParams: nnjax.gru,
+    nnjax.LSTMParams: nnjax.lstm,
+    nnjax.SVDFParams: nnjax.svdf,
+}
+ONE_STEP = {
+    nnjax.RNNParams: nnjax.rnn_cell,
+    nnjax.GRUParams: nnjax.gru_cell,
+    nnjax.LSTMParams: nnjax.lstm_cell,
+    nnjax.SVDFParams: nnjax.svdf_cell,
+}
+CELLS = {
+    "rnn": nnjax.init_rnn,
+    "gru": nnjax.init_gru,
+    "gru_reset_before": functools.partial(nnjax.init_gru, reset_after=False),
+    "lstm": nnjax.init_lstm,
+    "lstm_everything": functools.partial(
+        nnjax.init_lstm, peephole=True, projection=2, layer_norm=True, cell_clip=0.7, proj_clip=0.4
+    ),
+    "lstm_cifg": functools.partial(nnjax.init_lstm, cifg=True, peephole=True),
+    "svdf": functools.partial(nnjax.init_svdf, memory=3, rank=2, activation="tanh"),
+}
+
+
+def thorough(*values):
+    """Parameters of a test that only `pytest --thorough` runs: compiling takes most of its time."""
+    return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
+def golden(name):
+    return json.loads((ROOT / "tests" / "data" / f"{name}.json").read_text())
+
+
+def normal(seed, *shape):
+    return np.random.default_rng(seed).normal(size=shape).astype(np.float32)
+
+
+def randomized(tree, seed=0, scale=0.5):
+    """A tree of the same shapes, with no zero biases to hide a fault behind."""
+    rng = np.random.default_rng(seed)
+    return jax.tree.map(lambda a: (scale * rng.normal(size=a.shape)).astype(a.dtype), tree)
+
+
+def layer(init, input_size=3, units=4, seed=0, **options):
+    init = CELLS.get(init, init)
+    shapes = jax.eval_shape(lambda: init(jax.random.key(0), input_size, units, **options))
+    return randomized(shapes, seed)
+
+
+def random_state(params, batch, seed=1):
+    return randomized(jax.eval_shape(lambda: nnjax.zero_state(params, batch)), seed)
+
+
+def run(params, x, state=None, **options):
+    """The sequence operator that `params` belongs to."""
+    return SEQUENCE[type(params)](params, x, state, **options)
+
+
+def assert_close(actual, expected, atol=1e-5, rtol=1e-5):
+    """Compares leaves in order. Shapes must be equal, and NaN equals nothing."""
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        np.testing.assert_allclose(a, e, rtol, atol, equal_nan=False, strict=True)
+
+
+def equations(jaxpr):
+    """Every equation of a jaxpr, those of loops and calls included."""
+    for equation in jaxpr.eqns:
+        yield equation
+        for inner in jax.tree.leaves(equation.params):
+            if hasattr(inner, "eqns"):
+                yield from equations(inner)
+
+
+seeds = st.integers(0, 2**16)
+
+
+@st.composite
+def layers(draw, kind, activations=tuple(ACTIVATIONS)):
+    """Any variant of a kind of cell, with small random sizes."""
+    sizes, optional_size = st.integers(1, 5), st.none() | st.integers(1, 4)
+    options = {"activation": st.sampled_from(activations)}
+    if kind == "svdf":
+        options |= {"memory": st.integers(1, 4), "rank": st.integers(1, 3)}
+    else:
+        options |= {"aux_size": optional_size}
+    if kind == "gru":
+        options |= {"reset_after": st.booleans()}
+    if kind == "lstm":
+        options |= dict.fromkeys(("cifg", "peephole", "layer_norm"), st.booleans())
+        options |= dict.fromkeys(("cell_clip", "proj_clip"), st.sampled_from((0.0, 0.3, 1.0)))
+        options |= {"projection": optional_size}
+    options = draw(st.fixed_dictionaries(options))
+    # Normalizing two values leaves only the sign of their difference, which is ill-conditioned.
+    units = draw(st.integers(3, 5) if options.get("layer_norm") else sizes)
+    params = layer(kind, draw(sizes), units, draw(seeds), **options)
+    biases = [name for name, value in vars(params).items() if "bias" in name]
+    absent = draw(st.sets(st.sampled_from(biases)))
+    return type(params)(**vars(params) | dict.fromkeys(absent))
+
+
+def input_size(params):
+    weights = params.feature_weights if type(params) is nnjax.SVDFParams else params.input_weights
+    return weights.shape[1]
+
+
+def aux_for(params, x, seed=2):
+    """The `aux` argument, if the layer takes one."""
+    weights = getattr(params, "aux_weights", None)
+    return {} if weights is None else {"aux": normal(seed, *x.shape[:-1], weights.shape[1])}

@@ -1,0 +1,87 @@
+import math
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, normal
+from hypothesis import given
+from hypothesis import strategies as st
+
+import nnjax
+
+DTYPES = "float32", "float16", "bfloat16", "int32", "int8", "uint8", "uint32"
+
+
+def by_sorting(row, k, ties):
+    """NaN below everything, and the two zeros equal, as Python compares them."""
+    values = [float(value) for value in row]
+
+    def rank(i):
+        nan = math.isnan(values[i])
+        return not nan, 0 if nan else values[i], i if ties == "last" else -i
+
+    return sorted(range(len(values)), key=rank, reverse=True)[:k]
+
+
+def awkward_values(dtype):
+    if jnp.issubdtype(dtype, jnp.integer):
+        low, high = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+        return np.array([low, low + 1, 0, 1, 2, high - 2, high - 1, high], dtype)
+    info = jnp.finfo(dtype)
+    sizes = np.array([0, info.smallest_subnormal, info.tiny, 1, info.max, np.inf, np.nan], dtype)
+    return np.concatenate([sizes, -sizes])
+
+
+def check(x, k, ties):
+    values, indices = nnjax.top_k(x, k, ties=ties)
+    expected = np.array([by_sorting(row, k, ties) for row in x], np.int32)
+    np.testing.assert_array_equal(indices, expected, strict=True)
+    assert values.dtype == x.dtype
+    np.testing.assert_array_equal(
+        np.asarray(values).astype(float), np.take_along_axis(x, expected, -1).astype(float)
+    )
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@given(
+    data=st.data(),
+    shape=st.sampled_from([(1, 1), (7, 7), (40, 3), (1024, 4), (1500, 5)]),
+    ties=st.sampled_from(["first", "last"]),
+    seed=helpers.seeds,
+)
+def test_ties_and_awkward_values_in_short_and_long_rows(dtype, data, shape, ties, seed):
+    rng, (size, k), choices = np.random.default_rng(seed), shape, awkward_values(jnp.dtype(dtype))
+    usual = data.draw(st.lists(st.integers(0, len(choices) - 1), min_size=1, max_size=3))
+    picks = rng.choice(usual, (3, size))
+    for row in picks:
+        row[rng.integers(0, size, 4)] = rng.integers(0, len(choices), 4)
+    check(choices[picks], k, ties)
+
+
+@pytest.mark.parametrize("ties", ["first", "last"])
+def test_distinct_values_up_to_the_ragged_end(ties):
+    x = normal(0, 4, 5003)
+    x[0, -1] = x[1, 0] = 9
+    check(x, 10, ties)
+
+
+def test_the_two_tie_orders():
+    assert nnjax.top_k([1, 3, 3, 2, 3], 2)[1].tolist() == [1, 2]
+    assert nnjax.top_k([1, 3, 3, 2, 3], 2, ties="last")[1].tolist() == [4, 2]
+
+
+@pytest.mark.parametrize("size", [5, 2000])
+def test_gradients_reach_the_chosen_elements(size):
+    x, weights = normal(0, 2, 3, size), np.array([[[1, 2]]], np.float32)
+    expected = np.zeros_like(x)
+    np.put_along_axis(expected, np.argsort(-x)[..., :2], weights, -1)
+    assert_close(jax.grad(lambda x: (nnjax.top_k(x, 2)[0] * weights).sum())(x), expected)
+    assert_close(jax.vmap(lambda x: nnjax.top_k(x, 2))(x), nnjax.top_k(x, 2))
+
+
+@pytest.mark.parametrize("size", [5, 2000])
+def test_an_empty_batch(size):
+    values, indices = nnjax.top_k(np.zeros((0, size), np.float32), 2)
+    assert values.shape == indices.shape == (0, 2)

@@ -1,0 +1,104 @@
+"""The operators under vmap, sharding and export."""
+
+import functools
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from helpers import assert_close, layer, normal, run
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import nnjax
+
+LENGTHS = np.array([5, 3, 0, 1], np.int32)
+
+
+def value_and_gradient(params, x, lengths=None, **options):
+    def loss(params):
+        y, state = run(params, x, lengths=lengths, **options)
+        return jnp.sin(y).sum(), (y, state)
+
+    gradient, result = jax.grad(loss, has_aux=True)(params)
+    return result, gradient
+
+
+@pytest.mark.parametrize("mapped", range(3), ids=["params", "x", "lengths"])
+def test_vmap_equals_a_loop(mapped):
+    rows = [
+        (layer("lstm_everything", seed=i), normal(i, 2, 5, 3), LENGTHS[i : i + 2]) for i in range(3)
+    ]
+    calls = [(*rows[0][:mapped], row[mapped], *rows[0][mapped + 1 :]) for row in rows]
+
+    def stacked(trees):
+        return jax.tree.map(lambda *leaves: np.stack(leaves), *trees)
+
+    arguments = list(rows[0])
+    arguments[mapped] = stacked([row[mapped] for row in rows])
+    axes = tuple(0 if i == mapped else None for i in range(3))
+    actual = jax.jit(jax.vmap(value_and_gradient, axes))(*arguments)
+    assert_close(actual, stacked([jax.jit(value_and_gradient)(*call) for call in calls]))
+
+
+@pytest.mark.parametrize("name", helpers.CELLS)
+def test_a_batch_equals_vmap_over_rows(name):
+    params, x = layer(name), normal(0, 4, 5, 3)
+    rows = jax.vmap(lambda x, length: run(params, x, lengths=length, reverse=True))(x, LENGTHS)
+    assert_close(run(params, x, lengths=LENGTHS, reverse=True), rows)
+
+
+def two_devices(axis_type):
+    return jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+
+
+@pytest.mark.parametrize("checkpoint", [None, 2])
+@pytest.mark.parametrize("name", ["lstm_everything", *helpers.thorough("gru", "svdf")])
+@pytest.mark.parametrize("kind", ["shard_map", "explicit", "auto"])
+def test_the_default_state_under_sharding(kind, name, checkpoint):
+    params, x = layer(name), normal(0, 4, 5, 3)
+    f = functools.partial(value_and_gradient, checkpoint=checkpoint)
+    expected = jax.jit(f)(params, x, LENGTHS)
+    mesh = two_devices(AxisType.Auto if kind == "auto" else AxisType.Explicit)
+    if kind == "shard_map":
+        specs = {"in_specs": (P(), P("batch"), P("batch")), "out_specs": (P("batch"), P())}
+        f = jax.shard_map(f, mesh=mesh, **specs)
+    with jax.set_mesh(mesh):
+        params = jax.device_put(params, NamedSharding(mesh, P()))
+        actual = jax.jit(f)(params, *jax.device_put((x, LENGTHS), NamedSharding(mesh, P("batch"))))
+    assert_close(actual, expected)
+    for leaf in jax.tree.leaves(actual[0]):
+        assert leaf.sharding.shard_shape(leaf.shape)[0] == 2
+
+
+def test_shard_map_over_parameters():
+    members, x = [layer("lstm", seed=i) for i in range(2)], normal(0, 3, 5, 3)
+    mesh = two_devices(AxisType.Auto)
+
+    @jax.shard_map(mesh=mesh, in_specs=P("batch"), out_specs=P("batch"))
+    def ensemble(params):
+        return nnjax.lstm(params, x)[0]
+
+    joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *members)
+    assert_close(ensemble(joined), np.concatenate([nnjax.lstm(p, x)[0] for p in members]))
+
+
+@pytest.mark.parametrize("platform", ["cuda", "tpu"])
+@pytest.mark.parametrize("name", helpers.CELLS)
+def test_forward_and_gradient_lower_for_accelerators(name, platform):
+    def f(params, x):
+        (y, _), gradient = value_and_gradient(params, x, LENGTHS, checkpoint=2)
+        return nnjax.top_k(y, 2), gradient
+
+    exported = jax.export.export(jax.jit(f), platforms=[platform])(layer(name), normal(0, 4, 5, 3))
+    assert exported.platforms == (platform,)
+    assert "stablehlo.while" in exported.mlir_module()
+
+
+def test_an_exported_function_survives_serialization():
+    params, x = layer("lstm_everything"), normal(0, 2, 5, 3)
+    stored = jax.export.export(jax.jit(nnjax.lstm))(params, x).serialize()
+    y, state = jax.export.deserialize(stored).call(params, x)
+    assert isinstance(state, nnjax.LSTMState)
+    assert_close((y, state), nnjax.lstm(params, x))
