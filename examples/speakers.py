@@ -1,0 +1,116 @@
+"""Trains a bidirectional LSTM to tell nine speakers apart, then tries each dtype policy."""
+
+import argparse
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import optax
+import vowels
+from jax import Array
+from matplotlib.figure import Figure
+from tqdm import trange
+
+import nnjax
+
+UNITS = 64
+POLICIES = "float32", "relaxed", "float16", "bfloat16"
+
+Model = dict[str, Any]
+
+
+def init_model(key: Array) -> Model:
+    fw_key, bw_key, head_key = jax.random.split(key, 3)
+    return {
+        "fw": nnjax.init_lstm(fw_key, vowels.FEATURES, UNITS),
+        "bw": nnjax.init_lstm(bw_key, vowels.FEATURES, UNITS),
+        "head": jax.nn.initializers.lecun_normal()(head_key, (2 * UNITS, vowels.SPEAKERS)),
+        "bias": jnp.zeros(vowels.SPEAKERS),
+    }
+
+
+def logits(model: Model, x: Array, lengths: Array) -> Array:
+    y, _ = nnjax.bidirectional(model["fw"], model["bw"], x, lengths=lengths)
+    mean = y.sum(1, dtype=jnp.float32) / lengths[:, None]  # padded steps output zero
+    return mean @ model["head"] + model["bias"]
+
+
+def accuracy(scores: Array, split: vowels.Split) -> float:
+    return float((scores.argmax(-1) == split.speakers).mean())
+
+
+def make_step(forward: Callable[..., Array], optimizer: Any) -> Callable[..., Any]:
+    """One jitted, full-batch update of the model that `forward` runs."""
+
+    def loss(model: Model, split: vowels.Split) -> Array:
+        scores = forward(model, split.x, split.lengths)
+        return optax.softmax_cross_entropy_with_integer_labels(scores, split.speakers).mean()
+
+    @jax.jit
+    def step(model: Model, optimizer_state: Any, split: vowels.Split) -> tuple[Model, Any, Array]:
+        value, gradient = jax.value_and_grad(loss)(model, split)
+        updates, optimizer_state = optimizer.update(gradient, optimizer_state)
+        return optax.apply_updates(model, updates), optimizer_state, value
+
+    return step
+
+
+def train(
+    model: Model,
+    split: vowels.Split,
+    steps: int = 100,
+    learning_rate: float = 1e-2,
+    forward: Callable[..., Array] = logits,
+) -> tuple[Model, list[float]]:
+    """Returns the trained model, and the loss at each step."""
+    optimizer = optax.adam(learning_rate)
+    step, optimizer_state = make_step(forward, optimizer), optimizer.init(model)
+    losses = []
+    progress = trange(steps, desc="training", mininterval=0.5)
+    for _ in progress:
+        model, optimizer_state, loss = step(model, optimizer_state, split)
+        losses.append(float(loss))
+        progress.set_postfix(loss=f"{loss:.4f}", refresh=False)
+    return model, losses
+
+
+def report_policies(model: Model, split: vowels.Split) -> None:
+    print(f"\n{'policy':10}{'test accuracy':>15}{'largest change in a logit':>28}")
+    scores = {
+        policy: jax.jit(nnjax.with_policy(logits, policy))(model, split.x, split.lengths)
+        for policy in POLICIES
+    }
+    for policy, values in scores.items():
+        change = jnp.abs(values - scores["float32"]).max()
+        print(f"{policy:10}{accuracy(values, split):15.1%}{change:28.1e}")
+
+
+def plot(losses: list[float], path: Path) -> None:
+    figure = Figure(figsize=(6, 4), layout="constrained")
+    axes = figure.subplots()
+    axes.semilogy(losses)
+    axes.set(title="Speaker recognition", xlabel="step", ylabel="training loss")
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"\nSaved {path}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--plot", type=Path, default="speakers.png", help="where to save the plot")
+    parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
+    arguments = parser.parse_args()
+
+    start = time.perf_counter()
+    training, test = vowels.load()
+    model, losses = train(init_model(jax.random.key(arguments.seed)), training)
+    print(f"Trained in {time.perf_counter() - start:.1f} s, loading and compiling included.")
+    report_policies(model, test)
+    plot(losses, arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
