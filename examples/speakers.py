@@ -1,4 +1,4 @@
-"""Trains a bidirectional LSTM to tell nine speakers apart, then tries each dtype policy."""
+"""Trains a bidirectional LSTM to tell nine speakers apart, then tries each dtype and int8."""
 
 import argparse
 import time
@@ -32,8 +32,12 @@ def init_model(key: Array) -> Model:
     }
 
 
+def features(model: Model, x: Array, lengths: Array) -> Array:
+    return nnjax.bidirectional(model["fw"], model["bw"], x, lengths=lengths)[0]
+
+
 def logits(model: Model, x: Array, lengths: Array) -> Array:
-    y, _ = nnjax.bidirectional(model["fw"], model["bw"], x, lengths=lengths)
+    y = features(model, x, lengths)
     mean = y.sum(1, dtype=jnp.float32) / lengths[:, None]  # padded steps output zero
     return mean @ model["head"] + model["bias"]
 
@@ -77,6 +81,15 @@ def train(
     return model, losses
 
 
+def fine_tune_for_int8(model: Model, split: vowels.Split) -> Model:
+    """A few more steps, through the hybrid arithmetic. Returns float weights."""
+
+    def forward(model: Model, x: Array, lengths: Array) -> Array:
+        return logits(nnjax.fake_quantize(model), x, lengths)
+
+    return train(model, split, steps=20, learning_rate=1e-3, forward=forward)[0]
+
+
 def report_policies(model: Model, split: vowels.Split) -> None:
     print(f"\n{'policy':10}{'test accuracy':>15}{'largest change in a logit':>28}")
     scores = {
@@ -88,11 +101,33 @@ def report_policies(model: Model, split: vowels.Split) -> None:
         print(f"{policy:10}{accuracy(values, split):15.1%}{change:28.1e}")
 
 
-def plot(losses: list[float], path: Path) -> None:
-    figure = Figure(figsize=(6, 4), layout="constrained")
-    axes = figure.subplots()
-    axes.semilogy(losses)
-    axes.set(title="Speaker recognition", xlabel="step", ylabel="training loss")
+def report_int8(models: dict[str, Model], split: vowels.Split) -> None:
+    print(f"\n{'weights':20}{'test accuracy':>15}{'bytes in the LSTMs':>22}")
+    for name, model in models.items():
+        scores = jax.jit(logits)(model, split.x, split.lengths)
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves((model["fw"], model["bw"])))
+        print(f"{name:20}{accuracy(scores, split):15.1%}{size:22,}")
+
+
+def drift(model: Model, split: vowels.Split) -> Array:
+    """By frame, the RMS difference between the forward LSTM's hybrid and float outputs."""
+    exact, hybrid = (
+        jax.jit(features)(m, split.x, split.lengths)[..., :UNITS]
+        for m in (model, nnjax.quantize(model))
+    )
+    utterances = (jnp.arange(split.x.shape[1]) < split.lengths[:, None]).sum(0)
+    return jnp.sqrt(jnp.square(hybrid - exact).mean(-1).sum(0) / utterances)
+
+
+def plot(losses: list[float], drifts: dict[str, Array], path: Path) -> None:
+    figure = Figure(figsize=(10, 4), layout="constrained")
+    left, right = figure.subplots(1, 2)
+    left.semilogy(losses)
+    left.set(title="Training", xlabel="step", ylabel="loss")
+    for name, values in drifts.items():
+        right.plot(values, label=name)
+    right.set(title="Drift of int8 from float", xlabel="frame", ylabel="RMS difference", ylim=0)
+    right.legend()
     path.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(path)
     print(f"\nSaved {path}")
@@ -108,8 +143,12 @@ def main() -> None:
     training, test = vowels.load()
     model, losses = train(init_model(jax.random.key(arguments.seed)), training)
     print(f"Trained in {time.perf_counter() - start:.1f} s, loading and compiling included.")
+    tuned = fine_tune_for_int8(model, training)
+
     report_policies(model, test)
-    plot(losses, arguments.plot)
+    hybrids = {"hybrid": model, "hybrid, fine-tuned": tuned}
+    report_int8({"float": model, **nnjax.quantize(hybrids)}, test)
+    plot(losses, {name: drift(m, test) for name, m in hybrids.items()}, arguments.plot)
 
 
 if __name__ == "__main__":

@@ -1,10 +1,14 @@
 """Recurrent operators for JAX that compute what Android NNAPI and TFLite compute."""
 
 from nnjax._cells.gru import GRUParams, init_gru
+from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMParams, LSTMState, init_lstm
+from nnjax._cells.quantization import dequantize, fake_quantize, quantize
 from nnjax._cells.rnn import RNNParams, init_rnn
 from nnjax._cells.svdf import SVDFParams, init_svdf
+from nnjax._cells.uint8_lstm import Uint8LSTMParams
 from nnjax._numerics.policy import with_policy
+from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._sequence.layers import bidirectional, stack, step, zero_state
 from nnjax._sequence.operators import (
     gru,
@@ -22,11 +26,16 @@ __version__ = "0.1.0"
 
 __all__ = [
     "GRUParams",
+    "Int8LSTMParams",
     "LSTMParams",
     "LSTMState",
+    "QuantizedWeights",
     "RNNParams",
     "SVDFParams",
+    "Uint8LSTMParams",
     "bidirectional",
+    "dequantize",
+    "fake_quantize",
     "gru",
     "gru_cell",
     "init_gru",
@@ -35,6 +44,7 @@ __all__ = [
     "init_svdf",
     "lstm",
     "lstm_cell",
+    "quantize",
     "rnn",
     "rnn_cell",
     "stack",

@@ -26,9 +26,12 @@ def array(name: str, value: Any) -> Array:
     """Returns `value` as an array. NumPy arrays are left for `jit` to transfer."""
     if isinstance(value, jax.Array | np.ndarray):
         return value  # type: ignore[return-value]
+    # Most likely a (y, state) that was not unpacked, which must not become a batch.
+    if isinstance(value, tuple | list) and any(getattr(part, "ndim", 0) for part in value):
+        raise TypeError(f"{name} must be one array, got {describe(value)} that holds arrays.")
     try:
         return jnp.asarray(value)
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, got {describe(value)}.") from error
 
 
@@ -40,6 +43,15 @@ def float_array(name: str, value: Any) -> Array:
     result = array(name, value)
     float_dtype(name, result.dtype)
     return result
+
+
+def dtype(name: str, value: Array, needed: str | None) -> None:
+    """Refuses any dtype but `needed`, where None stands for the floats."""
+    if needed is None:
+        float_dtype(name, value.dtype)
+    elif jax.dtypes.canonicalize_dtype(value.dtype) != needed:
+        hint = " Quantize it first, with its scale and zero point." if is_float(value) else ""
+        raise TypeError(f"{name} must be {needed}, got {value.dtype}.{hint}")
 
 
 def float_dtype(name: str, dtype: Any) -> None:

@@ -27,7 +27,8 @@ def pytree(cls: type[T]) -> type[T]:
     `jax.tree_util.register_dataclass` will not do: on JAX 0.10.2, two of its classes
     with equally many fields have equal treedefs, and `jit` confuses them.
     """
-    record: Any = dataclasses.dataclass(frozen=True, kw_only=True, eq=False)(cls)
+    init = "__init__" not in vars(cls)
+    record: Any = dataclasses.dataclass(init=init, frozen=True, kw_only=True, eq=False)(cls)
     fields = dataclasses.fields(record)
     statics = [field.name for field in fields if field.metadata.get("static")]
     children = [field.name for field in fields if field.name not in statics]
@@ -65,10 +66,15 @@ def public(cls: type[T]) -> type[T]:
             cls,
             serialized_name=name,
             serialize_auxdata=_dump_options,
-            deserialize_auxdata=lambda data: tuple(json.loads(data).items()),
+            deserialize_auxdata=_load_options,
         )
     return cls
 
 
 def _dump_options(options: Any) -> bytes:
     return json.dumps(dict(options), default=lambda scalar: scalar.item()).encode()
+
+
+def _load_options(data: bytes) -> tuple[tuple[str, Any], ...]:
+    options = json.loads(data).items()
+    return tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in options)

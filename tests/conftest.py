@@ -41,7 +41,7 @@ def pytest_collection_modifyitems(config, items):
 def shared_data():
     """The folder of outside test data, which is not part of the repository."""
     if not (folder := os.environ.get("NNJAX_TEST_DATA")):
-        pytest.skip("NNJAX_TEST_DATA does not name a folder with nnapi-cases/ and tflite-models/")
+        pytest.skip("NNJAX_TEST_DATA does not name the folder of outside test data")
     return Path(folder)
 
 

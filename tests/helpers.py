@@ -125,3 +125,57 @@ def aux_for(params, x, seed=2):
     """The `aux` argument, if the layer takes one."""
     weights = getattr(params, "aux_weights", None)
     return {} if weights is None else {"aux": normal(seed, *x.shape[:-1], weights.shape[1])}
+
+
+def codes(rng, dtype, shape):
+    """Integers over a type's whole range, a fifth of them at its ends."""
+    info = np.iinfo(dtype)
+    values = rng.integers(info.min, info.max + 1, shape)
+    ends = rng.choice([info.min, info.max], shape)
+    return np.where(rng.random(shape) < 0.2, ends, values).astype(dtype)
+
+
+@st.composite
+def int8_lstms(draw, salt=0):
+    """Any variant, with an input and a state. Large scales drive it into saturation."""
+    rng = np.random.default_rng([draw(seeds), salt])
+    cifg, peephole, norm, projected, biased = rng.random(5) < [0.4, 0.5, 0.5, 0.5, 0.8]
+    gates, units, outputs = 3 if cifg else 4, 5, 4 if projected else 5
+    gain = draw(st.sampled_from([0.5, 2, 30]))
+
+    def scales(count, usual):
+        return tuple((usual * gain * rng.uniform(0.3, 1, count)).tolist())
+
+    def array(present, dtype, *shape):
+        return codes(rng, dtype, shape) if present else None
+
+    params = nnjax.Int8LSTMParams(
+        input_weights=codes(rng, np.int8, (gates * units, 3)),
+        recurrent_weights=codes(rng, np.int8, (gates * units, outputs)),
+        bias=rng.integers(-(2**14), 2**14, gates * units, np.int32) * (1024 if norm else 1)
+        if biased
+        else None,
+        peephole_weights=array(peephole, np.int16, (gates - 1) * units),
+        layer_norm_weights=array(norm, np.int16, gates * units),
+        projection_weights=array(projected, np.int8, outputs, units),
+        projection_bias=rng.integers(-999, 999, outputs, np.int32)
+        if projected and biased
+        else None,
+        input_weights_scale=scales(gates, 0.008),
+        recurrent_weights_scale=scales(gates, 0.008),
+        peephole_weights_scale=scales(gates - 1, 1e-5),
+        layer_norm_weights_scale=scales(gates, 3e-5),
+        projection_weights_scale=scales(1, 0.008)[0],
+        gate_scale=tuple(rng.uniform(1e-4, 1e-3, gates).tolist()),
+        input_scale=0.0078,
+        output_scale=0.0091,
+        hidden_scale=0.007,
+        cell_scale=2.0 ** int(rng.integers(-15, -8)),
+        input_zero_point=int(rng.integers(-128, 128)),
+        output_zero_point=int(rng.integers(-60, 60)),
+        hidden_zero_point=int(rng.integers(-60, 60)),
+        cell_clip=float(rng.choice([0, 0.8, 1000])),
+        proj_clip=float(rng.choice([0, 0.5, 1000])),
+    )
+    state = codes(rng, np.int8, (8, outputs)), codes(rng, np.int16, (8, units))
+    return params, codes(rng, np.int8, (8, 4, 3)), state

@@ -83,7 +83,7 @@ def test_the_treedefs_of_all_classes_differ():
         for cls in classes
         if dataclasses.is_dataclass(cls)
     ]
-    assert len(treedefs) >= 4
+    assert len(treedefs) >= 7
     assert all(a != b for a, b in itertools.combinations(treedefs, 2))
 
 

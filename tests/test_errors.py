@@ -82,12 +82,13 @@ TYPE_ERRORS = {
     "x must be float16, bfloat16, float32 or float64, got int32": lambda: lstm(
         LSTM, X.astype(np.int32)
     ),
+    "x must be one array, got a tuple of length 2": lambda: rnn(RNN, (X, X)),
     "params must be LSTMParams...GRUParams": lambda: lstm(GRU, X),
     "bw must be RNNParams or...None": lambda: bidirectional(RNN, None, X),
     "params.bias must be an array...list": lambda: rnn(changed(RNN, bias=[0.0] * 4), X),
     "params.bias must be float...int8": lambda: rnn(changed(RNN, bias=np.zeros(4, np.int8)), X),
     "state must be an LSTMState(h, c)...an array": lambda: lstm(LSTM, X, normal(0, 2, 4)),
-    "state must be one array (2, 4)": lambda: gru(GRU, X, nnjax.zero_state(LSTM, 2)),
+    "state must be one array...LSTMState": lambda: gru(GRU, X, nnjax.zero_state(LSTM, 2)),
     "lengths must be integers, got float32": lambda: lstm(LSTM, X, lengths=normal(0, 2)),
     "reset must be bool, got float32": lambda: lstm(LSTM, X, reset=X[..., 0]),
     "reverse must be True or False...static_argnames": lambda: jax.jit(lstm)(LSTM, X, reverse=True),

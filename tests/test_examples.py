@@ -16,6 +16,6 @@ def run_example(name, *arguments, cwd):
 
 def test_speakers(tmp_path):
     accuracies = re.findall(r"([\d.]+)%", run_example("speakers.py", cwd=tmp_path))
-    assert len(accuracies) >= 4
+    assert len(accuracies) == 7
     assert min(map(float, accuracies)) >= 95
     assert (tmp_path / "speakers.png").read_bytes().startswith(b"\x89PNG")

@@ -86,11 +86,11 @@ def test_nan_in_padded_aux_reaches_no_gradient():
     assert_close(gradient(params, x, aux, 2), expected)
 
 
-@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int32])
+@pytest.mark.parametrize("dtype", [np.int8, np.uint8, np.int64])
 def test_lengths_outside_the_sequence_are_clamped(dtype):
     params, x = layer("rnn"), normal(0, 2, 200, 3)
-    lengths = np.array([max(-3, np.iinfo(dtype).min), min(999, np.iinfo(dtype).max)], dtype)
-    clamped = np.clip(lengths.astype(np.int32), 0, 200)
+    lengths = np.array([max(-3, np.iinfo(dtype).min), np.iinfo(dtype).max], dtype)
+    clamped = np.clip(lengths.astype(np.int64), 0, 200)
     expected = one_way(params, x, np.zeros((2, 4)), mask=np.arange(200) < clamped[:, None])
     assert_close(nnjax.rnn(params, x, lengths=lengths), expected)
 

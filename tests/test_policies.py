@@ -137,3 +137,22 @@ def test_the_innermost_policy_wins_and_the_signature_stays():
     op = nnjax.with_policy(nnjax.with_policy(nnjax.rnn, "float16"), "bfloat16")
     assert op(layer("rnn"), normal(0, 5, 3))[0].dtype == "float16"
     assert inspect.signature(op) == inspect.signature(nnjax.rnn)
+
+
+def test_checkpoints_sum_half_precision_gradients_in_float32():
+    params, x = layer("rnn"), normal(0, 2048, 3)
+
+    def gradient(checkpoint):
+        op = nnjax.with_policy(nnjax.rnn, "bfloat16")
+        return jax.grad(lambda p: (op(p, x, checkpoint=checkpoint)[0] ** 2).sum())(params)
+
+    expected = gradient(None).recurrent_weights
+    bound = float(jnp.finfo(jnp.bfloat16).eps) * float(abs(expected).max())
+    assert_close(gradient(1).recurrent_weights, expected, atol=bound)
+
+
+def test_relaxed_keeps_small_second_derivatives():
+    params, x, tiny = layer("rnn"), normal(0, 2, 5, 3), 2.0**-40
+    gradient = jax.grad(lambda p: (nnjax.with_policy(nnjax.rnn, "relaxed")(p, x)[0] ** 2).sum())
+    second = jax.jit(jax.grad(lambda p, scale: scale * (gradient(p).input_weights ** 2).sum()))
+    assert_close(jax.tree.map(lambda g: g / tiny, second(params, tiny)), second(params, 1.0))

@@ -67,6 +67,13 @@ def test_distinct_values_up_to_the_ragged_end(ties):
     check(x, 10, ties)
 
 
+def test_the_accelerators_path_ranks_alike(monkeypatch):
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+    with jax.disable_jit():
+        for dtype in DTYPES:
+            check(np.tile(awkward_values(jnp.dtype(dtype)), (1, 2)), 16, "last")
+
+
 def test_the_two_tie_orders():
     assert nnjax.top_k([1, 3, 3, 2, 3], 2)[1].tolist() == [1, 2]
     assert nnjax.top_k([1, 3, 3, 2, 3], 2, ties="last")[1].tolist() == [4, 2]

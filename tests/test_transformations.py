@@ -1,6 +1,7 @@
 """The operators under vmap, sharding and export."""
 
 import functools
+import re
 
 import helpers
 import jax
@@ -70,6 +71,37 @@ def test_the_default_state_under_sharding(kind, name, checkpoint):
     assert_close(actual, expected)
     for leaf in jax.tree.leaves(actual[0]):
         assert leaf.sharding.shard_shape(leaf.shape)[0] == 2
+
+
+@pytest.mark.parametrize("sharded", ["params", "reset", "x"])
+def test_one_explicitly_sharded_argument(sharded):
+    def f(params, x, reset):
+        _, start = nnjax.stack([params], x[:, :0])
+        y, _ = nnjax.stack([params], x, reset=reset)
+        _, ys = jax.lax.scan(
+            lambda state, x: nnjax.step([params], x, state)[::-1], start, x.swapaxes(0, 1)
+        )
+        return nnjax.top_k(y, 2), ys
+
+    x = normal(0, 4, 5, 3)
+    arguments = {"params": layer("lstm_cifg"), "x": x, "reset": x[..., 0] > 0.5}
+    expected, mesh = jax.jit(f)(**arguments), two_devices(AxisType.Explicit)
+    with jax.set_mesh(mesh):
+        arguments[sharded] = jax.device_put(arguments[sharded], NamedSharding(mesh, P("batch")))
+        assert_close(jax.jit(f)(**arguments), expected)
+
+
+@pytest.mark.parametrize("batch", [1, 8])
+def test_no_compiled_loop_transposes_or_copies_the_weights(batch):
+    params, x = layer("lstm", 12, 20), normal(0, batch, 7, 12)
+    text = jax.jit(value_and_gradient).lower(params, x).compile().as_text()
+    bodies = [
+        re.search(rf"^{re.escape(name)} .*?^}}", text, re.MULTILINE | re.DOTALL)[0]
+        for name in re.findall(r"body=(%[\w.-]+)", text)
+    ]
+    assert len(bodies) >= 2
+    weights = r"f32\[(80,(12|20|32)|(12|20|32),80)\]\S* (copy|transpose|fusion)\("
+    assert not re.search(weights, "".join(bodies))
 
 
 def test_shard_map_over_parameters():

@@ -5,10 +5,13 @@ them. It never multiplies by a matrix itself. That leaves the driver free to mov
 products, and their derivatives, out of the loop, for every cell alike.
 """
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
+import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from nnjax._pytree import pytree, static
 
@@ -44,19 +47,35 @@ class Recurrence:
     vectors: Vectors
     # (apply, vectors, state) -> (y, state). It must not close over arrays.
     step: Callable[[Apply, Vectors, State], tuple[Array, State]] = static()
+    # The values that stand for zero in (y, state). The driver takes them from the ports.
+    zeros: Any = static(default=None)
 
 
-class Widths(NamedTuple):
-    """The last axis of each array that a cell takes."""
+@dataclasses.dataclass(frozen=True)
+class Port:
+    """The last axis of an array that a cell takes or gives."""
 
-    input: int
-    aux: int | None
-    state: Any  # ints, in the structure of the state
+    width: int
+    dtype: str | None = None  # None for any float
+    scale: float = 1.0
+    zero_point: int = 0
+
+    def zeros(self, batch: tuple[int, ...], float_dtype: DTypeLike) -> Array:
+        return jnp.full((*batch, self.width), self.zero_point, self.dtype or float_dtype)
+
+
+class Ports(NamedTuple):
+    input: Port
+    aux: Port | None
+    output: Port
+    state: Any  # ports, in the structure of the state
 
 
 class Cell(NamedTuple):
     """One kind of cell."""
 
     # Checks parameters, which errors call by the given name, and measures them.
-    widths: Callable[[Any, str], Widths]
+    ports: Callable[[Any, str], Ports]
     recurrence: Callable[[Any], Recurrence]
+    # The fields that `quantize` rounds, each with its number of scales. None for integer cells.
+    blocks: Callable[[Any], dict[str, int]] | None = None

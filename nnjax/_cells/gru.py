@@ -6,9 +6,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnjax import _checks
-from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
-from nnjax._cells.weights import Fields, init_gates
+from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.fields import Fields
+from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.quantized import Weights, shape_of, take_rows
 from nnjax._pytree import public, pytree, static
 
 
@@ -34,10 +36,10 @@ class GRUParams:
         reset_after: True as in PyTorch, cuDNN and Keras's default. Static.
     """
 
-    input_weights: Array
-    recurrent_weights: Array
+    input_weights: Weights
+    recurrent_weights: Weights
     bias: Array | None = None
-    aux_weights: Array | None = None
+    aux_weights: Weights | None = None
     recurrent_bias: Array | None = None
     activation: Activation = static(default="tanh")
     reset_after: bool = static(default=True)
@@ -66,28 +68,28 @@ def init_gru(
     )
 
 
-def _widths(params: GRUParams, name: str) -> Widths:
+def _ports(params: GRUParams, name: str) -> Ports:
     fields = Fields(params, name)
     _checks.flag(f"{name}.reset_after", params.reset_after)
     rows, units = fields.matrix("recurrent_weights")
     if rows != 3 * units:
         raise fields.misshapen("recurrent_weights", "be [3 * units, units]")
     fields.vector("recurrent_bias", units, "it belongs to the candidate n alone")
-    return Widths(*fields.inputs(rows), state=units)
+    return Ports(*fields.inputs(rows), output=Port(units), state=Port(units))
 
 
 def _recurrence(params: GRUParams) -> Recurrence:
     activation, reset_after = ACTIVATIONS[params.activation], params.reset_after
     recurrent, bias = params.recurrent_weights, params.recurrent_bias
-    units = recurrent.shape[1]
+    units = shape_of(recurrent)[1]
 
     maps = {"input": Affine(params.bias, params.input_weights, params.aux_weights)}
     if reset_after:
         bias = None if bias is None else jnp.pad(bias, (2 * units, 0))
         maps["recurrent"] = Affine(bias, recurrent=recurrent)
     else:
-        maps["gates"] = Affine(recurrent=recurrent[: 2 * units])
-        maps["candidate"] = Affine(bias, recurrent=recurrent[2 * units :])
+        maps["gates"] = Affine(recurrent=take_rows(recurrent, slice(2 * units)))
+        maps["candidate"] = Affine(bias, recurrent=take_rows(recurrent, slice(2 * units, None)))
 
     def step(apply: Apply, _: Vectors, h: Array) -> tuple[Array, Array]:
         xr, xz, xn = jnp.split(apply("input"), 3, axis=-1)
@@ -103,4 +105,4 @@ def _recurrence(params: GRUParams) -> Recurrence:
     return Recurrence(maps=maps, vectors={}, step=step)
 
 
-GRU = Cell(_widths, _recurrence)
+GRU = Cell(_ports, _recurrence, lambda _: dict.fromkeys(GATE_MATRICES, 3))

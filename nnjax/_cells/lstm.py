@@ -8,9 +8,11 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nnjax import _checks
-from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
-from nnjax._cells.weights import Fields, glorot, init_gates, split_key
+from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.fields import Fields
+from nnjax._cells.weights import GATE_MATRICES, glorot, init_gates, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.quantized import Weights
 from nnjax._pytree import public, pytree, static
 
 _LAYER_NORM_EPSILON = 1e-8  # TFLite's; the usual 1e-5 fails NNAPI's tests
@@ -53,13 +55,13 @@ class LSTMParams:
         proj_clip: The bound on a projected |h|, or 0 for none. Static.
     """
 
-    input_weights: Array
-    recurrent_weights: Array
+    input_weights: Weights
+    recurrent_weights: Weights
     bias: Array | None = None
-    aux_weights: Array | None = None
-    peephole_weights: Array | None = None
+    aux_weights: Weights | None = None
+    peephole_weights: Weights | None = None
     layer_norm_weights: Array | None = None
-    projection_weights: Array | None = None
+    projection_weights: Weights | None = None
     projection_bias: Array | None = None
     activation: Activation = static(default="tanh")
     cell_clip: float = static(default=0.0)
@@ -129,8 +131,9 @@ def _check_clip(name: str, value: object) -> float:
     return bound
 
 
-def _widths(params: LSTMParams, name: str) -> Widths:
-    fields = Fields(params, name)
+def measure(fields: Fields) -> tuple[int, int, int]:
+    """Checks what float and int8 LSTMs share. Returns the numbers of gates, units and outputs."""
+    params, name = fields.params, fields.name
     _check_clip(f"{name}.cell_clip", params.cell_clip)
     _check_clip(f"{name}.proj_clip", params.proj_clip)
 
@@ -156,7 +159,20 @@ def _widths(params: LSTMParams, name: str) -> Widths:
     seeing = "i, f and o" if rows == 4 * units else "f and o (CIFG has no i)"
     fields.vector("peephole_weights", rows - units, f"{units} values for each of {seeing}")
     fields.vector("layer_norm_weights", rows, f"{units} values for each gate")
-    return Widths(*fields.inputs(rows), state=LSTMState(outputs, units))  # type: ignore[arg-type]
+    return (4 if rows == 4 * units else 3), units, outputs
+
+
+def _ports(params: LSTMParams, name: str) -> Ports:
+    fields = Fields(params, name)
+    gates, units, outputs = measure(fields)
+    state = LSTMState(Port(outputs), Port(units))  # type: ignore[arg-type]
+    return Ports(*fields.inputs(gates * units), output=Port(outputs), state=state)
+
+
+def _blocks(params: LSTMParams) -> dict[str, int]:
+    gates, _, _ = measure(Fields(params, "params"))
+    others = {"peephole_weights": gates - 1, "projection_weights": 1}
+    return dict.fromkeys(GATE_MATRICES, gates) | others
 
 
 def _recurrence(params: LSTMParams) -> Recurrence:
@@ -196,10 +212,10 @@ def _recurrence(params: LSTMParams) -> Recurrence:
 
         f = jax.nn.sigmoid(pre("f", c))
         i = jax.nn.sigmoid(pre("i", c)) if "i" in sums else 1 - f
-        c = _clip(f * c + i * activation(pre("g", c)), cell_clip)
+        c = clip(f * c + i * activation(pre("g", c)), cell_clip)
         h = jax.nn.sigmoid(pre("o", c)) * activation(c)
         if projected:
-            h = _clip(apply("projection", h), proj_clip)
+            h = clip(apply("projection", h), proj_clip)
         return h, LSTMState(h, c)
 
     return Recurrence(maps=maps, vectors=vectors, step=step)
@@ -219,8 +235,8 @@ def _normalize(z: Array) -> Array:
     return centred * lax.rsqrt(variance + _LAYER_NORM_EPSILON)
 
 
-def _clip(x: Array, bound: float) -> Array:
+def clip(x: Array, bound: float) -> Array:
     return jnp.clip(x, -bound, bound) if bound else x
 
 
-LSTM = Cell(_widths, _recurrence)
+LSTM = Cell(_ports, _recurrence, _blocks)

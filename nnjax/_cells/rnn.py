@@ -5,9 +5,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnjax import _checks
-from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
-from nnjax._cells.weights import Fields, init_gates
+from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.fields import Fields
+from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.quantized import Weights
 from nnjax._pytree import public, pytree, static
 
 
@@ -26,10 +28,10 @@ class RNNParams:
         activation: The activation's name. Static.
     """
 
-    input_weights: Array
-    recurrent_weights: Array
+    input_weights: Weights
+    recurrent_weights: Weights
     bias: Array | None = None
-    aux_weights: Array | None = None
+    aux_weights: Weights | None = None
     activation: Activation = static(default="tanh")
 
 
@@ -51,12 +53,12 @@ def init_rnn(
     return RNNParams(**weights, activation=activation)
 
 
-def _widths(params: RNNParams, name: str) -> Widths:
+def _ports(params: RNNParams, name: str) -> Ports:
     fields = Fields(params, name)
     rows, units = fields.matrix("recurrent_weights")
     if rows != units:
         raise fields.misshapen("recurrent_weights", "be [units, units]")
-    return Widths(*fields.inputs(rows), state=units)
+    return Ports(*fields.inputs(rows), output=Port(units), state=Port(units))
 
 
 def _recurrence(params: RNNParams) -> Recurrence:
@@ -70,4 +72,4 @@ def _recurrence(params: RNNParams) -> Recurrence:
     return Recurrence(maps={"sum": total}, vectors={}, step=step)
 
 
-RNN = Cell(_widths, _recurrence)
+RNN = Cell(_ports, _recurrence, lambda _: dict.fromkeys(GATE_MATRICES, 1))

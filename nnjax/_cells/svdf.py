@@ -5,9 +5,11 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnjax import _checks
-from nnjax._cells.base import Affine, Apply, Cell, Recurrence, Vectors, Widths
-from nnjax._cells.weights import Fields, glorot, split_key
+from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.fields import Fields
+from nnjax._cells.weights import glorot, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.quantized import Weights, shape_of
 from nnjax._pytree import public, pytree, static
 
 
@@ -31,8 +33,8 @@ class SVDFParams:
         rank: The number of filters for each unit. Static.
     """
 
-    feature_weights: Array
-    time_weights: Array
+    feature_weights: Weights
+    time_weights: Weights
     bias: Array | None = None
     activation: Activation = static(default="relu")
     rank: int = static(default=1)
@@ -67,22 +69,23 @@ def init_svdf(
     )
 
 
-def _widths(params: SVDFParams, name: str) -> Widths:
+def _ports(params: SVDFParams, name: str) -> Ports:
     fields = Fields(params, name)
     rank = _checks.count(f"{name}.rank", params.rank)
     filters, input_size = fields.matrix("feature_weights")
-    memory = fields.columns("time_weights", filters, "one for each row of feature_weights")
+    why = f"one for each row of feature_weights {filters, input_size}"
+    memory = fields.columns("time_weights", filters, why)
     if memory < 1:
         raise fields.misshapen("time_weights", "have a column for at least one step")
     if filters % rank:
         raise fields.misshapen("feature_weights", f"have a multiple of rank = {rank} rows")
     fields.vector("bias", filters // rank, f"one value for every {rank} of {filters} filters")
-    return Widths(input_size, None, state=filters * memory)
+    return Ports(Port(input_size), None, Port(filters // rank), state=Port(filters * memory))
 
 
 def _recurrence(params: SVDFParams) -> Recurrence:
     activation, rank = ACTIVATIONS[params.activation], params.rank
-    filters, memory = params.time_weights.shape
+    filters, memory = shape_of(params.time_weights)
 
     def step(apply: Apply, vectors: Vectors, state: Array) -> tuple[Array, Array]:
         batch = state.shape[:-1]
@@ -102,4 +105,4 @@ def _recurrence(params: SVDFParams) -> Recurrence:
     )
 
 
-SVDF = Cell(_widths, _recurrence)
+SVDF = Cell(_ports, _recurrence, lambda _: {"feature_weights": 1, "time_weights": 1})

@@ -3,13 +3,23 @@
 from nnjax import _checks
 from nnjax._cells.base import Cell
 from nnjax._cells.gru import GRU, GRUParams
+from nnjax._cells.int8_lstm import INT8_LSTM, Int8LSTMParams
 from nnjax._cells.lstm import LSTM, LSTMParams
 from nnjax._cells.rnn import RNN, RNNParams
 from nnjax._cells.svdf import SVDF, SVDFParams
+from nnjax._cells.uint8_lstm import UINT8_LSTM, Uint8LSTMParams
 
-Params = RNNParams | GRUParams | LSTMParams | SVDFParams
+AnyLSTMParams = LSTMParams | Int8LSTMParams | Uint8LSTMParams
+Params = RNNParams | GRUParams | SVDFParams | AnyLSTMParams
 
-CELLS: dict[type, Cell] = {RNNParams: RNN, GRUParams: GRU, LSTMParams: LSTM, SVDFParams: SVDF}
+CELLS: dict[type, Cell] = {
+    RNNParams: RNN,
+    GRUParams: GRU,
+    LSTMParams: LSTM,
+    SVDFParams: SVDF,
+    Int8LSTMParams: INT8_LSTM,
+    Uint8LSTMParams: UINT8_LSTM,
+}
 
 
 def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) -> Cell:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -38,23 +38,24 @@ class Matrix:
         return dataclasses.replace(self, values=values, transposed=True)
 
 
-def join(matrices: Sequence[Matrix]) -> Matrix | None:
+def join(matrices: Sequence[Any]) -> Matrix | None:
     """One matrix for the concatenation of these matrices' operands, if they are alike."""
+    if not all(isinstance(matrix, Matrix) for matrix in matrices):
+        return None
     if len({matrix.values.dtype for matrix in matrices}) > 1:
         return None
     values = jnp.concatenate([matrix.values for matrix in matrices], axis=1)
     return dataclasses.replace(matrices[0], values=values)
 
 
+def contract(v: Array, w: Array, transposed: bool, dtype: DTypeLike, precision: Any) -> Array:
+    axes = (v.ndim - 1,), (0 if transposed else 1,)
+    return lax.dot_general(v, w, (axes, ((), ())), precision, preferred_element_type=dtype)
+
+
 def _product(matrix: Matrix, v: Array, operands: DTypeLike | None = None) -> Array:
     w = matrix.values.astype(operands or matrix.values.dtype)
-    return lax.dot_general(
-        v.astype(w.dtype),
-        w,
-        (((v.ndim - 1,), (0 if matrix.transposed else 1,)), ((), ())),
-        precision=matrix.policy.precision,
-        preferred_element_type=matrix.dtype,
-    ).astype(matrix.dtype)
+    return contract(v.astype(w.dtype), w, matrix.transposed, matrix.dtype, matrix.policy.precision)
 
 
 # Differentiating the casts would round gradients to float16 too, and small ones would vanish.

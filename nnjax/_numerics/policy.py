@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 
 from nnjax import _checks
+from nnjax._numerics.quantized import is_quantized
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -25,10 +26,14 @@ class Policy:
     precision: str | None = None  # as for `lax.dot_general`
 
     def cast(self, tree: T) -> T:
-        """Casts the floats in `tree` to the storage dtype."""
+        """Casts the floats in `tree` to the storage dtype, except for quantized weights."""
         if self.storage is None:
             return tree
-        return jax.tree.map(lambda a: a.astype(self.storage) if _checks.is_float(a) else a, tree)
+
+        def cast(a: Any) -> Any:
+            return a if is_quantized(a) or not _checks.is_float(a) else a.astype(self.storage)
+
+        return jax.tree.map(cast, tree, is_leaf=is_quantized)
 
     def state_dtype(self, *trees: Any) -> jnp.dtype:
         """The dtype of sums, gates and state for a call with these arguments."""

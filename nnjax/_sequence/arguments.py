@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnjax import _checks
-from nnjax._cells.base import State
+from nnjax._cells.base import Port, State
 from nnjax._cells.table import cell_of
 from nnjax._sequence.driver import Timing
 
@@ -42,6 +42,8 @@ def sequence_frame(
         lengths = _checks.array("lengths", lengths)
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
+        if isinstance(lengths, np.ndarray) and lengths.itemsize > 4:  # JAX would wrap them
+            lengths = np.asarray(lengths.clip(0, 2**31 - 1), np.int32)
         _checks.shape("lengths", lengths, batch, f"the batch shape of x {x.shape}, as {layout}")
     timing = Timing(
         lengths=lengths,
@@ -86,46 +88,55 @@ def cell_arguments(
     params: Any, frame: Frame, state: Any, aux: Any, names: Names
 ) -> tuple[Array, State, Array | None]:
     """Checks one cell against what it is given. Returns x, the state and aux."""
-    widths = cell_of(params, names.params).widths(params, names.params)
-    _features(names.x, frame.x, widths.input, f"the weights of {names.params} take")
-    if aux is not None and widths.aux is None:
+    ports = cell_of(params, names.params).ports(params, names.params)
+    _features(names.x, frame.x, ports.input, f"the weights of {names.params} take")
+    if aux is not None and ports.aux is None:
         raise ValueError(f"aux is given, but {names.params} has no aux_weights to multiply it by.")
-    if widths.aux is not None:
+    if ports.aux is not None:
         if aux is None:
             raise ValueError(
-                f"{names.params} has aux_weights, so it needs aux with {widths.aux} features, "
-                "but has none."
+                f"{names.params} has aux_weights, so it needs aux with {ports.aux.width} "
+                "features, but has none."
             )
         aux = beside("aux", aux, frame.x)
-        _features("aux", aux, widths.aux, f"{names.params}.aux_weights takes")
+        _features("aux", aux, ports.aux, f"{names.params}.aux_weights takes")
     if state is not None:
-        state = _state(names.state, state, widths.state, frame.batch)
+        state = _state(names.state, state, ports.state, frame.batch)
     return frame.x, state, aux
 
 
-def _features(name: str, value: Array, needed: int, whose: str) -> None:
-    _checks.float_dtype(name, value.dtype)
-    if value.shape[-1] != needed:
+def _features(name: str, value: Array, port: Port, whose: str) -> None:
+    _checks.dtype(name, value, port.dtype)
+    if value.shape[-1] != port.width:
         raise ValueError(
             f"{name} has shape {value.shape}, with {value.shape[-1]} features, "
-            f"but {whose} {needed}."
+            f"but {whose} {port.width}."
         )
 
 
-def _state(name: str, state: Any, widths: Any, batch: tuple[int, ...]) -> State:
-    if isinstance(widths, tuple):
-        kind: Any = type(widths)
-        parts = items(name, state, len(widths), f"an {kind.__name__}({', '.join(kind._fields)})")
-        fields = zip(kind._fields, parts, widths, strict=True)
-        return kind(*(_state(f"{name}.{field}", part, n, batch) for field, part, n in fields))
-    needed = (*batch, widths)
-    if isinstance(state, tuple | list) and any(
-        isinstance(part, jax.Array) for part in jax.tree.leaves(state)
-    ):
-        raise TypeError(f"{name} must be one array {needed}, got {_checks.describe(state)}.")
-    state = _checks.float_array(name, state)
-    _checks.shape(name, state, needed, "the batch shape of x, then the state's width")
+def _state(name: str, state: Any, ports: Any, batch: tuple[int, ...]) -> State:
+    if isinstance(ports, tuple):
+        kind: Any = type(ports)
+        parts = items(name, state, len(ports), f"an {kind.__name__}({', '.join(kind._fields)})")
+        fields = zip(kind._fields, parts, ports, strict=True)
+        return kind(*(_state(f"{name}.{field}", part, port, batch) for field, part, port in fields))
+    state = _checks.array(name, state)
+    _checks.dtype(name, state, ports.dtype)
+    _checks.shape(
+        name, state, (*batch, ports.width), "the batch shape of x, then the state's width"
+    )
     return state
+
+
+def same_codes(first: tuple[str, Port], second: tuple[str, Port], why: str) -> None:
+    """Refuses two named ports on which one code would stand for two numbers."""
+    codes = [(port.dtype, np.float32(port.scale), port.zero_point) for _, port in (first, second)]
+    if codes[0] != codes[1]:
+        a, b = (
+            f"{dtype} with scale {scale:g} and zero point {zero}" if dtype else "float"
+            for dtype, scale, zero in codes
+        )
+        raise ValueError(f"{first[0]} is {a}, but {second[0]} is {b}. {why}")
 
 
 def items(name: str, value: Any, count: int, needed: str) -> Sequence[Any]:

@@ -13,12 +13,16 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax import _checks
 from nnjax._cells.base import Affine, Recurrence, State
 from nnjax._cells.table import Params, cell_of
+from nnjax._numerics.integer_matrix import HybridMatrix, IntegerMatrix
 from nnjax._numerics.matrix import Matrix
 from nnjax._numerics.policy import Policy
+from nnjax._numerics.quantized import QuantizedWeights, is_quantized, shape_of, to_float
 from nnjax._pytree import pytree, static
 from nnjax._sequence.loop import Steps, loop, single_step
+from nnjax._sequence.placement import replicated, zero_rows
 
 
 @pytree
@@ -95,45 +99,43 @@ def _prepare(
     params: Params, state: State, steps: Steps, policy: Policy, *, time_axes: int
 ) -> tuple[Recurrence, State]:
     """Gives the cell and the first state the types that the loop needs."""
+    params = jax.tree.map(replicated, params)
     dtype = policy.state_dtype(params, state, steps)
     kind = cell_of(params)
-    cell = kind.recurrence(policy.cast(params))
-    zeros = _zero_rows(steps.x, time_axes, (params, state, steps)).astype(dtype)
+    cell, ports = kind.recurrence(policy.cast(params)), kind.ports(params, "params")
+    zeros = zero_rows(steps, time_axes, (params, state))
+
+    def widen(a: Any) -> Array:
+        a = to_float(a)
+        return a.astype(dtype) if _checks.is_float(a) else a
 
     def per_row(a: Array, own_axes: int) -> Array:
-        rows = jnp.expand_dims(zeros, range(-own_axes, 0))
-        return rows + lax.broadcast_to_rank(a.astype(dtype), rows.ndim)
+        rows = jnp.expand_dims(zeros, range(-own_axes, 0)).astype(a.dtype)
+        return rows + lax.broadcast_to_rank(a, rows.ndim)
 
-    def bind(affine: Affine) -> Affine:
-        bias, *weights = affine
-        return Affine(
-            None if bias is None else bias.astype(dtype),
-            *(w if w is None else Matrix(values=w, policy=policy, dtype=dtype) for w in weights),
-        )
+    def matrix(weights: Any) -> Any:
+        if isinstance(weights, QuantizedWeights):
+            return HybridMatrix.of(weights, policy, dtype)
+        if weights is None or isinstance(weights, IntegerMatrix):
+            return weights
+        return Matrix(values=weights, policy=policy, dtype=dtype)
 
     if state is None:
-        state = jax.tree.map(jnp.zeros, kind.widths(params, "params").state)
+        state = jax.tree.map(lambda port: port.zeros((), dtype), ports.state)
     cell = dataclasses.replace(
         cell,
-        maps={name: bind(affine) for name, affine in cell.maps.items()},
+        maps={
+            name: Affine(jax.tree.map(widen, bias), *map(matrix, weights))
+            for name, (bias, *weights) in cell.maps.items()
+        },
         # With a copy for each row, gradients are summed over the batch once, after the
         # loop. Otherwise a sharded batch would need a collective at every step.
-        vectors=jax.tree.map(lambda a: per_row(a, a.ndim), cell.vectors),
+        vectors=jax.tree.map(
+            lambda a: per_row(widen(a), len(shape_of(a))), cell.vectors, is_leaf=is_quantized
+        ),
+        zeros=jax.tree.map(lambda port: port.zero_point, (ports.output, ports.state)),
     )
-    return cell, jax.tree.map(lambda a: per_row(a, 1), state)
-
-
-def _zero_rows(x: Array, time_axes: int, arguments: Any) -> Array:
-    """Zeros of the batch's shape, which are sharded like x and vary as any argument does.
-
-    A scan's carry must come in with the type that it goes out with. Under explicit
-    sharding and `shard_map` that type includes its placement, which `jnp.zeros` lacks.
-    Only the types of the sums below are used, so XLA computes none of them.
-    """
-    zeros = jnp.zeros_like(x.sum((*range(time_axes), -1)), jnp.float32)
-    for leaf in jax.tree.leaves(arguments):
-        zeros += jnp.zeros_like(leaf.sum(), jnp.float32)
-    return zeros
+    return cell, jax.tree.map(lambda a: per_row(widen(a), 1), state)
 
 
 def _loop_in_chunks(
@@ -150,9 +152,15 @@ def _loop_in_chunks(
             steps = steps._replace(mask=jnp.ones((time, *(1,) * (steps.x.ndim - 2)), bool))
         steps = jax.tree.map(lambda a: jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1)), steps)
 
+    # The chunks' gradients are summed in the dtype of what the body closes over.
+    wide = jax.tree.map(
+        lambda a: a.astype(jnp.float32) if _checks.is_float(a) and a.itemsize < 4 else a, cell
+    )
+
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def body(state: State, chunk: Steps) -> tuple[State, Array]:
-        y, state = loop(reverse, cell, state, chunk)
+        narrow = jax.tree.map(lambda w, a: w.astype(a.dtype), wide, cell)
+        y, state = loop(reverse, narrow, state, chunk)
         return state, y
 
     chunked = jax.tree.map(lambda a: a.reshape(chunks, size, *a.shape[1:]), steps)

@@ -9,11 +9,19 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnjax import _checks
-from nnjax._cells.base import State
+from nnjax._cells.base import Port, Ports, State
 from nnjax._cells.table import Params, cell_of
 from nnjax._cells.weights import split_key
 from nnjax._numerics.policy import current_policy
-from nnjax._sequence.arguments import Frame, Names, beside, items, sequence_frame, step_frame
+from nnjax._sequence.arguments import (
+    Frame,
+    Names,
+    beside,
+    items,
+    same_codes,
+    sequence_frame,
+    step_frame,
+)
 from nnjax._sequence.operators import one_step, over_sequence
 
 Layer = Params | Sequence[Params]
@@ -55,6 +63,9 @@ def bidirectional(
         back_frame = frame._replace(x=beside("backward_x", backward_x, frame.x))
         names = names[0], names[1]._replace(x="backward_x")
     ys, state = _both_ways((fw, bw), (frame, back_frame), _pair("state", state), aux, names)
+    if merge_outputs:
+        fw_y = "the output of fw", _ports(fw, "fw").output
+        same_codes(fw_y, ("that of bw", _ports(bw, "bw").output), "Use merge_outputs=False.")
     return _merge(ys) if merge_outputs else ys, state
 
 
@@ -80,6 +91,7 @@ def stack(
         state: An entry for each layer. None, for the list or an entry, means zeros.
         dropout: The rate, in [0, 1), at which to drop values between layers. The rest
             are scaled by 1 / (1 - dropout). The last layer's output is left whole.
+            A traced rate cannot be checked, and is clamped to [0, 1].
         key: A PRNG key, which dropout needs.
 
     Returns:
@@ -93,9 +105,8 @@ def stack(
         if i > 0 and keys is not None:
             frame = frame._replace(x=_drop(frame.x, dropout, keys[i]))
         if isinstance(layer, tuple | list):
-            pair = items(names.params, layer, 2, "a cell's parameters or a pair (fw, bw)")
             both = [Names(f"{names.params}[{j}]", names.x, f"{names.state}[{j}]") for j in (0, 1)]
-            ys, after = _both_ways(pair, (frame, frame), _pair(names.state, before), None, both)
+            ys, after = _both_ways(layer, (frame, frame), _pair(names.state, before), None, both)
             y = _merge(ys)
         else:
             y, after = over_sequence(layer, frame, before, None, False, names)
@@ -147,15 +158,13 @@ def zero_state(params: Layer | list[Any], batch_shape: int | Sequence[int] = ())
     batch = _batch_shape(batch_shape)
 
     def of_cell(params: Any, name: str) -> State:
-        widths = cell_of(params, name).widths(params, name)
+        ports = _ports(params, name).state
         dtype = current_policy().state_dtype(params)
-        return jax.tree.map(lambda width: jnp.zeros((*batch, width), dtype), widths.state)
+        return jax.tree.map(lambda port: port.zeros(batch, dtype), ports)
 
     def of_layer(layer: Any, name: str) -> State:
-        if not isinstance(layer, tuple | list):
-            return of_cell(layer, name)
-        pair = items(name, layer, 2, "a cell's parameters or a pair (fw, bw)")
-        return tuple(of_cell(cell, f"{name}[{j}]") for j, cell in enumerate(pair))
+        states = tuple(of_cell(cell, name) for name, cell in _cells(layer, name).items())
+        return states if len(states) == 2 else states[0]
 
     if isinstance(params, list):
         return [of_layer(layer, f"params[{i}]") for i, layer in enumerate(params)]
@@ -202,9 +211,31 @@ def _entries(layers: Any, state: Any) -> Iterator[tuple[Any, Any, Names]]:
     if state is None:
         state = [None] * len(layers)
     items("state", state, len(layers), f"a list with an entry for each of {len(layers)} layers")
+    joint: list[tuple[str, Port]] = []  # the ports that meet between two layers
     for i, layer in enumerate(layers):
+        cells = {name: _ports(cell, name) for name, cell in _cells(layer, f"layers[{i}]").items()}
+        _check_joint(joint + [(f"the input of {name}", p.input) for name, p in cells.items()])
+        joint = [(f"the output of {name}", ports.output) for name, ports in cells.items()]
         source = f"the output of layers[{i - 1}]" if i else "x"
         yield layer, state[i], Names(f"layers[{i}]", source, f"state[{i}]")
+    _check_joint(joint)
+
+
+def _check_joint(ports: list[tuple[str, Port]]) -> None:
+    for other in ports[1:]:
+        same_codes(ports[0], other, "A stack converts nothing between its layers.")
+
+
+def _cells(layer: Any, name: str) -> dict[str, Any]:
+    """The one or two cells of a layer, by name."""
+    if not isinstance(layer, tuple | list):
+        return {name: layer}
+    pair = items(name, layer, 2, "a cell's parameters or a pair (fw, bw)")
+    return {f"{name}[{j}]": cell for j, cell in enumerate(pair)}
+
+
+def _ports(params: Any, name: str) -> Ports:
+    return cell_of(params, name).ports(params, name)
 
 
 def _dropout_keys(rate: Any, key: Any, count: int) -> Array | None:
@@ -218,13 +249,17 @@ def _dropout_keys(rate: Any, key: Any, count: int) -> Array | None:
     elif rate == 0:
         return None
     if key is None:
+        traced = isinstance(rate, jax.core.Tracer)
+        hint = " To turn dropout off under jit, leave it out or make it static." if traced else ""
         raise ValueError(
-            f"dropout is {_checks.describe(rate)}, which needs a PRNG key, but key is None."
+            f"dropout is {_checks.describe(rate)}, which needs a PRNG key, but key is None.{hint}"
         )
     return split_key(key, count)
 
 
 def _drop(x: Array, rate: float | Array, key: Array) -> Array:
-    keep = 1 - jnp.asarray(rate, jnp.float32)
+    if not _checks.is_float(x):
+        raise TypeError(f"dropout needs float layers, but these put out {x.dtype}.")
+    keep = jnp.clip(1 - jnp.asarray(rate, jnp.float32), 0, 1)
     kept = jax.random.bernoulli(key, keep, x.shape)
-    return jnp.where(kept, x * (1 / keep).astype(x.dtype), 0)
+    return jnp.where(kept, x * (1 / jnp.where(keep > 0, keep, 1)).astype(x.dtype), 0)

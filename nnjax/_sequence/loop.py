@@ -46,45 +46,56 @@ def single_step(cell: Recurrence, state: State, step: Steps) -> tuple[Array, Sta
     return _advance(cell, apply, state, step.mask, step.reset)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def loop(reverse: bool, cell: Recurrence, state: State, steps: Steps) -> tuple[Array, State]:
     """Runs every step. Returns the outputs, in time order, and the last state."""
-    y, state, _ = _scan(reverse, cell, state, steps, record=False)
+    y, state, _ = _scan(reverse, False, cell, state, steps)
     return y, state
 
 
 def _advance(
     cell: Recurrence, apply: Apply, state: State, mask: Array | None, reset: Array | None
 ) -> tuple[Array, State]:
+    y_zero, state_zeros = cell.zeros
     if reset is not None:
-        state = _select(reset, jax.tree.map(jnp.zeros_like, state), state)
+        state = _select(reset, jax.tree.map(jnp.full_like, state, state_zeros), state)
     y, new_state = cell.step(apply, cell.vectors, state)
     if mask is None:
         return y, new_state
-    return _select(mask, (y, new_state), (jnp.zeros_like(y), state))
+    return _select(mask, (y, new_state), (jnp.full_like(y, y_zero), state))
 
 
 def _select(rows: Array, chosen: Any, other: Any) -> Any:
     return jax.tree.map(functools.partial(jnp.where, rows[..., None]), chosen, other)
 
 
+def _body(
+    cell: Recurrence, apply: Apply, state: State, flags: list[Array | None], record: bool
+) -> tuple[State, tuple[Array, _Record | None]]:
+    """One step in the form that `lax.scan` takes."""
+    seen = _Record(state, {}, {})
+
+    def watch(name: str, v: Array | None = None) -> Array:
+        seen.operands[name], seen.sums[name] = v, apply(name, v)
+        return seen.sums[name]
+
+    y, state = _advance(cell, watch, state, *flags)
+    return state, (y, seen if record else None)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _scan(
-    reverse: bool, cell: Recurrence, state: State, steps: Steps, *, record: bool
+    reverse: bool, record: bool, cell: Recurrence, state: State, steps: Steps
 ) -> tuple[Array, State, Any]:
     def run(schedule: Schedule, state: State) -> tuple[Array, State, Any]:
         plans = {name: schedule(affine, steps.x, steps.aux) for name, affine in cell.maps.items()}
 
         def body(state: State, step: Any) -> tuple[State, Any]:
-            inputs, mask, reset = step
-            seen = _Record(state, {}, {})
+            inputs, *flags = step
 
             def apply(name: str, v: Array | None = None) -> Array:
-                seen.operands[name] = v
-                seen.sums[name] = plans[name].finish(inputs[name], v)
-                return seen.sums[name]
+                return plans[name].finish(inputs[name], v)
 
-            y, state = _advance(cell, apply, state, mask, reset)
-            return state, (y, seen if record else None)
+            return _body(cell, apply, state, flags, record)
 
         xs = {name: plan.inputs for name, plan in plans.items()}, steps.mask, steps.reset
         state, (y, records) = lax.scan(body, state, xs, reverse=reverse)
@@ -93,10 +104,10 @@ def _scan(
     return with_best_schedule(run, cell, state, steps.x)
 
 
-@functools.partial(loop.defjvp, symbolic_zeros=True)
-def _loop_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
+@functools.partial(_scan.defjvp, symbolic_zeros=True)
+def _scan_jvp(reverse: bool, record: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
     (cell, state, steps), (d_cell, d_state, d_steps) = primals, tangents
-    y, last_state, records = _scan(reverse, cell, state, steps, record=True)
+    y, last_state, records = _scan(reverse, True, cell, state, steps)
 
     def sums(maps: dict[str, Affine], steps: Steps) -> dict[str, Array]:
         return {
@@ -110,24 +121,23 @@ def _loop_jvp(reverse: bool, primals: Any, tangents: Any) -> tuple[Any, Any]:
 
     # Under checkpoint, reverse mode recomputes the gates from the sums and stores no more.
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def body(d_state: State, step: Any) -> tuple[State, Array]:
-        seen, d_sums, mask, reset = step
+    def body(d_state: State, step: Any) -> tuple[State, Any]:
+        seen, d_sums, *flags = step
 
-        def replay(state: State, sums: dict[str, Array], vectors: Any) -> tuple[Array, State]:
+        def replay(state: State, sums: dict[str, Array], vectors: Any) -> tuple[State, Any]:
             def apply(name: str, v: Array | None = None) -> Array:
                 if v is None:
                     return sums[name]
                 return _add_tangent(sums[name], cell.maps[name].recurrent(v))
 
-            return _advance(dataclasses.replace(cell, vectors=vectors), apply, state, mask, reset)
+            return _body(dataclasses.replace(cell, vectors=vectors), apply, state, flags, record)
 
         primals = seen.state, seen.sums, cell.vectors
-        dy, d_state = tangent_of(replay, primals, (d_state, d_sums, d_cell.vectors))
-        return d_state, dy
+        return tangent_of(replay, primals, (d_state, d_sums, d_cell.vectors))
 
     xs = records, d_sums, steps.mask, steps.reset
-    d_state, dy = lax.scan(body, d_state, xs, reverse=reverse)
-    return (y, last_state), (dy, d_state)
+    d_state, (dy, d_records) = lax.scan(body, d_state, xs, reverse=reverse)
+    return (y, last_state, records if record else None), (dy, d_state, d_records)
 
 
 @jax.custom_jvp

@@ -1,6 +1,6 @@
 """The operators of a single cell: over a sequence, and for one step."""
 
-from typing import Any
+from typing import Any, get_args
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -8,10 +8,10 @@ from jax.typing import ArrayLike
 from nnjax import _checks
 from nnjax._cells.base import State
 from nnjax._cells.gru import GRUParams
-from nnjax._cells.lstm import LSTMParams, LSTMState
+from nnjax._cells.lstm import LSTMState
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.svdf import SVDFParams
-from nnjax._cells.table import cell_of
+from nnjax._cells.table import AnyLSTMParams, cell_of
 from nnjax._numerics.policy import current_policy
 from nnjax._sequence.arguments import Frame, Names, cell_arguments, sequence_frame, step_frame
 from nnjax._sequence.driver import run_sequence, run_step
@@ -31,7 +31,7 @@ def one_step(params: Any, frame: Frame, state: Any, aux: Any, names: Names) -> t
 
 
 def lstm(
-    params: LSTMParams,
+    params: AnyLSTMParams,
     x: ArrayLike,
     state: LSTMState | None = None,
     *,
@@ -46,7 +46,7 @@ def lstm(
     """Runs an LSTM over a sequence. `LSTMParams` has the equations.
 
     Args:
-        params: The layer.
+        params: The layer. `Int8LSTMParams` and `Uint8LSTMParams` take integer x.
         x: `[..., T, I]`, with any number of batch axes, or `[T, ..., I]` if time-major.
         state: The state before the first step. None means zeros.
         aux: A second input, laid out like x, for a layer with `aux_weights`.
@@ -64,7 +64,7 @@ def lstm(
     Returns:
         y, laid out like x and of its dtype, and the state after the last step taken.
     """
-    cell_of(params, kinds=(LSTMParams,))
+    cell_of(params, kinds=get_args(AnyLSTMParams))
     frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
     return over_sequence(params, frame, state, aux, reverse, Names())
 
@@ -126,14 +126,14 @@ def svdf(
 
 
 def lstm_cell(
-    params: LSTMParams,
+    params: AnyLSTMParams,
     x: ArrayLike,
     state: LSTMState | None = None,
     *,
     aux: ArrayLike | None = None,
 ) -> tuple[Array, LSTMState]:
     """Takes one step of an LSTM on x, `[..., I]`. Returns the output and the new state."""
-    cell_of(params, kinds=(LSTMParams,))
+    cell_of(params, kinds=get_args(AnyLSTMParams))
     return one_step(params, step_frame(x), state, aux, Names())
 
 

@@ -83,8 +83,8 @@ def _search_blocks(x: Array, k: int) -> Array:
     best = jnp.sort(_search_on_cpu(_ranks(blocks).max(-1), k), axis=-1)
     chosen = jnp.take_along_axis(blocks, best[..., None], axis=-2).reshape(*batch, k * _BLOCK)
     found = _search_on_cpu(_ranks(jnp.concatenate([chosen, x[..., count * _BLOCK :]], -1)), k)
-    block = jnp.take_along_axis(best, found // _BLOCK, axis=-1, mode="fill", fill_value=count)
-    return block * _BLOCK + found % _BLOCK
+    searched = jnp.concatenate([best, jnp.full_like(best[..., :1], count)], -1)
+    return jnp.take_along_axis(searched, found // _BLOCK, axis=-1) * _BLOCK + found % _BLOCK
 
 
 def _search_on_cpu(ranks: Array, k: int) -> Array:

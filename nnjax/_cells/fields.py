@@ -1,0 +1,120 @@
+"""Checks of the fields that several cells have in common."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from nnjax import _checks
+from nnjax._cells.base import Port
+from nnjax._numerics.activations import ACTIVATIONS
+from nnjax._numerics.quantized import QuantizedWeights
+
+
+class Fields:
+    """Checks the fields of `params`, which errors call `name`.
+
+    An integer cell gives the `dtypes` of its arrays. Those of the other cells are floats.
+    """
+
+    def __init__(self, params: Any, name: str, dtypes: Mapping[str, str] | None = None) -> None:
+        self.params, self.name, self.dtypes = params, name, dtypes
+        if dtypes is None:
+            _checks.choice(f"{name}.activation", params.activation, ACTIVATIONS)
+
+    def matrix(self, field: str) -> tuple[int, int]:
+        """Returns the shape of a matrix that must be there."""
+        shape = self._array(field).shape
+        if len(shape) != 2:
+            hint = " Map over stacked parameters with jax.vmap." if len(shape) > 2 else ""
+            raise ValueError(
+                f"{self.name}.{field} has shape {shape}, but must be a matrix [out, in].{hint}"
+            )
+        return shape[0], shape[1]
+
+    def columns(self, field: str, rows: int, why: str) -> int:
+        """Returns the width of a matrix that must have `rows` rows."""
+        shape = self.matrix(field)
+        if shape[0] != rows:
+            raise self.misshapen(field, f"have {rows} rows, {why}")
+        return shape[1]
+
+    def inputs(self, rows: int) -> tuple[Port, Port | None]:
+        """Checks the weights of x and aux and the bias. Returns the ports of x and aux."""
+        why = "one for each row of recurrent_weights"
+        x = Port(self.columns("input_weights", rows, why))
+        self.vector("bias", rows, why)
+        if getattr(self.params, "aux_weights", None) is None:
+            return x, None
+        return x, Port(self.columns("aux_weights", rows, why))
+
+    def vector(self, field: str, size: int, why: str) -> None:
+        """Checks a vector that may be absent."""
+        if getattr(self.params, field) is not None:
+            _checks.shape(f"{self.name}.{field}", self._array(field), (size,), why)
+
+    def misshapen(self, field: str, need: str) -> ValueError:
+        return ValueError(
+            f"{self.name}.{field} has shape {self._array(field).shape}, but must {need}. "
+            "Matrices are [out, in]: transpose a Flax or Keras kernel."
+        )
+
+    def scale(self, field: str) -> float:
+        return _scale(f"{self.name}.{field}", getattr(self.params, field))
+
+    def scales(self, field: str, count: int) -> None:
+        """Checks a tuple with a scale for each gate, or one scale for all."""
+        name, value = f"{self.name}.{field}", getattr(self.params, field)
+        needed = f"{name} must be a number or a tuple of {count}, got {_checks.describe(value)}."
+        if value is None or isinstance(value, list | np.ndarray | jax.Array):
+            raise TypeError(needed)
+        if isinstance(value, tuple) and len(value) != count:
+            raise ValueError(needed)
+        for scale in value if isinstance(value, tuple) else (value,):
+            _scale(name, scale)
+
+    def zero_point(self, field: str, dtype: str) -> int:
+        name, bounds = f"{self.name}.{field}", np.iinfo(dtype)
+        value = _checks.count(name, getattr(self.params, field), bounds.min)
+        if value > bounds.max:
+            raise ValueError(f"{name} must be at most {bounds.max}, got {value}.")
+        return value
+
+    def _array(self, field: str) -> Array:
+        name, value = f"{self.name}.{field}", getattr(self.params, field)
+        quantizable = self.dtypes is None and field != "layer_norm_weights" and "weights" in field
+        if quantizable and isinstance(value, QuantizedWeights):
+            return _quantized_values(name, value)
+        _checks.dtype(name, _leaf(name, value), self.dtypes[field] if self.dtypes else None)
+        return value
+
+
+def _leaf(name: str, value: Any) -> Array:
+    if not isinstance(value, jax.Array | np.ndarray):
+        raise TypeError(f"{name} must be an array, got {_checks.describe(value)}.")
+    return value  # type: ignore[return-value]
+
+
+def _scale(name: str, value: object) -> float:
+    scale = _checks.number(name, value)
+    if not 0 < scale < math.inf:
+        raise ValueError(f"{name} must be positive and finite, got {value}.")
+    return scale
+
+
+def _quantized_values(name: str, weights: QuantizedWeights) -> Array:
+    _checks.flag(f"{name}.asymmetric_inputs", weights.asymmetric_inputs)
+    values = _leaf(f"{name}.values", weights.values)
+    if values.dtype != np.float32:
+        _checks.dtype(f"{name}.values", values, "int8")
+    scale = _checks.float_array(f"{name}.scale", weights.scale)
+    if values.ndim in (1, 2) and (scale.ndim > 1 or not scale.size or len(values) % scale.size):
+        hint = " Map over stacked parameters with jax.vmap." if scale.ndim > 1 else ""
+        raise ValueError(
+            f"{name}.scale has shape {scale.shape}, but must be a scalar, or a vector whose "
+            f"length divides the {len(values)} rows.{hint}"
+        )
+    return values

@@ -1,0 +1,194 @@
+"""The int8 LSTM: NNAPI's QUANTIZED_LSTM, and TFLite's fully integer one."""
+
+import math
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.fields import Fields
+from nnjax._cells.lstm import LSTMState, by_gate, clip, measure
+from nnjax._numerics.fixed_activations import layer_norm16, sigmoid16, tanh16
+from nnjax._numerics.fixed_point import Multiplier, saturate, saturating_add, shift_right
+from nnjax._numerics.integer_matrix import IntegerMatrix
+from nnjax._pytree import public, pytree, static
+
+GateScales = float | tuple[float, ...]
+
+
+@public
+@pytree
+class Int8LSTMParams:
+    """A tanh LSTM in integers. x and h are int8, and c is int16.
+
+    The arrays have the shapes and gate order of `LSTMParams`, and no zero points. All
+    other fields are static. A scale "by gate" is a tuple with one for each gate that the
+    array has, or one number for them all.
+
+    Attributes:
+        input_weights: int8.
+        recurrent_weights: int8.
+        bias: int32. Its scale is `input_weights_scale * input_scale`, or with layer norm
+            `layer_norm_weights_scale / 1024`.
+        peephole_weights: int16.
+        layer_norm_weights: int16.
+        projection_weights: int8.
+        projection_bias: int32, with scale `projection_weights_scale * hidden_scale`.
+        input_weights_scale: By gate.
+        recurrent_weights_scale: By gate.
+        peephole_weights_scale: By gate, if there are peepholes.
+        layer_norm_weights_scale: By gate, if there is layer norm.
+        projection_weights_scale: If there is a projection.
+        input_scale: Of x.
+        input_zero_point: Of x.
+        output_scale: Of h and y.
+        output_zero_point: Of h and y.
+        cell_scale: Of c. A power of two from 2**-15 to 2**-9.
+        gate_scale: By gate, of the int16 sums that layer norm reads. Without layer
+            norm the sums' scale is 2**-12, and this is ignored.
+        hidden_scale: Of `o * tanh(c)`, which a projection reads. None for the output's.
+        hidden_zero_point: Likewise.
+        cell_clip: The bound on the real value of |c|, or 0 for none.
+        proj_clip: Bounds a projected h to the codes within `±proj_clip / output_scale`.
+    """
+
+    input_weights: Array
+    recurrent_weights: Array
+    bias: Array | None = None
+    peephole_weights: Array | None = None
+    layer_norm_weights: Array | None = None
+    projection_weights: Array | None = None
+    projection_bias: Array | None = None
+    input_weights_scale: GateScales = static()
+    recurrent_weights_scale: GateScales = static()
+    peephole_weights_scale: GateScales | None = static(default=None)
+    layer_norm_weights_scale: GateScales | None = static(default=None)
+    projection_weights_scale: float | None = static(default=None)
+    input_scale: float = static()
+    input_zero_point: int = static(default=0)
+    output_scale: float = static()
+    output_zero_point: int = static(default=0)
+    cell_scale: float = static()
+    gate_scale: GateScales | None = static(default=None)
+    hidden_scale: float | None = static(default=None)
+    hidden_zero_point: int | None = static(default=None)
+    cell_clip: float = static(default=0.0)
+    proj_clip: float = static(default=0.0)
+
+
+_DTYPES = {
+    **dict.fromkeys(("input_weights", "recurrent_weights", "projection_weights"), "int8"),
+    **dict.fromkeys(("peephole_weights", "layer_norm_weights"), "int16"),
+    **dict.fromkeys(("bias", "projection_bias"), "int32"),
+}
+
+
+def _ports(params: Int8LSTMParams, name: str) -> Ports:
+    fields = Fields(params, name, dtypes=_DTYPES)
+    gates, units, outputs = measure(fields)
+    fields.scales("input_weights_scale", gates)
+    fields.scales("recurrent_weights_scale", gates)
+    if params.peephole_weights is not None:
+        fields.scales("peephole_weights_scale", gates - 1)
+    if params.layer_norm_weights is not None:
+        fields.scales("layer_norm_weights_scale", gates)
+        fields.scales("gate_scale", gates)
+    if params.projection_weights is not None:
+        fields.scale("projection_weights_scale")
+    if params.hidden_scale is not None:
+        fields.scale("hidden_scale")
+    if params.hidden_zero_point is not None:
+        fields.zero_point("hidden_zero_point", "int8")
+
+    # Files hold 2**-15 as 3.05176e-05, so nearly a power of two will do.
+    power = math.log2(fields.scale("cell_scale"))
+    if abs(power - round(power)) >= 1e-3 or not -15 <= round(power) <= -9:
+        raise ValueError(
+            f"{name}.cell_scale must be a power of two from 2**-15 to 2**-9, "
+            f"got {params.cell_scale}, which is 2**{power:.3f}."
+        )
+
+    def port(width: int, role: str) -> Port:
+        zero_point = fields.zero_point(f"{role}_zero_point", "int8")
+        return Port(width, "int8", fields.scale(f"{role}_scale"), zero_point)
+
+    x, _ = fields.inputs(gates * units)
+    h, c = port(outputs, "output"), Port(units, "int16", params.cell_scale)
+    return Ports(port(x.width, "input"), None, h, LSTMState(h, c))  # type: ignore[arg-type]
+
+
+def _recurrence(params: Int8LSTMParams) -> Recurrence:
+    p, f32 = params, np.float32
+    normalized, projected = p.layer_norm_weights is not None, p.projection_weights is not None
+    units = (p.recurrent_weights if p.projection_weights is None else p.projection_weights).shape[1]
+    gates = "ifgo"[-(len(p.recurrent_weights) // units) :]
+    power = round(math.log2(p.cell_scale))
+    hidden_scale = f32(p.output_scale if p.hidden_scale is None else p.hidden_scale)
+    hidden_zero = int(p.output_zero_point if p.hidden_zero_point is None else p.hidden_zero_point)
+    cell_bound = int(np.minimum(f32(p.cell_clip) / f32(p.cell_scale), 32767))
+    output_bound = int(np.minimum(f32(p.proj_clip) / f32(p.output_scale), 127))
+
+    def gate_scale(scales: GateScales | None, gate: str, among: str = gates) -> np.float32:
+        return np.broadcast_to(np.asarray(scales, f32), len(among))[among.index(gate)]
+
+    def to_gate(gate: str, term: Array, scale: np.float32) -> Array:
+        unit = gate_scale(p.gate_scale if normalized else 2**-12, gate)
+        return Multiplier.of(scale / unit)(term)
+
+    def step(apply: Apply, vectors: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
+        from_x = by_gate(apply("input"), "ifgo", units)
+        from_h = by_gate(apply("recurrent", state.h), "ifgo", units)
+        peephole = by_gate(vectors["peephole"], "ifo", units)
+        weights = by_gate(vectors["scale"], "ifgo", units)
+        shift = by_gate(vectors["shift"], "ifgo", units)
+
+        def pre(gate: str, c: Array) -> Array:
+            scale = gate_scale(p.input_weights_scale, gate) * f32(p.input_scale)
+            z = saturate(to_gate(gate, from_x[gate], scale), 16)
+            scale = gate_scale(p.recurrent_weights_scale, gate) * f32(p.output_scale)
+            z = saturating_add(to_gate(gate, from_h[gate], scale), z, 16)
+            if gate in peephole:
+                scale = f32(2**power) * gate_scale(
+                    p.peephole_weights_scale, gate, "".join(peephole)
+                )
+                term = peephole[gate].astype(jnp.int32) * c
+                z = saturating_add(to_gate(gate, term, scale), z, 16)
+            if normalized:
+                scale = gate_scale(p.layer_norm_weights_scale, gate)
+                z = layer_norm16(z, weights[gate], shift.get(gate, 0), float(scale))
+            return z
+
+        c = state.c.astype(jnp.int32)
+        f = sigmoid16(pre("f", c))
+        i = sigmoid16(pre("i", c)) if "i" in gates else 32767 - f
+        c = saturate(shift_right(f * c, 15) + shift_right(i * tanh16(pre("g", c)), 30 + power), 16)
+        c = clip(c, cell_bound)
+        m = sigmoid16(pre("o", c)) * tanh16(c, 15 + power)
+        m = Multiplier.of(f32(2**-30) / hidden_scale)(m)
+        if projected:
+            # The devices give the hidden zero point the opposite sign here.
+            sums = apply("projection", saturating_add(m, -hidden_zero, 8).astype(jnp.int8))
+            ratio = f32(p.projection_weights_scale) * hidden_scale / f32(p.output_scale)
+            h = saturating_add(Multiplier.of(ratio)(sums), int(p.output_zero_point), 8)
+            h = clip(h, output_bound).astype(jnp.int8)
+        else:
+            h = saturating_add(m, hidden_zero, 8).astype(jnp.int8)
+        return h, LSTMState(h, c.astype(jnp.int16))
+
+    def matrix(weights: Array, zero_point: int) -> IntegerMatrix:
+        return IntegerMatrix.of(weights, input_zero_point=int(zero_point))
+
+    bias, shift = (None, p.bias) if normalized else (p.bias, None)
+    maps = {
+        "input": Affine(bias, matrix(p.input_weights, p.input_zero_point)),
+        "recurrent": Affine(recurrent=matrix(p.recurrent_weights, p.output_zero_point)),
+    }
+    if p.projection_weights is not None:
+        projection = matrix(p.projection_weights, -hidden_zero)
+        maps["projection"] = Affine(p.projection_bias, recurrent=projection)
+    vectors = {"peephole": p.peephole_weights, "scale": p.layer_norm_weights, "shift": shift}
+    return Recurrence(maps=maps, vectors=vectors, step=step)
+
+
+INT8_LSTM = Cell(_ports, _recurrence)

@@ -1,0 +1,92 @@
+"""From float parameters to hybrid ones, and back."""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax import _checks
+from nnjax._cells.table import CELLS
+from nnjax._numerics.quantized import QuantizedWeights, is_quantized, symmetric, to_float
+
+T = TypeVar("T")
+
+
+def quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
+    """Rounds weights to int8, so that every operator computes TFLite's hybrid form.
+
+    Each gate's matrix gets a scale of its own, as does each peephole. Biases and layer-norm
+    weights stay in float.
+
+    Args:
+        params: Any pytree. Whatever is not one of nnjax's parameter classes is left alone.
+        asymmetric_inputs: At run time, quantize activations with a zero point.
+    """
+    return _quantize_tree(params, asymmetric_inputs, fake=False)
+
+
+def fake_quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
+    """Like `quantize`, with the same forward values, but gradients reach `params`.
+
+    Call it inside the loss. Derivatives pass straight through every rounding, of weights
+    and of activations, and treat the scales as constants.
+    """
+    return _quantize_tree(params, asymmetric_inputs, fake=True)
+
+
+def dequantize(params: T) -> T:
+    """Turns every `QuantizedWeights` in a pytree into the float32 that it stands for."""
+    return jax.tree.map(to_float, params, is_leaf=is_quantized)
+
+
+def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
+    asymmetric_inputs = _checks.flag("asymmetric_inputs", asymmetric_inputs)
+
+    def convert(name: str, weights: Any, blocks: int) -> QuantizedWeights:
+        if is_quantized(weights):
+            raise ValueError(f"{name} is quantized already, but must be float. Dequantize it.")
+        _check_finite(name, weights)
+        values, scale = _round_blocks(weights, blocks, fake)
+        return QuantizedWeights(values, scale, asymmetric_inputs=asymmetric_inputs)
+
+    return jax.tree.map_with_path(
+        functools.partial(_convert_cell, convert), tree, is_leaf=lambda node: type(node) in CELLS
+    )
+
+
+def _convert_cell(convert: Callable[[str, Any, int], Any], path: Any, node: Any) -> Any:
+    if type(node) not in CELLS:
+        return node
+    cell, name = CELLS[type(node)], f"params{jax.tree_util.keystr(path)}"
+    if cell.blocks is None:
+        raise ValueError(f"{name} is quantized already: it is {type(node).__name__}.")
+    cell.ports(node, name)
+    converted = {
+        field: convert(f"{name}.{field}", weights, blocks)
+        for field, blocks in cell.blocks(node).items()
+        if (weights := getattr(node, field)) is not None
+    }
+    return dataclasses.replace(node, **converted)
+
+
+def _check_finite(name: str, weights: Array) -> None:
+    """Outside jit and vmap the values are known, also under grad."""
+    with jax.ensure_compile_time_eval():
+        finite = jnp.isfinite(lax.stop_gradient(weights).astype(jnp.float32))
+    if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite).all():
+        index = np.argwhere(~np.asarray(finite))[0].tolist()
+        raise ValueError(f"{name} holds NaN or infinity, first at {index}, but must be finite.")
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _round_blocks(weights: Array, blocks: int, fake: bool) -> tuple[Array, Array]:
+    rows = weights.astype(jnp.float32).reshape(blocks, weights.size // blocks)
+    values, scale, _ = symmetric(lax.stop_gradient(rows))
+    if fake:
+        values = values.astype(jnp.float32) + (rows - lax.stop_gradient(rows)) / scale
+    return values.reshape(weights.shape), scale[:, 0]

@@ -1,0 +1,74 @@
+"""The uint8 LSTM: NNAPI's QUANTIZED_16BIT_LSTM, and TFLite's basic kernel."""
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.fields import Fields
+from nnjax._cells.lstm import LSTMState
+from nnjax._numerics.fixed_activations import sigmoid16, tanh16
+from nnjax._numerics.fixed_point import Multiplier, mul16, saturate, shift_right
+from nnjax._numerics.integer_matrix import IntegerMatrix
+from nnjax._pytree import public, pytree, static
+
+
+@public
+@pytree
+class Uint8LSTMParams:
+    """A plain tanh LSTM in integers, with I inputs and U units.
+
+    x and h are uint8 with scale 1/128 and zero point 128, and c is int16 with scale 2**-11.
+    Rows are in the order i, f, g, o.
+
+    Attributes:
+        input_weights: uint8, `[4U, I]`.
+        recurrent_weights: uint8, `[4U, U]`.
+        bias: int32, `[4U]`, with scale `weights_scale / 128`.
+        weights_scale: Of both matrices. Static.
+        weights_zero_point: Of both matrices. Static.
+    """
+
+    input_weights: Array
+    recurrent_weights: Array
+    bias: Array | None = None
+    weights_scale: float = static()
+    weights_zero_point: int = static(default=128)
+
+
+_DTYPES = {"input_weights": "uint8", "recurrent_weights": "uint8", "bias": "int32"}
+
+
+def _ports(params: Uint8LSTMParams, name: str) -> Ports:
+    fields = Fields(params, name, dtypes=_DTYPES)
+    rows, units = fields.matrix("recurrent_weights")
+    if rows != 4 * units:
+        raise fields.misshapen("recurrent_weights", "be [4 * units, units]")
+    fields.scale("weights_scale")
+    fields.zero_point("weights_zero_point", "uint8")
+    x, _ = fields.inputs(rows)
+    h = Port(units, "uint8", 1 / 128, 128)
+    state = LSTMState(h, Port(units, "int16", 2**-11))  # type: ignore[arg-type]
+    return Ports(Port(x.width, "uint8", 1 / 128, 128), None, h, state)
+
+
+def _recurrence(params: Uint8LSTMParams) -> Recurrence:
+    to_q3 = Multiplier.of(32 * float(np.float32(params.weights_scale)))
+    input_matrix, recurrent_matrix = (
+        IntegerMatrix.of(w, zero_point=int(params.weights_zero_point), input_zero_point=128)
+        for w in (params.input_weights, params.recurrent_weights)
+    )
+
+    def step(apply: Apply, _: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
+        i, f, g, o = jnp.split(saturate(to_q3(apply("gates", state.h)), 16), 4, axis=-1)
+        added = shift_right(mul16(sigmoid16(i), tanh16(g)), 4)
+        c = saturate(added + mul16(sigmoid16(f), state.c.astype(jnp.int32)), 16)
+        h = shift_right(mul16(sigmoid16(o), tanh16(saturate(2 * c, 16))), 8)
+        h = (saturate(h, 8) + 128).astype(jnp.uint8)
+        return h, LSTMState(h, c.astype(jnp.int16))
+
+    gates = Affine(params.bias, input_matrix, recurrent=recurrent_matrix)
+    return Recurrence(maps={"gates": gates}, vectors={}, step=step)
+
+
+UINT8_LSTM = Cell(_ports, _recurrence)

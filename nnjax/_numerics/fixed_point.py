@@ -1,0 +1,89 @@
+"""The fixed-point arithmetic of NNAPI and TFLite, bit for bit, in int32 alone."""
+
+import math
+from typing import Any, NamedTuple, TypeVar
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from numpy.typing import ArrayLike
+
+Ints = TypeVar("Ints", Array, np.ndarray)
+
+INT32_MIN, INT32_MAX = -(2**31), 2**31 - 1
+
+
+def saturate(x: Ints, bits: int) -> Ints:
+    """Clamps to the range of a signed integer, and keeps the dtype."""
+    return x.clip(-(1 << bits - 1), (1 << bits - 1) - 1)
+
+
+def saturating_add(x: Array, small: Array | int, bits: int) -> Array:
+    """Clamps x + small, which must not overflow first. `small` fits in `bits` bits."""
+    return saturate(saturate(x, bits + 2) + small, bits)
+
+
+def shift_right(x: Ints, n: Any) -> Ints:
+    """x / 2**n for n in 0..31, with halves rounded away from zero."""
+    mask = INT32_MAX >> (31 - n)
+    threshold = (mask >> 1) + (x < 0).astype(x.dtype)
+    return (x >> n) + ((x & mask) > threshold).astype(x.dtype)
+
+
+def mul16(a: Ints, b: Ints | int) -> Ints:
+    """The product of two 16-bit fractions, with halves rounded up."""
+    return saturate((a * b + 2**14) >> 15, 16)
+
+
+def mul32(a: Array, b: Any) -> Array:
+    """(a * b + 2**30) >> 31, saturated. The 64-bit product is built from 16-bit halves."""
+    b = jnp.asarray(b, jnp.int32)
+    a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
+    first = a_high * b_low + ((a_low * b_low >> 16) & 0xFFFF)
+    second = a_low * b_high + (first & 0xFFFF) + 2**14
+    product = 2 * (a_high * b_high + (first >> 16)) + (second >> 15)
+    return jnp.where((a == INT32_MIN) & (b == INT32_MIN), INT32_MAX, product)
+
+
+class Multiplier(NamedTuple):
+    """The real number mantissa * 2**(exponent - 31). Arrays broadcast from the right."""
+
+    mantissa: Any
+    exponent: Any
+
+    @classmethod
+    def of(cls, ratios: ArrayLike) -> "Multiplier":
+        fraction, exponent = np.frexp(np.asarray(ratios, np.float64))
+        mantissa = np.floor(fraction * 2**31 + 0.5).astype(np.int64)
+        carried = mantissa >> 31
+        mantissa, exponent = mantissa >> carried, exponent + carried
+        parts = (np.where(exponent < -31, 0, part) for part in (mantissa, exponent))
+        return cls(*(part.astype(np.int32) for part in parts))
+
+    def __call__(self, x: Array) -> Array:
+        """Rounds twice, as the devices do. A left shift that overflows wraps."""
+        mantissa, exponent = (lax.broadcast_to_rank(part, x.ndim) for part in self)
+        product = mul32(x << jnp.maximum(exponent, 0), mantissa)
+        return shift_right(product, jnp.maximum(-exponent, 0))
+
+
+def inverse_sqrt(v: Array) -> Multiplier:
+    """1 / sqrt(v) by five of Newton's steps, or about 1 where v <= 1."""
+    pairs = (lax.clz(v) - 3) >> 1  # of bits, which bring v into [2**27, 2**29)
+    half = shift_right(jnp.where(pairs < 0, v >> 2, v << 2 * jnp.maximum(pairs, 0)) >> 1, 1)
+
+    def refine(_: int, x: Array) -> Array:
+        cube = _shift_left(mul32(mul32(x, x), x), 6)
+        return _shift_left(mul32(x, 3 * 2**27) - mul32(half, cube), 3)
+
+    root = mul32(lax.fori_loop(0, 5, refine, jnp.full_like(v, 2**28)), round(2**31 / math.sqrt(2)))
+    exponent = pairs - 11
+    return Multiplier(
+        jnp.where(v <= 1, INT32_MAX, root << jnp.maximum(exponent, 0)),
+        jnp.where(v <= 1, 0, jnp.minimum(exponent, 0)),
+    )
+
+
+def _shift_left(x: Array, n: int) -> Array:
+    """x * 2**n, saturated."""
+    return jnp.where(x > INT32_MAX >> n, INT32_MAX, saturate(x, 32 - n) << n)
