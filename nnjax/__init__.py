@@ -1,5 +1,6 @@
 """Recurrent operators for JAX that compute what Android NNAPI and TFLite compute."""
 
+from nnjax import nnapi
 from nnjax._cells.gru import GRUParams, init_gru
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMParams, LSTMState, init_lstm
@@ -44,6 +45,7 @@ __all__ = [
     "init_svdf",
     "lstm",
     "lstm_cell",
+    "nnapi",
     "quantize",
     "rnn",
     "rnn_cell",

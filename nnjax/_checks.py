@@ -22,6 +22,11 @@ def describe(value: object) -> str:
     return f"a value of type {type(value).__name__}"
 
 
+def printable(text: str) -> str:
+    """Escapes the control characters in text that came from a file."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
 def array(name: str, value: Any) -> Array:
     """Returns `value` as an array. NumPy arrays are left for `jit` to transfer."""
     if isinstance(value, jax.Array | np.ndarray):

@@ -46,6 +46,20 @@ def shared_data():
 
 
 @pytest.fixture
+def compilations():
+    """A list that grows each time that XLA compiles."""
+    events = []
+
+    def listen(event, duration, **details):
+        if event.endswith("backend_compile_duration"):
+            events.append(details)
+
+    jax.monitoring.register_event_duration_secs_listener(listen)
+    yield events
+    jax.monitoring.unregister_event_duration_listener(listen)
+
+
+@pytest.fixture
 def standard_promotion():
     """For tests that run other people's code, which may promote silently."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

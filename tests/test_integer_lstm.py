@@ -1,4 +1,4 @@
-"""The two integer cells. AOSP's cases for them run in test_conformance.py."""
+"""The two integer cells. AOSP's cases for them run in test_conform.py."""
 
 import dataclasses
 

@@ -84,6 +84,16 @@ _DTYPES = {
 }
 
 
+def check_cell_scale(name: str, scale: float) -> None:
+    # Files hold 2**-15 as 3.05176e-05, so nearly a power of two will do.
+    power = math.log2(scale)
+    if abs(power - round(power)) >= 1e-3 or not -15 <= round(power) <= -9:
+        raise ValueError(
+            f"{name} must be a power of two from 2**-15 to 2**-9, "
+            f"got {scale:g}, which is 2**{power:.3f}."
+        )
+
+
 def _ports(params: Int8LSTMParams, name: str) -> Ports:
     fields = Fields(params, name, dtypes=_DTYPES)
     gates, units, outputs = measure(fields)
@@ -100,14 +110,7 @@ def _ports(params: Int8LSTMParams, name: str) -> Ports:
         fields.scale("hidden_scale")
     if params.hidden_zero_point is not None:
         fields.zero_point("hidden_zero_point", "int8")
-
-    # Files hold 2**-15 as 3.05176e-05, so nearly a power of two will do.
-    power = math.log2(fields.scale("cell_scale"))
-    if abs(power - round(power)) >= 1e-3 or not -15 <= round(power) <= -9:
-        raise ValueError(
-            f"{name}.cell_scale must be a power of two from 2**-15 to 2**-9, "
-            f"got {params.cell_scale}, which is 2**{power:.3f}."
-        )
+    check_cell_scale(f"{name}.cell_scale", fields.scale("cell_scale"))
 
     def port(width: int, role: str) -> Port:
         zero_point = fields.zero_point(f"{role}_zero_point", "int8")

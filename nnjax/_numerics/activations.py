@@ -1,5 +1,6 @@
 """The activations of NNAPI and TFLite, by name."""
 
+import math
 from collections.abc import Callable
 from typing import Literal
 
@@ -12,9 +13,17 @@ Activation = Literal["identity", "relu", "relu1", "relu6", "tanh", "sigmoid", "s
 ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "identity": lambda x: x,
     "relu": jax.nn.relu,
-    "relu1": lambda x: jnp.clip(x, -1.0, 1.0),
+    "relu1": lambda x: jnp.clip(x, -1, 1),
     "relu6": jax.nn.relu6,
     "tanh": jnp.tanh,
     "sigmoid": jax.nn.sigmoid,
     "sign_bit": lambda x: (x < 0).astype(x.dtype),
+}
+
+# The activations that only clamp.
+BOUNDS = {
+    "identity": (-math.inf, math.inf),
+    "relu": (0, math.inf),
+    "relu1": (-1, 1),
+    "relu6": (0, 6),
 }

@@ -1,0 +1,5 @@
+import sys
+
+from nnjax._cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Running AOSP's test cases against `nnjax.nnapi`."""

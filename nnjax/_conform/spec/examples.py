@@ -1,0 +1,151 @@
+"""The examples of a spec, and the cases that their variations make of them."""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Self
+
+from nnjax._conform.case import Case, CaseError
+from nnjax._conform.spec import converters, lifetimes
+from nnjax._conform.spec.converters import Converter
+from nnjax._conform.spec.models import Model
+from nnjax._conform.spec.operands import Operand, current_file
+
+
+class Example:
+    def __init__(self, *feeds: Any, model: Model | None = None, name: str | None = None) -> None:
+        self.model, self.name = model or current_file.get().latest_model, name or ""
+        if self.model is None:
+            raise CaseError("an Example needs a Model")
+        self.feeds = list(feeds)
+        self.groups: list[list[Converter]] = []
+        self.expect_failure, self.vary_lifetimes = False, True
+        current_file.get().examples.append(self)
+
+    @staticmethod
+    def SetVersion(version: str, *names: str) -> None:
+        pass
+
+    def ExpectFailure(self) -> Self:
+        self.expect_failure = True
+        return self
+
+    def DisableLifeTimeVariation(self) -> Self:
+        self.vary_lifetimes = False
+        return self
+
+    def WithMultinomialDistributionTolerance(self, expectedTolerance: float) -> Self:
+        return self.DisableLifeTimeVariation()
+
+    def AddVariations(
+        self, *variations: Any, includeDefault: bool = True, defaultName: str | None = None
+    ) -> Self:
+        default = [Converter(defaultName)] if includeDefault else []
+        self.groups.append([*default, *map(_converter, variations)])
+        return self
+
+    def AddRelaxed(self, isRelaxed: bool = True, **default: Any) -> Self:
+        return self.AddVariations(converters.RelaxedModeConverter(isRelaxed), **default)
+
+    def AddRelu(self, *xs: Operand, **default: Any) -> Self:
+        return self.AddVariations(("relu", xs), **default)
+
+    def AddNchw(self, *xs: Operand, **default: Any) -> Self:
+        return self.AddVariations(("nchw", xs), **{"defaultName": "nhwc", **default})
+
+    def AddAllActivations(self, *xs: Operand) -> Self:
+        each = ((name, xs) for name in converters.ACTIVATIONS)
+        return self.AddVariations(*each, includeDefault=False)
+
+    def AddAxis(self, axis: int | Iterable[int], *xs: Operand, **default: Any) -> Self:
+        return self._add_axes(xs, [(target, []) for target in _several(axis)], **default)
+
+    def AddDims(self, dims: int | Iterable[int], *xs: Operand, **default: Any) -> Self:
+        rank, axis, others = _axes(xs)
+        return self._add_axes(xs, [(axis, others[: rank - r]) for r in _several(dims)], **default)
+
+    def AddAllPositiveAxis(self, *xs: Operand) -> Self:
+        return self.AddAxis(range(_axes(xs)[0]), *xs, includeDefault=False)
+
+    def AddAllAxis(self, *xs: Operand) -> Self:
+        return self.AddAxis(range(-_axes(xs)[0], _axes(xs)[0]), *xs, includeDefault=False)
+
+    def AddAllDims(self, *xs: Operand) -> Self:
+        return self.AddDims(range(_axes(xs)[0], 0, -1), *xs, includeDefault=False)
+
+    def AddAllDimsAndPositiveAxis(self, *xs: Operand) -> Self:
+        return self._add_dims_and_axes(xs, shifts=[0])
+
+    def AddAllDimsAndAxis(self, *xs: Operand) -> Self:
+        return self._add_dims_and_axes(xs, shifts=[0, _axes(xs)[0]])
+
+    def _add_dims_and_axes(self, xs: Sequence[Operand], shifts: list[int]) -> Self:
+        pairs = itertools.combinations_with_replacement(range(_axes(xs)[0]), 2)
+        entries = [(j - shift, list(range(i))) for i, j in pairs for shift in shifts]
+        return self._add_axes(xs, entries, includeDefault=False)
+
+    def _add_axes(
+        self, xs: Sequence[Operand], entries: Sequence[tuple[int, list[int]]], **default: Any
+    ) -> Self:
+        rank, origin, _ = _axes(xs)
+        each = (converters.AxisConverter(rank, origin, *entry).Identify(xs) for entry in entries)
+        return self.AddVariations(*each, **default)
+
+    def varied(self) -> Iterator[tuple[list[str], Model]]:
+        """Yields each variation of each feed: the parts of its name, and its model."""
+        groups = list(self.groups)
+        if self.vary_lifetimes and len(self.model.operations) == 1:
+            groups.append([Converter(), lifetimes.AllTensorsAsInputsConverter()])
+            groups.append([Converter(), lifetimes.AllInputsAsInternalCoverter()])
+        for feed, *chosen in itertools.product(self.feeds, *groups):
+            model = self.model.fed(feed)
+            if all(converter.apply(model) for converter in chosen):
+                yield [model.name, self.name, *(converter.label() for converter in chosen)], model
+
+
+def cases(stem: str, examples: Iterable[Example]) -> list[Case]:
+    merged: dict[Any, Example] = {}
+    for example in examples:
+        key = example if example.groups else (example.model, example.name)
+        if (first := merged.setdefault(key, example)) is not example:
+            first.feeds += example.feeds
+    result, seen = [], collections.Counter[str]()
+    for example in merged.values():
+        for parts, model in example.varied():
+            name = "_".join(filter(None, [stem, *parts]))
+            seen[name] += 1
+            name += f"_{seen[name]}" if seen[name] > 1 else ""
+            result.append(model.case(name, example.expect_failure))
+    return result
+
+
+def _converter(variation: Any) -> Converter:
+    if isinstance(variation, Converter):
+        return variation
+    name, *targets = (variation,) if isinstance(variation, str) else variation
+    name, converter = name.lower(), Converter()
+    if name == "relaxed":
+        converter = converters.RelaxedModeConverter(True)
+    elif name in ("float16", "int32"):
+        converter = converters.DataTypeConverter(name)
+    elif name in converters.LAYOUTS:
+        converter = converters.DataLayoutConverter(name)
+    elif name in converters.ACTIVATIONS:
+        converter = converters.ActivationConverter(name)
+    else:
+        raise CaseError(f"{name!r} is no variation")
+    return converter.Identify(*targets)
+
+
+def _several(values: int | Iterable[int]) -> Iterable[int]:
+    return [values] if isinstance(values, int) else values
+
+
+def _axes(xs: Sequence[Operand]) -> tuple[int, int, list[int]]:
+    """The tensors' rank, the axis that the operation works on, and the other axes."""
+    ranks = {len(x.type.dimensions) for x in xs if x.type.type != "INT32"}
+    if len(ranks) != 1:
+        raise CaseError(f"the tensors among {list(xs)} must have one rank")
+    rank = ranks.pop()
+    axis = next((x.value[0] for x in xs if x.type.type == "INT32" and x.value), rank - 1)
+    return rank, axis, [other for other in range(rank) if other != axis % rank]

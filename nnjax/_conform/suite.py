@@ -1,0 +1,43 @@
+"""Finding the files of cases, and judging all that they hold."""
+
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from nnjax._conform import json_cases, spec
+from nnjax._conform.case import Case, CaseError
+from nnjax._conform.judge import Verdict, judge
+
+_SUFFIXES = ".mod.py", ".json", ".json.gz"
+
+
+def find(paths: Iterable[Path]) -> list[Path]:
+    """Folders stand for the specs and JSON files anywhere under them."""
+    files: list[Path] = []
+    for path in paths:
+        inside = (p for p in path.rglob("*") if p.name.endswith(_SUFFIXES) and not p.is_dir())
+        files += (sorted(inside) if path.is_dir() else []) or [path]
+    return list(dict.fromkeys(files))
+
+
+def read(path: Path) -> list[Case]:
+    try:
+        if path.is_dir():
+            raise CaseError(f"the folder holds no file that ends in {' or '.join(_SUFFIXES)}")
+        cases = spec.read(path) if path.name.endswith(".py") else json_cases.read(path)
+    except OSError as error:
+        raise CaseError(error.strerror or str(error)) from None
+    if not cases:
+        raise CaseError("it holds no cases")
+    return cases
+
+
+def judge_file(path: Path, filters: Iterable[str] = ()) -> Iterator[tuple[str, Verdict]]:
+    """Yields a name and a verdict for each case whose name holds any of `filters`."""
+    try:
+        cases = read(path)
+    except CaseError as error:
+        yield str(path), Verdict("failed", f"cannot be read: {error}")
+        return
+    for case in cases:
+        if any(text in case.name for text in filters or [""]):
+            yield f"{path}: {case.name}", judge(case)

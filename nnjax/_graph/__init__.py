@@ -1,0 +1,1 @@
+"""The operand graph that the front ends share, its operators and its lowering."""

@@ -1,0 +1,114 @@
+"""Running a graph as a pure JAX function, and inferring its shapes."""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from nnjax._graph.graph import Graph, GraphError, Operation, Read
+from nnjax._graph.tensor import Tensor
+from nnjax._numerics.policy import PolicyName, with_policy
+
+# NNAPI's own limit, which also stops a small file from asking for all memory.
+MAX_TENSOR_BYTES = 2**32 - 1
+
+# By operand. None is an omitted operand, and a NumPy array is known while tracing.
+Values = Mapping[int, Any]
+
+
+def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
+    """Returns the value of every operand."""
+    values = dict(given)
+    for operation in graph.operations:
+        try:
+            values.update(_apply(graph, operation, values))
+        except (ValueError, TypeError) as error:
+            raise GraphError(f"{operation.name}: {error}") from error
+    return values
+
+
+def infer(graph: Graph, given: Values) -> dict[int, Any]:
+    """Returns the `ShapeDtypeStruct` of every operand, and makes every check, without computing."""
+    known, others = _split(graph, given)
+    return jax.eval_shape(lambda others: evaluate(graph, known | others), others)
+
+
+def lower(graph: Graph, given: Values) -> Callable[[Values], tuple[Array, ...]]:
+    """A jitted function from the operands that are not in `graph.static` to the outputs."""
+    known, _ = _split(graph, given)
+    return _jitted(graph, tuple((index, freeze(known[index])) for index in sorted(known)))
+
+
+def freeze(value: np.ndarray | None) -> Any:
+    """A hashable stand-in for a static value."""
+    return None if value is None else (value.dtype, value.shape, value.tobytes())
+
+
+def _split(graph: Graph, given: Values) -> tuple[dict[int, Any], dict[int, Any]]:
+    known = {index: value for index, value in given.items() if index in graph.static}
+    return known, {index: value for index, value in given.items() if index not in known}
+
+
+@functools.lru_cache(maxsize=32)
+def _jitted(graph: Graph, frozen: Any) -> Callable[[Values], tuple[Array, ...]]:
+    known = {i: v and np.frombuffer(v[2], v[0]).reshape(v[1]) for i, v in frozen}
+
+    @jax.jit
+    def run_graph(others: Values) -> tuple[Array, ...]:
+        values = evaluate(graph, {**known, **others})
+        return tuple(values[index] for index in graph.outputs)
+
+    return run_graph
+
+
+def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]:
+    def tensor(position: int, index: int | None) -> Tensor:
+        if index is None:
+            return Tensor(f"input {position}")
+        operand = graph.operands[index]
+        return Tensor(f"input {position} ({operand.name})", values[index], operand.quantization)
+
+    positions = operation.positions or range(len(operation.inputs))
+    tensors = list(map(tensor, positions, operation.inputs))
+    outputs = tuple(graph.operands[index] for index in operation.outputs)
+    options = {
+        name: _read(name, option, graph, values) if isinstance(option, Read) else option
+        for name, option in operation.options
+    }
+    policy: PolicyName = "relaxed" if graph.relaxed else "float32"
+    if tensors and tensors[0].present and tensors[0].dtype == np.float16:
+        policy = "float16"
+
+    fold = not graph.static.isdisjoint(operation.outputs) and all(
+        isinstance(tensor.value, np.ndarray | None) for tensor in tensors
+    )
+    with jax.ensure_compile_time_eval() if fold else contextlib.nullcontext():
+        results = with_policy(operation.operator, policy)(outputs, *tensors, **options)
+    written = {}
+    results = results if isinstance(results, tuple) else (results,)
+    for index, operand, result in zip(operation.outputs, outputs, results, strict=False):
+        if math.prod(result.shape) * operand.dtype.itemsize > MAX_TENSOR_BYTES:
+            raise ValueError(f"{operand.name} would have shape {result.shape}, over 4 GiB.")
+        written[index] = (np.asarray(result) if fold else result).astype(operand.dtype)
+    if len(written) < len(outputs):
+        raise ValueError(f"it has {len(outputs)} outputs, but computes {len(written)}.")
+    return written
+
+
+def _read(name: str, read: Read, graph: Graph, values: Values) -> Any:
+    value, label = values[read.operand], f"{name} ({graph.operands[read.operand].name})"
+    if value is None:
+        if read.optional:
+            return None
+        raise ValueError(f"{label} is omitted, but is required.")
+    if isinstance(value, jax.core.Tracer):
+        raise ValueError(f"{label} is traced, but must be known before the graph runs.")
+    try:
+        return read.convert(value.tolist()) if read.convert else value.tolist()
+    except ValueError as error:
+        raise ValueError(f"{label} {error}") from error

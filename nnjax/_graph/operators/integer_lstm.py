@@ -1,0 +1,85 @@
+"""Adapters onto the integer LSTMs. Each returns its output, then h and c."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._cells.int8_lstm import Int8LSTMParams, check_cell_scale
+from nnjax._cells.lstm import LSTMParams, LSTMState
+from nnjax._cells.uint8_lstm import Uint8LSTMParams
+from nnjax._graph.operators.lstm import Layer
+from nnjax._graph.operators.sequences import batch_and_width
+from nnjax._graph.tensor import Outputs, Tensor, describe
+from nnjax._sequence import operators
+
+
+def basic_lstm(
+    _: Outputs, x: Tensor, h: Tensor, matrix: Tensor, bias: Tensor, c: Tensor
+) -> tuple[Array, ...]:
+    """A plain LSTM, float or uint8, with one matrix for [x|h] whose rows are i, g, f, o."""
+    batch, width = batch_and_width(x, None)
+    units = h.sizes(batch, "units")[1]
+
+    def reordered(tensor: Tensor, *shape: int) -> Array:
+        i, g, f, o = jnp.split(tensor.shaped(4 * units, *shape), 4)
+        return jnp.concatenate([i, f, g, o])
+
+    w, r = jnp.split(reordered(matrix, width + units), [width], axis=1)
+    arrays: dict[str, Any] = {"input_weights": w, "recurrent_weights": r, "bias": reordered(bias)}
+    params: LSTMParams | Uint8LSTMParams = LSTMParams(**arrays)
+    if x.dtype == np.uint8:
+        _require(x, 1 / 128, 128)
+        _require(h, 1 / 128, 128)
+        _require(c, 2**-11, 0)
+        _require(bias, matrix.scale / 128, 0)
+        # The devices take their multiplier from the bias's scale.
+        params = Uint8LSTMParams(
+            **arrays, weights_scale=128 * bias.scale, weights_zero_point=matrix.zero_point
+        )
+    y, state = operators.lstm_cell(params, x.array, LSTMState(h.array, c.shaped(batch, units)))
+    return y, *state
+
+
+def _require(tensor: Tensor, scale: float, zero_point: int) -> None:
+    # Files write scales with as few as six digits.
+    if abs(tensor.scale / scale - 1) > 1e-5 or tensor.zero_point != zero_point:
+        raise ValueError(
+            f"{tensor.name} has {describe(tensor.quantization)}, but must have "
+            f"scale {scale:.8g} and zero point {zero_point}."
+        )
+
+
+def int8_lstm(
+    _: Outputs,
+    x: Tensor,
+    *tensors: Tensor,
+    gate_scales: tuple[float, ...],
+    time_major: bool | None = None,
+    **options: Any,
+) -> tuple[Array, ...]:
+    """The float LSTM's operands. It takes one step unless `time_major` is given."""
+    layer = Layer.of(tensors[:17], tensors[17:19], tensors[19:])
+    shapes, state = layer.shapes(*batch_and_width(x, time_major))
+    for name, parts in layer.fields.items():
+        options[name] = jnp.concatenate([part.shaped(*shapes[name]) for part in parts])
+        if name.endswith("weights"):
+            scales = tuple(part.scale for part in parts)
+            options[f"{name}_scale"] = scales if len(scales) > 1 else scales[0]
+    h, c = layer.state
+    check_cell_scale(f"the scale of {c.name}", c.scale)
+    params = Int8LSTMParams(
+        **options,
+        input_scale=x.scale,
+        input_zero_point=x.zero_point,
+        output_scale=h.scale,
+        output_zero_point=h.zero_point,
+        cell_scale=c.scale,
+        gate_scale=gate_scales[-len(layer.fields["bias"]) :],
+    )
+    if time_major is None:
+        y, state = operators.lstm_cell(params, x.array, state)
+    else:
+        y, state = operators.lstm(params, x.array, state, time_major=time_major)
+    return y, *state

@@ -1,0 +1,75 @@
+"""Adapters onto the RNN and SVDF functions. Each returns its outputs, then its states."""
+
+import functools
+from typing import Any
+
+from jax import Array
+
+from nnjax._cells.rnn import RNNParams
+from nnjax._cells.svdf import SVDFParams
+from nnjax._graph.operators.sequences import batch_and_width, both_ways, joined
+from nnjax._graph.tensor import Outputs, Tensor
+from nnjax._numerics.activations import Activation
+from nnjax._sequence import operators
+
+
+def _cell(
+    block: tuple[Tensor, ...],
+    activation: Activation,
+    batch: int,
+    width: int,
+    aux_width: int | None = None,
+) -> tuple[RNNParams, Array]:
+    w, r, bias, h, *aux_weights = block
+    units, _ = w.sizes("units", width)
+    params = RNNParams(
+        input_weights=joined([w], units, width),
+        recurrent_weights=joined([r], units, units),
+        bias=bias.shaped(units),
+        aux_weights=None if aux_width is None else joined(aux_weights, units, aux_width),
+        activation=activation,
+    )
+    return params, h.shaped(batch, units)
+
+
+def rnn(_: Outputs, x: Tensor, *block: Tensor, activation: Activation) -> tuple[Array, Array]:
+    """x, W, R, b, h."""
+    params, h = _cell(block, activation, *batch_and_width(x, None))
+    return operators.rnn_cell(params, x.array, h)
+
+
+def sequence_rnn(
+    _: Outputs, x: Tensor, *block: Tensor, activation: Activation, time_major: bool
+) -> tuple[Array, Array]:
+    params, h = _cell(block, activation, *batch_and_width(x, time_major))
+    return operators.rnn(params, x.array, h, time_major=time_major)
+
+
+def bidirectional_rnn(
+    _: Outputs, x: Tensor, *tensors: Tensor, activation: Activation, **layout: Any
+) -> tuple[Array, ...]:
+    """x, then W, R, b, h of each direction, then aux and each direction's weights for it."""
+    aux, fw_aux, bw_aux = tensors[8:]
+    blocks = (*tensors[:4], fw_aux), (*tensors[4:8], bw_aux)
+    cells = [functools.partial(_cell, block, activation) for block in blocks]
+    return both_ways(cells, x, aux, (fw_aux, bw_aux), **layout)
+
+
+def svdf(
+    _: Outputs, x: Tensor, *block: Tensor, rank: int, activation: Activation
+) -> tuple[Array, Array]:
+    """x, Wf, Wt, an optional bias, and the state in NNAPI's layout."""
+    features, time, bias, state = block
+    batch, width = batch_and_width(x, None)
+    filters = features.sizes("filters", width)[0]
+    memory = time.sizes(filters, "memory")[1]
+    if rank < 1 or filters % rank:
+        raise ValueError(f"rank is {rank}, but must divide the {filters} rows of {features.name}.")
+    params = SVDFParams(
+        feature_weights=joined([features], filters, width),
+        time_weights=joined([time], filters, memory),
+        bias=bias.shaped(filters // rank) if bias.present else None,
+        activation=activation,
+        rank=rank,
+    )
+    return operators.svdf_cell(params, x.array, state.shaped(batch, filters * memory))

@@ -1,0 +1,101 @@
+"""NNAPI's enums, without their `ANEURALNETWORKS_` prefix, and the exception."""
+
+import enum
+from typing import Any, TypeVar
+
+from nnjax import _checks
+
+E = TypeVar("E", bound=enum.IntEnum)
+
+
+class ResultCode(enum.IntEnum):
+    """How a call ended."""
+
+    NO_ERROR = 0
+    OUT_OF_MEMORY = 1
+    INCOMPLETE = 2
+    UNEXPECTED_NULL = 3
+    BAD_DATA = 4
+    OP_FAILED = 5
+    BAD_STATE = 6
+    UNMAPPABLE = 7
+    OUTPUT_INSUFFICIENT_SIZE = 8
+
+
+class OperandCode(enum.IntEnum):
+    """The type of an operand."""
+
+    FLOAT32 = 0
+    INT32 = 1
+    UINT32 = 2
+    TENSOR_FLOAT32 = 3
+    TENSOR_INT32 = 4
+    TENSOR_QUANT8_ASYMM = 5
+    BOOL = 6
+    TENSOR_QUANT16_SYMM = 7
+    TENSOR_FLOAT16 = 8
+    TENSOR_BOOL8 = 9
+    FLOAT16 = 10
+    TENSOR_QUANT8_SYMM_PER_CHANNEL = 11
+    TENSOR_QUANT16_ASYMM = 12
+    TENSOR_QUANT8_SYMM = 13
+    TENSOR_QUANT8_ASYMM_SIGNED = 14
+    MODEL = 15
+
+
+class OperationCode(enum.IntEnum):
+    """The operations that nnjax runs."""
+
+    ADD = 0
+    LSTM = 16
+    RNN = 24
+    SVDF = 27
+    BIDIRECTIONAL_SEQUENCE_LSTM = 42
+    BIDIRECTIONAL_SEQUENCE_RNN = 43
+    QUANTIZED_16BIT_LSTM = 73
+    TOPK_V2 = 90
+    UNIDIRECTIONAL_SEQUENCE_LSTM = 92
+    UNIDIRECTIONAL_SEQUENCE_RNN = 93
+    QUANTIZED_LSTM = 95
+
+
+class FuseCode(enum.IntEnum):
+    """A fused activation. The recurrent operations also take 4 for tanh and 6 for sigmoid."""
+
+    NONE = 0
+    RELU = 1
+    RELU1 = 2
+    RELU6 = 3
+
+
+class NNAPIError(Exception):
+    """A refused call.
+
+    Attributes:
+        code: The `ResultCode` that NNAPI would return.
+    """
+
+    def __init__(self, code: ResultCode, message: str) -> None:
+        super().__init__(code, message)
+        self.code = code
+
+    def __str__(self) -> str:
+        return f"{self.code.name}: {self.args[1]}"
+
+
+def bad_data(message: str) -> NNAPIError:
+    return NNAPIError(ResultCode.BAD_DATA, message)
+
+
+def bad_state(message: str) -> NNAPIError:
+    return NNAPIError(ResultCode.BAD_STATE, message)
+
+
+def member(codes: type[E], value: Any) -> E:
+    """Looks up a member of `codes`, or its number."""
+    try:
+        if isinstance(value, codes) or not isinstance(value, enum.Enum):
+            return codes(value)
+    except ValueError:
+        pass
+    raise bad_data(f"{_checks.describe(value)} is no {codes.__name__} that nnjax knows.")

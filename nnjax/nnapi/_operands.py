@@ -1,0 +1,138 @@
+"""Operand types, and the values that fit them."""
+
+import math
+import numbers
+import operator
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnjax import _checks
+from nnjax._graph.graph import Operand, Quantization
+from nnjax._graph.lowering import MAX_TENSOR_BYTES
+from nnjax.nnapi._codes import OperandCode, bad_data, member
+
+DTYPES: dict[OperandCode, np.dtype] = {
+    OperandCode[name]: np.dtype(dtype)
+    for dtype, names in {
+        "float32": "FLOAT32 TENSOR_FLOAT32",
+        "float16": "FLOAT16 TENSOR_FLOAT16",
+        "bool": "BOOL TENSOR_BOOL8",
+        "int32": "INT32 TENSOR_INT32 MODEL",
+        "uint32": "UINT32",
+        "int16": "TENSOR_QUANT16_SYMM",
+        "uint16": "TENSOR_QUANT16_ASYMM",
+        "int8": "TENSOR_QUANT8_SYMM TENSOR_QUANT8_ASYMM_SIGNED TENSOR_QUANT8_SYMM_PER_CHANNEL",
+        "uint8": "TENSOR_QUANT8_ASYMM",
+    }.items()
+    for name in names.split()
+}
+PER_CHANNEL = OperandCode.TENSOR_QUANT8_SYMM_PER_CHANNEL
+
+
+class OperandType(NamedTuple):
+    code: OperandCode
+    shape: tuple[int, ...] | None  # None for an unknown rank, and 0 for an unknown size
+    quantization: Quantization | None
+
+    def operand(self, index: int) -> Operand:
+        return Operand(f"operand {index}", DTYPES[self.code], self.quantization)
+
+    @property
+    def known(self) -> bool:
+        return self.shape is not None and 0 not in self.shape
+
+    def admits(self, shape: tuple[int, ...]) -> bool:
+        if self.shape is None or self.shape == shape:
+            return True
+        return len(shape) == len(self.shape) and all(
+            declared in (0, size) for declared, size in zip(self.shape, shape, strict=True)
+        )
+
+
+def integers(name: str, values: Any) -> tuple[int, ...]:
+    try:
+        return tuple(map(operator.index, values))
+    except TypeError:
+        raise bad_data(f"{name} must be a list of ints, got {_checks.describe(values)}.") from None
+
+
+def operand_type(
+    name: str, code: Any, dimensions: Iterable[int], scale: Any, zero_point: Any
+) -> OperandType:
+    code = member(OperandCode, code)
+    name, dtype, shape = f"{name}, a {code.name},", DTYPES[code], integers("dimensions", dimensions)
+    tensor = code.name.startswith("TENSOR")
+    if shape and not tensor:
+        raise bad_data(f"{name} is a scalar, but has the dimensions {list(shape)}.")
+    if min(shape, default=0) < 0:
+        raise bad_data(f"{name} has the dimensions {list(shape)}. Write 0 for an unknown size.")
+    if math.prod(filter(None, shape)) * dtype.itemsize > MAX_TENSOR_BYTES:
+        raise bad_data(f"{name} has the dimensions {list(shape)}, but must be under 4 GiB.")
+
+    if not isinstance(scale, numbers.Real) or not isinstance(zero_point, numbers.Integral):
+        raise bad_data(f"{name} needs a number for its scale and an int for its zero point.")
+    with np.errstate(over="ignore"):
+        scale = float(np.float32(float(scale)))
+    if "QUANT" in code.name and code != PER_CHANNEL:
+        valid, needed = 0 < scale < math.inf, "above 0"
+    elif code == OperandCode.TENSOR_INT32:
+        valid, needed = 0 <= scale < math.inf, "0 or more"
+    else:
+        valid, needed = scale == 0, "0"
+    if not valid:
+        raise bad_data(f"{name} has the scale {scale:g}, which must be {needed}.")
+    low, high = (np.iinfo(dtype).min, np.iinfo(dtype).max) if "ASYMM" in code.name else (0, 0)
+    if not low <= int(zero_point) <= high:
+        needed = f"in {low}..{high}" if high else "0"
+        raise bad_data(f"{name} has the zero point {zero_point}, which must be {needed}.")
+    quantization = Quantization(scale, int(zero_point)) if scale else None
+    return OperandType(code, shape or None if tensor else (), quantization)
+
+
+def per_channel(name: str, kind: OperandType, axis: Any, scales: Any) -> OperandType:
+    if kind.code != PER_CHANNEL:
+        raise bad_data(f"{name} is a {kind.code.name}, but must be a {PER_CHANNEL.name}.")
+    shape = kind.shape or ()
+    if not isinstance(axis, numbers.Integral) or not 0 <= int(axis) < len(shape):
+        raise bad_data(f"{name} has the dimensions {list(shape)}, and so no axis {axis}.")
+    values = convert(f"The scales of {name}", np.dtype(np.float32), scales)
+    if values.shape != (shape[int(axis)],) or not (np.isfinite(values) & (values > 0)).all():
+        raise bad_data(f"{name} needs {shape[int(axis)]} positive scales, got {values.tolist()}.")
+    return kind._replace(quantization=Quantization(tuple(values.tolist()), 0, int(axis)))
+
+
+def fit(name: str, kind: OperandType, value: Any) -> Any:
+    """Returns `value` with the operand's dtype and shape, or None if it has no data."""
+    if value is None:
+        return None
+    value = convert(name, DTYPES[kind.code], value)
+    if value.size == 0:
+        return None
+    if kind.admits(value.shape):
+        return value
+    if kind.known and value.ndim <= 1 and value.size == math.prod(kind.shape or ()):
+        return value.reshape(kind.shape)
+    raise bad_data(f"{name} has the dimensions {list(kind.shape or ())}, got {list(value.shape)}.")
+
+
+def convert(name: str, dtype: np.dtype, value: Any) -> Any:
+    """Python's numbers and NumPy's 64-bit ones are converted. Other arrays must match."""
+    if not isinstance(value, jax.Array | np.ndarray):
+        try:
+            value = np.asarray(value)
+        except (ValueError, TypeError):
+            raise bad_data(f"{name} must be an array, got {_checks.describe(value)}.") from None
+    if value.dtype == dtype or value.size == 0:
+        return value
+    untyped = value.dtype.itemsize == 8 or getattr(value, "weak_type", False)
+    if untyped and dtype.kind == "f" and value.dtype.kind in "fi":
+        return value.astype(dtype)
+    if untyped and value.dtype.kind == "i":
+        narrow = value.astype(dtype)
+        if isinstance(value, jax.Array) or (narrow == value).all():
+            return narrow
+        raise bad_data(f"{name} is {dtype}, which cannot hold {value[narrow != value].flat[0]}.")
+    raise bad_data(f"{name} must be {dtype}, got {value.dtype}.")

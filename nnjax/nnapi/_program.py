@@ -1,0 +1,75 @@
+"""A finished model, as one jitted function for each kind of call."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from nnjax._graph import lowering
+from nnjax._graph.graph import Graph, GraphError
+from nnjax.nnapi import _operands
+from nnjax.nnapi._codes import NNAPIError, ResultCode, bad_data
+
+
+class Program:
+    def __init__(
+        self,
+        graph: Graph,
+        types: tuple[_operands.OperandType, ...],
+        inputs: tuple[int, ...],
+        constants: dict[int, np.ndarray | None],
+    ) -> None:
+        self.graph, self.types, self.inputs, self._constants = graph, types, inputs, constants
+        self._functions: dict[Any, Callable[[lowering.Values], tuple[Array, ...]]] = {}
+
+    def fit(self, position: int, value: Any) -> Any:
+        """Checks the model's input at `position`."""
+        index = self.inputs[position]
+        name = f"input {position} (operand {index})"
+        value = _operands.fit(name, self.types[index], value)
+        if isinstance(value, jax.core.Tracer) and index in self.graph.static:
+            raise bad_data(
+                f"{name} is traced, but must be concrete: it is an option or decides a shape. "
+                "Close over it, or make it static."
+            )
+        return value
+
+    def __call__(self, inputs: Sequence[Any]) -> tuple[Array, ...]:
+        """Runs on inputs that `fit` returned."""
+        known, others, key = {}, dict(self._weights), []
+        for index, value in zip(self.inputs, inputs, strict=True):
+            if index in self.graph.static:
+                known[index] = None if value is None else np.asarray(value)
+                key.append(lowering.freeze(known[index]))
+            else:
+                others[index] = value
+                key.append(None if value is None else value.shape)
+        if (function := self._functions.get(tuple(key))) is None:
+            function = self._functions[tuple(key)] = self._lower(self._constants | known | others)
+        return function(others)
+
+    @functools.cached_property
+    def _weights(self) -> dict[int, Array | None]:
+        """The constants that the function takes as arguments, moved to the device once."""
+        weights = {i: v for i, v in self._constants.items() if i not in self.graph.static}
+        with jax.ensure_compile_time_eval():
+            return jax.device_put(weights)
+
+    def _lower(self, given: lowering.Values) -> Callable[[lowering.Values], tuple[Array, ...]]:
+        try:
+            inferred = lowering.infer(self.graph, given)
+        except GraphError as error:
+            raise NNAPIError(ResultCode.OP_FAILED, str(error)) from None
+        for operation in self.graph.operations:
+            for position, index in enumerate(operation.outputs):
+                declared, shape = self.types[index], inferred[index].shape
+                if not declared.admits(shape):
+                    raise NNAPIError(
+                        ResultCode.OP_FAILED,
+                        f"{operation.name}: output {position} (operand {index}) has shape "
+                        f"{list(shape)}, but is declared as {list(declared.shape or ())}.",
+                    )
+        return lowering.lower(self.graph, given)
