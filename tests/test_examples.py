@@ -9,13 +9,32 @@ pytestmark = pytest.mark.thorough
 
 
 def run_example(name, *arguments, cwd):
-    pytest.importorskip("sktime", reason="needs the examples extra")
     command = [sys.executable, ROOT / "examples" / name, *arguments]
     return subprocess.run(command, cwd=cwd, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
 def test_speakers(tmp_path):
+    pytest.importorskip("sktime", reason="needs the examples extra")
     accuracies = re.findall(r"([\d.]+)%", run_example("speakers.py", cwd=tmp_path))
     assert len(accuracies) == 7
     assert min(map(float, accuracies)) >= 95
     assert (tmp_path / "speakers.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_two_processes_equal_one(tmp_path):
+    one, two = (
+        [float(loss) for loss in re.findall(r"loss (\S+)", output)]
+        for output in (
+            run_example("data_parallel.py", f"--processes={n}", cwd=tmp_path) for n in (1, 2)
+        )
+    )
+    assert len(one) == 5
+    assert one[-1] < one[0] / 2
+    assert two == pytest.approx(one, abs=1e-6)
+
+
+def test_the_benchmark_runs_and_its_peers_agree(tmp_path):
+    pytest.importorskip("matplotlib", reason="needs the examples extra")
+    options = "--seconds=0.001", "--shapes=5,2,3,4", "--only", "lstm", "cells", "hybrid", "nnapi"
+    assert "GRU training, over Flax" in run_example("benchmark", *options, cwd=tmp_path)
+    assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")

@@ -1,0 +1,76 @@
+"""Times nnjax against its peers in one process, on whichever device JAX finds."""
+
+import argparse
+import platform
+import sys
+from pathlib import Path
+
+import jax
+
+sys.path.insert(1, str(Path(__file__).parent.parent))  # for the speaker example
+
+import against_peers
+import measure
+import own_costs
+from matplotlib.figure import Figure
+
+SECTIONS = {
+    "lstm": against_peers.lstm,
+    "cells": against_peers.cells,
+    "hybrid": against_peers.hybrid,
+    "top_k": against_peers.top_k,
+    "speakers": against_peers.speaker_model,
+    "variants": own_costs.variants,
+    "scale": own_costs.scale,
+    "checkpoint": own_costs.checkpoint,
+    "nnapi": own_costs.nnapi_overhead,
+}
+
+
+def plot(speedups: list[measure.Speedup], path: Path) -> None:
+    figure = Figure(figsize=(9, 1.5 + 0.4 * len(speedups)), layout="constrained")
+    axes = figure.subplots()
+    for row, speedup in enumerate(speedups):
+        axes.plot(speedup.ratios, [row] * len(speedup.ratios), "o", color="C0", alpha=0.35)
+        axes.plot(speedup.mean, row, "D", color="C1")
+    axes.axvline(1, color="gray")
+    axes.set_yticks(range(len(speedups)), [speedup.title for speedup in speedups])
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel="nnjax's speed over the peer's: each case, and their geometric mean")
+    axes.invert_yaxis()
+    path.parent.mkdir(parents=True, exist_ok=True)
+    figure.savefig(path)
+    print(f"\nSaved {path}")
+
+
+def shape(text: str) -> measure.Shape:
+    sizes = [int(size) for size in text.split(",")]
+    if len(sizes) != 4 or min(sizes) < 1:
+        raise ValueError(text)
+    return measure.Shape(*sizes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="benchmark", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument(
+        "--shapes", nargs="+", type=shape, default=measure.SHAPES, metavar="T,BATCH,INPUTS,UNITS"
+    )
+    parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each entry")
+    parser.add_argument("--plot", type=Path, default="benchmark.png", help="where to save the plot")
+    arguments = parser.parse_args()
+
+    device = jax.devices()[0].device_kind
+    print(f"JAX {jax.__version__} on {device} ({platform.machine()}). Times are in milliseconds.")
+    bench = measure.Bench(arguments.shapes, arguments.seconds)
+    for name in arguments.only:
+        SECTIONS[name](bench)
+        jax.clear_caches()
+    if bench.speedups:
+        rows = [[s.title, f"{s.mean:.2f}", f"{min(s.ratios):.2f}"] for s in bench.speedups]
+        measure.table("nnjax's speed over its peers'", ["", "geometric mean", "worst case"], rows)
+        plot(bench.speedups, arguments.plot)
+
+
+main()

@@ -1,0 +1,133 @@
+"""The sections that compare nnjax with other libraries."""
+
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import jax_peers
+import measure
+import native_peers
+import numpy as np
+from jax import Array
+from measure import Bench, Call, Shape, agreeing, installed
+
+import nnjax
+
+KEY = jax.random.key(0)
+
+
+def sequence(params: Any, x: Array) -> Array:
+    return nnjax.stack([params], x, time_major=True)[0]
+
+
+def lstm(bench: Bench) -> None:
+    def calls(shape: Shape, train: bool) -> dict[str, Call]:
+        p, x = nnjax.init_lstm(KEY, shape.inputs, shape.units), shape.data()
+        wrap = measure.training if train else measure.forward
+        found = {"nnjax": wrap(sequence, p, x)}
+        if installed("flax"):
+            found["Flax"] = wrap(*jax_peers.flax(p), x)
+        if installed("equinox"):
+            found["Equinox"] = wrap(*jax_peers.equinox(p), x)
+        if installed("torch"):
+            found["PyTorch"] = native_peers.pytorch(p, x, train=train)
+        if not train and installed("onnx", "onnxruntime"):
+            found["ONNX Runtime"] = native_peers.onnx_runtime(p, x)
+        return found if train else agreeing(found)
+
+    for title, train in ("LSTM forward", False), ("LSTM training", True):
+        cases = ((shape, calls(shape, train)) for shape in bench.shapes)
+        bench.compare(title, cases, ["Flax", "Equinox"], ["PyTorch", "ONNX Runtime"])
+
+
+def cells(bench: Bench) -> None:
+    def one_cell(init: Callable[..., Any], shape: Shape) -> tuple[Any, Any, tuple[Array, ...]]:
+        p = init(KEY, shape.inputs, shape.units)
+        # Contracting, so that rounding differences die away and the outputs can be compared.
+        p = type(p)(**vars(p) | {"recurrent_weights": 0.9 * p.recurrent_weights})
+        return (sequence, p), jax_peers.flax(p), (shape.data(),)
+
+    def padded_stack(shape: Shape) -> tuple[Any, Any, tuple[Array, ...]]:
+        keys = iter(jax.random.split(KEY, 4))
+        layers = [
+            tuple(nnjax.init_lstm(next(keys), width, shape.units) for _ in range(2))
+            for width in (shape.inputs, 2 * shape.units)
+        ]
+        lengths = jax.random.randint(KEY, (shape.batch,), shape.time // 2, shape.time + 1)
+
+        def ours(layers: Any, x: Array, lengths: Array) -> Array:
+            return nnjax.stack(layers, x, lengths=lengths, time_major=True)[0]
+
+        return (ours, layers), jax_peers.flax_bidirectional(layers), (shape.data(), lengths)
+
+    def cases(build: Any, wrap: Any) -> Iterator[tuple[Shape, dict[str, Call]]]:
+        for shape in bench.shapes:
+            ours, theirs, inputs = build(shape)
+            calls = {"nnjax": wrap(*ours, *inputs), "Flax": wrap(*theirs, *inputs)}
+            yield shape, agreeing(calls) if wrap is measure.forward else calls
+
+    if installed("flax"):
+        for name, build in {
+            "GRU": functools.partial(one_cell, nnjax.init_gru),
+            "RNN": functools.partial(one_cell, nnjax.init_rnn),
+            "Padded two-layer BiLSTM": padded_stack,
+        }.items():
+            for wrap in measure.forward, measure.training:
+                bench.compare(f"{name} {wrap.__name__}", cases(build, wrap), ["Flax"])
+
+
+def hybrid(bench: Bench) -> None:
+    def calls(shape: Shape) -> dict[str, Call]:
+        q, x = nnjax.quantize(nnjax.init_lstm(KEY, shape.inputs, shape.units)), shape.data()
+        litert = native_peers.litert(native_peers.hybrid_lstm_file(q, x), x)
+        return agreeing({"nnjax": measure.forward(sequence, q, x), "LiteRT": litert}, 2 / 127)
+
+    if installed("ai_edge_litert"):
+        bench.compare("Hybrid LSTM forward", ((s, calls(s)) for s in bench.shapes), ["LiteRT"])
+
+
+def top_k(bench: Bench) -> None:
+    def calls(dtype: str) -> dict[str, Call]:
+        rng, shape = np.random.default_rng(0), (64, 32000)
+        x = (
+            rng.normal(size=shape)
+            if "float" in dtype
+            else rng.integers(np.iinfo(dtype).max, size=shape)
+        )
+        ours = measure.forward(lambda x: nnjax.top_k(x, 10), jnp.asarray(x.astype(dtype)))
+        theirs = native_peers.to_torch(x.astype(dtype))
+        found = {
+            "nnjax": lambda: ours()[0],
+            "PyTorch": lambda: native_peers.waited_for(theirs.topk(10)[0]),
+        }
+        return agreeing(found, 0)
+
+    if installed("torch"):
+        cases = ((dtype, calls(dtype)) for dtype in ("float32", "float16", "uint8", "int32"))
+        bench.compare("top_k", cases, ["PyTorch"])
+
+
+def speaker_model(bench: Bench) -> None:
+    if not installed("flax", "optax", "sktime", "tqdm"):
+        return
+    import optax
+    import speakers
+    import vowels
+
+    split, optimizer = jax.device_put(vowels.load()[0]), optax.adam(1e-2)
+    ours = speakers.init_model(KEY)
+    flax, weights = jax_peers.flax_bidirectional([(ours["fw"], ours["bw"])], time_major=False)
+    theirs = {"lstm": weights, "head": ours["head"], "bias": ours["bias"]}
+
+    def flax_logits(model: Any, x: Array, lengths: Array) -> Array:
+        mean = flax(model["lstm"], x, lengths).sum(1) / lengths[:, None]
+        return mean @ model["head"] + model["bias"]
+
+    def loss_after(forward: Any, model: Any) -> Call:
+        step, state = speakers.make_step(forward, optimizer), optimizer.init(model)
+        return lambda: step(model, state, split)[2]
+
+    calls = {"nnjax": loss_after(speakers.logits, ours), "Flax": loss_after(flax_logits, theirs)}
+    bench.compare("Speaker example", [("training step", agreeing(calls))], ["Flax"])

@@ -1,0 +1,129 @@
+"""Timing, checking and printing."""
+
+import dataclasses
+import functools
+import importlib.util
+import statistics
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+Call = Callable[[], Any]
+
+
+class Shape(NamedTuple):
+    time: int
+    batch: int
+    inputs: int
+    units: int
+
+    def __str__(self) -> str:
+        return ", ".join(map(str, self))
+
+    def data(self) -> jax.Array:
+        """A time-major input."""
+        return jax.random.normal(jax.random.key(1), self[:3])
+
+
+SHAPES = (
+    Shape(100, 1, 40, 64),
+    Shape(100, 1, 128, 256),
+    Shape(1000, 1, 16, 16),
+    Shape(100, 16, 64, 128),
+    Shape(100, 32, 128, 256),
+    Shape(50, 64, 512, 512),
+)
+
+
+class Speedup(NamedTuple):
+    title: str
+    ratios: list[float]
+
+    @property
+    def mean(self) -> float:
+        return statistics.geometric_mean(self.ratios)
+
+
+@dataclasses.dataclass
+class Bench:
+    shapes: Sequence[Shape]
+    seconds: float
+    speedups: list[Speedup] = dataclasses.field(default_factory=list)
+
+    def race(self, calls: dict[str, Call]) -> dict[str, float]:
+        """The best time of each call. They take turns, so that noise hits all alike."""
+        rounds, best = 5, dict.fromkeys(calls, np.inf)
+        for call in calls.values():
+            jax.block_until_ready(call())
+        for _ in range(rounds):
+            for name, call in calls.items():
+                time.sleep(self.seconds / 10)  # for the last one's spinning threads to sleep
+                deadline, end = time.perf_counter() + self.seconds / rounds, 0.0
+                while end < deadline:
+                    start = time.perf_counter()
+                    jax.block_until_ready(call())
+                    end = time.perf_counter()
+                    best[name] = min(best[name], 1e3 * (end - start))
+        return best
+
+    def compare(
+        self, title: str, cases: Iterable[tuple[Any, dict[str, Call]]], *groups: Any
+    ) -> None:
+        """Prints each case's times, and nnjax's speed over the fastest of each group of peers."""
+        times = {str(case): self.race(calls) for case, calls in cases}
+        names = list(next(iter(times.values())))
+        rows = [[case, *(f"{t:.3g}" for t in row.values())] for case, row in times.items()]
+        for group in groups:
+            if peers := [name for name in group if name in names]:
+                ratios = [min(row[name] for name in peers) / row["nnjax"] for row in times.values()]
+                self.speedups.append(Speedup(f"{title}, over {' and '.join(peers)}", ratios))
+                names.append(f"over {', '.join(peers)}")
+                for row, ratio in zip(rows, ratios, strict=True):
+                    row.append(f"{ratio:.2f}")
+        table(title, ["", *names], rows)
+
+
+def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(header, *rows, strict=True)]
+    print(f"\n{title}\n")
+    for row in header, ["-" * width for width in widths], *rows:
+        print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+
+
+@functools.cache
+def installed(*modules: str) -> bool:
+    missing = [name for name in modules if importlib.util.find_spec(name) is None]
+    if missing:
+        print(f"\nLeft out, as it is not installed: {', '.join(missing)}")
+    return not missing
+
+
+def forward(f: Callable[..., Any], weights: Any, *inputs: Any) -> Call:
+    return functools.partial(jax.jit(f), weights, *inputs)
+
+
+def gradient(f: Callable[..., Any]) -> Callable[..., Any]:
+    """Of sum(y**2), with respect to the weights."""
+    return jax.grad(lambda *arguments: jnp.square(f(*arguments)).sum())
+
+
+def training(f: Callable[..., Any], weights: Any, *inputs: Any) -> Call:
+    return forward(gradient(f), weights, *inputs)
+
+
+def agreeing(calls: dict[str, Call], tolerance: float = 1e-4) -> dict[str, Call]:
+    """Checks that every call gives the first one's output."""
+    if jax.default_backend() != "cpu":  # where the default products keep fewer bits
+        tolerance = max(tolerance, 0.05)
+    expected, *others = (np.asarray(jax.device_get(_on_host(call()))) for call in calls.values())
+    for name, actual in zip(list(calls)[1:], others, strict=True):
+        np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=f"{name} disagrees")
+    return calls
+
+
+def _on_host(output: Any) -> Any:
+    return output.cpu() if hasattr(output, "cpu") else output
