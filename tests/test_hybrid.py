@@ -214,3 +214,19 @@ def test_a_misshapen_scale_is_refused():
     weights = nnjax.QuantizedWeights(np.zeros((4, 3), np.int8), np.ones(3, np.float32))
     with pytest.raises(ValueError, match=r"input_weights.scale has shape \(3,\).* 4 rows"):
         nnjax.rnn(dataclasses.replace(layer("rnn"), input_weights=weights), normal(0, 5, 3))
+
+
+def test_quantize_gives_no_silent_zero_gradient():
+    with pytest.raises(TypeError, match=r"params.input_weights gets no gradient.*fake_quantize"):
+        jax.grad(lambda p: nnjax.rnn(nnjax.quantize(p), normal(0, 5, 3))[0].sum())(layer("rnn"))
+
+
+@pytest.mark.parametrize(
+    ("values", "scale", "message"),
+    [(normal(0, 4, 3), 1.0, "whole numbers"), (np.ones((4, 3), np.int8), np.nan, "holds NaN")],
+)
+def test_weights_that_are_not_codes_are_refused(values, scale, message):
+    params = dataclasses.replace(layer("rnn"), input_weights=nnjax.QuantizedWeights(values, scale))
+    for use in nnjax.dequantize, lambda params: nnjax.rnn(params, normal(0, 5, 3)):
+        with pytest.raises(ValueError, match=f"params.input_weights.*{message}"):
+            use(params)

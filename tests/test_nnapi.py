@@ -174,6 +174,8 @@ def test_as_function_under_jit_vmap_and_grad():
 
     assert_close(gradients(f), gradients(direct))
     assert_close(f(x, params.input_weights, 4), direct(x, params.input_weights, 4))
+    closed_over = jnp.asarray([4])
+    assert_close(jax.jit(lambda w: f(x, w, closed_over))(params.input_weights), f(x, inputs[1], 4))
     with pytest.raises(nnapi.NNAPIError, match=r"input 2 \(operand 5\) is traced"):
         jax.jit(f)(x, params.input_weights, 4)
 

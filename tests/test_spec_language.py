@@ -103,6 +103,11 @@ def test_examples_without_variations_merge(read):
     assert list(read(ONE_ADD + source)) == ["t", "t_2"]
 
 
+def test_a_feed_may_be_changed_for_the_next_example(read):
+    cases = read(ONE_ADD + "Example(feed); feed[x] = [0] * 4; Example(feed, name='b')")
+    assert [cases[name].operands[0].data[0] for name in ("t", "t_b")] == [-2, 0]
+
+
 def test_retyping_and_activations(read):
     cases = read(f"""{ONE_ADD}
 channels = SymmPerChannelQuantParams(0, [0.001], hide=True)
@@ -178,6 +183,8 @@ def test_axis_variations_keep_the_axis(method, names, read):
     [
         ("\n1 / 0", "line 2: ZeroDivisionError"),
         ("raise SystemExit(0)", "line 1: SystemExit"),
+        (ONE_ADD + "Model().Operation(x, x)", "needs the operation's name"),
+        (ONE_ADD + "Example(feed).AddRelu(Int32Scalar('a', 0))", "a, which is not in the model"),
         ("x = (", "SyntaxError"),
         (ONE_ADD + "Example({x: [0] * 4})", "no data for the output y"),
         (ONE_ADD + "Example(feed).AddVariations('fast')", "line 6: 'fast' is no variation"),

@@ -87,7 +87,7 @@ class Fields:
         name, value = f"{self.name}.{field}", getattr(self.params, field)
         quantizable = self.dtypes is None and field != "layer_norm_weights" and "weights" in field
         if quantizable and isinstance(value, QuantizedWeights):
-            return _quantized_values(name, value)
+            return check_quantized(name, value)
         _checks.dtype(name, _leaf(name, value), self.dtypes[field] if self.dtypes else None)
         return value
 
@@ -105,16 +105,23 @@ def _scale(name: str, value: object) -> float:
     return scale
 
 
-def _quantized_values(name: str, weights: QuantizedWeights) -> Array:
+def check_quantized(name: str, weights: QuantizedWeights) -> Array:
+    """Returns the values."""
     _checks.flag(f"{name}.asymmetric_inputs", weights.asymmetric_inputs)
     values = _leaf(f"{name}.values", weights.values)
     if values.dtype != np.float32:
         _checks.dtype(f"{name}.values", values, "int8")
     scale = _checks.float_array(f"{name}.scale", weights.scale)
-    if values.ndim in (1, 2) and (scale.ndim > 1 or not scale.size or len(values) % scale.size):
+    if values.ndim and (scale.ndim > 1 or not scale.size or len(values) % scale.size):
         hint = " Map over stacked parameters with jax.vmap." if scale.ndim > 1 else ""
         raise ValueError(
             f"{name}.scale has shape {scale.shape}, but must be a scalar, or a vector whose "
             f"length divides the {len(values)} rows.{hint}"
         )
+    if not isinstance(scale, jax.core.Tracer) and not np.isfinite(np.asarray(scale)).all():
+        raise ValueError(f"{name}.scale holds NaN or infinity, but must be finite.")
+    if values.dtype == np.float32 and not isinstance(values, jax.core.Tracer):
+        codes = np.asarray(values)
+        if (codes != codes.round().clip(-128, 127)).any():
+            raise ValueError(f"{name}.values must be whole numbers from -128 to 127.")
     return values

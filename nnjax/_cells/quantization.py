@@ -11,8 +11,10 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax import _checks
+from nnjax._cells.fields import check_quantized
 from nnjax._cells.table import CELLS
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, symmetric, to_float
+from nnjax._numerics.tangents import without_tangent
 
 T = TypeVar("T")
 
@@ -41,7 +43,13 @@ def fake_quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
 
 def dequantize(params: T) -> T:
     """Turns every `QuantizedWeights` in a pytree into the float32 that it stands for."""
-    return jax.tree.map(to_float, params, is_leaf=is_quantized)
+
+    def convert(path: Any, node: Any) -> Any:
+        if is_quantized(node):
+            check_quantized(f"params{jax.tree_util.keystr(path)}", node)
+        return to_float(node)
+
+    return jax.tree.map_with_path(convert, params, is_leaf=is_quantized)
 
 
 def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
@@ -51,6 +59,9 @@ def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
         if is_quantized(weights):
             raise ValueError(f"{name} is quantized already, but must be float. Dequantize it.")
         _check_finite(name, weights)
+        if not fake:
+            message = f"{name} gets no gradient through quantize. Train with nnjax.fake_quantize."
+            weights = without_tangent(weights, message)
         values, scale = _round_blocks(weights, blocks, fake)
         return QuantizedWeights(values, scale, asymmetric_inputs=asymmetric_inputs)
 

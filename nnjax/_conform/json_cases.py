@@ -92,6 +92,8 @@ def _operand(operand: Any, where: str) -> CaseOperand:
     if (channels := _get(operand, "channel_quant", dict | None, where)) is not None:
         channels = _get(channels, "channel_dim", int, where), _get(channels, "scales", list, where)
     data = _get(operand, "data", list | None, where)
+    if data and lifetime == "NO_VALUE":
+        raise CaseError(f"{where} has the lifetime NO_VALUE, but has data")
     if data and any(isinstance(value, list) for value in data):
         raise CaseError(f"the data of {where} must be flat")
     return CaseOperand(

@@ -40,4 +40,8 @@ def judge_file(path: Path, filters: Iterable[str] = ()) -> Iterator[tuple[str, V
         return
     for case in cases:
         if any(text in case.name for text in filters or [""]):
-            yield f"{path}: {case.name}", judge(case)
+            try:
+                verdict = judge(case)
+            except Exception as error:  # whatever one case does, the rest still run
+                verdict = Verdict("failed", f"{type(error).__name__}: {error}")
+            yield f"{path}: {case.name}", verdict

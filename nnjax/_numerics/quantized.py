@@ -1,12 +1,18 @@
 """Int8 weights with scales, and TFLite's two ways of rounding floats to int8."""
 
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._numerics.tangents import without_tangent
 from nnjax._pytree import public, pytree, static
+
+_NO_GRADIENT = (
+    "The scale of QuantizedWeights cannot be differentiated. To train the weights, keep them in "
+    "float and call nnjax.fake_quantize on them inside the loss. To train other leaves, leave "
+    "the scales out of what you differentiate."
+)
 
 
 @public
@@ -42,7 +48,7 @@ def shape_of(weights: Weights) -> tuple[int, ...]:
 
 
 def row_scales(weights: QuantizedWeights) -> Array:
-    scale = jnp.ravel(_constant(jnp.asarray(weights.scale, jnp.float32)))
+    scale = jnp.ravel(without_tangent(jnp.asarray(weights.scale, jnp.float32), _NO_GRADIENT))
     return jnp.repeat(scale, len(weights.values) // len(scale))
 
 
@@ -58,20 +64,6 @@ def to_float(weights: Weights) -> Array:
         return weights
     scale = jnp.expand_dims(row_scales(weights), range(1, weights.values.ndim))
     return weights.values.astype(jnp.float32) * scale
-
-
-@jax.custom_jvp
-def _constant(scale: Array) -> Array:
-    return scale
-
-
-@_constant.defjvp
-def _refuse_tangent(primals: Any, tangents: Any) -> NoReturn:
-    raise TypeError(
-        "The scale of QuantizedWeights cannot be differentiated. To train the weights, keep "
-        "them in float and call nnjax.fake_quantize on them inside the loss. To train other "
-        "leaves, leave the scales out of what you differentiate."
-    )
 
 
 class Codes(NamedTuple):

@@ -1,7 +1,8 @@
 """Building blocks for derivative rules."""
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import jax
 from jax import Array
@@ -33,3 +34,14 @@ def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Cal
 
     result.defjvp(rule, symbolic_zeros=True)
     return result
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def without_tangent(x: Array, message: str) -> Array:
+    """The identity, which raises TypeError where a derivative would otherwise be silent zeros."""
+    return x
+
+
+@without_tangent.defjvp
+def _refuse(message: str, primals: Any, tangents: Any) -> NoReturn:
+    raise TypeError(message)

@@ -63,6 +63,9 @@ def bidirectional(
         back_frame = frame._replace(x=beside("backward_x", backward_x, frame.x))
         names = names[0], names[1]._replace(x="backward_x")
     ys, state = _both_ways((fw, bw), (frame, back_frame), _pair("state", state), aux, names)
+    if backward_x is None:
+        fw_x = "the input of fw", _ports(fw, "fw").input
+        same_codes(fw_x, ("that of bw", _ports(bw, "bw").input), "Give bw its own backward_x.")
     if merge_outputs:
         fw_y = "the output of fw", _ports(fw, "fw").output
         same_codes(fw_y, ("that of bw", _ports(bw, "bw").output), "Use merge_outputs=False.")

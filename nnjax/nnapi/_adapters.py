@@ -64,6 +64,7 @@ def int8_lstm(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array
 
 
 def top_k(outputs: Outputs, x: Tensor, *, k: int) -> tuple[Array, Array]:
+    same_quantization(outputs[0], x)
     return OPERATORS["TOPK_V2"](outputs, x, k=k, last_of_ties=True)
 
 

@@ -4,6 +4,7 @@ import numbers
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import jax
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -65,6 +66,8 @@ class Model:
             raise bad_data(f"{name} is an input or output of the model, so it cannot be set.")
         if index in self._writers:
             raise bad_data(f"{self._writers[index]} writes {name}, so it cannot be set.")
+        if isinstance(value, jax.core.Tracer):
+            raise bad_data(f"The value of {name} is traced. Make it an input of the model.")
         value = _operands.fit(name, kind, value)
         if value is not None and not kind.known:
             raise bad_data(f"{name} has unknown dimensions, so it cannot be a constant.")

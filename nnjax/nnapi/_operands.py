@@ -67,6 +67,8 @@ def operand_type(
     tensor = code.name.startswith("TENSOR")
     if shape and not tensor:
         raise bad_data(f"{name} is a scalar, but has the dimensions {list(shape)}.")
+    if len(shape) > 32:
+        raise bad_data(f"{name} has rank {len(shape)}, but the most is 32.")
     if min(shape, default=0) < 0:
         raise bad_data(f"{name} has the dimensions {list(shape)}. Write 0 for an unknown size.")
     if math.prod(filter(None, shape)) * dtype.itemsize > MAX_TENSOR_BYTES:
@@ -75,7 +77,7 @@ def operand_type(
     if not isinstance(scale, numbers.Real) or not isinstance(zero_point, numbers.Integral):
         raise bad_data(f"{name} needs a number for its scale and an int for its zero point.")
     with np.errstate(over="ignore"):
-        scale = float(np.float32(float(scale)))
+        scale = float(np.float32(min(max(scale, -1e39), 1e39)))
     if "QUANT" in code.name and code != PER_CHANNEL:
         valid, needed = 0 < scale < math.inf, "above 0"
     elif code == OperandCode.TENSOR_INT32:
@@ -131,8 +133,9 @@ def convert(name: str, dtype: np.dtype, value: Any) -> Any:
     if untyped and dtype.kind == "f" and value.dtype.kind in "fi":
         return value.astype(dtype)
     if untyped and value.dtype.kind == "i":
+        value = value if isinstance(value, jax.core.Tracer) else np.asarray(value)
         narrow = value.astype(dtype)
-        if isinstance(value, jax.Array) or (narrow == value).all():
+        if isinstance(value, jax.core.Tracer) or (narrow == value).all():
             return narrow
         raise bad_data(f"{name} is {dtype}, which cannot hold {value[narrow != value].flat[0]}.")
     raise bad_data(f"{name} must be {dtype}, got {value.dtype}.")

@@ -29,13 +29,18 @@ class Program:
         """Checks the model's input at `position`."""
         index = self.inputs[position]
         name = f"input {position} (operand {index})"
-        value = _operands.fit(name, self.types[index], value)
-        if isinstance(value, jax.core.Tracer) and index in self.graph.static:
-            raise bad_data(
-                f"{name} is traced, but must be concrete: it is an option or decides a shape. "
-                "Close over it, or make it static."
+        if index in self.graph.static and isinstance(value, jax.Array):
+            if isinstance(value, jax.core.Tracer):
+                raise bad_data(
+                    f"{name} is traced, but must be concrete: it is an option or decides a shape. "
+                    "Close over it, or make it static."
+                )
+            value = (
+                value.item()
+                if jax.typeof(value).weak_type and value.size == 1
+                else np.asarray(value)
             )
-        return value
+        return _operands.fit(name, self.types[index], value)
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Array, ...]:
         """Runs on inputs that `fit` returned."""

@@ -22,8 +22,10 @@ class Converter:
         self.name = name
         self.targets: dict[Operand, Any] = {}
 
-    def Identify(self, args: Any = None) -> Self:
-        self.targets = dict(args) if isinstance(args, Mapping) else dict.fromkeys(args or ())
+    def Identify(self, *groups: Any) -> Self:
+        self.targets = {}
+        for group in groups:
+            self.targets.update(group if isinstance(group, Mapping) else dict.fromkeys(group or ()))
         return self
 
     def label(self) -> str:
@@ -40,6 +42,9 @@ class Converter:
         return True
 
     def chosen(self, model: Model) -> list[Operand]:
+        for target in self.targets:
+            if isinstance(target, Operand) and target not in model.operands:
+                raise CaseError(f"a variation identifies {target}, which is not in the model")
         return [operand for operand in model.operands.values() if operand in self.targets]
 
     def change(self, operand: Operand) -> None:

@@ -2,7 +2,7 @@
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from nnjax._conform.case import Case, CaseError
@@ -17,7 +17,8 @@ class Example:
         self.model, self.name = model or current_file.get().latest_model, name or ""
         if self.model is None:
             raise CaseError("an Example needs a Model")
-        self.feeds = list(feeds)
+        # As in AOSP, a single dict is read now, and a pair of them after the file has run.
+        self.feeds = [dict(feed) if isinstance(feed, Mapping) else feed for feed in feeds]
         self.groups: list[list[Converter]] = []
         self.expect_failure, self.vary_lifetimes = False, True
         current_file.get().examples.append(self)

@@ -27,6 +27,8 @@ class Model:
         operands.current_file.get().latest_model = self
 
     def Operation(self, op_name: str, *inputs: Any) -> Self:
+        if not isinstance(op_name, str):
+            raise CaseError(f"Operation() needs the operation's name first, got {op_name!r}")
         self.operations.append(Operation(op_name, self.use(map(_as_operand, inputs))))
         return self
 
