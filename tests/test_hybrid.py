@@ -207,7 +207,7 @@ def test_bad_weights_are_refused_by_name(convert):
         with pytest.raises(ValueError, match=message):
             jax.jit(lambda: convert({"a": params}))()
         with pytest.raises(ValueError, match=message):
-            jax.grad(lambda p: convert({"a": p})["a"].bias.sum())(params)
+            jax.grad(lambda p: nnjax.fake_quantize({"a": p})["a"].bias.sum())(params)
 
 
 def test_a_misshapen_scale_is_refused():

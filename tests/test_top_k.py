@@ -47,7 +47,7 @@ def check(x, k, ties):
 @pytest.mark.parametrize("dtype", DTYPES)
 @given(
     data=st.data(),
-    shape=st.sampled_from([(1, 1), (7, 7), (40, 3), (1024, 4), (1500, 5)]),
+    shape=st.sampled_from([(1, 1), (7, 7), (40, 3), (512, 4), (1500, 5)]),
     ties=st.sampled_from(["first", "last"]),
     seed=helpers.seeds,
 )

@@ -76,7 +76,10 @@ class Bench:
         """Prints each case's times, and nnjax's speed over the fastest of each group of peers."""
         times = {str(case): self.race(calls) for case, calls in cases}
         names = list(next(iter(times.values())))
-        rows = [[case, *(f"{t:.3g}" for t in row.values())] for case, row in times.items()]
+        rows = [
+            [case, *(f"{t:.3g}" if t < 100 else f"{t:.0f}" for t in row.values())]
+            for case, row in times.items()
+        ]
         for group in groups:
             if peers := [name for name in group if name in names]:
                 ratios = [min(row[name] for name in peers) / row["nnjax"] for row in times.values()]

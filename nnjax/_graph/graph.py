@@ -1,7 +1,7 @@
 """An immutable graph of operands and operations.
 
 A graph holds no data and no shapes. Constants are given to it as inputs are, and shapes
-follow from those. So equal graphs can share compiled code.
+follow from those. So models that declare different shapes can share compiled code.
 """
 
 import dataclasses

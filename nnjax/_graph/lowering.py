@@ -32,15 +32,16 @@ def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
     return values
 
 
-def infer(graph: Graph, given: Values) -> dict[int, Any]:
+def infer(graph: Graph, known: Values, others: Values) -> dict[int, Any]:
     """Returns the `ShapeDtypeStruct` of every operand, and makes every check, without computing."""
-    known, others = _split(graph, given)
-    return jax.eval_shape(lambda others: evaluate(graph, known | others), others)
+    return jax.eval_shape(lambda others: evaluate(graph, {**known, **others}), others)
 
 
-def lower(graph: Graph, given: Values) -> Callable[[Values], tuple[Array, ...]]:
-    """A jitted function from the operands that are not in `graph.static` to the outputs."""
-    known, _ = _split(graph, given)
+def lower(graph: Graph, known: Values) -> Callable[[Values], tuple[Array, ...]]:
+    """A jitted function from the other operands to the outputs.
+
+    The known ones are compiled in, so weights are joined and transposed once.
+    """
     return _jitted(graph, tuple((index, freeze(known[index])) for index in sorted(known)))
 
 
@@ -49,12 +50,7 @@ def freeze(value: np.ndarray | None) -> Any:
     return None if value is None else (value.dtype, value.shape, value.tobytes())
 
 
-def _split(graph: Graph, given: Values) -> tuple[dict[int, Any], dict[int, Any]]:
-    known = {index: value for index, value in given.items() if index in graph.static}
-    return known, {index: value for index, value in given.items() if index not in known}
-
-
-@functools.lru_cache(maxsize=32)
+@functools.lru_cache(maxsize=8)
 def _jitted(graph: Graph, frozen: Any) -> Callable[[Values], tuple[Array, ...]]:
     known = {i: v and np.frombuffer(v[2], v[0]).reshape(v[1]) for i, v in frozen}
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nnjax._numerics import quantized
-from nnjax._numerics.matrix import Matrix, contract
+from nnjax._numerics.matrix import Layout, Matrix, contract, stored_as
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import Codes, QuantizedWeights
 from nnjax._numerics.tangents import straight_through
@@ -18,11 +18,11 @@ from nnjax._pytree import pytree, static
 class IntegerMatrix:
     """Computes (W - zero_point)·(v - input_zero_point) in int32."""
 
-    values: Array  # int8, [out, in], or [in, out] if transposed
+    values: Array  # int8
     row_sums: Array  # of W - zero_point
     zero_point: int = static()
     input_zero_point: int = static()
-    transposed: bool = static(default=False)
+    layout: Layout = static(default="rows")
 
     @classmethod
     def of(cls, values: Array, *, zero_point: int = 0, input_zero_point: int = 0) -> Self:
@@ -38,15 +38,14 @@ class IntegerMatrix:
     def __call__(self, v: Array, zero_points: Array | None = None) -> Array:
         """`zero_points`, `[..., 1]`, gives each row of v one of its own."""
         v = _signed(v)
-        sums = contract(v, self.values, self.transposed, jnp.int32, "default")
+        sums = contract(v, self.values, self.layout, jnp.int32, "default")
         if self.zero_point:
             sums -= self.zero_point * v.sum(-1, jnp.int32, keepdims=True)
         row_sums = lax.broadcast_to_rank(self.row_sums, v.ndim)
         return sums - row_sums * (self.input_zero_point if zero_points is None else zero_points)
 
-    def for_loop(self) -> Self:
-        values = lax.optimization_barrier(self.values.T)
-        return dataclasses.replace(self, values=values, transposed=True)
+    def laid_out(self, layout: Layout) -> Self:
+        return dataclasses.replace(self, values=stored_as(layout, self.values), layout=layout)
 
 
 def _signed(codes: Array) -> Array:
@@ -81,10 +80,8 @@ class HybridMatrix:
     def __call__(self, v: Array) -> Array:
         return _hybrid_product(self, v)
 
-    def for_loop(self) -> Self:
-        return dataclasses.replace(
-            self, codes=self.codes.for_loop(), dequantized=self.dequantized.for_loop()
-        )
+    def laid_out(self, layout: Layout) -> Self:
+        return dataclasses.replace(self, codes=self.codes.laid_out(layout))
 
     def quantize(self, v: Array) -> Codes:
         return quantized.asymmetric(v) if self.asymmetric_inputs else quantized.symmetric(v)

@@ -83,7 +83,7 @@ class Codes(NamedTuple):
 def symmetric(v: Array) -> Codes:
     """Quantizes each row to -127..127. Like all rounding here, halves go away from zero."""
     v = v.astype(jnp.float32)
-    reach = jnp.abs(v).max(-1, keepdims=True, initial=0)
+    reach = jnp.maximum(*_extent(v))
     reach = jnp.where(reach == 0, 127, reach)
     codes = jnp.clip(lax.round(v * (127 / reach)), -127, 127)
     return Codes(codes.astype(jnp.int8), _divide(reach, jnp.zeros_like(reach), 127))
@@ -92,7 +92,7 @@ def symmetric(v: Array) -> Codes:
 def asymmetric(v: Array) -> Codes:
     """Quantizes each row to -128..127, over a range that includes zero."""
     v = v.astype(jnp.float32)
-    below, above = ((side * v).max(-1, keepdims=True, initial=0) for side in (-1, 1))
+    below, above = _extent(v)
     above = jnp.where(below + above == 0, 255, above)
     scale = _divide(jnp.maximum(below, above), jnp.minimum(below, above), 255)
     zero_point = lax.round(255 * below / (below + above) - 128)
@@ -101,6 +101,15 @@ def asymmetric(v: Array) -> Codes:
     # rounding, which would move values that lie on a half.
     codes = lax.round(zero_point + jnp.clip(v * (1 / scale), -256, 256))
     return Codes(jnp.clip(codes, -128, 127).astype(jnp.int8), scale, zero_point.astype(jnp.int32))
+
+
+def _extent(v: Array) -> tuple[Array, Array]:
+    """How far each row reaches below zero, and above it."""
+    zero = jnp.zeros((), v.dtype)
+    below, above = lax.reduce(
+        (-v, v), (zero, zero), lambda a, b: tuple(map(lax.max, a, b)), (v.ndim - 1,)
+    )
+    return below[..., None], above[..., None]
 
 
 def _divide(large: Array, small: Array, divisor: int) -> Array:

@@ -17,7 +17,7 @@ from jax import Array, lax
 
 from nnjax._cells.base import Affine, Apply, Recurrence, State
 from nnjax._numerics.tangents import tangent_of
-from nnjax._sequence.schedules import Schedule, evaluate, with_best_schedule
+from nnjax._sequence.schedules import Schedule, evaluate, is_one_row, laid_out, with_best_schedule
 
 
 class Steps(NamedTuple):
@@ -101,7 +101,7 @@ def _scan(
         state, (y, records) = lax.scan(body, state, xs, reverse=reverse)
         return y, state, records
 
-    return with_best_schedule(run, cell, state, steps.x)
+    return with_best_schedule(run, state)
 
 
 @functools.partial(_scan.defjvp, symbolic_zeros=True)
@@ -119,6 +119,11 @@ def _scan_jvp(reverse: bool, record: bool, primals: Any, tangents: Any) -> tuple
     d_sums = tangent_of(sums, (cell.maps, steps), (d_cell.maps, d_steps))
     d_state = tangent_of(lambda state: state, (state,), (d_state,))
 
+    # Reverse mode multiplies by the transpose, which a single row reads fastest by rows.
+    maps = cell.maps
+    if is_one_row(steps.x):
+        maps = {name: laid_out(affine, "columns") for name, affine in maps.items()}
+
     # Under checkpoint, reverse mode recomputes the gates from the sums and stores no more.
     @functools.partial(jax.checkpoint, prevent_cse=False)
     def body(d_state: State, step: Any) -> tuple[State, Any]:
@@ -128,7 +133,7 @@ def _scan_jvp(reverse: bool, record: bool, primals: Any, tangents: Any) -> tuple
             def apply(name: str, v: Array | None = None) -> Array:
                 if v is None:
                     return sums[name]
-                return _add_tangent(sums[name], cell.maps[name].recurrent(v))
+                return _add_tangent(sums[name], maps[name].recurrent(v))
 
             return _body(dataclasses.replace(cell, vectors=vectors), apply, state, flags, record)
 

@@ -1,23 +1,29 @@
-"""When the products of an affine map are computed: before the loop, or inside it."""
+"""When the products of an affine map are computed, and in which layout.
+
+The choice depends only on the platform and on static sizes. docs/performance.md has the
+measurements behind it.
+"""
 
 import functools
-import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._cells.base import Affine, Recurrence, State
-from nnjax._numerics.matrix import join
+from nnjax._cells.base import Affine, State
+from nnjax._numerics.matrix import Layout, Matrix, join
 
 T = TypeVar("T")
+
+# Bytes of weights that fit well within a core's own cache, and that are far beyond it.
+_SMALL, _LARGE = 2**18, 2**22
 
 
 class Plan(NamedTuple):
     """An affine map, split between the time before the loop and each step."""
 
-    inputs: list[Array]  # for the loop to slice along time
+    inputs: list[Any]  # for the loop to slice along time
     finish: Callable[[list[Array], Array | None], Array]  # (one step's inputs, v) -> the sum
 
 
@@ -29,46 +35,60 @@ def evaluate(affine: Affine, x: Array, aux: Array | None, v: Array | None) -> Ar
     return _total(affine, _input_terms(affine, x, aux), v)
 
 
-def for_loop(affine: Affine) -> Affine:
+def with_best_schedule(run: Callable[[Schedule, State], T], state: State) -> T:
+    return lax.platform_dependent(
+        state, cpu=functools.partial(run, _on_cpu), default=functools.partial(run, _on_accelerator)
+    )
+
+
+def is_one_row(x: Array) -> bool:
+    return all(isinstance(size, int) and size == 1 for size in x.shape[1:-1])
+
+
+def laid_out(affine: Affine, layout: Layout) -> Affine:
     bias, *matrices = affine
-    return Affine(bias, *(matrix and matrix.for_loop() for matrix in matrices))
+    return Affine(bias, *(matrix and matrix.laid_out(layout) for matrix in matrices))
 
 
-def hoisted(affine: Affine, x: Array, aux: Array | None) -> Plan:
-    """Multiplies the inputs of all steps at once, before the loop."""
-    return Plan(_input_terms(affine, x, aux), functools.partial(_total, for_loop(affine)))
+def _on_accelerator(affine: Affine, x: Array, aux: Array | None) -> Plan:
+    """Each kernel in the loop costs a launch, so as little as possible goes there."""
+    return _hoisted(affine, x, aux, "columns")
 
 
-def joined(affine: Affine, x: Array, aux: Array | None) -> Plan:
-    """Takes one product at each step, of `[x|aux|v]` with the matrices side by side."""
-    bias, *matrices = affine
-    whole = join([matrix for matrix in matrices if matrix is not None])
+def _on_cpu(affine: Affine, x: Array, aux: Array | None) -> Plan:
+    whole = join([matrix for matrix in affine[1:] if matrix is not None])
+    if is_one_row(x):
+        # The time goes on calling small kernels, and on reading each weight to use it once.
+        if whole is not None and affine.recurrent is not None and whole.nbytes <= _SMALL:
+            return _joined(affine, x, aux, whole)
+        return _hoisted(affine, x, aux, "rows")
+    # A batch's hoisted products cost more to write to memory and read back than they save.
     if whole is None:
-        return hoisted(affine, x, aux)
-    merged = Affine(bias, recurrent=whole.for_loop())
+        return _stepwise(laid_out(affine, "columns"), x, aux)
+    # XLA copies a product's right operand into blocks at every call, which is slow once
+    # the copy leaves the cache.
+    return _joined(affine, x, aux, whole.laid_out("left" if whole.nbytes > _LARGE else "columns"))
+
+
+def _hoisted(affine: Affine, x: Array, aux: Array | None, layout: Layout) -> Plan:
+    """Multiplies the inputs of all steps at once, before the loop."""
+    return Plan(_input_terms(affine, x, aux), functools.partial(_total, laid_out(affine, layout)))
+
+
+def _stepwise(affine: Affine, x: Array, aux: Array | None) -> Plan:
+    """Takes every product in the loop."""
+    return Plan([x, aux], lambda inputs, v: evaluate(affine, inputs[0], inputs[1], v))
+
+
+def _joined(affine: Affine, x: Array, aux: Array | None, whole: Matrix) -> Plan:
+    """Takes one product at each step, of `[x|aux|v]` with the matrices side by side."""
+    merged = Affine(affine.bias, recurrent=whole)
 
     def finish(inputs: list[Array], v: Array | None) -> Array:
         parts = inputs if v is None else [*inputs, v]
         return _total(merged, [], jnp.concatenate(parts, axis=-1, dtype=whole.dtype))
 
     return Plan([v for _, v in _input_pairs(affine, x, aux)], finish)
-
-
-def with_best_schedule(
-    run: Callable[[Schedule, State], T], cell: Recurrence, state: State, x: Array
-) -> T:
-    """Calls `run` with the schedule that suits the shapes and the platform.
-
-    An accelerator wants few, large products. On a CPU, the hoisted products of a batch
-    cost more to write to memory and read back than they save. For a single row they are
-    small, and hoisting spares the loop reading the input weights at every step.
-    """
-    rows = math.prod(x.shape[1:-1])
-    if isinstance(rows, int) and rows == 1:
-        return run(hoisted, state)
-    return lax.platform_dependent(
-        state, cpu=functools.partial(run, joined), default=functools.partial(run, hoisted)
-    )
 
 
 def _input_pairs(affine: Affine, x: Array, aux: Array | None) -> list[tuple[Any, Any]]:

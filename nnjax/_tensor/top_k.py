@@ -11,7 +11,7 @@ from jax.typing import ArrayLike
 from nnjax import _checks
 from nnjax._numerics.policy import Policy, current_policy
 
-_BLOCK = 64
+_BLOCK = 32  # XLA splits the reduction of a longer one, and then does not fuse it
 
 
 def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> tuple[Array, Array]:
@@ -79,8 +79,9 @@ def _search_blocks(x: Array, k: int) -> Array:
         return _search_on_cpu(_ranks(x), k)
     count = size // _BLOCK
     blocks = x[..., : count * _BLOCK].reshape(*batch, count, _BLOCK)
+    peaks = _ranks(blocks).max(-1) if _checks.is_float(x) else _ranks(blocks.max(-1))
     # In index order, so that the second round breaks ties as one round would.
-    best = jnp.sort(_search_on_cpu(_ranks(blocks).max(-1), k), axis=-1)
+    best = jnp.sort(_search_on_cpu(peaks, k), axis=-1)
     chosen = jnp.take_along_axis(blocks, best[..., None], axis=-2).reshape(*batch, k * _BLOCK)
     found = _search_on_cpu(_ranks(jnp.concatenate([chosen, x[..., count * _BLOCK :]], -1)), k)
     searched = jnp.concatenate([best, jnp.full_like(best[..., :1], count)], -1)

@@ -76,8 +76,7 @@ def operand_type(
 
     if not isinstance(scale, numbers.Real) or not isinstance(zero_point, numbers.Integral):
         raise bad_data(f"{name} needs a number for its scale and an int for its zero point.")
-    with np.errstate(over="ignore"):
-        scale = float(np.float32(min(max(scale, -1e39), 1e39)))
+    scale = float(np.float32(float(scale))) if scale < 3e38 and not scale < -3e38 else math.inf
     if "QUANT" in code.name and code != PER_CHANNEL:
         valid, needed = 0 < scale < math.inf, "above 0"
     elif code == OperandCode.TENSOR_INT32:

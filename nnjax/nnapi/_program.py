@@ -1,6 +1,5 @@
 """A finished model, as one jitted function for each kind of call."""
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,7 +43,7 @@ class Program:
 
     def __call__(self, inputs: Sequence[Any]) -> tuple[Array, ...]:
         """Runs on inputs that `fit` returned."""
-        known, others, key = {}, dict(self._weights), []
+        known, others, key = {}, {}, []
         for index, value in zip(self.inputs, inputs, strict=True):
             if index in self.graph.static:
                 known[index] = None if value is None else np.asarray(value)
@@ -53,19 +52,12 @@ class Program:
                 others[index] = value
                 key.append(None if value is None else value.shape)
         if (function := self._functions.get(tuple(key))) is None:
-            function = self._functions[tuple(key)] = self._lower(self._constants | known | others)
+            function = self._functions[tuple(key)] = self._lower(self._constants | known, others)
         return function(others)
 
-    @functools.cached_property
-    def _weights(self) -> dict[int, Array | None]:
-        """The constants that the function takes as arguments, moved to the device once."""
-        weights = {i: v for i, v in self._constants.items() if i not in self.graph.static}
-        with jax.ensure_compile_time_eval():
-            return jax.device_put(weights)
-
-    def _lower(self, given: lowering.Values) -> Callable[[lowering.Values], tuple[Array, ...]]:
+    def _lower(self, known: lowering.Values, others: lowering.Values) -> Callable[..., Any]:
         try:
-            inferred = lowering.infer(self.graph, given)
+            inferred = lowering.infer(self.graph, known, others)
         except GraphError as error:
             raise NNAPIError(ResultCode.OP_FAILED, str(error)) from None
         for operation in self.graph.operations:
@@ -77,4 +69,4 @@ class Program:
                         f"{operation.name}: output {position} (operand {index}) has shape "
                         f"{list(shape)}, but is declared as {list(declared.shape or ())}.",
                     )
-        return lowering.lower(self.graph, given)
+        return lowering.lower(self.graph, known)

@@ -1,0 +1,120 @@
+"""Every way of scheduling the loop's products gives the same numbers, at any scale."""
+
+import functools
+import re
+
+import helpers
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import reference
+from helpers import assert_close, layer, normal, random_state, run
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+from jax.test_util import check_grads
+
+import nnjax
+from nnjax._sequence import schedules
+
+# Small test layers meet only the joined schedule, unless the rule is bent.
+FORCED = {
+    "hoisted rows": ((), "_SMALL", 0),
+    "weights on the left": ((2, 2), "_LARGE", 0),
+    "accelerator": ((2,), "_on_cpu", schedules._on_accelerator),
+}
+
+
+@pytest.fixture(params=FORCED)
+def batch(request, monkeypatch):
+    batch, name, value = FORCED[request.param]
+    monkeypatch.setattr(schedules, name, value)
+    jax.clear_caches()
+    yield batch
+    jax.clear_caches()
+
+
+def test_values(batch):
+    x, mask, reset = normal(0, *batch, 5, 3), normal(1, *batch, 5) > -1, normal(2, *batch, 5) > 1
+    for name in "lstm_everything", "gru_reset_before", "svdf":
+        params = layer(name, **({} if name == "svdf" else {"aux_size": 2}))
+        state = random_state(params, batch)
+        options = {"mask": mask, "reset": reset, **helpers.aux_for(params, x)}
+        expected = reference.run(params, x, jax.tree.leaves(state), **options)
+        assert_close(run(params, x, state, **options), expected)
+
+
+@pytest.mark.thorough
+def test_second_order_gradients(batch):
+    f = jax.jit(lambda params, x: nnjax.lstm(params, x, lengths=np.full(batch, 3)))
+    arguments = layer("lstm", projection=2), normal(0, *batch, 4, 3)
+    with jax.enable_x64():
+        wide = jax.tree.map(lambda a: jnp.asarray(a, jnp.float64), arguments)
+        check_grads(f, wide, order=2, modes=("fwd", "rev"), eps=1e-6)
+
+
+def gradient(params, x, **options):
+    return jax.grad(lambda p: jnp.square(run(p, x, **options)[0]).sum())(params)
+
+
+def collectives_by_loop_depth(text):
+    """The number of loops around each collective in a compiled module."""
+    bodies = dict(re.findall(r"^(?:ENTRY )?(%\S+) (.*?)^}", text, re.MULTILINE | re.DOTALL))
+
+    def walk(name, depth):
+        for line in bodies[name].splitlines():
+            if re.search(r" (all-|collective-|reduce-scatter)[a-z-]*\(", line):
+                yield depth
+            for called in set(re.findall(r"%[\w.-]+", line)) & bodies.keys():
+                yield from walk(called, depth + (" while(" in line))
+
+    return list(walk(re.search(r"^ENTRY (\S+)", text, re.MULTILINE)[1], 0))
+
+
+@pytest.mark.parametrize("checkpoint", [None, 2])
+@pytest.mark.parametrize("kind", ["explicit", *helpers.thorough("auto", "shard_map")])
+def test_a_sharded_batch_needs_no_collective_at_each_step(kind, checkpoint):
+    axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
+    mesh = jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
+    f = functools.partial(gradient, checkpoint=checkpoint)
+    if kind == "shard_map":
+        f = jax.shard_map(f, mesh=mesh, in_specs=(P(), P("batch")), out_specs=P())
+    with jax.set_mesh(mesh):
+        x = jax.device_put(normal(0, 4, 6, 3), NamedSharding(mesh, P("batch")))
+        text = jax.jit(f).lower(layer("lstm_everything"), x).compile().as_text()
+    depths = collectives_by_loop_depth(text)
+    assert depths
+    assert [depth for depth in depths if depth] in ([[], [1]] if checkpoint else [[]])
+
+
+def test_checkpoints_save_memory():
+    params, x = layer("lstm", 32, 128), jax.ShapeDtypeStruct((16, 4096, 32), jnp.float32)
+
+    def memory(checkpoint):
+        f = jax.grad(lambda p, x: nnjax.lstm(p, x, checkpoint=checkpoint)[1].h.sum())
+        return jax.jit(f).lower(params, x).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(None) >= 8 * memory(64)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_export_with_a_symbolic_batch_and_time(quantized):
+    layers = [(layer("lstm_everything"), layer("gru")), layer("svdf", 6)]
+
+    def f(x, lengths, **options):
+        def loss(x):
+            used = nnjax.quantize(layers) if quantized else layers
+            y, _ = nnjax.stack(used, x, lengths=lengths, reset=x[..., 0] > 1, **options)
+            return jnp.sin(y).sum(), nnjax.top_k(y, 2)
+
+        return jax.grad(loss, has_aux=True)(x)
+
+    batch, time = jax.export.symbolic_shape("batch, time")
+    specs = (
+        jax.ShapeDtypeStruct((batch, time, 3), "float32"),
+        jax.ShapeDtypeStruct((batch,), "int32"),
+    )
+    arguments = normal(0, 2, 5, 3), np.array([5, 3], np.int32)
+    assert_close(jax.export.export(jax.jit(f))(*specs).call(*arguments), jax.jit(f)(*arguments))
+    with pytest.raises(ValueError, match="checkpoint needs a known number of steps"):
+        jax.export.export(jax.jit(functools.partial(f, checkpoint=2)))(*specs)
