@@ -1,6 +1,6 @@
 """Recurrent operators for JAX that compute what Android NNAPI and TFLite compute."""
 
-from nnjax import nnapi
+from nnjax import nnapi, tflite
 from nnjax._cells.gru import GRUParams, init_gru
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMParams, LSTMState, init_lstm
@@ -53,6 +53,7 @@ __all__ = [
     "step",
     "svdf",
     "svdf_cell",
+    "tflite",
     "top_k",
     "with_policy",
     "zero_state",

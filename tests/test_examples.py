@@ -38,3 +38,11 @@ def test_the_benchmark_runs_and_its_peers_agree(tmp_path):
     options = "--seconds=0.001", "--shapes=5,2,3,4", "--only", "lstm", "cells", "hybrid", "nnapi"
     assert "GRU training, over Flax" in run_example("benchmark", *options, cwd=tmp_path)
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_fine_tuning(tmp_path):
+    pytest.importorskip("tqdm", reason="needs the examples extra")
+    output = run_example("fine_tune.py", cwd=tmp_path)
+    before, after, in_litert = map(float, re.findall(r"error (\S+)", output))
+    assert after < before / 5
+    assert in_litert == pytest.approx(after, rel=0.01)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import jax
 
-sys.path.insert(1, str(Path(__file__).parent.parent))  # for the speaker example
+sys.path.insert(1, str(Path(__file__).parent.parent))  # for the other examples
 
 import against_peers
 import measure
@@ -20,6 +20,7 @@ SECTIONS = {
     "hybrid": against_peers.hybrid,
     "top_k": against_peers.top_k,
     "speakers": against_peers.speaker_model,
+    "tflite": against_peers.tflite_models,
     "variants": own_costs.variants,
     "scale": own_costs.scale,
     "checkpoint": own_costs.checkpoint,
@@ -58,12 +59,13 @@ def main() -> None:
         "--shapes", nargs="+", type=shape, default=measure.SHAPES, metavar="T,BATCH,INPUTS,UNITS"
     )
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each entry")
+    parser.add_argument("--models", type=Path, help="a folder of .tflite files to time as well")
     parser.add_argument("--plot", type=Path, default="benchmark.png", help="where to save the plot")
     arguments = parser.parse_args()
 
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device} ({platform.machine()}). Times are in milliseconds.")
-    bench = measure.Bench(arguments.shapes, arguments.seconds)
+    bench = measure.Bench(arguments.shapes, arguments.seconds, arguments.models)
     for name in arguments.only:
         SECTIONS[name](bench)
         jax.clear_caches()

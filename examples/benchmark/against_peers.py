@@ -1,6 +1,7 @@
 """The sections that compare nnjax with other libraries."""
 
 import functools
+import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,6 +12,7 @@ import measure
 import native_peers
 import numpy as np
 from jax import Array
+from lstm_file import hybrid_lstm_file
 from measure import Bench, Call, Shape, agreeing, installed
 
 import nnjax
@@ -81,7 +83,7 @@ def cells(bench: Bench) -> None:
 def hybrid(bench: Bench) -> None:
     def calls(shape: Shape) -> dict[str, Call]:
         q, x = nnjax.quantize(nnjax.init_lstm(KEY, shape.inputs, shape.units)), shape.data()
-        litert = native_peers.litert(native_peers.hybrid_lstm_file(q, x), x)
+        litert = native_peers.litert(hybrid_lstm_file(q, x), x)
         return agreeing({"nnjax": measure.forward(sequence, q, x), "LiteRT": litert}, 2 / 127)
 
     if installed("ai_edge_litert"):
@@ -131,3 +133,39 @@ def speaker_model(bench: Bench) -> None:
 
     calls = {"nnjax": loss_after(speakers.logits, ours), "Flax": loss_after(flax_logits, theirs)}
     bench.compare("Speaker example", [("training step", agreeing(calls))], ["Flax"])
+
+
+def tflite_models(bench: Bench) -> None:
+    if bench.models is None or not installed("ai_edge_litert"):
+        return
+    rows, rng = [], np.random.default_rng(0)
+    for path in sorted(bench.models.rglob("*.tflite")):
+        start = time.perf_counter()
+        try:
+            model = nnjax.tflite.load(path)
+        except ValueError:
+            print(f"Left out, as it does not load: {path.name}")
+            continue
+        batch = [
+            rng.uniform(0, 2, (64, *(size or 1 for size in info.shape))).astype(info.dtype)
+            for info in model.inputs.values()
+        ]
+
+        def f(params: Any, *inputs: Array, model: Any = model) -> Array:
+            return model(params, *inputs)[0][0]
+
+        first = [jnp.asarray(x[0]) for x in batch]
+        one = measure.forward(f, model.params, *first)
+        jax.block_until_ready(one())
+        seconds = time.perf_counter() - start
+        calls = {"nnjax": one, "LiteRT": native_peers.litert(path.read_bytes(), *first)}
+        # LiteRT's default kernels round integers differently from its reference ones.
+        if "int8" not in path.name:
+            agreeing(calls, 0.01)
+        mapped = jax.vmap(f, (None, *[0] * len(batch)))
+        calls["batch"] = measure.forward(mapped, model.params, *jax.device_put(batch))
+        ours, theirs, many = bench.race(calls).values()
+        figures = seconds, theirs, ours, many / 64, 64 * theirs / many
+        rows.append([path.stem, *(f"{figure:.3g}" for figure in figures)])
+    header = ["", "load and compile, s", "LiteRT", "one call", "each of 64", "batch over LiteRT"]
+    measure.table(".tflite models", header, rows)

@@ -6,6 +6,7 @@ import importlib.util
 import statistics
 import time
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -52,6 +53,7 @@ class Speedup(NamedTuple):
 class Bench:
     shapes: Sequence[Shape]
     seconds: float
+    models: Path | None
     speedups: list[Speedup] = dataclasses.field(default_factory=list)
 
     def race(self, calls: dict[str, Call]) -> dict[str, float]:

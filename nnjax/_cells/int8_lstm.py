@@ -77,6 +77,14 @@ class Int8LSTMParams:
     proj_clip: float = static(default=0.0)
 
 
+@pytree
+class TinyCellParams(Int8LSTMParams):
+    """An int8 LSTM with a cell scale below 2**-15, which TFLite's converter can write.
+
+    LiteRT has no tanh for such a cell, and multiplies by the input gate in its place.
+    """
+
+
 _DTYPES = {
     **dict.fromkeys(("input_weights", "recurrent_weights", "projection_weights"), "int8"),
     **dict.fromkeys(("peephole_weights", "layer_norm_weights"), "int16"),
@@ -110,7 +118,8 @@ def _ports(params: Int8LSTMParams, name: str) -> Ports:
         fields.scale("hidden_scale")
     if params.hidden_zero_point is not None:
         fields.zero_point("hidden_zero_point", "int8")
-    check_cell_scale(f"{name}.cell_scale", fields.scale("cell_scale"))
+    if not isinstance(params, TinyCellParams):
+        check_cell_scale(f"{name}.cell_scale", fields.scale("cell_scale"))
 
     def port(width: int, role: str) -> Port:
         zero_point = fields.zero_point(f"{role}_zero_point", "int8")
@@ -167,7 +176,7 @@ def _recurrence(params: Int8LSTMParams) -> Recurrence:
         i = sigmoid16(pre("i", c)) if "i" in gates else 32767 - f
         c = saturate(shift_right(f * c, 15) + shift_right(i * tanh16(pre("g", c)), 30 + power), 16)
         c = clip(c, cell_bound)
-        m = sigmoid16(pre("o", c)) * tanh16(c, 15 + power)
+        m = sigmoid16(pre("o", c)) * (tanh16(c, 15 + power) if power >= -15 else i)
         m = Multiplier.of(f32(2**-30) / hidden_scale)(m)
         if projected:
             # The devices give the hidden zero point the opposite sign here.

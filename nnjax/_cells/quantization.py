@@ -13,7 +13,13 @@ from jax import Array, lax
 from nnjax import _checks
 from nnjax._cells.fields import check_quantized
 from nnjax._cells.table import CELLS
-from nnjax._numerics.quantized import QuantizedWeights, is_quantized, symmetric, to_float
+from nnjax._numerics.quantized import (
+    QuantizedWeights,
+    float_codes,
+    is_quantized,
+    symmetric,
+    to_float,
+)
 from nnjax._numerics.tangents import without_tangent
 
 T = TypeVar("T")
@@ -99,5 +105,5 @@ def _round_blocks(weights: Array, blocks: int, fake: bool) -> tuple[Array, Array
     rows = weights.astype(jnp.float32).reshape(blocks, weights.size // blocks)
     values, scale, _ = symmetric(lax.stop_gradient(rows))
     if fake:
-        values = values.astype(jnp.float32) + (rows - lax.stop_gradient(rows)) / scale
+        values = float_codes(values, rows, scale)
     return values.reshape(weights.shape), scale[:, 0]

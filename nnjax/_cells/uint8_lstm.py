@@ -8,7 +8,7 @@ from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vect
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState
 from nnjax._numerics.fixed_activations import sigmoid16, tanh16
-from nnjax._numerics.fixed_point import Multiplier, mul16, saturate, shift_right
+from nnjax._numerics.fixed_point import Multiplier, multiply, saturate, shift_right
 from nnjax._numerics.integer_matrix import IntegerMatrix
 from nnjax._pytree import public, pytree, static
 
@@ -27,6 +27,8 @@ class Uint8LSTMParams:
         bias: int32, `[4U]`, with scale `weights_scale / 128`.
         weights_scale: Of both matrices. Static.
         weights_zero_point: Of both matrices. Static.
+        halves_up: Round the gates' sums as LiteRT does, and not as NNAPI does, away from
+            zero. Static.
     """
 
     input_weights: Array
@@ -34,6 +36,7 @@ class Uint8LSTMParams:
     bias: Array | None = None
     weights_scale: float = static()
     weights_zero_point: int = static(default=128)
+    halves_up: bool = static(default=False)
 
 
 _DTYPES = {"input_weights": "uint8", "recurrent_weights": "uint8", "bias": "int32"}
@@ -60,10 +63,12 @@ def _recurrence(params: Uint8LSTMParams) -> Recurrence:
     )
 
     def step(apply: Apply, _: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
-        i, f, g, o = jnp.split(saturate(to_q3(apply("gates", state.h)), 16), 4, axis=-1)
-        added = shift_right(mul16(sigmoid16(i), tanh16(g)), 4)
-        c = saturate(added + mul16(sigmoid16(f), state.c.astype(jnp.int32)), 16)
-        h = shift_right(mul16(sigmoid16(o), tanh16(saturate(2 * c, 16))), 8)
+        i, f, g, o = jnp.split(
+            saturate(to_q3(apply("gates", state.h), halves_up=params.halves_up), 16), 4, axis=-1
+        )
+        added = shift_right(multiply(sigmoid16(i), tanh16(g)), 4)
+        c = saturate(added + multiply(sigmoid16(f), state.c.astype(jnp.int32)), 16)
+        h = shift_right(multiply(sigmoid16(o), tanh16(saturate(2 * c, 16))), 8)
         h = (saturate(h, 8) + 128).astype(jnp.uint8)
         return h, LSTMState(h, c.astype(jnp.int16))
 

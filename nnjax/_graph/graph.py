@@ -53,6 +53,9 @@ class Operation(NamedTuple):
     options: tuple[tuple[str, Any], ...] = ()
     # What the source format calls each input's position, where that differs.
     positions: tuple[int, ...] | None = None
+    # Inputs that the operator can do more with if they are known while tracing.
+    wanted: tuple[int, ...] = ()
+    shapes_only: bool = False  # its results do not depend on its inputs' values
 
     def reads(self) -> Iterator[int]:
         return (value.operand for _, value in self.options if isinstance(value, Read))
@@ -73,10 +76,20 @@ class Graph:
         """The operands that options are read from, and those that they are computed from."""
         found: set[int] = set()
         for operation in reversed(self.operations):
-            found.update(operation.reads())
-            if not found.isdisjoint(operation.outputs):
+            found.update(operation.reads(), operation.wanted)
+            if not operation.shapes_only and not found.isdisjoint(operation.outputs):
                 found.update(operation.sources())
         return frozenset(found)
+
+    def only(self, positions: Iterable[int]) -> "Graph":
+        """The part of the graph that the outputs at these positions need."""
+        outputs = tuple(self.outputs[position] for position in positions)
+        needed, kept = set(outputs), []
+        for operation in reversed(self.operations):
+            if not needed.isdisjoint(operation.outputs):
+                needed.update(operation.sources())
+                kept.append(operation)
+        return dataclasses.replace(self, operations=tuple(reversed(kept)), outputs=outputs)
 
 
 def build(

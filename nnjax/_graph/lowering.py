@@ -13,6 +13,7 @@ from jax import Array
 from nnjax._graph.graph import Graph, GraphError, Operation, Read
 from nnjax._graph.tensor import Tensor
 from nnjax._numerics.policy import PolicyName, with_policy
+from nnjax._numerics.quantized import is_quantized
 
 # NNAPI's own limit, which also stops a small file from asking for all memory.
 MAX_TENSOR_BYTES = 2**32 - 1
@@ -27,7 +28,7 @@ def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
     for operation in graph.operations:
         try:
             values.update(_apply(graph, operation, values))
-        except (ValueError, TypeError) as error:
+        except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise GraphError(f"{operation.name}: {error}") from error
     return values
 
@@ -83,14 +84,23 @@ def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]
     fold = not graph.static.isdisjoint(operation.outputs) and all(
         isinstance(tensor.value, np.ndarray | None) for tensor in tensors
     )
+    operator = functools.partial(
+        with_policy(operation.operator, policy), outputs, *tensors, **options
+    )
+    # Only what is small is worth folding, and only then is it safe to allocate.
+    fold = fold and all(r.size <= 2**16 for r in jax.tree.leaves(jax.eval_shape(operator)))
     with jax.ensure_compile_time_eval() if fold else contextlib.nullcontext():
-        results = with_policy(operation.operator, policy)(outputs, *tensors, **options)
+        results = operator()
     written = {}
     results = results if isinstance(results, tuple) else (results,)
     for index, operand, result in zip(operation.outputs, outputs, results, strict=False):
+        if is_quantized(result):  # weights that a loop hands back
+            written[index] = result
+            continue
         if math.prod(result.shape) * operand.dtype.itemsize > MAX_TENSOR_BYTES:
             raise ValueError(f"{operand.name} would have shape {result.shape}, over 4 GiB.")
-        written[index] = (np.asarray(result) if fold else result).astype(operand.dtype)
+        dtype = jax.dtypes.canonicalize_dtype(operand.dtype)
+        written[index] = (np.asarray(result) if fold else result).astype(dtype)
     if len(written) < len(outputs):
         raise ValueError(f"it has {len(outputs)} outputs, but computes {len(written)}.")
     return written

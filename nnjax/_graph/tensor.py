@@ -6,13 +6,14 @@ import numpy as np
 from jax import Array
 
 from nnjax._graph.graph import Operand, Quantization
+from nnjax._numerics.quantized import is_quantized, shape_of, to_float
 
 Outputs = tuple[Operand, ...]
 
 
 class Tensor(NamedTuple):
     name: str
-    value: Any = None  # None if omitted
+    value: Any = None  # an array, the `QuantizedWeights` of a hybrid operator, or None if omitted
     quantization: Quantization | None = None
 
     @property
@@ -23,15 +24,15 @@ class Tensor(NamedTuple):
     def array(self) -> Array:
         if self.value is None:
             raise ValueError(f"{self.name} is omitted, but is required.")
-        return self.value
+        return to_float(self.value)
 
     @property
     def dtype(self) -> np.dtype:
-        return self.array.dtype
+        return np.dtype(np.float32) if is_quantized(self.value) else self.array.dtype
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.array.shape
+        return shape_of(self.value if self.present else self.array)
 
     @property
     def scale(self) -> float:
@@ -40,6 +41,11 @@ class Tensor(NamedTuple):
     @property
     def zero_point(self) -> int:
         return per_tensor(self).zero_point
+
+    @property
+    def shared_zero_point(self) -> int:
+        """The one zero point of weights that may have a scale for each channel."""
+        return self.quantization.zero_point if self.quantization else 0
 
     def sizes(self, *needed: int | str) -> tuple[int, ...]:
         """Returns the shape, which must be `needed`. A string names a size that is free."""

@@ -1,21 +1,29 @@
-"""Sigmoid, tanh and layer norm on 16-bit values, which int32 arrays hold.
+"""Sigmoid, tanh, layer norm and softmax on fixed-point values, which int32 arrays hold.
 
-A value in Qk has k integer bits, so it stands for raw / 2**(15 - k). The two activations
+A 16-bit value in Qk has k integer bits, so it stands for raw / 2**(15 - k). The two activations
 are the devices' own approximations, up to 12 codes away from the true functions. Each is
 worked out once in NumPy, for all 65,536 inputs, and then looked up.
 """
 
 import functools
+import math
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt, mul16, saturate, shift_right
-
-# exp(-2**j) in Q0, for j from -2 to 4.
-_DECAYS = 25520, 19875, 12055, 4435, 600, 11, 0
+from nnjax._numerics.fixed_point import (
+    Multiplier,
+    inverse_sqrt,
+    mul32,
+    multiply,
+    saturate,
+    shift_left,
+    shift_right,
+)
 
 
 def sigmoid16(a: Array) -> Array:
@@ -57,26 +65,46 @@ def _tanh_table(k: int) -> np.ndarray:
     return (np.sign(a) * y).astype(np.int16)
 
 
-def _exp(a: np.ndarray, k: int) -> np.ndarray:
+def _fixed(value: float, bits: int, k: int = 0) -> int:
+    return round(value * 2 ** (bits - 1 - k))
+
+
+def _exp(a: np.ndarray, k: int, bits: int = 16) -> np.ndarray:
     """From a <= 0 in Qk to Q0: a series for the last quarter, times a factor for each bit."""
-    quarter = 1 << 13 - k
+    mul = functools.partial(multiply, bits=bits)
+    quarter, middle = _fixed(1 / 4, bits, k), _fixed(math.exp(-1 / 8), bits)
     rest = (a & quarter - 1) - quarter
-    x = saturate(rest << k, 16) + 4096  # centred on -1/8
-    x2 = mul16(x, x)
-    series = shift_right(mul16(shift_right(mul16(x2, x2), 2) + mul16(x2, x), 10923) + x2, 1)
-    y = saturate(28918 + mul16(x + series, 28918), 16)
-    for bit, decay in enumerate(_DECAYS[: k + 2]):
-        y = np.where((rest - a) & quarter << bit, mul16(y, decay), y)
-    return np.select([a == 0, a < -128 * quarter], [32767, 0], y)
+    x = saturate(rest << k, bits) + _fixed(1 / 8, bits)
+    x2 = mul(x, x)
+    series = shift_right(mul(shift_right(mul(x2, x2), 2) + mul(x2, x), _fixed(1 / 3, bits)) + x2, 1)
+    y = saturate(middle + mul(x + series, middle), bits)
+    for bit in range(min(k + 2, 7)):
+        y = np.where((rest - a) & quarter << bit, mul(y, _fixed(math.exp(-(2**bit) / 4), bits)), y)
+    return np.select([a == 0, a < -128 * quarter], [_fixed(1, bits) - 1, 0], y)
 
 
-def _reciprocal(e: np.ndarray) -> np.ndarray:
+def _reciprocal(e: Any, mul: Callable[[Any, Any], Any] = multiply, bits: int = 16) -> Any:
     """2 / (1 + e), from Q0 to Q2, by three of Newton's steps."""
-    half = (e + 32768) >> 1
-    x = 23130 + mul16(half, -15420)
+    half = (e >> 1) + _fixed(1 / 2, bits)
+    x = _fixed(48 / 17, bits, 2) + mul(half, _fixed(-32 / 17, bits, 2))
     for _ in range(3):
-        x = x + saturate(4 * mul16(x, 8192 - mul16(half, x)), 16)
+        x = x + shift_left(mul(x, _fixed(1, bits, 2) - mul(half, x)), 2, bits)
     return x
+
+
+def softmax8(codes: Array, scale: float, axis: int) -> Array:
+    """The softmax of 8-bit codes of this scale, in 256ths. It works in 32-bit fractions."""
+    mantissa, shift = map(int, Multiplier.of(min(scale * 2**26, 2**31 - 1)))
+    gaps = np.arange(-256, 0) + 1
+    near = -gaps * 2.0**shift <= 31 * 2**26
+    scaled = multiply(np.where(near, gaps, 0) << max(shift, 0), mantissa, 32) >> max(-shift, 0)
+    table = np.where(near, _exp(scaled, 5, 32), 0).astype(np.int32)
+    exps = look_up(table, codes - codes.max(axis, keepdims=True) + 127)
+    total = shift_right(exps, 12).sum(axis, jnp.int32, keepdims=True)
+    zeros = lax.clz(total)
+    inverse = shift_left(_reciprocal((total << zeros) & 2**31 - 1, mul32, 32), 1)
+    bits = 35 - zeros
+    return jnp.where(bits > 31, 0, shift_right(mul32(exps, inverse), jnp.minimum(bits, 31)))
 
 
 def layer_norm16(z: Array, weights: Array, bias: Array | int, scale: float) -> Array:

@@ -23,24 +23,24 @@ def saturating_add(x: Array, small: Array | int, bits: int) -> Array:
     return saturate(saturate(x, bits + 2) + small, bits)
 
 
-def shift_right(x: Ints, n: Any) -> Ints:
-    """x / 2**n for n in 0..31, with halves rounded away from zero."""
+def shift_right(x: Ints, n: Any, halves_up: bool = False) -> Ints:
+    """x / 2**n for n in 0..31. By default, halves are rounded away from zero."""
     mask = INT32_MAX >> (31 - n)
-    threshold = (mask >> 1) + (x < 0).astype(x.dtype)
+    threshold = (mask >> 1) + (0 if halves_up else (x < 0).astype(x.dtype))
     return (x >> n) + ((x & mask) > threshold).astype(x.dtype)
 
 
-def mul16(a: Ints, b: Ints | int) -> Ints:
-    """The product of two 16-bit fractions, with halves rounded up."""
-    return saturate((a * b + 2**14) >> 15, 16)
+def multiply(a: Ints, b: Ints | int, bits: int = 16) -> Ints:
+    """The product of two fractions, with halves rounded up. The dtype must hold `a * b`."""
+    return saturate((a * b + (1 << bits - 2)) >> bits - 1, bits)
 
 
-def mul32(a: Array, b: Any) -> Array:
-    """(a * b + 2**30) >> 31, saturated. The 64-bit product is built from 16-bit halves."""
+def mul32(a: Array, b: Any, half: int = 2**30) -> Array:
+    """(a * b + half) >> 31, saturated. The 64-bit product is built from 16-bit halves."""
     b = jnp.asarray(b, jnp.int32)
     a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     first = a_high * b_low + ((a_low * b_low >> 16) & 0xFFFF)
-    second = a_low * b_high + (first & 0xFFFF) + 2**14
+    second = a_low * b_high + (first & 0xFFFF) + (half >> 16)
     product = 2 * (a_high * b_high + (first >> 16)) + (second >> 15)
     return jnp.where((a == INT32_MIN) & (b == INT32_MIN), INT32_MAX, product)
 
@@ -60,11 +60,18 @@ class Multiplier(NamedTuple):
         parts = (np.where(exponent < -31, 0, part) for part in (mantissa, exponent))
         return cls(*(part.astype(np.int32) for part in parts))
 
-    def __call__(self, x: Array) -> Array:
+    def __call__(self, x: Array, *, halves_up: bool = False) -> Array:
         """Rounds twice, as the devices do. A left shift that overflows wraps."""
         mantissa, exponent = (lax.broadcast_to_rank(part, x.ndim) for part in self)
         product = mul32(x << jnp.maximum(exponent, 0), mantissa)
-        return shift_right(product, jnp.maximum(-exponent, 0))
+        return shift_right(product, jnp.maximum(-exponent, 0), halves_up)
+
+    def rounding_once(self, x: Array) -> Array:
+        """The nearest integer to the exact product."""
+        mantissa, exponent = (lax.broadcast_to_rank(part, x.ndim) for part in self)
+        size, shift = jnp.abs(x) << jnp.maximum(exponent, 0), jnp.maximum(-exponent, 0)
+        floored = shift_right(mul32(size, mantissa, half=0), shift)
+        return jnp.sign(x) * jnp.where(shift > 0, floored, mul32(size, mantissa))
 
 
 def inverse_sqrt(v: Array) -> Multiplier:
@@ -73,8 +80,8 @@ def inverse_sqrt(v: Array) -> Multiplier:
     half = shift_right(jnp.where(pairs < 0, v >> 2, v << 2 * jnp.maximum(pairs, 0)) >> 1, 1)
 
     def refine(_: int, x: Array) -> Array:
-        cube = _shift_left(mul32(mul32(x, x), x), 6)
-        return _shift_left(mul32(x, 3 * 2**27) - mul32(half, cube), 3)
+        cube = shift_left(mul32(mul32(x, x), x), 6)
+        return shift_left(mul32(x, 3 * 2**27) - mul32(half, cube), 3)
 
     root = mul32(lax.fori_loop(0, 5, refine, jnp.full_like(v, 2**28)), round(2**31 / math.sqrt(2)))
     exponent = pairs - 11
@@ -84,6 +91,7 @@ def inverse_sqrt(v: Array) -> Multiplier:
     )
 
 
-def _shift_left(x: Array, n: int) -> Array:
+def shift_left(x: Ints, n: int, bits: int = 32) -> Ints:
     """x * 2**n, saturated."""
-    return jnp.where(x > INT32_MAX >> n, INT32_MAX, saturate(x, 32 - n) << n)
+    inside = saturate(x, bits - n)
+    return (inside << n) + (x > inside).astype(x.dtype) * (2**n - 1)

@@ -1,7 +1,7 @@
 """The exact product of 8-bit integers, and TFLite's hybrid product on top of it."""
 
 import dataclasses
-from typing import Self
+from typing import Any, Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,7 +9,7 @@ from jax import Array, lax
 from nnjax._numerics import quantized
 from nnjax._numerics.matrix import Layout, Matrix, contract, stored_as
 from nnjax._numerics.policy import Policy
-from nnjax._numerics.quantized import Codes, QuantizedWeights
+from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._numerics.tangents import straight_through
 from nnjax._pytree import pytree, static
 
@@ -83,20 +83,25 @@ class HybridMatrix:
     def laid_out(self, layout: Layout) -> Self:
         return dataclasses.replace(self, codes=self.codes.laid_out(layout))
 
-    def quantize(self, v: Array) -> Codes:
-        return quantized.asymmetric(v) if self.asymmetric_inputs else quantized.symmetric(v)
-
 
 def _integer_product(matrix: HybridMatrix, v: Array) -> Array:
-    codes = matrix.quantize(v)
+    codes = quantized.asymmetric(v) if matrix.asymmetric_inputs else quantized.symmetric(v)
     sums = matrix.codes(codes.values, codes.zero_point).astype(jnp.float32)
     scale = codes.scale * lax.broadcast_to_rank(matrix.scale, v.ndim)
     return (sums * scale).astype(matrix.dequantized.dtype)
 
 
 def _float_product(matrix: HybridMatrix, v: Array) -> Array:
-    v, constant = v.astype(jnp.float32), lax.stop_gradient(v).astype(jnp.float32)
-    return matrix.dequantized(matrix.quantize(constant).to_float() + (v - constant))
+    return matrix.dequantized(quantized.rounded(v, matrix.asymmetric_inputs))
 
 
 _hybrid_product = straight_through(_integer_product, like=_float_product)
+
+
+def matrix_of(weights: Any, policy: Policy, dtype: jnp.dtype) -> Any:
+    """The product that goes with float or quantized weights, with results in `dtype`."""
+    if isinstance(weights, QuantizedWeights):
+        return HybridMatrix.of(weights, policy, dtype)
+    if weights is None or isinstance(weights, IntegerMatrix):
+        return weights
+    return Matrix(values=weights, policy=policy, dtype=dtype)

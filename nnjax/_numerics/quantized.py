@@ -103,6 +103,17 @@ def asymmetric(v: Array) -> Codes:
     return Codes(jnp.clip(codes, -128, 127).astype(jnp.int8), scale, zero_point.astype(jnp.int32))
 
 
+def rounded(v: Array, asymmetric_inputs: bool) -> Array:
+    """The floats that each row's codes stand for, with the identity's derivative."""
+    v, constant = v.astype(jnp.float32), lax.stop_gradient(v).astype(jnp.float32)
+    return (asymmetric if asymmetric_inputs else symmetric)(constant).to_float() + (v - constant)
+
+
+def float_codes(codes: Array, weights: Array, scale: Array) -> Array:
+    """`codes` in float32, with the derivative of `weights / scale`."""
+    return codes.astype(jnp.float32) + (weights - lax.stop_gradient(weights)) / scale
+
+
 def _extent(v: Array) -> tuple[Array, Array]:
     """How far each row reaches below zero, and above it."""
     zero = jnp.zeros((), v.dtype)

@@ -16,10 +16,9 @@ from jax import Array, lax
 from nnjax import _checks
 from nnjax._cells.base import Affine, Recurrence, State
 from nnjax._cells.table import Params, cell_of
-from nnjax._numerics.integer_matrix import HybridMatrix, IntegerMatrix
-from nnjax._numerics.matrix import Matrix
+from nnjax._numerics.integer_matrix import matrix_of
 from nnjax._numerics.policy import Policy
-from nnjax._numerics.quantized import QuantizedWeights, is_quantized, shape_of, to_float
+from nnjax._numerics.quantized import is_quantized, shape_of, to_float
 from nnjax._pytree import pytree, static
 from nnjax._sequence.loop import Steps, loop, single_step
 from nnjax._sequence.placement import replicated, zero_rows
@@ -113,19 +112,12 @@ def _prepare(
         rows = jnp.expand_dims(zeros, range(-own_axes, 0)).astype(a.dtype)
         return rows + lax.broadcast_to_rank(a, rows.ndim)
 
-    def matrix(weights: Any) -> Any:
-        if isinstance(weights, QuantizedWeights):
-            return HybridMatrix.of(weights, policy, dtype)
-        if weights is None or isinstance(weights, IntegerMatrix):
-            return weights
-        return Matrix(values=weights, policy=policy, dtype=dtype)
-
     if state is None:
         state = jax.tree.map(lambda port: port.zeros((), dtype), ports.state)
     cell = dataclasses.replace(
         cell,
         maps={
-            name: Affine(jax.tree.map(widen, bias), *map(matrix, weights))
+            name: Affine(jax.tree.map(widen, bias), *(matrix_of(w, policy, dtype) for w in weights))
             for name, (bias, *weights) in cell.maps.items()
         },
         # With a copy for each row, gradients are summed over the batch once, after the

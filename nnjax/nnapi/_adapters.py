@@ -1,11 +1,15 @@
 """Where an operation of NNAPI orders, or refuses, more than the graph's operator does."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnjax._graph.operators import OPERATORS
+from nnjax._graph.operators.codes import is_coded
 from nnjax._graph.tensor import Outputs, Tensor, same_quantization
 
 
@@ -68,12 +72,62 @@ def top_k(outputs: Outputs, x: Tensor, *, k: int) -> tuple[Array, Array]:
     return OPERATORS["TOPK_V2"](outputs, x, k=k, last_of_ties=True)
 
 
-def binary(name: str, outputs: Outputs, *tensors: Tensor, activation: str) -> Array:
-    for tensor in tensors:
-        if len(tensor.shape) > 4:
-            raise ValueError(f"{tensor.name} has rank {len(tensor.shape)}, but the most is 4.")
-    if tensors[0].dtype == jnp.int32 and activation != "identity":
+def plain(
+    name: str, *, max_rank: int = 32, moves: bool = False, **fixed: Any
+) -> Callable[..., Any]:
+    """The graph's operator `name`. One that only `moves` codes must keep their quantization."""
+
+    def adapter(outputs: Outputs, *tensors: Tensor, **options: Any) -> Any:
+        for tensor in tensors:
+            if tensor.present and len(tensor.shape) > max_rank:
+                raise ValueError(
+                    f"{tensor.name} has rank {len(tensor.shape)}, but the most is {max_rank}."
+                )
+        if moves and is_coded(outputs[0]):
+            for output in outputs:
+                same_quantization(output, next(filter(is_coded, tensors)))
+        results = OPERATORS[name](outputs, *tensors, **fixed, **options)
+        return jax.tree.map(jnp.atleast_1d, results)  # NNAPI has no tensors of rank 0
+
+    return adapter
+
+
+def binary(name: str, outputs: Outputs, a: Tensor, b: Tensor, *, activation: str) -> Array:
+    if a.dtype == jnp.int32 and activation != "identity":
+        raise ValueError(f"{a.name} is int32, so the activation must be 0, not {activation}.")
+    name = "FLOOR_DIV" if name == "DIV" and a.dtype == jnp.int32 else name
+    return plain(name, max_rank=4)(outputs, a, b, activation=activation)
+
+
+def cast(outputs: Outputs, x: Tensor) -> Array:
+    """Codes are taken as plain integers, and a result in uint8 is clamped."""
+    values = plain("CAST")(outputs, x)
+    return values.clip(0, 255) if outputs[0].dtype == jnp.uint8 else values
+
+
+def slice_(outputs: Outputs, x: Tensor, *, begin: list[int], size: list[int]) -> Array:
+    return plain("SLICE", moves=True)(outputs, x, Tensor("begin", np.array(begin)), size=size)
+
+
+def strided_slice(
+    outputs: Outputs, x: Tensor, *, begin: list[int], end: list[int], **options: Any
+) -> Array:
+    """An axis shrinks after it is sliced, and must then hold one element."""
+    if not len(x.shape) == len(begin) == len(end) == len(options["strides"]):
         raise ValueError(
-            f"{tensors[0].name} is int32, so the activation must be 0, not {activation}."
+            f"begin, end and strides must each have an entry for each axis of {x.name}."
         )
-    return OPERATORS[name](outputs, *tensors, activation=activation)
+    mask, bounds = options.pop("shrink_axis_mask"), (Tensor("", np.array(v)) for v in (begin, end))
+    sliced = plain("STRIDED_SLICE", max_rank=4, moves=True)(outputs, x, *bounds, **options)
+    axes = [axis for axis in range(sliced.ndim) if mask >> axis & 1]
+    if any(sliced.shape[axis] != 1 or options["strides"][axis] < 0 for axis in axes):
+        raise ValueError(
+            f"an axis of {x.name} that shrinks needs one element and a positive stride."
+        )
+    return jnp.atleast_1d(sliced.squeeze(axes))
+
+
+def split(outputs: Outputs, x: Tensor, *, axis: int, count: int) -> tuple[Array, ...]:
+    if count != len(outputs):
+        raise ValueError(f"the number of splits is {count}, but it has {len(outputs)} outputs.")
+    return plain("SPLIT", moves=True)(outputs, x, axis=axis, count=count)

@@ -11,9 +11,10 @@ from jax.typing import ArrayLike
 
 from nnjax import _checks
 from nnjax._graph import graph
-from nnjax.nnapi import _operands, _signatures
+from nnjax.nnapi import _operands, _slots
 from nnjax.nnapi._codes import OperandCode, OperationCode, bad_data, bad_state, member
 from nnjax.nnapi._program import Program
+from nnjax.nnapi._signatures import SIGNATURES
 
 
 class Model:
@@ -82,8 +83,8 @@ class Model:
         name = f"{code.name} (operation {len(self._operations)})"
         inputs = self._indices(f"the inputs of {name}", inputs)
         outputs = self._indices(f"the outputs of {name}", outputs)
-        operation = _signatures.operation(
-            name, code, inputs, outputs, lambda i: self._types[i].code
+        operation = _slots.operation(
+            name, code, SIGNATURES[code.name], inputs, outputs, lambda i: self._types[i].code
         )
         for position, index in enumerate(outputs):
             if index in self._constants or index in self._inputs:

@@ -1,32 +1,14 @@
 """The operands of each operation, and how they map onto the graph's operators."""
 
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
-from nnjax._graph.graph import Operation, Read
-from nnjax._graph.operators import OPERATORS
 from nnjax.nnapi import _adapters
+from nnjax.nnapi._adapters import plain
 from nnjax.nnapi._codes import OperandCode as Type
-from nnjax.nnapi._codes import OperationCode, bad_data
-
-
-class Slot(NamedTuple):
-    """An operand's place. One with a name becomes the option of that name."""
-
-    # Its type, or a function from the type of input 0 to its type.
-    type: Type | Callable[[Type], Type]
-    name: str | None = None
-    convert: Callable[[Any], Any] | None = None
-
-
-class Signature(NamedTuple):
-    types: tuple[Type, ...]  # of input 0
-    inputs: Sequence[Slot]
-    outputs: Sequence[Slot]
-    input_counts: tuple[int, ...] = ()  # where trailing operands may be left off
-    output_counts: tuple[int, ...] = ()
-    adapter: Callable[..., Any] | None = None  # where the graph's operator will not do as it is
+from nnjax.nnapi._operands import PER_CHANNEL
+from nnjax.nnapi._slots import Signature, Slot
 
 
 def _among(choices: dict[int, Any]) -> Callable[[int], Any]:
@@ -123,50 +105,87 @@ SIGNATURES = {
     "TOPK_V2": Signature(
         NUMBERS, [T, Slot(Type.INT32, "k", _positive)], [T, INTS], adapter=_adapters.top_k
     ),
-    "ADD": Signature(
-        NUMBERS, [T, T, FUSED], [T], adapter=functools.partial(_adapters.binary, "ADD")
-    ),
 }
 
+BOOLS, MASK = (Type.TENSOR_BOOL8,), Slot(Type.TENSOR_BOOL8)
+REALS, AXIS, BETA = (*FLOATS, *QUANT8), Slot(Type.INT32, "axis"), Slot(_float, "beta", _positive)
+CASTS = *FLOATS, Type.TENSOR_INT32, Type.TENSOR_QUANT8_ASYMM
+TENSORS = tuple(kind for kind in Type if kind.name.startswith("TENSOR"))
 
-def operation(
-    name: str,
-    code: OperationCode,
-    inputs: tuple[int, ...],
-    outputs: tuple[int, ...],
-    type_of: Callable[[int], Type],
-) -> Operation:
-    """Checks the operands' counts and types, and returns the graph's operation."""
-    signature = SIGNATURES[code.name]
-    sides = [
-        ("input", inputs, signature.inputs, signature.input_counts),
-        ("output", outputs, signature.outputs, signature.output_counts),
-    ]
-    for side, indices, slots, counts in sides:
-        if len(indices) not in (counts := counts or (len(slots),)):
-            needed = " or ".join(map(str, counts))
-            raise bad_data(f"{name} has {len(indices)} {side}s, but must have {needed}.")
 
-    def check(side: str, position: int, index: int, allowed: Sequence[Type]) -> None:
-        if type_of(index) not in allowed:
-            raise bad_data(
-                f"{name}: {side} {position} (operand {index}) is a {type_of(index).name}, "
-                f"but must be a {' or '.join(kind.name for kind in allowed)}."
-            )
+def _ints(name: str, optional: bool = False) -> Slot:
+    return Slot(Type.TENSOR_INT32, name, optional=optional)
 
-    check("input", 0, inputs[0], signature.types)
-    main = type_of(inputs[0])
-    for side, indices, slots, _ in sides:
-        for position, (index, slot) in enumerate(zip(indices, slots, strict=False)):
-            check(side, position, index, [slot.type(main) if callable(slot.type) else slot.type])
 
-    filled = list(zip(inputs, signature.inputs, strict=False))
-    positions = tuple(i for i, (_, slot) in enumerate(filled) if slot.name is None)
-    return Operation(
-        name=name,
-        operator=signature.adapter or OPERATORS[code.name],
-        inputs=tuple(inputs[i] for i in positions),
-        outputs=outputs,
-        options=tuple((slot.name, Read(i, slot.convert)) for i, slot in filled if slot.name),
-        positions=positions,
+def _add(
+    names: str, types: tuple[Type, ...], inputs: list[Slot], output: Slot = T, **options: Any
+) -> None:
+    """Adds rows. In "NAME:OTHER", OTHER is the graph's operator. `options` go to `plain`."""
+    for name, _, other in (entry.partition(":") for entry in names.split()):
+        SIGNATURES[name] = Signature(
+            types, inputs, [output], adapter=plain(other or name, **options)
+        )
+
+
+for _name, _types in {"ADD": NUMBERS, "SUB": NUMBERS, "MUL": NUMBERS, "DIV": CASTS[:3]}.items():
+    SIGNATURES[_name] = Signature(
+        _types, [T, T, FUSED], [T], adapter=functools.partial(_adapters.binary, _name)
     )
+_add("LOGISTIC TANH RELU RELU1:RELU_N1_TO_1 RELU6", REALS, [T], max_rank=4)
+_add("EXP FLOOR LOG SIN SQRT", FLOATS, [T])
+_add("ABS NEG", CASTS[:3], [T])
+_add("HARD_SWISH RSQRT", REALS, [T])
+_add("MAXIMUM MINIMUM", NUMBERS, [T, T])
+_add("POW", FLOATS, [T, T])
+_add("PRELU", REALS, [T, T])
+_add("EQUAL NOT_EQUAL LESS LESS_EQUAL GREATER GREATER_EQUAL", (*NUMBERS, *BOOLS), [T, T], MASK)
+_add("LOGICAL_AND LOGICAL_OR", BOOLS, [T, T])
+_add("LOGICAL_NOT", BOOLS, [T])
+_add("ARGMAX:ARG_MAX ARGMIN:ARG_MIN", NUMBERS, [T, AXIS], INTS)
+_add("LOG_SOFTMAX", FLOATS, [T, BETA, AXIS])
+_add("MEAN", REALS, [T, _ints("axes"), Slot(Type.INT32, "keep_dims", lambda n: n > 0)], max_rank=4)
+for _names, _types in {
+    "REDUCE_ALL REDUCE_ANY": BOOLS,
+    "REDUCE_MAX REDUCE_MIN": REALS,
+    "REDUCE_PROD REDUCE_SUM:SUM": FLOATS,
+}.items():
+    _add(_names, _types, [T, _ints("axes"), Slot(Type.BOOL, "keep_dims")], max_rank=4)
+_add("QUANTIZE", FLOATS, [T], Slot(QUANT8))
+_add("DEQUANTIZE", (*QUANT8, Type.TENSOR_QUANT8_SYMM, PER_CHANNEL), [T], Slot(FLOATS), max_rank=4)
+_bias = Slot(lambda main: main if main in FLOATS else Type.TENSOR_INT32)
+_add("FULLY_CONNECTED", REALS, [T, T, _bias, FUSED], max_rank=4)
+_add("EXPAND_DIMS", NUMBERS, [T, AXIS], moves=True)
+_add("GATHER", NUMBERS, [T, AXIS, INTS], moves=True)
+_add("PAD", REALS, [T, _ints("paddings")], max_rank=4, moves=True)
+_add("RESHAPE", NUMBERS, [T, _ints("shape")], max_rank=4, moves=True)
+_add("SQUEEZE", REALS, [T, _ints("axes", optional=True)], max_rank=4, moves=True)
+_add("TILE", NUMBERS, [T, _ints("multiples")], moves=True)
+_add("TRANSPOSE", REALS, [T, _ints("order", optional=True)], max_rank=4, moves=True)
+_masks = [Slot(Type.INT32, f"{name}_mask") for name in ("begin", "end", "shrink_axis")]
+SIGNATURES |= {
+    "CAST": Signature(
+        TENSORS, [T], [Slot(lambda main: CASTS if main in CASTS else main)], adapter=_adapters.cast
+    ),
+    "CONCATENATION": Signature(
+        REALS, [T, AXIS], [T], repeats="input", adapter=plain("CONCATENATION", max_rank=4)
+    ),
+    "EMBEDDING_LOOKUP": Signature(
+        NUMBERS, [INTS, T], [T], main=1, adapter=plain("EMBEDDING_LOOKUP", moves=True)
+    ),
+    "SELECT": Signature(NUMBERS, [MASK, T, T], [T], main=1, adapter=plain("SELECT_V2")),
+    "SLICE": Signature(NUMBERS, [T, _ints("begin"), _ints("size")], [T], adapter=_adapters.slice_),
+    "SOFTMAX": Signature(REALS, [T, BETA, AXIS], [T], (2, 3), adapter=plain("SOFTMAX", max_rank=4)),
+    "SPLIT": Signature(
+        NUMBERS,
+        [T, AXIS, Slot(Type.INT32, "count")],
+        [T],
+        repeats="output",
+        adapter=_adapters.split,
+    ),
+    "STRIDED_SLICE": Signature(
+        REALS,
+        [T, *map(_ints, ("begin", "end", "strides")), *_masks],
+        [T],
+        adapter=_adapters.strided_slice,
+    ),
+}

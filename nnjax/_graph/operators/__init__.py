@@ -3,10 +3,22 @@
 Each is `operator(outputs, *tensors, **options)`: tensors by position, options by keyword.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from nnjax._graph.operators import arithmetic, integer_lstm, lstm, rnn, search
+from nnjax._graph.operators import (
+    arithmetic,
+    codes,
+    control,
+    dense,
+    integer_lstm,
+    lstm,
+    reductions,
+    rnn,
+    shapes,
+    windows,
+)
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "RNN": rnn.rnn,
@@ -18,6 +30,17 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BIDIRECTIONAL_SEQUENCE_LSTM": lstm.bidirectional_lstm,
     "BASIC_LSTM": integer_lstm.basic_lstm,
     "QUANTIZED_LSTM": integer_lstm.int8_lstm,
-    "TOPK_V2": search.top_k,
-    "ADD": arithmetic.add,
+    "FULLY_CONNECTED": dense.fully_connected,
+    "BATCH_MATMUL": dense.batch_matmul,
+    "CONV_2D": functools.partial(windows.convolution, depthwise=False),
+    "DEPTHWISE_CONV_2D": functools.partial(windows.convolution, depthwise=True),
+    "AVERAGE_POOL_2D": functools.partial(windows.pool, average=True),
+    "MAX_POOL_2D": functools.partial(windows.pool, average=False),
+    "QUANTIZE": codes.quantize,
+    "DEQUANTIZE": codes.dequantize,
+    "WHILE": control.while_loop,
+    "IF": control.branch,
+    **arithmetic.ELEMENT_WISE,
+    **reductions.REDUCTIONS,
+    **shapes.SHAPES,
 }

@@ -1,15 +1,30 @@
-"""Element-wise operators of two tensors."""
+"""Element-wise operators."""
 
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
 import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
-from nnjax._graph.operators.codes import centred, finish, is_coded
+from nnjax._graph.graph import Operand
+from nnjax._graph.operators.codes import (
+    centred,
+    finish,
+    is_coded,
+    real,
+    requantized,
+    store,
+)
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.fixed_activations import look_up
 from nnjax._numerics.fixed_point import Multiplier
 
 
-def broadcast(*tensors: Tensor) -> list[Tensor]:
+def _broadcast(*tensors: Tensor) -> list[Tensor]:
     try:
         shape = jnp.broadcast_shapes(*(tensor.shape for tensor in tensors))
     except ValueError:
@@ -21,12 +36,147 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     ]
 
 
-def add(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation = "identity") -> Array:
-    a, b = broadcast(a, b)
+def _each(f: Callable[..., Array]) -> Callable[..., Array]:
+    def operator(
+        outputs: Outputs, *tensors: Tensor, activation: Activation = "identity", **options: Any
+    ) -> Array:
+        result = f(*map(real, _broadcast(*tensors)), **options)
+        return store(ACTIVATIONS[activation](result), outputs[0])
+
+    return operator
+
+
+def _sum(
+    combine: Callable[[Array, Array], Array],
+    outputs: Outputs,
+    a: Tensor,
+    b: Tensor,
+    *,
+    activation: Activation = "identity",
+) -> Array:
     if not is_coded(a):
-        return ACTIVATIONS[activation](jnp.add(a.array, b.array))
+        return _each(combine)(outputs, a, b, activation=activation)
     # Both are brought to a common scale, with 20 more bits.
     common = 2 * max(a.scale, b.scale)
-    first, second = (Multiplier.of(t.scale / common)(centred(t) << 20) for t in (a, b))
+    terms = (Multiplier.of(t.scale / common)(centred(t) << 20) for t in _broadcast(a, b))
     to_output = Multiplier.of(common / (2**20 * per_tensor(outputs[0]).scale))
-    return finish(to_output(first + second), outputs[0], activation)
+    return finish(to_output(combine(*terms)), outputs[0], activation)
+
+
+def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
+    if not is_coded(a):
+        return _each(jnp.multiply)(outputs, a, b, activation=activation)
+    ratio = np.float32(a.scale) * np.float32(b.scale) / np.float32(per_tensor(outputs[0]).scale)
+    product = jnp.multiply(*map(centred, _broadcast(a, b)))
+    return finish(Multiplier.of(ratio)(product), outputs[0], activation)
+
+
+def _clamp(activation: Activation, outputs: Outputs, x: Tensor) -> Array:
+    if is_coded(x):
+        return requantized(x, outputs[0], activation)
+    return ACTIVATIONS[activation](real(x))
+
+
+def _select(outputs: Outputs, condition: Tensor, a: Tensor, b: Tensor) -> Array:
+    """The older form, in which a vector of conditions chooses whole rows."""
+    if len(condition.shape) == 1:
+        condition = condition._replace(
+            value=jnp.expand_dims(condition.array, range(1, len(a.shape)))
+        )
+    return _OPERATORS["SELECT_V2"](outputs, condition, a, b)
+
+
+def _leaky(x: Array, alpha: Array | float) -> Array:
+    return jnp.where(x >= 0, x, alpha * x)
+
+
+_FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "ABS": jnp.abs,
+    "ADD_N": lambda *terms: functools.reduce(jnp.add, terms),
+    "CEIL": jnp.ceil,
+    "COS": jnp.cos,
+    "DIV": lax.div,
+    "ELU": jax.nn.elu,
+    "EQUAL": jnp.equal,
+    "EXP": jnp.exp,
+    "FLOOR": jnp.floor,
+    "FLOOR_DIV": lambda a, b: (
+        jnp.floor(a / b) if a.dtype.kind == "f" else jnp.where(b == 0, 0, a // b)
+    ),
+    "FLOOR_MOD": jnp.mod,
+    "GELU": jax.nn.gelu,
+    "GREATER": jnp.greater,
+    "GREATER_EQUAL": jnp.greater_equal,
+    "HARD_SWISH": jax.nn.hard_swish,
+    "LEAKY_RELU": _leaky,
+    "LESS": jnp.less,
+    "LESS_EQUAL": jnp.less_equal,
+    "LOG": jnp.log,
+    "LOGICAL_AND": jnp.logical_and,
+    "LOGICAL_NOT": jnp.logical_not,
+    "LOGICAL_OR": jnp.logical_or,
+    "LOGISTIC": ACTIVATIONS["sigmoid"],
+    "MAXIMUM": jnp.maximum,
+    "MINIMUM": jnp.minimum,
+    "NEG": jnp.negative,
+    "NOT_EQUAL": jnp.not_equal,
+    "POW": jnp.power,
+    "PRELU": _leaky,
+    "RELU_0_TO_1": lambda x: jnp.clip(x, 0, 1),
+    "ROUND": jnp.round,
+    "RSQRT": lax.rsqrt,
+    "SELECT_V2": jnp.where,
+    "SIGN": jnp.sign,
+    "SIN": jnp.sin,
+    "SQRT": jnp.sqrt,
+    "SQUARE": jnp.square,
+    "SQUARED_DIFFERENCE": lambda a, b: jnp.square(a - b),
+    "TANH": ACTIVATIONS["tanh"],
+    "ZEROS_LIKE": jnp.zeros_like,
+}
+
+_OPERATORS: dict[str, Callable[..., Array]] = {
+    **{name: _each(f) for name, f in _FUNCTIONS.items()},
+    "ADD": functools.partial(_sum, jnp.add),
+    "SUB": functools.partial(_sum, jnp.subtract),
+    "MUL": _multiply,
+    "RELU": functools.partial(_clamp, "relu"),
+    "RELU_N1_TO_1": functools.partial(_clamp, "relu1"),
+    "RELU6": functools.partial(_clamp, "relu6"),
+    "SELECT": _select,
+}
+
+
+def _looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
+    """On one or two tensors of 8-bit codes, an operator is a table of all its results.
+
+    A lookup is quicker than the arithmetic, and far quicker to compile in an unrolled model.
+    """
+
+    def wrapped(outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
+        if len(tensors) not in (1, 2) or not all(
+            is_coded(t) and t.dtype.itemsize == 1 for t in tensors
+        ):
+            return operator(outputs, *tensors, **options)
+        kinds = tuple(Operand("an input", t.dtype, per_tensor(t)) for t in tensors)
+        table = _table(operator, outputs[0], kinds, tuple(options.items()))
+        codes = (t.array.astype(jnp.int32) - np.iinfo(t.dtype).min for t in _broadcast(*tensors))
+        return look_up(table, functools.reduce(lambda a, b: 256 * a + b, codes) - len(table) // 2)
+
+    return wrapped
+
+
+@functools.lru_cache(maxsize=512)
+def _table(
+    operator: Callable[..., Array], output: Operand, kinds: tuple[Operand, ...], options: Any
+) -> np.ndarray:
+    grids = np.indices([256] * len(kinds)).reshape(len(kinds), -1)
+    with jax.ensure_compile_time_eval():
+        tensors = (
+            Tensor(name, jnp.asarray((grid + np.iinfo(dtype).min).astype(dtype)), quantization)
+            for grid, (name, dtype, quantization) in zip(grids, kinds, strict=True)
+        )
+        return np.asarray(operator((output,), *tensors, **dict(options))).astype(output.dtype)
+
+
+ELEMENT_WISE = {name: _looked_up(operator) for name, operator in _OPERATORS.items()}

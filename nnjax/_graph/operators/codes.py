@@ -1,14 +1,18 @@
 """Between quantized codes and the numbers that they stand for."""
 
 import math
+from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
-from nnjax._graph.graph import Operand
-from nnjax._graph.tensor import Tensor, per_tensor
+from nnjax._graph.graph import Operand, Quantization
+from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import BOUNDS, Activation
+from nnjax._numerics.fixed_point import Multiplier
+from nnjax._numerics.tangents import without_tangent
 
 
 def is_coded(holder: Tensor | Operand) -> bool:
@@ -34,3 +38,55 @@ def finish(steps: Array, output: Operand, activation: Activation = "identity") -
 
     low, high = map(code, BOUNDS[activation])
     return jnp.clip(steps, low - zero_point, high - zero_point) + zero_point
+
+
+def scales(quantization: Quantization, rank: int) -> np.ndarray:
+    """In a shape that broadcasts against a tensor of this rank."""
+    shape = [-1 if axis == quantization.axis else 1 for axis in range(rank)]
+    return np.reshape(np.float32(quantization.scale), shape)
+
+
+def real(x: Tensor) -> Array:
+    """The numbers in a tensor. Codes and float16 become float32."""
+    if x.quantization is not None and is_coded(x):
+        steps = x.array.astype(jnp.float32) - x.quantization.zero_point
+        return steps * scales(x.quantization, len(x.shape))
+    return jnp.asarray(x.array, jnp.float32 if x.dtype == np.float16 else None)
+
+
+def store(values: Array, output: Operand, activation: Activation = "identity") -> Array:
+    """The opposite of `real`."""
+    if not is_coded(output):
+        return values
+    # The barrier keeps a true division, which a rounded reciprocal would not always match.
+    steps = lax.round(values / lax.optimization_barrier(np.float32(per_tensor(output).scale)))
+    return finish(jnp.clip(steps, -(2**17), 2**17).astype(jnp.int32), output, activation)
+
+
+def on_reals(f: Callable[..., Array]) -> Callable[..., Array]:
+    """An operator from a function of arrays, which sees quantized tensors as floats."""
+
+    def operator(outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
+        return store(f(*map(real, tensors), **options), outputs[0])
+
+    return operator
+
+
+def requantized(x: Tensor, output: Operand, activation: Activation = "identity") -> Array:
+    ratio = x.scale / per_tensor(output).scale
+    return finish(Multiplier.of(ratio)(centred(x)), output, activation)
+
+
+def quantize(outputs: Outputs, x: Tensor) -> Array:
+    if is_coded(x):
+        return requantized(x, outputs[0])
+    message = (
+        f"A gradient cannot pass the QUANTIZE that writes {outputs[0].name}: "
+        "what follows it is integer arithmetic."
+    )
+    per_tensor(outputs[0])
+    return store(without_tangent(real(x), message), outputs[0])
+
+
+def dequantize(_: Outputs, x: Tensor) -> Array:
+    return real(x)

@@ -6,17 +6,24 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._cells.int8_lstm import Int8LSTMParams, check_cell_scale
+from nnjax._cells.int8_lstm import Int8LSTMParams, TinyCellParams, check_cell_scale
 from nnjax._cells.lstm import LSTMParams, LSTMState
 from nnjax._cells.uint8_lstm import Uint8LSTMParams
 from nnjax._graph.operators.lstm import Layer
 from nnjax._graph.operators.sequences import batch_and_width
 from nnjax._graph.tensor import Outputs, Tensor, describe
-from nnjax._sequence import operators
+from nnjax._sequence import layers, operators
 
 
 def basic_lstm(
-    _: Outputs, x: Tensor, h: Tensor, matrix: Tensor, bias: Tensor, c: Tensor
+    _: Outputs,
+    x: Tensor,
+    h: Tensor,
+    matrix: Tensor,
+    bias: Tensor,
+    c: Tensor,
+    *,
+    halves_up: bool = False,
 ) -> tuple[Array, ...]:
     """A plain LSTM, float or uint8, with one matrix for [x|h] whose rows are i, g, f, o."""
     batch, width = batch_and_width(x, None)
@@ -36,7 +43,10 @@ def basic_lstm(
         _require(bias, matrix.scale / 128, 0)
         # The devices take their multiplier from the bias's scale.
         params = Uint8LSTMParams(
-            **arrays, weights_scale=128 * bias.scale, weights_zero_point=matrix.zero_point
+            **arrays,
+            weights_scale=128 * bias.scale,
+            weights_zero_point=matrix.zero_point,
+            halves_up=halves_up,
         )
     y, state = operators.lstm_cell(params, x.array, LSTMState(h.array, c.shaped(batch, units)))
     return y, *state
@@ -57,6 +67,7 @@ def int8_lstm(
     *tensors: Tensor,
     gate_scales: tuple[float, ...],
     time_major: bool | None = None,
+    tiny_cell: bool = False,
     **options: Any,
 ) -> tuple[Array, ...]:
     """The float LSTM's operands. It takes one step unless `time_major` is given."""
@@ -68,8 +79,9 @@ def int8_lstm(
             scales = tuple(part.scale for part in parts)
             options[f"{name}_scale"] = scales if len(scales) > 1 else scales[0]
     h, c = layer.state
-    check_cell_scale(f"the scale of {c.name}", c.scale)
-    params = Int8LSTMParams(
+    if not tiny_cell:
+        check_cell_scale(f"the scale of {c.name}", c.scale)
+    params = (TinyCellParams if tiny_cell else Int8LSTMParams)(
         **options,
         input_scale=x.scale,
         input_zero_point=x.zero_point,
@@ -79,7 +91,7 @@ def int8_lstm(
         gate_scale=gate_scales[-len(layer.fields["bias"]) :],
     )
     if time_major is None:
-        y, state = operators.lstm_cell(params, x.array, state)
+        y, (state,) = layers.step([params], x.array, [state])
     else:
-        y, state = operators.lstm(params, x.array, state, time_major=time_major)
+        y, (state,) = layers.stack([params], x.array, [state], time_major=time_major)
     return y, *state

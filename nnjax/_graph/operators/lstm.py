@@ -76,12 +76,14 @@ def _cell(
     aux_width: int | None = None,
 ) -> tuple[LSTMParams, LSTMState]:
     shapes, state = layer.shapes(batch, width)
-    arrays = {name: joined(tensors, *shapes[name]) for name, tensors in layer.fields.items()}
+    options = dict(options)
+    field = functools.partial(joined, asymmetric_inputs=options.pop("asymmetric_inputs", False))
+    arrays = {name: field(tensors, *shapes[name]) for name, tensors in layer.fields.items()}
     if aux_weights:
         cifg = len(layer.fields["bias"]) == 3
         aux_weights = optional_gates(aux_weights, cifg, "auxiliary weights")
     if aux_width is not None:
-        arrays["aux_weights"] = joined(aux_weights, state.c.shape[1], aux_width)
+        arrays["aux_weights"] = field(aux_weights, state.c.shape[1], aux_width)
     return LSTMParams(**arrays, **options), state
 
 

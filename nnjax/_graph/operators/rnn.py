@@ -16,47 +16,66 @@ from nnjax._sequence import operators
 def _cell(
     block: tuple[Tensor, ...],
     activation: Activation,
+    asymmetric_inputs: bool,
     batch: int,
     width: int,
     aux_width: int | None = None,
 ) -> tuple[RNNParams, Array]:
     w, r, bias, h, *aux_weights = block
+    matrix = functools.partial(joined, asymmetric_inputs=asymmetric_inputs)
     units, _ = w.sizes("units", width)
     params = RNNParams(
-        input_weights=joined([w], units, width),
-        recurrent_weights=joined([r], units, units),
+        input_weights=matrix([w], units, width),
+        recurrent_weights=matrix([r], units, units),
         bias=bias.shaped(units),
-        aux_weights=None if aux_width is None else joined(aux_weights, units, aux_width),
+        aux_weights=None if aux_width is None else matrix(aux_weights, units, aux_width),
         activation=activation,
     )
     return params, h.shaped(batch, units)
 
 
-def rnn(_: Outputs, x: Tensor, *block: Tensor, activation: Activation) -> tuple[Array, Array]:
+def rnn(
+    _: Outputs, x: Tensor, *block: Tensor, activation: Activation, asymmetric_inputs: bool = False
+) -> tuple[Array, Array]:
     """x, W, R, b, h."""
-    params, h = _cell(block, activation, *batch_and_width(x, None))
+    params, h = _cell(block, activation, asymmetric_inputs, *batch_and_width(x, None))
     return operators.rnn_cell(params, x.array, h)
 
 
 def sequence_rnn(
-    _: Outputs, x: Tensor, *block: Tensor, activation: Activation, time_major: bool
+    _: Outputs,
+    x: Tensor,
+    *block: Tensor,
+    activation: Activation,
+    time_major: bool,
+    asymmetric_inputs: bool = False,
 ) -> tuple[Array, Array]:
-    params, h = _cell(block, activation, *batch_and_width(x, time_major))
+    params, h = _cell(block, activation, asymmetric_inputs, *batch_and_width(x, time_major))
     return operators.rnn(params, x.array, h, time_major=time_major)
 
 
 def bidirectional_rnn(
-    _: Outputs, x: Tensor, *tensors: Tensor, activation: Activation, **layout: Any
+    _: Outputs,
+    x: Tensor,
+    *tensors: Tensor,
+    activation: Activation,
+    asymmetric_inputs: bool = False,
+    **layout: Any,
 ) -> tuple[Array, ...]:
     """x, then W, R, b, h of each direction, then aux and each direction's weights for it."""
     aux, fw_aux, bw_aux = tensors[8:]
     blocks = (*tensors[:4], fw_aux), (*tensors[4:8], bw_aux)
-    cells = [functools.partial(_cell, block, activation) for block in blocks]
+    cells = [functools.partial(_cell, block, activation, asymmetric_inputs) for block in blocks]
     return both_ways(cells, x, aux, (fw_aux, bw_aux), **layout)
 
 
 def svdf(
-    _: Outputs, x: Tensor, *block: Tensor, rank: int, activation: Activation
+    _: Outputs,
+    x: Tensor,
+    *block: Tensor,
+    rank: int,
+    activation: Activation,
+    asymmetric_inputs: bool = False,
 ) -> tuple[Array, Array]:
     """x, Wf, Wt, an optional bias, and the state in NNAPI's layout."""
     features, time, bias, state = block
@@ -66,7 +85,7 @@ def svdf(
     if rank < 1 or filters % rank:
         raise ValueError(f"rank is {rank}, but must divide the {filters} rows of {features.name}.")
     params = SVDFParams(
-        feature_weights=joined([features], filters, width),
+        feature_weights=joined([features], filters, width, asymmetric_inputs=asymmetric_inputs),
         time_weights=joined([time], filters, memory),
         bias=bias.shaped(filters // rank) if bias.present else None,
         activation=activation,

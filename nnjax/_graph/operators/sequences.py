@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._graph.tensor import Tensor, all_or_none
+from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales
 from nnjax._sequence.layers import bidirectional
 
 
@@ -22,9 +23,16 @@ def batch_and_width(x: Tensor, time_major: bool | None) -> tuple[int, int]:
     return batch, width
 
 
-def joined(tensors: Sequence[Tensor], *shape: int | str) -> Any:
+def joined(tensors: Sequence[Tensor], *shape: int | str, asymmetric_inputs: bool = False) -> Any:
     """Joins a tensor for each gate, each of the given shape, into one field of parameters."""
-    return jnp.concatenate([tensor.shaped(*shape) for tensor in tensors])
+    for tensor in tensors:
+        tensor.sizes(*shape)
+    parts = [tensor.value for tensor in tensors]
+    if not all(map(is_quantized, parts)):
+        return jnp.concatenate([tensor.array for tensor in tensors])
+    values = jnp.concatenate([part.values for part in parts])
+    scale = jnp.concatenate([row_scales(part) for part in parts])
+    return QuantizedWeights(values, scale, asymmetric_inputs=asymmetric_inputs)
 
 
 def both_ways(

@@ -1,0 +1,83 @@
+"""`nnjax run`."""
+
+import argparse
+import io
+import zipfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from nnjax import _files, tflite
+from nnjax._checks import printable
+
+
+def add_to(commands: Any) -> None:
+    parser = commands.add_parser(
+        "run",
+        help="run a .tflite model on arrays from files",
+        description="Invokes a .tflite model once, from a fresh state.",
+    )
+    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument(
+        "inputs",
+        nargs="*",
+        type=Path,
+        metavar="INPUT",
+        help="a .npy file for each input, in order, or a .npz file with them by name",
+    )
+    parser.add_argument(
+        "-o",
+        "--output",
+        type=Path,
+        help="a .npz file for the outputs by name, or .npy for a single one; else they are printed",
+    )
+    parser.add_argument("--signature", help="which signature to run, if the model has several")
+    parser.set_defaults(command=_run)
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    model, target = tflite.load(arguments.file, signature=arguments.signature), arguments.output
+    suffixes = (".npz", ".npy") if len(model.outputs) == 1 else (".npz",)
+    if target is not None and target.suffix not in suffixes:
+        raise ValueError(
+            f"{target} must end in {' or '.join(suffixes)}: the outputs are {list(model.outputs)}."
+        )
+    loaded = [_load(path) for path in arguments.inputs]
+    positional = [item for item in loaded if not isinstance(item, dict)]
+    named = {name: a for item in loaded if isinstance(item, dict) for name, a in item.items()}
+    # In order where possible, since an input may be called "state".
+    while len(positional) < len(model.inputs) and list(model.inputs)[len(positional)] in named:
+        positional.append(named.pop(list(model.inputs)[len(positional)]))
+    results, _ = model(model.params, *positional, **named)
+    outputs = {name: np.asarray(a) for name, a in zip(model.outputs, results, strict=True)}
+    for name, array in outputs.items():
+        print(f"{printable(name)}: {array.dtype}{list(array.shape)}")
+        if target is None:
+            print(array)
+    if target is not None:
+        _files.write_atomically(target, _serialize(outputs, target.suffix))
+    return 0
+
+
+def _load(path: Path) -> Any:
+    with path.open("rb") as file:
+        try:
+            loaded = np.load(file)
+            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
+        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+            reason = "it is another format" if "pickle" in str(error) else error
+            raise ValueError(f"Cannot read {path} as .npy or .npz: {reason}") from None
+
+
+def _serialize(outputs: Mapping[str, np.ndarray], suffix: str) -> bytes:
+    buffer = io.BytesIO()
+    if suffix == ".npy":
+        np.save(buffer, next(iter(outputs.values())))
+    else:  # np.savez would take an output called "file" for its own argument
+        with zipfile.ZipFile(buffer, "w") as archive:
+            for name, array in outputs.items():
+                with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                    np.save(member, array)
+    return buffer.getvalue()

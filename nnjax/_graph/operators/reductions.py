@@ -1,0 +1,92 @@
+"""Operators that work along axes."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._graph.operators.codes import centred, finish, is_coded, on_reals, real
+from nnjax._graph.operators.shapes import one, several
+from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
+from nnjax._numerics.fixed_activations import softmax8
+from nnjax._numerics.fixed_point import Multiplier
+from nnjax._tensor.top_k import top_k
+
+
+def _axes(axes: Any, rank: int) -> list[int]:
+    """An axis may be listed twice."""
+    return sorted({np.lib.array_utils.normalize_axis_index(axis, rank) for axis in several(axes)})
+
+
+def _reduction(f: Callable[..., Array]) -> Callable[..., Array]:
+    return on_reals(lambda x, *, axes, keep_dims: f(x, _axes(axes, x.ndim), keepdims=keep_dims))
+
+
+def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: bool) -> Array:
+    axes = _axes(axes, len(x.shape))
+    count = max(1, math.prod(x.shape[axis] for axis in axes)) if mean else 1
+    if not is_coded(x):
+        total = real(x).sum(axes, keepdims=keep_dims)
+        return lax.div(total, jnp.asarray(count, total.dtype))
+    # The division is folded into the multiplier, as TFLite folds it.
+    mantissa, exponent = map(int, Multiplier.of(x.scale / per_tensor(outputs[0]).scale))
+    shift = min(count.bit_length() - 1, 31 + exponent)
+    multiplier = Multiplier(np.int32((mantissa << shift) // count), np.int32(exponent - shift))
+    return finish(multiplier(centred(x).sum(axes, jnp.int32, keepdims=keep_dims)), outputs[0])
+
+
+def _softmax(outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1) -> Array:
+    if not is_coded(x):
+        return jax.nn.softmax(beta * real(x), axis)
+    needed = 1 / 256, np.iinfo(outputs[0].dtype).min
+    if per_tensor(outputs[0])[:2] != needed:
+        raise ValueError(f"{outputs[0].name} must have the scale and zero point {needed}.")
+    return finish(softmax8(centred(x), beta * x.scale, axis), outputs[0])
+
+
+def _top_k(outputs: Outputs, x: Tensor, *, k: Any, last_of_ties: bool) -> tuple[Array, Array]:
+    if is_coded(x):
+        same_quantization(outputs[0], x)
+    k = one(k)
+    if not x.shape or not 0 <= k <= x.shape[-1]:
+        raise ValueError(
+            f"k is {k}, but must be at most the last size of {x.name}, {list(x.shape)}."
+        )
+    if k == 0:
+        return x.array[..., :0], x.array[..., :0]
+    return top_k(x.array, k, ties="last" if last_of_ties else "first")
+
+
+def _cumsum(x: Array, *, axis: Any, exclusive: bool, reverse: bool) -> Array:
+    axis = one(axis) % x.ndim
+    if exclusive:
+        shift = (-1, 1, 0) if reverse else (1, -1, 0)
+        x = lax.pad(x, x.dtype.type(0), [shift if i == axis else (0, 0, 0) for i in range(x.ndim)])
+    return lax.cumsum(x, axis, reverse)
+
+
+def _l2_normalize(x: Array) -> Array:
+    return x * lax.rsqrt(jnp.maximum(jnp.square(x).sum(-1, keepdims=True), 1e-12))
+
+
+REDUCTIONS: dict[str, Callable[..., Any]] = {
+    "ARG_MAX": lambda _, x, *, axis: jnp.argmax(x.array, one(axis)),
+    "ARG_MIN": lambda _, x, *, axis: jnp.argmin(x.array, one(axis)),
+    "CUMSUM": on_reals(_cumsum),
+    "L2_NORMALIZATION": on_reals(_l2_normalize),
+    "LOG_SOFTMAX": on_reals(lambda x, *, beta=1, axis=-1: jax.nn.log_softmax(beta * x, axis)),
+    "MEAN": functools.partial(_total, True),
+    "REDUCE_ALL": _reduction(jnp.all),
+    "REDUCE_ANY": _reduction(jnp.any),
+    "REDUCE_MAX": _reduction(jnp.max),
+    "REDUCE_MIN": _reduction(jnp.min),
+    "REDUCE_PROD": _reduction(jnp.prod),
+    "SOFTMAX": _softmax,
+    "SUM": functools.partial(_total, False),
+    "TOPK_V2": _top_k,
+}

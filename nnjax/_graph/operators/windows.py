@@ -1,0 +1,98 @@
+"""Convolution and pooling over `[batch, height, width, channels]`."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._graph.operators.codes import centred, finish, is_coded, real
+from nnjax._graph.operators.dense import to_output, with_bias
+from nnjax._graph.tensor import Outputs, Tensor
+from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.quantized import rounded
+
+Pair = tuple[int, int]
+
+
+def convolution(
+    outputs: Outputs,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None = None,
+    *,
+    depthwise: bool,
+    padding: str,
+    strides: Pair,
+    dilations: Pair,
+    activation: Activation,
+) -> Array:
+    """Weights are `[out, height, width, in]`, or depthwise `[1, height, width, out]`."""
+    batch, _, _, channels = x.sizes("batch", "height", "width", "channels")
+    weights.sizes(1 if depthwise else "out", "height", "width", "channels")
+    depth = 1 if depthwise else weights.shape[3]
+    convolve = functools.partial(
+        lax.conv_general_dilated,
+        window_strides=strides,
+        padding=padding,
+        rhs_dilation=dilations,
+        dimension_numbers=("NHWC", "IHWO" if depthwise else "OHWI", "NHWC"),
+        feature_group_count=channels // max(depth, 1),
+        precision="highest",
+    )
+    if is_coded(x):
+        multiplier = to_output(x, weights, outputs[0])
+        kernel = weights.array.astype(jnp.float32) - weights.shared_zero_point
+        sums = _exactly(convolve, centred(x), kernel, math.prod(weights.shape[1:3]) * depth)
+        return finish(multiplier(with_bias(sums, bias)), outputs[0], activation)
+    images = real(x)
+    if weights.quantization is not None:
+        # TFLite rounds each whole image, with a zero point unless the weights have one scale.
+        asymmetric = depthwise or depth != channels or np.ptp(weights.quantization.scale) > 0
+        rows = images.reshape(batch, math.prod(x.shape[1:]))
+        images = rounded(rows, asymmetric).reshape(x.shape)
+    return ACTIVATIONS[activation](with_bias(convolve(images, real(weights)), bias))
+
+
+def _exactly(convolve: Callable[..., Array], codes: Array, kernel: Array, terms: int) -> Array:
+    """Convolves 9-bit integers in float32, a few bits at a time so that no sum is rounded."""
+    bits = 16 - (terms - 1).bit_length()
+    if bits < 1:
+        raise ValueError(f"each output sums {terms} products, but the most in 8 bits is {2**15}.")
+    *lower, top = range(0, 8, bits)
+    digits = {shift: (codes >> shift) % 2**bits for shift in lower} | {top: codes >> top}
+    parts = (
+        jnp.round(convolve(digit.astype(jnp.float32), kernel)).astype(jnp.int32) << shift
+        for shift, digit in digits.items()
+    )
+    return functools.reduce(jnp.add, parts)
+
+
+def pool(
+    outputs: Outputs,
+    x: Tensor,
+    *,
+    average: bool,
+    padding: str,
+    strides: Pair,
+    window: Pair,
+    activation: Activation,
+) -> Array:
+    x.sizes("batch", "height", "width", "channels")
+    values = x.array.astype(jnp.int32) if is_coded(x) else real(x)
+
+    def reduce(values: Array, start: Any, combine: Any) -> Array:
+        start = values.dtype.type(start)
+        return lax.reduce_window(values, start, combine, (1, *window, 1), (1, *strides, 1), padding)
+
+    if average:
+        total, count = (reduce(a, 0, lax.add) for a in (values, jnp.ones_like(values[:1, ..., :1])))
+        result = lax.div(total + jnp.sign(total) * (count // 2) if is_coded(x) else total, count)
+    else:
+        result = reduce(values, np.iinfo(np.int32).min if is_coded(x) else -np.inf, lax.max)
+    if is_coded(x):
+        return finish(result - x.zero_point, outputs[0], activation)
+    return ACTIVATIONS[activation](result)

@@ -1,0 +1,219 @@
+"""Reading a `.tflite` file into plain records, whose every index and size has been checked."""
+
+import math
+import os
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnjax._checks import printable
+from nnjax._graph.graph import Quantization
+from nnjax.tflite._schema import names, schema
+
+MAX_BYTES = 2**31 - 1  # of a file, as of any flatbuffer, and of one tensor
+MAX_TABLES = 200_000  # subgraphs, tensors, operators and buffers together
+
+_DTYPES = "float32", "float16", "int32", "uint8", "int64", "bool", "int16", "int8"
+
+Key = tuple[int, int]  # a subgraph's index, and a tensor's within it
+
+
+class FileTensor(NamedTuple):
+    name: str
+    type: str  # the schema's name, in lower case
+    shape: tuple[int, ...]
+    open_axes: frozenset[int]  # those whose size the file leaves to the caller
+    quantization: Quantization | None
+    data: np.ndarray | None  # of a constant
+    variable: bool
+    problem: str | None  # why nnjax cannot take it
+
+    @property
+    def dtype(self) -> np.dtype:
+        return np.dtype(self.type)
+
+
+class FileOperator(NamedTuple):
+    kind: str
+    inputs: tuple[int, ...]  # -1 where omitted
+    outputs: tuple[int, ...]
+    intermediates: tuple[int, ...]
+    options: Any  # the schema's object, or None
+
+
+class FileGraph(NamedTuple):
+    tensors: tuple[FileTensor, ...]
+    operators: tuple[FileOperator, ...]
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+
+
+class Signature(NamedTuple):
+    graph: int
+    inputs: dict[int, str]  # by tensor
+    outputs: dict[int, str]
+
+
+class File(NamedTuple):
+    content: bytes
+    graphs: tuple[FileGraph, ...]
+    signatures: dict[str, Signature]
+
+    def tensor(self, key: Key) -> FileTensor:
+        return self.graphs[key[0]].tensors[key[1]]
+
+
+def read(path: str | os.PathLike[str]) -> File:
+    schema()
+    with open(os.fspath(path), "rb") as file:
+        if os.fstat(file.fileno()).st_size > MAX_BYTES:
+            raise ValueError("it is larger than the limit of 2 GiB.")
+        content = file.read(8)
+        if content[4:] == b"TFL3":
+            content += file.read()
+        elif content == b"version ":
+            raise ValueError("it is a Git LFS pointer, not the model. Run `git lfs pull`.")
+        elif content:
+            raise ValueError(f"it is not a TFLite model: it starts with {content!r}, without TFL3.")
+        else:
+            raise ValueError("it is empty.")
+    model = unpack(content)
+    if not model.subgraphs:
+        raise ValueError("it has no subgraph.")
+    graphs = tuple(_graph(model, graph, f"subgraph {i}") for i, graph in enumerate(model.subgraphs))
+    signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or ()}
+    return File(content, graphs, signatures)
+
+
+def unpack(content: bytes) -> Any:
+    """Returns the schema's `ModelT`, with every buffer's data inside it."""
+    try:
+        root = schema().Model.GetRootAs(content, 0)
+        count = root.SubgraphsLength() + root.BuffersLength() + root.OperatorCodesLength()
+        for graph in map(
+            root.Subgraphs, range(root.SubgraphsLength() if count <= MAX_TABLES else 0)
+        ):
+            count += graph.TensorsLength() + graph.OperatorsLength()
+        model = schema().ModelT.InitFromObj(root) if count <= MAX_TABLES else None
+    except (
+        struct.error,
+        ValueError,
+        TypeError,
+        IndexError,
+        OverflowError,
+        AttributeError,
+    ) as error:
+        raise ValueError(f"it is truncated or damaged ({error}).") from None
+    if model is None:
+        raise ValueError(
+            f"it is damaged, or has over {MAX_TABLES:,} tensors, operators and buffers."
+        )
+    for i, buffer in enumerate(model.buffers or ()):
+        if buffer.offset > 1:
+            if buffer.offset + buffer.size > len(content):
+                raise ValueError(f"it is truncated: buffer {i} lies past its end.")
+            buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
+            buffer.offset = buffer.size = 0
+    return model
+
+
+def text(raw: bytes | str | None) -> str:
+    return raw.decode(errors="backslashreplace") if isinstance(raw, bytes) else raw or ""
+
+
+def listed(vector: Any) -> list[Any]:
+    return [] if vector is None else np.asarray(vector).tolist()
+
+
+def at(items: Sequence[Any] | None, index: int, where: str, what: str) -> Any:
+    if not 0 <= index < len(items or ()):
+        raise ValueError(f"{where} refers to {what} {index}, but there are {len(items or ())}.")
+    return (items or ())[index]
+
+
+def _graph(model: Any, graph: Any, where: str) -> FileGraph:
+    tensors = tuple(
+        _tensor(model, tensor, f"tensor {i} of {where}")
+        for i, tensor in enumerate(graph.tensors or ())
+    )
+
+    def indices(vector: Any, where: str, optional: bool = False) -> tuple[int, ...]:
+        for index in listed(vector):
+            if not (optional and index == -1):
+                at(tensors, index, where, "tensor")
+        return tuple(listed(vector))
+
+    def operator(op: Any, where: str) -> FileOperator:
+        code = at(model.operatorCodes, op.opcodeIndex, where, "operator code")
+        number = max(code.builtinCode, code.deprecatedBuiltinCode)
+        kind = names("BuiltinOperator").get(number, f"operator code {number}")
+        return FileOperator(
+            f"custom operator {printable(text(code.customCode))}" if kind == "CUSTOM" else kind,
+            indices(op.inputs, where, optional=True),
+            indices(op.outputs, where),
+            indices(op.intermediates, where),
+            op.builtinOptions,
+        )
+
+    operators = (
+        operator(op, f"operator {i} of {where}") for i, op in enumerate(graph.operators or ())
+    )
+    return FileGraph(
+        tensors, tuple(operators), indices(graph.inputs, where), indices(graph.outputs, where)
+    )
+
+
+def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
+    kind, shape = (
+        names("TensorType").get(tensor.type, "unknown").lower(),
+        tuple(listed(tensor.shape)),
+    )
+    itemsize = np.dtype(kind).itemsize if kind in _DTYPES else 1
+    if len(shape) > 32 or min(shape, default=0) < 0:
+        raise ValueError(f"{where} has the shape {list(shape[:33])}, which is not valid.")
+    if math.prod(filter(None, shape)) * itemsize > MAX_BYTES:
+        raise ValueError(f"{where} has the shape {list(shape)}, over the limit of 2 GiB.")
+
+    problem, data = None, None
+    raw = at(model.buffers, tensor.buffer, where, "buffer").data if tensor.buffer else None
+    if kind not in (*_DTYPES, "resource"):
+        problem = f"{kind} tensors"
+    elif tensor.sparsity is not None or getattr(tensor, "externalBuffer", None):
+        problem = "sparse or external tensors"
+    elif raw is not None and len(raw) and kind != "resource" and not tensor.isVariable:
+        if len(raw) != math.prod(shape) * itemsize:
+            raise ValueError(
+                f"{where} is {kind}{list(shape)}, but its buffer has {len(raw)} bytes."
+            )
+        data = np.frombuffer(raw, kind).reshape(shape)
+
+    quantization, q = None, tensor.quantization
+    if kind in ("int8", "uint8", "int16", "int32") and q and (scales := listed(q.scale)):
+        zero_points = set(listed(q.zeroPoint)) or {0}
+        zero_point, info = min(zero_points), np.iinfo(kind)
+        if (
+            not all(0 <= scale < math.inf for scale in scales)
+            or not info.min <= zero_point <= info.max
+        ):
+            raise ValueError(f"{where} has a scale or a zero point that is out of range.")
+        if len(zero_points) > 1 or q.detailsType:
+            problem = "block quantization, or a zero point for each channel"
+        axis = None if len(scales) == 1 else q.quantizedDimension if len(shape) > 1 else 0
+        if axis is not None and at(shape, axis, where, "axis") != len(scales):
+            raise ValueError(f"{where} has {len(scales)} scales, for an axis of {shape[axis]}.")
+        quantization = Quantization(scales[0] if axis is None else tuple(scales), zero_point, axis)
+    open_axes = frozenset(i for i, size in enumerate(listed(tensor.shapeSignature)) if size < 0)
+    return FileTensor(
+        text(tensor.name), kind, shape, open_axes, quantization, data, tensor.isVariable, problem
+    )
+
+
+def _signature(signature: Any, graphs: Sequence[FileGraph]) -> Signature:
+    at(graphs, signature.subgraphIndex, "a signature", "subgraph")
+    inputs, outputs = (
+        {entry.tensorIndex: text(entry.name) for entry in entries or ()}
+        for entries in (signature.inputs, signature.outputs)
+    )
+    return Signature(signature.subgraphIndex, inputs, outputs)

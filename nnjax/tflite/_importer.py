@@ -1,0 +1,227 @@
+"""From a file's subgraphs to operand graphs.
+
+TFLite's state changes in place. Here each write makes a new operand, and a subgraph takes all
+the variables after its own inputs and returns them after its own outputs. Its constants come
+last among its inputs, so that weights can be parameters also inside a loop.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnjax._checks import printable
+from nnjax._graph import graph as graphs
+from nnjax._graph.graph import Operand, Operation, Read
+from nnjax._graph.operators import OPERATORS, control
+from nnjax.tflite import _operators, _state
+from nnjax.tflite._file import MAX_TABLES, File, FileOperator, FileTensor, Key, at
+from nnjax.tflite._operators import table_of
+
+
+class Function(NamedTuple):
+    subgraph: control.Subgraph
+    constants: tuple[Key, ...]
+
+
+class Importer:
+    def __init__(
+        self, file: File, variables: Mapping[str, _state.Variable], floats: set[Key]
+    ) -> None:
+        """`floats` are the constants that reach the operators as float32, whatever their type."""
+        self.file, self.variables, self.floats = file, variables, floats
+        self.setup: list[int] = []  # the subgraphs of CALL_ONCE
+        self.callers: list[int] = []
+        self.size = itertools.count()
+
+    def function(self, index: int) -> Function:
+        return self.scope(index, {}).finish()
+
+    def scope(self, index: int, handles: Mapping[int, str]) -> "_Scope":
+        """`handles` names the inputs, by position, that are handles of resource variables."""
+        at(self.file.graphs, index, "an operator", "subgraph")
+        if index in self.callers or len(self.callers) > 16:
+            chain = " -> ".join(map(str, [*self.callers, index]))
+            raise ValueError(f"its subgraphs call themselves, or nest over 16 deep: {chain}.")
+        self.callers.append(index)
+        scope = _Scope(self, index, handles)
+        for position, op in enumerate(scope.graph.operators):
+            if next(self.size) > MAX_TABLES:
+                raise ValueError(
+                    f"with its subgraphs in place it has over {MAX_TABLES:,} operators."
+                )
+            scope.add(op, f"{op.kind} (operator {position}{f' of subgraph {index}' * bool(index)})")
+        self.callers.pop()
+        return scope
+
+
+class _Scope:
+    """One subgraph, while it is being imported."""
+
+    def __init__(self, importer: Importer, index: int, handles: Mapping[int, str]) -> None:
+        self.importer, self.index, self.graph = importer, index, importer.file.graphs[index]
+        self.operands: list[Operand] = []
+        self.operations: list[Operation] = []
+        self.constants: dict[Key, int] = {}
+        self.handles = {
+            self.graph.inputs[i]: name for i, name in handles.items() if i < len(self.graph.inputs)
+        }
+        self.current = {i: self.new(self.graph.tensors[i]) for i in self.graph.inputs}
+        self.state = {name: self.new(v.tensor) for name, v in importer.variables.items()}
+        self.names = {
+            v.key[1]: n for n, v in importer.variables.items() if v.key and v.key[0] == index
+        }
+        self.inputs = [self.current[i] for i in self.graph.inputs if i not in self.handles]
+        self.inputs += self.state.values()
+
+    def new(self, tensor: FileTensor, *, as_float: bool = False) -> int:
+        dtype = np.dtype(np.float32) if as_float or tensor.type == "resource" else tensor.dtype
+        self.operands.append(Operand(f"'{printable(tensor.name)}'", dtype, tensor.quantization))
+        return len(self.operands) - 1
+
+    def constant(self, key: Key) -> int:
+        if key not in self.constants:
+            tensor = self.importer.file.tensor(key)
+            self.constants[key] = self.new(tensor, as_float=key in self.importer.floats)
+        return self.constants[key]
+
+    def read(self, index: int, reader: str) -> int:
+        if index in self.names:
+            return self.state[self.names[index]]
+        if index in self.current:
+            return self.current[index]
+        tensor = at(self.graph.tensors, index, reader, "tensor")
+        if tensor.data is None and 0 not in tensor.shape:
+            raise ValueError(
+                f"{reader} reads '{printable(tensor.name)}' before anything writes it: "
+                "the operators form a cycle, or are out of order."
+            )
+        return self.constant((self.index, index))
+
+    def write(self, index: int, writer: str) -> int:
+        tensor = self.graph.tensors[index]
+        if index in self.current or tensor.data is not None:
+            raise ValueError(
+                f"{writer} writes '{printable(tensor.name)}', which has a value already."
+            )
+        self.current[index] = self.new(tensor)
+        return self.current[index]
+
+    def renew(self, name: str) -> int:
+        self.state[name] = self.new(self.importer.variables[name].tensor)
+        return self.state[name]
+
+    def finish(self, constants: Sequence[Key] | None = None) -> Function:
+        results = (i for i in self.graph.outputs if i not in self.handles)
+        outputs = [*(self.read(i, f"subgraph {self.index}") for i in results), *self.state.values()]
+        keys = tuple(self.constants if constants is None else constants)
+        inputs = (*self.inputs, *map(self.constant, keys))
+        graph = graphs.build(self.operands, self.operations, inputs, outputs)
+        return Function(control.Subgraph(graph.only(range(len(outputs))), inputs), keys)
+
+    def add(self, op: FileOperator, name: str) -> None:
+        if op.kind == "CALL_ONCE":
+            self.importer.setup.append(table_of(op, "CallOnce").initSubgraphIndex)
+        elif op.kind == "VAR_HANDLE":
+            self.handles.update(dict.fromkeys(op.outputs, _state.resource_name(op)))
+        elif op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+            self._access(op, name)
+        elif op.kind in ("WHILE", "IF"):
+            self._call(op, name)
+        else:
+            self._compute(op, name)
+
+    def _access(self, op: FileOperator, name: str) -> None:
+        handle, *value = *op.inputs, *op.outputs
+        if len(value) != 1 or (variable := self.handles.get(handle, "")) not in self.state:
+            raise ValueError(f"{name} needs the handle of a variable, and one value.")
+        if op.outputs:
+            self.current[value[0]] = self.state[variable]
+        else:
+            self.state[variable] = self.read(value[0], name)
+
+    def _compute(self, op: FileOperator, name: str) -> None:
+        if not op.inputs:
+            raise ValueError(f"{name} has no inputs.")
+        row, options = _operators.translate(op, self.graph)
+        roles, tensors = row.inputs.split(), dict[int, int | None]()
+        for position, index in enumerate(op.inputs):
+            role = roles[position] if position < len(roles) else "_"
+            # Converters omit an optional tensor with -1, or by giving it no elements.
+            if role == "_" and (index < 0 or (row.states and self._is_hollow(index))):
+                tensors[position] = None
+            elif role == "_":
+                tensors[position] = self.read(index, name)
+            elif role != "-":
+                options[role] = Read(self.read(index, name))
+        outputs = [self.write(index, name) for index in op.outputs]
+        for index in (at(op.inputs, position, name, "input") for position in row.states):
+            variable = self.names.get(index)
+            outputs.append(
+                self.renew(variable) if variable else self.new(self.graph.tensors[index])
+            )
+        assert row.operator is not None
+        bounds = list(tensors.values())[1:] if op.kind.endswith("SLICE") else []
+        self.operations.append(
+            Operation(
+                name,
+                row.operator,
+                tuple(tensors.values()),
+                tuple(outputs),
+                tuple(options.items()),
+                positions=tuple(tensors),
+                wanted=tuple(i for i in bounds if i is not None),
+                shapes_only=op.kind in ("SHAPE", "RANK"),
+            )
+        )
+
+    def _is_hollow(self, index: int) -> bool:
+        tensor = self.graph.tensors[index]
+        unset = tensor.data is None and index not in self.current and index not in self.names
+        return unset and not (tensor.shape and all(tensor.shape))
+
+    def _call(self, op: FileOperator, name: str) -> None:
+        loop = op.kind == "WHILE"
+        table, arguments = table_of(op, op.kind.title()), op.inputs[not loop :]
+        called = (
+            (table.condSubgraphIndex, table.bodySubgraphIndex)
+            if loop
+            else (table.thenSubgraphIndex, table.elseSubgraphIndex)
+        )
+        handles = {i: self.handles[t] for i, t in enumerate(arguments) if t in self.handles}
+        scopes = [self.importer.scope(index, handles) for index in called]
+        for scope, results in zip(
+            scopes, (1 if loop else len(op.outputs), len(op.outputs)), strict=True
+        ):
+            counts = len(scope.graph.inputs), len(scope.graph.outputs)
+            if counts != (len(arguments), results) or (loop and len(arguments) != len(op.outputs)):
+                raise ValueError(
+                    f"{name} does not fit the inputs and outputs of subgraph {scope.index}."
+                )
+            scope.finish()  # which finds the constants that are outputs
+        keys = list(scopes[0].constants | scopes[1].constants)
+        first, second = (scope.finish(keys).subgraph for scope in scopes)
+
+        inputs = [self.read(i, name) for i in op.inputs if i not in self.handles]
+        inputs += [*self.state.values(), *map(self.constant, keys)]
+        for index, inner in zip(op.outputs, scopes[1].graph.outputs, strict=True):
+            if inner in scopes[1].handles:
+                self.handles[index] = scopes[1].handles[inner]
+        outputs = [self.write(i, name) for i in op.outputs if i not in self.handles]
+        outputs += map(self.renew, self.state)
+        options: dict[str, Any] = {"then": first, "otherwise": second}
+        wanted = {i + 1 for i in first.static_inputs() | second.static_inputs()}
+        if loop:
+            options = {"cond": first, "body": second}
+            wanted = {i - 1 for i in wanted} | control.counters(first, second)
+        self.operations.append(
+            Operation(
+                name,
+                OPERATORS[op.kind],
+                tuple(inputs),
+                tuple(outputs),
+                tuple(options.items()),
+                wanted=tuple(inputs[i] for i in sorted(wanted)),
+            )
+        )

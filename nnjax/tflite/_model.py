@@ -1,0 +1,242 @@
+"""A loaded model."""
+
+import collections
+import contextlib
+import dataclasses
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from nnjax import _checks, _files
+from nnjax._numerics.quantized import to_float
+from nnjax.tflite import _file, _operators, _rewrites, _saving, _state, _weights
+from nnjax.tflite._file import File, FileTensor
+from nnjax.tflite._importer import Function, Importer
+
+Tree = dict[str, Array]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class TensorInfo:
+    """An input or an output, as the file declares it.
+
+    Attributes:
+        shape: None stands for a size that the file leaves open.
+        dtype: A NumPy dtype.
+        scale: A code q stands for `scale * (q - zero_point)`. None if not quantized.
+        zero_point: 0 if not quantized.
+    """
+
+    shape: tuple[int | None, ...]
+    dtype: np.dtype
+    scale: float | None
+    zero_point: int
+
+
+def load(path: str | os.PathLike[str], *, signature: str | None = None) -> "Model":
+    """Reads a `.tflite` file.
+
+    Args:
+        path: The file.
+        signature: Which signature to run, if not the first subgraph's.
+
+    Raises:
+        ValueError: The file is damaged, or uses what nnjax lacks, all of which is listed.
+    """
+    with reading(path):
+        return Model(read(path), signature)
+
+
+@contextlib.contextmanager
+def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from None
+
+
+def read(path: str | os.PathLike[str]) -> File:
+    file = _file.read(path)
+    return file._replace(graphs=tuple(map(_rewrites.rewrite, file.graphs)))
+
+
+def unsupported(file: File) -> list[str]:
+    found = collections.Counter(
+        problem
+        for graph in file.graphs
+        for op in graph.operators
+        for problem in dict.fromkeys(_operators.problems(op, graph))
+    )
+    found.update(
+        f"an input or output among {problem}"
+        for graph in file.graphs
+        for index in (*graph.inputs, *graph.outputs)
+        if (problem := graph.tensors[index].problem)
+    )
+    return [problem + f" ({count} times)" * (count > 1) for problem, count in found.items()]
+
+
+def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:
+    """A subgraph's index, and its inputs and outputs by name, the signature's if any."""
+    if signature is None:
+        none = _file.Signature(0, {}, {})
+        chosen = next((s for s in file.signatures.values() if s.graph == 0), none)
+    else:
+        _checks.choice("signature", signature, file.signatures)
+        chosen = file.signatures[signature]
+    graph, sides = file.graphs[chosen.graph], []
+    for indices, names in (graph.inputs, chosen.inputs), (graph.outputs, chosen.outputs):
+        sides.append(side := dict[str, FileTensor]())
+        for position, index in enumerate(indices):
+            name = names.get(index, graph.tensors[index].name)
+            while not name or name in side:
+                name += f"#{position}"
+            side[name] = graph.tensors[index]
+    return chosen.graph, sides
+
+
+class Model:
+    """A `.tflite` model as a pure function. Get one from `load`.
+
+    Attributes:
+        params: The weights, by their tensors' names. Float, float16 and hybrid ones are
+            float32. Only fully integer operators have integer ones.
+        inputs: A `TensorInfo` by name, in the file's order. Names are the signature's if
+            the file has one, and otherwise the tensors'.
+        outputs: Likewise.
+    """
+
+    def __init__(self, file: File, signature: str | None) -> None:
+        if problems := unsupported(file):
+            raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
+        self._file, self._weights = file, _weights.find(file)
+        self._variables = _state.find(file)
+        index, (inputs, outputs) = interface(file, signature)
+        if any(tensor.type == "resource" for tensor in (*inputs.values(), *outputs.values())):
+            raise ValueError("one of its inputs or outputs is a resource.")
+        self.inputs = {name: _info(tensor) for name, tensor in inputs.items()}
+        self.outputs = {name: _info(tensor) for name, tensor in outputs.items()}
+
+        floats = {weight.key for weight in self._weights.values() if weight.is_float}
+        importer = Importer(file, self._variables, floats)
+        self._main = importer.function(index)
+        self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
+        if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
+            raise ValueError("a subgraph that CALL_ONCE runs has inputs or outputs.")
+        self._jitted = jax.jit(self._run)
+        with jax.ensure_compile_time_eval():
+            self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
+        examples = [jax.ShapeDtypeStruct(t.shape, _canonical(t.dtype)) for t in inputs.values()]
+        _, self._state_types = self._jitted.eval_shape(self.params, examples, None)
+
+    def __call__(
+        self,
+        params: Mapping[str, ArrayLike],
+        /,
+        *inputs: ArrayLike,
+        state: Mapping[str, ArrayLike] | None = None,
+        **named_inputs: ArrayLike,
+    ) -> tuple[tuple[Array, ...], Tree]:
+        """Invokes the model once.
+
+        Args:
+            params: Weights like `model.params`.
+            *inputs: In the file's order.
+            state: What an earlier call returned. None is a fresh interpreter's.
+            **named_inputs: The other inputs, by their names in `model.inputs`.
+
+        Returns:
+            The outputs in the file's order, and the variables by name.
+        """
+        names = list(self.inputs)
+        if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
+            raise TypeError(
+                f"The model takes the inputs {names}, got {len(inputs)} by position "
+                f"and {list(named_inputs)} by name."
+            )
+        given = dict(zip(names, inputs, strict=False)) | named_inputs
+        checked = [_fit(f"input {name!r}", given[name], self.inputs[name]) for name in names]
+        if state is not None:
+            state = _fit_all("state", state, self._state_types) or None  # {} needs no new trace
+        return self._jitted(self._fit_params(params), checked, state)
+
+    def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
+        """Writes the model with these weights, atomically. All else in the file is kept."""
+        params = jax.device_get(self._fit_params(params))
+        _files.write_atomically(path, _saving.with_weights(self._file, self._weights, params))
+
+    def _fit_params(self, params: Any) -> Tree:
+        needed = {
+            name: jax.ShapeDtypeStruct(
+                w.stored.shape, "float32" if w.is_float else _canonical(w.stored.dtype)
+            )
+            for name, w in self._weights.items()
+        }
+        return _fit_all("params", params, needed)
+
+    def _run(self, params: Tree, inputs: Sequence[Array], state: Tree | None) -> Any:
+        weights = {w.key: w.operand(params[name]) for name, w in self._weights.items()}
+
+        def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
+            constants = (
+                weights[key] if key in weights else _constant(self._file.tensor(key))
+                for key in function.constants
+            )
+            return function.subgraph([*arguments, *constants])
+
+        if state is None:
+            variables: list[Any] = [variable.zeros() for variable in self._variables.values()]
+            for function in self._setup:
+                variables = call(function, variables)
+        else:
+            variables = [state[name] for name in self._variables]
+        results = [to_float(r) for r in call(self._main, [*inputs, *variables])]
+        count = len(self.outputs)
+        return tuple(results[:count]), dict(zip(self._variables, results[count:], strict=True))
+
+
+def _canonical(dtype: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def _constant(tensor: FileTensor) -> np.ndarray:
+    data = np.zeros(tensor.shape, tensor.dtype) if tensor.data is None else tensor.data
+    if data.dtype == np.int64 and (dtype := _canonical(data.dtype)) != data.dtype:
+        return np.asarray(data.clip(-(2**31), 2**31 - 1), dtype)
+    return data
+
+
+def _info(tensor: FileTensor) -> TensorInfo:
+    scale, zero_point, _ = tensor.quantization or (None, 0, None)
+    shape = tuple(None if i in tensor.open_axes else size for i, size in enumerate(tensor.shape))
+    return TensorInfo(shape=shape, dtype=tensor.dtype, scale=scale, zero_point=zero_point)
+
+
+def _fit(name: str, value: Any, needed: Any) -> Array:
+    array, dtype = _checks.array(name, value), _canonical(needed.dtype)
+    if array.dtype != dtype:
+        if array.dtype.itemsize != 8 or array.dtype.kind != dtype.kind or dtype.itemsize != 4:
+            _checks.dtype(name, array, str(dtype))
+        array = array.astype(dtype)
+    if array.shape != needed.shape and (
+        array.ndim != len(needed.shape)
+        or any(n not in (None, size) for n, size in zip(needed.shape, array.shape, strict=True))
+    ):
+        raise ValueError(f"{name} has shape {array.shape}, but must be {needed.shape}.")
+    return array
+
+
+def _fit_all(name: str, given: Any, needed: Mapping[str, Any]) -> Tree:
+    if not isinstance(given, Mapping):
+        raise TypeError(f"{name} must be a dict by tensor name, got {_checks.describe(given)}.")
+    if given.keys() != needed.keys():
+        missing, unknown = (
+            [k for k in a if k not in b] for a, b in ((needed, given), (given, needed))
+        )
+        raise ValueError(f"{name} lacks {missing}, and has the unknown {unknown}.")
+    return {key: _fit(f"{name}[{key!r}]", given[key], kind) for key, kind in needed.items()}

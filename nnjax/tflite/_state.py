@@ -1,0 +1,64 @@
+"""A model's state: its variable tensors and resource variables."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from nnjax.tflite._file import File, FileGraph, FileOperator, FileTensor, Key, text
+from nnjax.tflite._operators import ROWS, table_of
+
+
+class Variable(NamedTuple):
+    tensor: FileTensor  # for its type and shape
+    key: Key | None  # None for a resource
+
+    def zeros(self) -> np.ndarray:
+        """As in a fresh interpreter, where only int8 starts at its zero point."""
+        quantization = self.tensor.quantization if self.tensor.type == "int8" else None
+        value = np.array(quantization.zero_point if quantization else 0, self.tensor.dtype)
+        return np.broadcast_to(value, self.tensor.shape)
+
+
+def resource_name(op: FileOperator) -> str:
+    table = table_of(op, "VarHandle")
+    return "/".join(filter(None, map(text, (table.container, table.sharedName))))
+
+
+def find(file: File) -> dict[str, Variable]:
+    variables: dict[str, Variable] = {}
+    for graph in file.graphs:
+        handles = {
+            i: resource_name(op)
+            for op in graph.operators
+            if op.kind == "VAR_HANDLE"
+            for i in op.outputs
+        }
+        for op in graph.operators:
+            if (
+                op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE")
+                and op.inputs[:1]
+                and op.inputs[0] in handles
+            ):
+                value = graph.tensors[(*op.inputs, *op.outputs)[-1]]
+                variables.setdefault(handles[op.inputs[0]], Variable(value, None))
+    for g, graph in enumerate(file.graphs):
+        for index in sorted(set(_variable_tensors(graph))):
+            name = graph.tensors[index].name
+            while not name or name in variables:
+                name += f"#{g}.{index}"
+            variables[name] = Variable(graph.tensors[index], (g, index))
+    return variables
+
+
+def _variable_tensors(graph: FileGraph) -> Iterator[int]:
+    """Older files do not mark a state as variable. They leave it unwritten."""
+    written = {*graph.inputs, *(i for op in graph.operators for i in op.outputs)}
+    for op in graph.operators:
+        recurrent = op.kind in ROWS and ROWS[op.kind].states
+        for index in op.inputs:
+            if index >= 0 and index not in written:
+                tensor = graph.tensors[index]
+                unwritten = recurrent and tensor.data is None and tensor.shape and all(tensor.shape)
+                if tensor.variable or unwritten:
+                    yield index
