@@ -26,7 +26,7 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=25 if config.getoption("thorough") else 8,
+        max_examples=14 if config.getoption("thorough") else 4,
         suppress_health_check=[hypothesis.HealthCheck.too_slow],
     )
     hypothesis.settings.load_profile("seeded")

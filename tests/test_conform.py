@@ -75,6 +75,15 @@ def test_aosps_cases(folder, count, shared_data, capsys):
     assert capsys.readouterr().out == f"{count} passed, 0 failed, 0 skipped\n"
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("part", range(8))
+def test_aosps_cases_for_the_other_operations(part, shared_data, capsys):
+    files = sorted((shared_data / "nnapi-cases" / "glue").iterdir())
+    assert len(files) == 227
+    assert main(["conform", *map(str, files[part::8])]) == 0
+    assert capsys.readouterr().out.endswith(" passed, 0 failed, 0 skipped\n")
+
+
 def test_files_as_people_save_them(conform, compilations):
     files = {
         "a b é.mod.py": b"\xef\xbb\xbf" + SPEC.replace("\n", "\r\n").encode(),

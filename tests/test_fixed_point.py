@@ -47,7 +47,7 @@ def test_mul32():
 @pytest.mark.parametrize("ratio", [0, 1e-12, 2**-32, 3e-7, 0.1, 0.5, 1 - 2**-40, 1, 7.3, 3e5])
 def test_rescaling(ratio):
     x = int32s(0)
-    actual = jax.jit(fixed_point.Multiplier.__call__)(fixed_point.Multiplier.of(ratio), x)
+    actual = fixed_point.Multiplier.of(ratio)(x)
     assert actual.tolist() == [exact.rescale(a, ratio) for a in x.tolist()]
 
 

@@ -15,7 +15,7 @@ RESET = np.array([[0, 0, 1, 0, 0], [1, 0, 0, 0, 1], [0, 0, 0, 0, 0]], bool)
 
 
 @pytest.mark.parametrize(
-    "name", ["rnn", "gru", "lstm", "svdf", *helpers.thorough("gru_reset_before", "lstm_everything")]
+    "name", ["rnn", *helpers.thorough("gru", "lstm", "svdf", "gru_reset_before", "lstm_everything")]
 )
 def test_second_order_in_both_modes(name):
     params = layer(name, **({} if name == "svdf" else {"aux_size": 2}))
@@ -33,7 +33,9 @@ def test_second_order_in_both_modes(name):
 
 
 @pytest.mark.parametrize("batch", [(3,), *helpers.thorough(())])
-@pytest.mark.parametrize("name", helpers.CELLS)
+@pytest.mark.parametrize(
+    "name", ["gru", "lstm_everything", "svdf", *helpers.thorough("gru_reset_before", "lstm_cifg")]
+)
 def test_gradients_equal_autodiff_of_single_steps(name, batch):
     params = layer(name)
     arguments = params, normal(0, 5, *batch, 3), random_state(params, batch)
@@ -53,7 +55,7 @@ def test_gradients_equal_autodiff_of_single_steps(name, batch):
     assert_close(gradient(lambda *a: run(*a, time_major=True)), gradient(plain))
 
 
-@pytest.mark.parametrize("argument", range(3))
+@pytest.mark.parametrize("argument", [1, *helpers.thorough(0, 2)])
 def test_each_argument_can_be_differentiated_alone(argument):
     params = layer("lstm_everything")
     arguments = params, normal(0, 2, 5, 3), random_state(params, 2)

@@ -157,7 +157,7 @@ def test_fake_quantize_has_straight_through_gradients(checkpoint, order):
     assert_close(*(f(layer("lstm"), normal(0, 3, 4, 3)) for f in functions))
 
 
-@pytest.mark.parametrize("name", ["lstm_everything", *helpers.thorough("gru_reset_before", "svdf")])
+@pytest.mark.parametrize("name", ["svdf", *helpers.thorough("gru_reset_before", "lstm_everything")])
 def test_real_and_fake_quantization_agree_in_values_and_gradients(name):
     params, x = layer(name), normal(0, 2, 5, 3)
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import reference
-from helpers import assert_close, layer, normal, random_state, run
+from helpers import assert_close, layer, normal, random_state, run, thorough
 
 import nnjax
 
@@ -151,7 +151,7 @@ def test_dropout_acts_between_layers_only(traced):
 
 @pytest.mark.parametrize("checkpoint", [None, 2])
 @pytest.mark.parametrize(("batch", "time"), [(2, 0), (0, 3)])
-@pytest.mark.parametrize("name", ["gru", "lstm_everything", "svdf"])
+@pytest.mark.parametrize("name", ["gru", *thorough("lstm_everything", "svdf")])
 def test_empty_inputs(name, batch, time, checkpoint):
     params, x = layer(name), normal(0, batch, time, 3)
     state = random_state(params, batch)

@@ -26,7 +26,7 @@ def products(f, *arguments):
     return found
 
 
-@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("batch", [(2,), *helpers.thorough(())])
 @pytest.mark.parametrize("name", ["lstm_everything", "gru_reset_before", "svdf"])
 @pytest.mark.parametrize(
     ("policy", "storage", "operands"),
@@ -71,7 +71,7 @@ def test_a_bare_operator_follows_the_default_precision():
         assert product.params["precision"] == (lax.Precision.HIGH, lax.Precision.HIGH)
 
 
-@pytest.mark.parametrize("op", [nnjax.lstm, nnjax.lstm_cell])
+@pytest.mark.parametrize("op", [nnjax.lstm, *helpers.thorough(nnjax.lstm_cell)])
 def test_relaxed_keeps_small_gradients(op):
     arguments, tiny = (layer("lstm_everything"), normal(0, 2, 5, 3)), 2.0**-40
 

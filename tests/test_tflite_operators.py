@@ -196,8 +196,8 @@ def integers(dtype):
     )
 
 
-def cases(name, generated):
-    return [pytest.param(case, id=f"{name}-{case[0]}") for case in generated]
+def cases(name, generated, *marks):
+    return [pytest.param(case, marks=marks, id=f"{name}-{case[0]}") for case in generated]
 
 
 @pytest.mark.parametrize(
@@ -206,7 +206,7 @@ def cases(name, generated):
         *cases("float", floats()),
         *cases("hybrid", hybrids()),
         *cases("int8", integers("int8")),
-        *cases("uint8", integers("uint8")),
+        *cases("uint8", integers("uint8"), pytest.mark.thorough),
     ],
 )
 def test_against_litert(case, tmp_path):

@@ -18,7 +18,7 @@ from tflite_models import given as fed
 # LiteRT's identity is wrong in an LSTM, and it has no sigmoid.
 ACTIVATIONS = {"relu": 1, "relu1": 2, "relu6": 3, "tanh": 4}
 forms = pytest.mark.parametrize(
-    "form", ["float", "symmetric", "asymmetric", *helpers.thorough("uint8")]
+    "form", ["float", "asymmetric", *helpers.thorough("symmetric", "uint8")]
 )
 few = settings(
     max_examples=max(2, settings().max_examples // 4),

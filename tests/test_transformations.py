@@ -26,7 +26,7 @@ def value_and_gradient(params, x, lengths=None, **options):
     return result, gradient
 
 
-@pytest.mark.parametrize("mapped", range(3), ids=["params", "x", "lengths"])
+@pytest.mark.parametrize("mapped", [0, *helpers.thorough(1, 2)], ids=["params", "x", "lengths"])
 def test_vmap_equals_a_loop(mapped):
     rows = [
         (layer("lstm_everything", seed=i), normal(i, 2, 5, 3), LENGTHS[i : i + 2]) for i in range(3)
@@ -54,7 +54,7 @@ def two_devices(axis_type):
     return jax.make_mesh((2,), ("batch",), (axis_type,), devices=jax.devices("cpu"))
 
 
-@pytest.mark.parametrize("checkpoint", [None, 2])
+@pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(2)])
 @pytest.mark.parametrize("name", ["lstm_everything", *helpers.thorough("gru", "svdf")])
 @pytest.mark.parametrize("kind", ["shard_map", "explicit", "auto"])
 def test_the_default_state_under_sharding(kind, name, checkpoint):
@@ -73,7 +73,7 @@ def test_the_default_state_under_sharding(kind, name, checkpoint):
         assert leaf.sharding.shard_shape(leaf.shape)[0] == 2
 
 
-@pytest.mark.parametrize("sharded", ["params", "reset", "x"])
+@pytest.mark.parametrize("sharded", helpers.thorough("params", "reset", "x"))
 def test_one_explicitly_sharded_argument(sharded):
     def f(params, x, reset):
         _, start = nnjax.stack([params], x[:, :0])

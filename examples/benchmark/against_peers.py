@@ -159,9 +159,9 @@ def tflite_models(bench: Bench) -> None:
         jax.block_until_ready(one())
         seconds = time.perf_counter() - start
         calls = {"nnjax": one, "LiteRT": native_peers.litert(path.read_bytes(), *first)}
-        # LiteRT's default kernels round integers differently from its reference ones.
-        if "int8" not in path.name:
-            agreeing(calls, 0.01)
+        # LiteRT's default kernels quantize in ways of their own. The tests use its reference ones.
+        if not any(word in path.name for word in ("int8", "hybrid")):
+            agreeing(calls, 1e-3)
         mapped = jax.vmap(f, (None, *[0] * len(batch)))
         calls["batch"] = measure.forward(mapped, model.params, *jax.device_put(batch))
         ours, theirs, many = bench.race(calls).values()

@@ -1,8 +1,10 @@
 """The fixed-point arithmetic of NNAPI and TFLite, bit for bit, in int32 alone."""
 
+import functools
 import math
 from typing import Any, NamedTuple, TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -60,12 +62,14 @@ class Multiplier(NamedTuple):
         parts = (np.where(exponent < -31, 0, part) for part in (mantissa, exponent))
         return cls(*(part.astype(np.int32) for part in parts))
 
+    @functools.partial(jax.jit, static_argnames="halves_up")
     def __call__(self, x: Array, *, halves_up: bool = False) -> Array:
         """Rounds twice, as the devices do. A left shift that overflows wraps."""
         mantissa, exponent = (lax.broadcast_to_rank(part, x.ndim) for part in self)
         product = mul32(x << jnp.maximum(exponent, 0), mantissa)
         return shift_right(product, jnp.maximum(-exponent, 0), halves_up)
 
+    @jax.jit
     def rounding_once(self, x: Array) -> Array:
         """The nearest integer to the exact product."""
         mantissa, exponent = (lax.broadcast_to_rank(part, x.ndim) for part in self)
