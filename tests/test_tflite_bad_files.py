@@ -108,6 +108,7 @@ def test_run(tmp_path, capsys, monkeypatch):
     one_operator("MAXIMUM", [given(X), given(X)], [result(shape=X.shape)]).load(tmp_path)
     np.save("a.npy", X)
     np.save("b.npy", -X.astype(np.float64))
+    (tmp_path / "damaged.npy").write_bytes((tmp_path / "a.npy").read_bytes().replace(b")", b"("))
     np.savez("both.npz", **{"t0.1": -X, "t0.0": X})
     assert main(["run", "model.tflite", "a.npy", "b.npy", "-o", "y.npy"]) == 0
     assert main(["run", "model.tflite", "both.npz", "-o", "y.npz"]) == 0
@@ -116,6 +117,7 @@ def test_run(tmp_path, capsys, monkeypatch):
         (["model.tflite", "a.npy"], "takes the inputs"),
         (["model.tflite", "model.tflite"], "Cannot read model.tflite as .npy"),
         (["model.tflite", "both.npz", "-o", "y.txt"], "y.txt must end in"),
+        (["model.tflite", "damaged.npy"], "Cannot read damaged.npy"),
         (["absent.tflite"], "No such file"),
     ):
         assert main(["run", *arguments]) == 1

@@ -136,6 +136,54 @@ def test_a_hybrid_embedding_trains(tmp_path):
     assert_close(gradient["table"][:, 0], np.array([1, 0, 2]))
 
 
+def codes_through_gather():
+    b = Builder()
+    inputs = [b.tensor(Tensor(CODES, 0.01)), b.tensor(given([2, 2, 0]))]
+    rows = b.op("GATHER", inputs, [result("int8", 0.01)], options("Gather"))
+    b.graph.outputs = b.op("DEQUANTIZE", rows)
+    return b
+
+
+def codes_through_if():
+    b, like = Builder(), [result(shape=(2, 3))]
+    inputs = [b.tensor(t) for t in (given(np.array(True)), given(X), Tensor(CODES, 0.01))]
+    b.graph.outputs = b.op(
+        "IF", inputs, like, options("If", thenSubgraphIndex=1, elseSubgraphIndex=1)
+    )
+    b.start_subgraph()
+    inputs = [b.tensor(given(X)), b.tensor(given(CODES, 0.01)), -1]
+    b.graph.outputs = b.op("FULLY_CONNECTED", inputs, like, options("FullyConnected"))
+    return b
+
+
+def equal_scales_for_each_channel():
+    weights = Tensor(CODES.reshape(3, 1, 1, 4), [0.01] * 3)
+    inputs = [given(X.reshape(1, 1, 2, 4)), weights, X[0, :3]]
+    return one_operator("CONV_2D", inputs, table=options("Conv2D", strideW=1, strideH=1))
+
+
+@pytest.mark.parametrize(
+    "build", [codes_through_gather, codes_through_if, equal_scales_for_each_channel]
+)
+def test_litert_sees_the_new_scales(build, tmp_path):
+    builder, path = build(), tmp_path / "tuned.tflite"
+    model = builder.load(tmp_path)
+    params = jax.tree.map(lambda w: 2.1 * w, model.params)
+    model.save(path, params)
+    assert_close(
+        litert(path.read_bytes(), builder.feeds), chained(model, builder.feeds, params=params)
+    )
+
+
+def test_a_float16_initial_value_is_no_parameter(tmp_path):
+    b = loop_model()
+    b.graph = b.model.subgraphs[0]
+    (zeros,) = b.op("DEQUANTIZE", [b.tensor(np.zeros((1, 3), np.float16))], [result(shape=(1, 3))])
+    b.graph.operators.reverse()
+    b.graph.operators[1].inputs[3] = zeros
+    assert list(b.load(tmp_path).params) == ["w"]
+
+
 def test_saving_parts_shared_buffers_and_keeps_the_rest(tmp_path):
     b, path = Builder(), tmp_path / "model é.tflite"
     x, first, second = b.tensor(given(X)), b.tensor(X, "w"), b.tensor(X, "w")

@@ -101,6 +101,7 @@ def floats():
         ("PACK", [A, POSITIVE], None, options("Pack", valuesCount=2, axis=-1)),
         ("PADV2", [A, [[1, 0], [0, 2], [1, 1]], 7.0]),
         ("RANGE", [9, 1, -3], INT),
+        ("RANGE", [0.0, 0.3, 0.1]),
         ("RANK", [A], INT),
         ("RESHAPE", [A, [-1, 6]]),
         ("RESHAPE", [A], None, options("Reshape", newShape=[4, 6])),
@@ -151,6 +152,7 @@ def hybrids():
     yield "DEPTHWISE_CONV_2D", [given(IMAGE), weights, normal(4, 8)], None, DEPTHWISE
     yield "BATCH_MATMUL", [A, Tensor(codes(0, 4, 5), 0.01)], None, options("BatchMatMul")
     yield "EMBEDDING_LOOKUP", [given([1, 0, 1]), Tensor(codes(0, 8, 4), 0.003)]
+    yield "EMBEDDING_LOOKUP", [given([1, 0, 1]), Tensor(codes(0, 8, 4, dtype="uint8"), 0.003)]
 
 
 def integers(dtype):

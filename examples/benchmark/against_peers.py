@@ -151,8 +151,8 @@ def tflite_models(bench: Bench) -> None:
             for info in model.inputs.values()
         ]
 
-        def f(params: Any, *inputs: Array, model: Any = model) -> Array:
-            return model(params, *inputs)[0][0]
+        def f(params: Any, *inputs: Array, model: Any = model) -> Any:
+            return model(params, *inputs)
 
         first = [jnp.asarray(x[0]) for x in batch]
         one = measure.forward(f, model.params, *first)
@@ -161,7 +161,7 @@ def tflite_models(bench: Bench) -> None:
         calls = {"nnjax": one, "LiteRT": native_peers.litert(path.read_bytes(), *first)}
         # LiteRT's default kernels quantize in ways of their own. The tests use its reference ones.
         if not any(word in path.name for word in ("int8", "hybrid")):
-            agreeing(calls, 1e-3)
+            agreeing(calls | {"nnjax": lambda one=one: one()[0][0]}, 1e-3)
         mapped = jax.vmap(f, (None, *[0] * len(batch)))
         calls["batch"] = measure.forward(mapped, model.params, *jax.device_put(batch))
         ours, theirs, many = bench.race(calls).values()

@@ -66,7 +66,7 @@ def _load(path: Path) -> Any:
         try:
             loaded = np.load(file)
             return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except (ValueError, EOFError, MemoryError, zipfile.BadZipFile) as error:
+        except Exception as error:  # NumPy passes on whatever its parsers raise
             reason = "it is another format" if "pickle" in str(error) else error
             raise ValueError(f"Cannot read {path} as .npy or .npz: {reason}") from None
 

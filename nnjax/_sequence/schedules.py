@@ -1,7 +1,6 @@
 """When the products of an affine map are computed, and in which layout.
 
-The choice depends only on the platform and on static sizes. docs/performance.md has the
-measurements behind it.
+The choice depends only on the platform and on static sizes.
 """
 
 import functools

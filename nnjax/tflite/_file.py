@@ -1,9 +1,12 @@
 """Reading a `.tflite` file into plain records, whose every index and size has been checked."""
 
+import dataclasses
+import functools
+import itertools
 import math
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -43,17 +46,27 @@ class FileOperator(NamedTuple):
     options: Any  # the schema's object, or None
 
 
-class FileGraph(NamedTuple):
+@dataclasses.dataclass(frozen=True)
+class FileGraph:
     tensors: tuple[FileTensor, ...]
     operators: tuple[FileOperator, ...]
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
 
+    @functools.cached_property
+    def readers(self) -> dict[int, list[tuple[FileOperator, int]]]:
+        """For each tensor, the operators that read it, and as which input."""
+        found: dict[int, list[tuple[FileOperator, int]]] = {}
+        for op in self.operators:
+            for position, index in enumerate(op.inputs):
+                found.setdefault(index, []).append((op, position))
+        return found
+
 
 class Signature(NamedTuple):
     graph: int
-    inputs: dict[int, str]  # by tensor
-    outputs: dict[int, str]
+    inputs: dict[str, int]  # tensors by name
+    outputs: dict[str, int]
 
 
 class File(NamedTuple):
@@ -91,12 +104,8 @@ def unpack(content: bytes) -> Any:
     """Returns the schema's `ModelT`, with every buffer's data inside it."""
     try:
         root = schema().Model.GetRootAs(content, 0)
-        count = root.SubgraphsLength() + root.BuffersLength() + root.OperatorCodesLength()
-        for graph in map(
-            root.Subgraphs, range(root.SubgraphsLength() if count <= MAX_TABLES else 0)
-        ):
-            count += graph.TensorsLength() + graph.OperatorsLength()
-        model = schema().ModelT.InitFromObj(root) if count <= MAX_TABLES else None
+        small = all(count <= MAX_TABLES for count in itertools.accumulate(_table_counts(root)))
+        model = schema().ModelT.InitFromObj(root) if small else None
     except (
         struct.error,
         ValueError,
@@ -117,6 +126,19 @@ def unpack(content: bytes) -> Any:
             buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
             buffer.offset = buffer.size = 0
     return model
+
+
+def _table_counts(root: Any) -> Iterator[int]:
+    """Tables may share their vectors, so a small file can hold a great many."""
+    yield root.SubgraphsLength() + root.BuffersLength() + root.OperatorCodesLength()
+    yield root.SignatureDefsLength() + root.MetadataLength()
+    for signature in map(root.SignatureDefs, range(root.SignatureDefsLength())):
+        yield signature.InputsLength() + signature.OutputsLength()
+    for graph in map(root.Subgraphs, range(root.SubgraphsLength())):
+        yield graph.TensorsLength() + graph.OperatorsLength()
+        for tensor in map(graph.Tensors, range(graph.TensorsLength())):
+            sparsity = tensor.Sparsity()
+            yield tensor.VariantTensorsLength() + (sparsity.DimMetadataLength() if sparsity else 0)
 
 
 def text(raw: bytes | str | None) -> str:
@@ -213,7 +235,7 @@ def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
 def _signature(signature: Any, graphs: Sequence[FileGraph]) -> Signature:
     at(graphs, signature.subgraphIndex, "a signature", "subgraph")
     inputs, outputs = (
-        {entry.tensorIndex: text(entry.name) for entry in entries or ()}
+        {text(entry.name): entry.tensorIndex for entry in entries or ()}
         for entries in (signature.inputs, signature.outputs)
     )
     return Signature(signature.subgraphIndex, inputs, outputs)

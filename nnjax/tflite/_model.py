@@ -93,7 +93,8 @@ def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, Fi
     for indices, names in (graph.inputs, chosen.inputs), (graph.outputs, chosen.outputs):
         sides.append(side := dict[str, FileTensor]())
         for position, index in enumerate(indices):
-            name = names.get(index, graph.tensors[index].name)
+            unused = (name for name, i in names.items() if i == index and name not in side)
+            name = next(unused, graph.tensors[index].name)
             while not name or name in side:
                 name += f"#{position}"
             side[name] = graph.tensors[index]
@@ -158,6 +159,7 @@ class Model:
             raise TypeError(
                 f"The model takes the inputs {names}, got {len(inputs)} by position "
                 f"and {list(named_inputs)} by name."
+                + (" One called state goes by position." * ("state" in names))
             )
         given = dict(zip(names, inputs, strict=False)) | named_inputs
         checked = [_fit(f"input {name!r}", given[name], self.inputs[name]) for name in names]
@@ -222,6 +224,12 @@ def _fit(name: str, value: Any, needed: Any) -> Array:
     if array.dtype != dtype:
         if array.dtype.itemsize != 8 or array.dtype.kind != dtype.kind or dtype.itemsize != 4:
             _checks.dtype(name, array, str(dtype))
+        if (
+            isinstance(array, np.ndarray)
+            and dtype.kind == "i"
+            and (array.astype(dtype) != array).any()
+        ):
+            raise ValueError(f"{name} holds values beyond int32, which need JAX's x64 mode.")
         array = array.astype(dtype)
     if array.shape != needed.shape and (
         array.ndim != len(needed.shape)

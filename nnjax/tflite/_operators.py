@@ -184,8 +184,13 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
         yield f"{op.kind} with 16-bit activations (16x8)"
 
     code = getattr(table, "fusedActivationFunction", 0)
-    fused = "activation" in ROWS[op.kind].options
-    if not 0 <= code < (len(ACTIVATIONS) if fused else 1):
+    # Outside the recurrent operators, LiteRT applies only the four that clamp.
+    row = ROWS[op.kind]
+    if (
+        not 0
+        <= code
+        < (len(ACTIVATIONS) if row.states else 4 if "activation" in row.options else 1)
+    ):
         yield f"{op.kind} with the fused activation {code}"
     if "LSTM" in op.kind and (integer or getattr(table, "kernelType", None)) and code != 4:
         yield f"{op.kind} in integer or basic form, with an activation other than tanh"

@@ -1,5 +1,7 @@
 """Patterns that converters write, and that cannot be lowered one operator at a time."""
 
+import dataclasses
+
 import numpy as np
 
 from nnjax.tflite._file import FileGraph, FileOperator
@@ -8,7 +10,7 @@ from nnjax.tflite._file import FileGraph, FileOperator
 def rewrite(graph: FileGraph) -> FileGraph:
     producers = {index: op for op in graph.operators for index in op.outputs}
     operators = tuple(_put_rows(op, graph, producers) or op for op in graph.operators)
-    return _float_lookups(graph._replace(operators=operators))
+    return _float_lookups(dataclasses.replace(graph, operators=operators))
 
 
 def _put_rows(
@@ -55,4 +57,4 @@ def _float_lookups(graph: FileGraph) -> FileGraph:
             table, (index,) = tensors[op.inputs[0]], op.outputs
             if table.data is not None and table.quantization and index not in used_as_codes:
                 tensors[index] = tensors[index]._replace(type="float32", quantization=None)
-    return graph._replace(tensors=tuple(tensors))
+    return dataclasses.replace(graph, tensors=tuple(tensors))

@@ -11,7 +11,7 @@ import numpy as np
 
 from nnjax.tflite._file import File, unpack
 from nnjax.tflite._schema import pack, schema
-from nnjax.tflite._weights import Weight
+from nnjax.tflite._weights import Weight, places
 
 
 def with_weights(file: File, weights: Mapping[str, Weight], params: Mapping[str, Any]) -> bytes:
@@ -34,7 +34,10 @@ def with_weights(file: File, weights: Mapping[str, Weight], params: Mapping[str,
             raise ValueError(f"params[{name!r}] holds NaN, or a value beyond ±{largest:g}.")
         if weight.hybrid:
             values, scale = jax.jit(weight.quantize)(values)
-            tensor.quantization.scale = np.asarray(scale).ravel()
+            for g, index in places(file, weight.key):
+                q = model.subgraphs[g].tensors[index].quantization
+                if q is not None and q.scale is not None:
+                    q.scale = np.resize(np.asarray(scale), len(q.scale))
         if users[tensor.buffer] > 1:
             users[tensor.buffer] -= 1
             tensor.buffer = len(model.buffers)

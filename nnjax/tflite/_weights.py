@@ -1,7 +1,7 @@
 """Which constants are weights, and their way from the file to parameters and back."""
 
 import collections
-import functools
+import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -12,10 +12,11 @@ from jax import Array, lax
 from nnjax._graph.operators.codes import scales
 from nnjax._numerics.quantized import QuantizedWeights, float_codes, symmetric
 from nnjax._numerics.tangents import straight_through
-from nnjax.tflite._file import File, FileGraph, FileOperator, FileTensor, Key, at
+from nnjax.tflite._file import File, FileOperator, FileTensor, Key, at
 from nnjax.tflite._operators import ROWS, table_of
 
 _WITH_BIAS = "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "LSTM"
+_WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
 
 
 class Weight(NamedTuple):
@@ -64,6 +65,8 @@ class Weight(NamedTuple):
     def _scale(self) -> np.ndarray:
         assert self.tensor.quantization is not None
         scale = scales(self.tensor.quantization, self.stored.ndim)
+        if np.ptp(scale) == 0:  # to LiteRT, equal scales are one scale, so they must stay equal
+            scale = scale.max(keepdims=True)
         return np.where(scale == 0, np.float32(1), scale)
 
     @property
@@ -90,14 +93,10 @@ def find(file: File) -> dict[str, Weight]:
     weights: dict[str, Weight] = {}
     seen = collections.Counter[str]()
     for g, graph in enumerate(file.graphs):
-        uses = collections.defaultdict[int, list[str]](list)
-        for op in graph.operators if g not in setup else ():
-            for position, index in enumerate(op.inputs):
-                if index >= 0 and (data := graph.tensors[index].data) is not None and data.ndim:
-                    uses[index] += _uses(file, graph, op, position, graph.tensors[index])
-        for index, kinds in sorted(uses.items()):
-            tensor = graph.tensors[index]
-            if not kinds or tensor.data is None:
+        for index, tensor in enumerate(graph.tensors if g not in setup else ()):
+            if tensor.data is None or not tensor.shape:
+                continue
+            if not (kinds := set(_uses(file, (g, index), tensor, set()))):
                 continue
             hybrid = tensor.quantization is not None and "integer" not in kinds
             # Older files label a hybrid operator's int8 bytes as uint8.
@@ -110,42 +109,59 @@ def find(file: File) -> dict[str, Weight]:
     return weights
 
 
-def _uses(
-    file: File,
-    graph: FileGraph,
-    op: FileOperator,
-    position: int,
-    tensor: FileTensor,
-    depth: int = 0,
-) -> Iterator[str]:
-    """Yields how an operator uses a constant as a weight: "float", "product" or "integer"."""
-    if op.kind in ("WHILE", "IF"):
-        for inner, index in _passed_to(file, op, position) if depth < 4 else ():
-            for user in inner.operators:
-                for i in (i for i, given in enumerate(user.inputs) if given == index):
-                    yield from _uses(file, inner, user, i, tensor, depth + 1)
-        return
-    roles = ROWS[op.kind].inputs.split() if op.kind in ROWS else []
-    if op.kind == "ASSIGN_VARIABLE" or roles[position : position + 1] not in ([], ["_"]):
-        return
-    to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
-    product = op.kind.endswith((*_WITH_BIAS, "RNN", "SVDF"))
-    if tensor.type.startswith("float"):
-        yield "float"
-    elif tensor.quantization is not None and to_floats and tensor.dtype.itemsize == 1:
-        yield "product" if product else "float"
-    elif (tensor.quantization is not None and tensor.dtype.itemsize <= 2) or product:
-        yield "integer"
+def places(file: File, key: Key) -> list[Key]:
+    """A constant, and every tensor that its codes reach unchanged: all must have its scale."""
+    found = [key]
+    for g, index in found:
+        for op, position in file.graphs[g].readers.get(index, ()):
+            passed = _passed_to(file, g, op, position)
+            if op.kind == "GATHER" and position == 0:
+                passed = [(g, output) for output in op.outputs]
+            found += [place for place in passed if place not in found]
+    return found
 
 
-def _passed_to(file: File, op: FileOperator, position: int) -> Iterator[tuple[FileGraph, int]]:
-    """The subgraphs and tensors that an input arrives in, unless it is a loop's initial value."""
-    subgraph = functools.partial(at, file.graphs, where=op.kind, what="subgraph")
-    if op.kind == "IF":
+def _uses(file: File, key: Key, tensor: FileTensor, seen: set[Key]) -> Iterator[str]:
+    """Yields each way that a constant serves as a weight: "float", "product" or "integer"."""
+    seen.add(key)
+    graph = file.graphs[key[0]]
+    for op, position in graph.readers.get(key[1], ()):
+        roles = ROWS[op.kind].inputs.split() if op.kind in ROWS else []
+        to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
+        product = op.kind.endswith((*_WITH_BIAS, "RNN", "SVDF"))
+        if op.kind in ("WHILE", "IF") or (op.kind == "DEQUANTIZE" and tensor.type == "float16"):
+            outputs = [(key[0], index) for index in op.outputs if op.kind == "DEQUANTIZE"]
+            for place in outputs or _passed_to(file, key[0], op, position):
+                if place not in seen and len(seen) < 256:
+                    yield from _uses(file, place, tensor, seen)
+        elif (
+            op.kind == "ASSIGN_VARIABLE"
+            or roles[position : position + 1] not in ([], ["_"])
+            or (op.kind in _WITH_SCALARS and math.prod(tensor.shape) == 1)
+        ):
+            continue
+        elif tensor.type.startswith("float"):
+            yield "float"
+        elif tensor.quantization is not None and to_floats and tensor.dtype.itemsize == 1:
+            yield "product" if product or op.kind == "EMBEDDING_LOOKUP" else "float"
+        elif (tensor.quantization is not None and tensor.dtype.itemsize <= 2) or product:
+            yield "integer"
+
+
+def _passed_to(file: File, g: int, op: FileOperator, position: int) -> list[Key]:
+    """Where an input of WHILE or IF arrives, unless it is a loop's initial value."""
+
+    def arrivals(position: int, *called: int) -> list[Key]:
+        inputs = (at(file.graphs, i, op.kind, "subgraph").inputs for i in called)
+        return [(i, t) for i, ts in zip(called, inputs, strict=True) for t in ts[position:][:1]]
+
+    if op.kind == "IF" and position:
         table = table_of(op, "If")
-        for inner in map(subgraph, (table.thenSubgraphIndex, table.elseSubgraphIndex)):
-            yield from ((inner, index) for index in inner.inputs[position - 1 : position])
-    else:
-        body = subgraph(table_of(op, "While").bodySubgraphIndex)
-        if (index := body.inputs[position : position + 1]) == body.outputs[position : position + 1]:
-            yield from ((body, i) for i in index)
+        return arrivals(position - 1, table.thenSubgraphIndex, table.elseSubgraphIndex)
+    if op.kind == "WHILE":
+        table = table_of(op, "While")
+        inside = arrivals(position, table.condSubgraphIndex, table.bodySubgraphIndex)
+        body = file.graphs[table.bodySubgraphIndex]
+        if body.inputs[position:][:1] == body.outputs[position:][:1]:
+            return inside + [(g, index) for index in op.outputs[position:][:1]]
+    return []

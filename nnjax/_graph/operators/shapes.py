@@ -104,7 +104,8 @@ def _split_v(x: Array, *, sizes: Sequence[int], axis: Any) -> list[Array]:
 
 def _range(outputs: Outputs, *, start: Any, limit: Any, delta: Any) -> Array:
     start, limit, delta = map(one, (start, limit, delta))
-    if not delta or not math.isfinite(count := (limit - start) / delta):
+    number = np.float32 if outputs[0].dtype.kind == "f" else float
+    if not delta or not math.isfinite(count := float(number(limit - start) / number(delta))):
         raise ValueError(f"there is no range from {start} to {limit} by {delta}.")
     return start + delta * lax.iota(outputs[0].dtype, max(0, math.ceil(count)))
 
