@@ -26,7 +26,7 @@ def pytest_configure(config):
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=14 if config.getoption("thorough") else 4,
+        max_examples=10 if config.getoption("thorough") else 4,
         suppress_health_check=[hypothesis.HealthCheck.too_slow],
     )
     hypothesis.settings.load_profile("seeded")

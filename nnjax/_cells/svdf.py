@@ -92,7 +92,7 @@ def _recurrence(params: SVDFParams) -> Recurrence:
         past = state.reshape(*batch, filters, memory)[..., :-1]
         newest = apply("features")[..., None]
         window = jnp.concatenate([past, newest], axis=-1)
-        y = (window * vectors["time"]).reshape(*batch, filters // rank, rank * memory).sum(-1)
+        y = (window * vectors["time"]).sum(-1).reshape(*batch, filters // rank, rank).sum(-1)
         if vectors["bias"] is not None:
             y += vectors["bias"]
         shifted = jnp.concatenate([window[..., 1:], jnp.zeros_like(newest)], axis=-1)
