@@ -63,6 +63,12 @@ def test_halves_zero_rows_and_balanced_rows(asymmetric):
         assert_close(y[2, 0], np.array([127, 1, 2, -3]))
 
 
+def test_a_row_of_one_value_still_reaches_to_zero():
+    params, x = layer("rnn", 1, 1), normal(0, 2, 4, 1)
+    actual = nnjax.rnn(nnjax.quantize(params, asymmetric_inputs=True), x)
+    assert_close(actual, expected_from(params, x, np.zeros((2, 1)), asymmetric=True))
+
+
 def test_sums_beyond_float32s_integers_are_exact():
     w = np.ones((1, 4001), np.float32)
     w[0, 2001:] = -1
