@@ -8,6 +8,9 @@ from nnjax._cells.quantization import dequantize, fake_quantize, quantize
 from nnjax._cells.rnn import RNNParams, init_rnn
 from nnjax._cells.svdf import SVDFParams, init_svdf
 from nnjax._cells.uint8_lstm import Uint8LSTMParams
+from nnjax._frameworks.flax import from_flax
+from nnjax._frameworks.keras import from_keras
+from nnjax._frameworks.torch import from_torch
 from nnjax._numerics.policy import with_policy
 from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._sequence.layers import bidirectional, stack, step, zero_state
@@ -37,6 +40,9 @@ __all__ = [
     "bidirectional",
     "dequantize",
     "fake_quantize",
+    "from_flax",
+    "from_keras",
+    "from_torch",
     "gru",
     "gru_cell",
     "init_gru",
