@@ -6,6 +6,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._interception import interceptable
 from nnjax._numerics import quantized
 from nnjax._numerics.matrix import Layout, Matrix, contract, stored_as
 from nnjax._numerics.policy import Policy
@@ -95,7 +96,7 @@ def _float_product(matrix: HybridMatrix, v: Array) -> Array:
     return matrix.dequantized(quantized.rounded(v, matrix.asymmetric_inputs))
 
 
-_hybrid_product = straight_through(_integer_product, like=_float_product)
+_hybrid_product = interceptable(straight_through(_integer_product, like=_float_product))
 
 
 def matrix_of(weights: Any, policy: Policy, dtype: jnp.dtype) -> Any:

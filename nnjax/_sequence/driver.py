@@ -2,7 +2,7 @@
 
 It settles dtypes, layout, padding, resets and checkpoints. Every sequence operator
 passes through `run_sequence`, and every single step through `run_step`. Both are jitted,
-so that eager calls compile once, and both keep their names in a jaxpr.
+so that eager calls compile once, and both are where `tflite.export` finds the operators.
 """
 
 import dataclasses
@@ -16,6 +16,7 @@ from jax import Array, lax
 from nnjax import _checks
 from nnjax._cells.base import Affine, Recurrence, State
 from nnjax._cells.table import Params, cell_of
+from nnjax._interception import interceptable
 from nnjax._numerics.integer_matrix import matrix_of
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized, shape_of, to_float
@@ -35,6 +36,7 @@ class Timing:
     checkpoint: int | None = static(default=None)
 
 
+@interceptable
 @functools.partial(jax.jit, static_argnames="policy")
 def run_step(
     params: Params, x: Array, state: State, aux: Array | None, timing: Timing, *, policy: Policy
@@ -46,6 +48,7 @@ def run_step(
     return y.astype(step.x.dtype), state
 
 
+@interceptable
 @functools.partial(jax.jit, static_argnames=("reverse", "policy"))
 def run_sequence(
     params: Params,

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.typing import ArrayLike
 
 from nnjax import _checks
+from nnjax._interception import interceptable
 from nnjax._numerics.policy import Policy, current_policy
 
 _BLOCK = 32  # XLA splits the reduction of a longer one, and then does not fuse it
@@ -41,6 +42,7 @@ def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> 
     return _top_k(x, k=k, last=ties == "last", policy=current_policy())
 
 
+@interceptable
 @functools.partial(jax.jit, static_argnames=("k", "last", "policy"))
 def _top_k(x: Array, *, k: int, last: bool, policy: Policy) -> tuple[Array, Array]:
     x = policy.cast(x)

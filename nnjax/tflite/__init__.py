@@ -1,5 +1,6 @@
-"""`.tflite` models as pure JAX functions. Reading and writing them needs the `tflite` extra."""
+"""From `.tflite` models to pure JAX functions, and back. Both ways need the `tflite` extra."""
 
+from nnjax.tflite._export import export
 from nnjax.tflite._model import Model, TensorInfo, load
 
-__all__ = ["Model", "TensorInfo", "load"]
+__all__ = ["Model", "TensorInfo", "export", "load"]

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from nnjax._graph.operators import OPERATORS
 from nnjax.tflite import _adapters
 from nnjax.tflite._file import FileGraph, FileOperator, listed
-from nnjax.tflite._schema import schema
+from nnjax.tflite._schema import field_name, schema
 
 ACTIVATIONS = "identity", "relu", "relu1", "relu6", "tanh", "sign_bit"  # by code
 
@@ -110,18 +110,13 @@ def table_of(op: FileOperator, name: str | None) -> Any:
     return op.options if isinstance(op.options, kind) else kind()
 
 
-def _field(name: str) -> str:
-    first, *rest = name.split("_")
-    return first + "".join(map(str.title, rest))
-
-
 def translate(op: FileOperator, graph: FileGraph) -> tuple[Row, dict[str, Any]]:
     """Returns the row, with its operator filled in, and the options from the table."""
     row = ROWS[op.kind]
     row = row._replace(operator=row.operator or OPERATORS[op.kind])
     table = table_of(op, row.table)
     options = {
-        name: _OPTIONS[name](table) if name in _OPTIONS else getattr(table, _field(name))
+        name: _OPTIONS[name](table) if name in _OPTIONS else getattr(table, field_name(name))
         for name in row.options.split()
     }
     if op.kind == "RESHAPE" and not _has_shape_input(op, graph):

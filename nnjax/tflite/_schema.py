@@ -21,6 +21,12 @@ def names(enum: str) -> dict[int, str]:
     return {number: name for name, number in members if not name.startswith("_")}
 
 
+def field_name(name: str) -> str:
+    """What the schema's classes call a field that the schema has in snake case."""
+    first, *rest = name.split("_")
+    return first + "".join(map(str.title, rest))
+
+
 def pack(model: Any) -> bytes:
     """Serializes a `ModelT`, with each buffer on the 16-byte boundary that kernels expect."""
     import flatbuffers

@@ -1,0 +1,105 @@
+"""What a rule is, and how it asks for one of TFLite's operators.
+
+A rule is a JAX function `rule(site, *operands, **parameters)` that computes a primitive from
+simpler ones and from `builtin`. Operands that are constants reach it as NumPy arrays.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from nnjax.tflite._export.marks import opaque_primitive
+
+Rule = Callable[..., Any]
+
+MAX_RANK = 5  # beyond which several of LiteRT's kernels abort
+
+NUMBERS = "float32", "int32", "int64"
+MOVABLE = *NUMBERS, "bool"
+# TFLite takes these integers for quantized numbers, so they can only be reshaped and cast.
+STORABLE = *MOVABLE, "int8", "uint8", "int16"
+
+
+class Unsupported(Exception):
+    """Completes the sentence "the function uses ...", after the primitive's name."""
+
+
+class Site(NamedTuple):
+    """The equation that a rule stands in for."""
+
+    results: list[Any]  # their types
+    used: list[bool]  # a rule need not compute a result that nothing reads
+    warn: Callable[[str], None]
+
+    @property
+    def result(self) -> Any:
+        return self.results[0]
+
+
+class Weight(NamedTuple):
+    """An input that `tflite.load` should list under a name. With scales, it is int8."""
+
+    name: str
+    value: Any
+    scales: Any = None
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Builtin:
+    kind: str
+    results: Any
+    inputs: list[Weight | None]  # without their values. None is an omitted input.
+    options: dict[str, Any]  # fields of the operator's table, in snake case
+    version: int
+    variable: bool  # whether the result is a variable tensor
+
+
+_builtin = opaque_primitive("tflite")
+
+
+def builtin(
+    kind: str,
+    results: Any,
+    *inputs: Any,
+    takes: tuple[str, ...] = MOVABLE,
+    version: int = 1,
+    variable: bool = False,
+    **options: Any,
+) -> Any:
+    """One operator, whose first input must be of a type that it `takes`.
+
+    `results` is an array's type, or a list of them. A list or an int among the inputs is an
+    int32 constant.
+    """
+    named = [_named(value) for value in inputs]
+    values = [weight.value for weight in named if weight]
+    if values[0].dtype.name not in takes:
+        raise Unsupported(f"on {values[0].dtype}")
+    for array in (*values, *jax.tree.leaves(results)):
+        if array.ndim > MAX_RANK and kind != "RESHAPE":
+            raise Unsupported(f"on more than {MAX_RANK} axes")
+    labels = [weight and weight._replace(value=None) for weight in named]
+    call = Builtin(kind, results, labels, options, version, variable)
+    return jax.tree.unflatten(jax.tree.structure(results), _builtin.bind(*values, call=call))
+
+
+def zeros(shape: list[int], *, variable: bool = False) -> jax.Array:
+    """Float zeros that are written at each invocation."""
+    return builtin("FILL", typed(shape), shape, np.zeros((), np.float32), variable=variable)
+
+
+def typed(shape: Any, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(tuple(shape), dtype)
+
+
+def is_constant(value: Any) -> bool:
+    return isinstance(value, np.ndarray)
+
+
+def _named(value: Any) -> Weight | None:
+    if value is None or isinstance(value, Weight):
+        return value
+    return Weight("", np.array(value, np.int32) if isinstance(value, int | list) else value)

@@ -1,0 +1,97 @@
+"""A jaxpr as a flat list of the equations that its results need, each with its source line."""
+
+import itertools
+import os
+import sysconfig
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Literal, jaxprs_in_params
+
+import nnjax
+
+# Primitives that only call the one jaxpr among their parameters.
+_CALLS = {
+    *("jit", "closed_call", "core_call", "remat2", "composite"),
+    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
+}
+
+_OURS = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, nnjax))
+_INSTALLED = (*_OURS, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
+
+Source = tuple[Any, ...]  # the tracebacks of an equation, then of the calls around it
+
+
+class Variable:
+    """A value that the equations take or compute. Every other operand is a constant."""
+
+    def __init__(self, aval: Any) -> None:
+        self.aval = aval
+
+
+class Equation(NamedTuple):
+    original: Any
+    inputs: list[Any]
+    outputs: list[Any]  # None where nothing reads one
+    source: Source
+
+
+def flatten(
+    jaxpr: Any, inputs: Sequence[Any], source: Source = ()
+) -> tuple[list[Equation], list[Any]]:
+    """Returns the equations, and the results."""
+    equations: list[Equation] = []
+    results = _inline(jaxpr, inputs, source, equations)
+    needed, kept = {id(result) for result in results}, []
+    for equation in reversed(equations):
+        outputs = [output if id(output) in needed else None for output in equation.outputs]
+        if any(outputs) or equation.original.effects:
+            needed.update(map(id, equation.inputs))
+            kept.append(equation._replace(outputs=outputs))
+    return kept[::-1], results
+
+
+def constant(value: Any, aval: Any) -> Any:
+    """A NumPy array, unless it is a PRNG key or a mutable reference."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError("fn closes over a traced value. Call export outside jit, vmap and grad.")
+    plain = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
+    return np.asarray(value, aval.dtype) if plain else value
+
+
+def _inline(closed: Any, inputs: Sequence[Any], source: Source, out: list[Equation]) -> list[Any]:
+    jaxpr = getattr(closed, "jaxpr", closed)
+    values = dict(zip(jaxpr.invars, inputs, strict=True))
+    for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
+        values[variable] = constant(value, variable.aval)
+
+    def read(atom: Any) -> Any:
+        return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
+
+    for equation in jaxpr.eqns:
+        operands, here = [*map(read, equation.invars)], (equation.source_info.traceback, *source)
+        if equation.primitive.name in _CALLS:
+            (called,) = (p for p in equation.params.values() if any(jaxprs_in_params({"": p})))
+            outputs = _inline(called, operands, here, out)
+        else:
+            outputs = [Variable(variable.aval) for variable in equation.outvars]
+            out.append(Equation(equation, operands, outputs, here))
+        values.update(zip(equation.outvars, outputs, strict=True))
+    return [*map(read, jaxpr.outvars)]
+
+
+def user_line(source: Source) -> str | None:
+    """The innermost line of the user's own code, or else of a library other than ours."""
+    frames = [frame for traceback in source if traceback for frame in _own_frames(traceback)]
+    for others in _INSTALLED, _OURS:
+        for frame in frames:
+            if not frame.file_name.startswith(others):
+                return f"{frame.file_name}:{frame.line_num}"
+    return None
+
+
+def _own_frames(traceback: Any) -> Iterator[Any]:
+    """The frames beyond a cached jaxpr are those of its first caller, who may not be this one."""
+    return itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, traceback.frames)

@@ -1,0 +1,178 @@
+"""Element-wise primitives."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax.tflite._export.builtin import (
+    MOVABLE,
+    NUMBERS,
+    STORABLE,
+    Rule,
+    Site,
+    Unsupported,
+    builtin,
+    is_constant,
+    typed,
+)
+
+_FLOAT, _BOOL, _NO_INT64 = ("float32",), ("bool",), ("float32", "int32")
+_NEUTRAL = {"ADD": 0, "MUL": 1, "MAXIMUM": -math.inf, "MINIMUM": math.inf}
+
+
+def _compact(value: Any) -> Any:
+    """Undoes the broadcasting of a constant, which would otherwise be stored in full."""
+    if not is_constant(value):
+        return value
+    for axis in range(value.ndim):
+        first = value.take([0], axis)
+        if np.array_equal(value, np.broadcast_to(first, value.shape), equal_nan=True):
+            value = first
+    return value.reshape(()) if value.size == 1 else value
+
+
+def _each(kind: str, takes: tuple[str, ...], site: Site, *operands: Any, **_: Any) -> Array:
+    operands = tuple(map(_compact, operands))
+    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    for a, b in (operands, operands[::-1]) if kind in _NEUTRAL else ():
+        if is_constant(a) and not a.ndim and a == _NEUTRAL[kind]:
+            return jnp.broadcast_to(b, site.result.shape)
+        if is_constant(a) and not a.ndim and (kind, a.dtype, a) == ("MAXIMUM", np.float32, 0):
+            kind, operands = "RELU", (b,)
+    result = builtin(kind, typed(shape, site.result.dtype), *operands, takes=takes)
+    return jnp.broadcast_to(result, site.result.shape)
+
+
+def _compare(kind: str, site: Site, a: Any, b: Any) -> Array:
+    """LiteRT compares no bools by size, and broadcasts a comparison over four axes at most."""
+    if a.dtype == bool:
+        a, b = a.astype(np.int32), b.astype(np.int32)
+    if site.result.ndim <= 4:
+        return _each(kind, NUMBERS, site, a, b)
+    a, b = (jnp.broadcast_to(side, site.result.shape) for side in (a, b))
+    return builtin(kind, site.result, a, b, takes=NUMBERS)
+
+
+def _select(site: Site, which: Any, *cases: Any) -> Array:
+    if cases[0].dtype.name not in MOVABLE:
+        raise Unsupported(f"on {cases[0].dtype}")
+    if is_constant(which) and not _compact(which).ndim:
+        return cases[int(_compact(which))]
+    if which.dtype != bool:
+        chosen = cases[0]
+        for i, case in enumerate(cases[1:], 1):
+            chosen = lax.select(which >= i, case, chosen)
+        return chosen
+    return _each("SELECT_V2", _BOOL, site, which, cases[-1], cases[0])
+
+
+def _convert(site: Site, x: Array, **_: Any) -> Array:
+    if x.dtype == site.result.dtype:
+        return x
+    if site.result.dtype.name not in STORABLE:
+        raise Unsupported(f"to {site.result.dtype}")
+    return builtin("CAST", site.result, x, takes=STORABLE)
+
+
+def _integer_power(_: Site, x: Array, *, y: int) -> Array:
+    def power(n: int) -> Array:
+        if n < 2:
+            return x if n else jnp.ones_like(x)
+        half = power(n // 2)
+        return half * half * x if n % 2 else half * half
+
+    return 1 / power(-y) if y < 0 else power(y)
+
+
+def _power(site: Site, x: Any, y: Any) -> Array:
+    return _each("POW", _FLOAT, site, x, y.astype(x.dtype))
+
+
+def _remainder(site: Site, a: Any, b: Any) -> Array:
+    """It has the sign of a, where TFLite's has that of b."""
+    size = _each(
+        "FLOOR_MOD",
+        NUMBERS,
+        site,
+        *(np.asarray(abs(v)) if is_constant(v) else abs(v) for v in (a, b)),
+    )
+    return jnp.where(a < 0, -size, size)
+
+
+def _abs(site: Site, x: Array) -> Array:
+    return builtin("ABS", site.result, x) if x.dtype == np.float32 else lax.max(x, -x)
+
+
+def _sign(site: Site, x: Array) -> Array:
+    return builtin("SIGN", site.result, x) if x.dtype == np.float32 else jnp.clip(x, -1, 1)
+
+
+def _round(site: Site, x: Array, *, rounding_method: Any) -> Array:
+    even = builtin("ROUND", site.result, x, takes=_FLOAT)
+    if rounding_method == lax.RoundingMethod.TO_NEAREST_EVEN:
+        return even
+    return jnp.where(abs(x - even) == 0.5, x + 0.5 * jnp.sign(x), even)
+
+
+def _near_zero(x: Array, second: float, third: float, elsewhere: Array) -> Array:
+    """A series takes over where adding or subtracting 1 would lose digits."""
+    return jnp.where(abs(x) < 0.01, x * (1 + x * (second + x * third)), elsewhere)
+
+
+def _erfc(x: Array) -> Array:
+    """Abramowitz and Stegun's 7.1.26, which is within 1.5e-7."""
+    t, series = 1 / (1 + 0.3275911 * abs(x)), jnp.zeros((), x.dtype)
+    for coefficient in 1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592:
+        series = (series + coefficient) * t
+    tail = series * jnp.exp(-x * x)
+    return jnp.where(x < 0, 2 - tail, tail)
+
+
+def _composed(f: Callable[..., Array]) -> Rule:
+    return lambda site, *operands, **_: f(*operands)
+
+
+_KINDS = {
+    _FLOAT: {
+        **{name: name.upper() for name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos")},
+        **{name: name.upper() for name in ("tanh", "logistic", "floor", "ceil")},
+    },
+    _NO_INT64: {"div": "DIV"},
+    NUMBERS: {"add": "ADD", "add_any": "ADD", "sub": "SUB", "mul": "MUL", "neg": "NEG"}
+    | {"max": "MAXIMUM", "min": "MINIMUM"},
+    _BOOL: {"and": "LOGICAL_AND", "or": "LOGICAL_OR", "not": "LOGICAL_NOT", "xor": "NOT_EQUAL"},
+}
+_COMPARISONS = {
+    **{"eq": "EQUAL", "lt": "LESS", "le": "LESS_EQUAL"},
+    **{"ne": "NOT_EQUAL", "gt": "GREATER", "ge": "GREATER_EQUAL"},
+}
+
+RULES: dict[str, Rule] = {
+    **{
+        name: functools.partial(_each, kind, takes)
+        for takes, kinds in _KINDS.items()
+        for name, kind in kinds.items()
+    },
+    **{name: functools.partial(_compare, kind) for name, kind in _COMPARISONS.items()},
+    "select_n": _select,
+    "convert_element_type": _convert,
+    "integer_pow": _integer_power,
+    "pow": _power,
+    "rem": _remainder,
+    "abs": _abs,
+    "sign": _sign,
+    "round": _round,
+    "square": _composed(lambda x: x * x),
+    "clamp": _composed(lambda low, x, high: lax.min(lax.max(x, low), high)),
+    "is_finite": _composed(lambda x: abs(x) < math.inf),
+    "exp2": _composed(lambda x: jnp.exp(x * math.log(2))),
+    "log1p": _composed(lambda x: _near_zero(x, -1 / 2, 1 / 3, jnp.log(1 + x))),
+    "expm1": _composed(lambda x: _near_zero(x, 1 / 2, 1 / 6, jnp.exp(x) - 1)),
+    "erf": _composed(lambda x: 1 - _erfc(x)),
+    "erfc": _composed(_erfc),
+}

@@ -1,0 +1,84 @@
+"""Loops and branches. `lowering` itself turns `while` into TFLite's WHILE."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun
+
+from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant, typed
+from nnjax.tflite._export.rules.indexing import take, update_slice
+
+_LONG = 2**17  # bytes of a loop's stacked outputs, beyond which copying them costs more than a step
+
+
+def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **_: Any) -> Any:
+    """A counted loop, which stacks only the outputs that are read."""
+    # JAX's versions count the operands in different ways. Ranks tell them apart in all.
+    sliced = sum(a.ndim > inner.ndim for a, inner in zip(operands, jaxpr.in_avals, strict=True))
+    carried = sum(
+        a.ndim == inner.ndim for a, inner in zip(site.results, jaxpr.out_avals, strict=True)
+    )
+    end = len(operands) - sliced
+    fixed, carry, xs = operands[: end - carried], operands[end - carried : end], operands[end:]
+    stacked = {i: y for i, y in enumerate(site.results) if i >= carried and site.used[i]}
+
+    def step(carry: Any, x: Any) -> Any:
+        results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *x)
+        return tuple(results[:carried]), {i: results[i] for i in stacked}
+
+    # LiteRT copies the stacked outputs at each step, so a long loop runs in chunks.
+    long = sum(y.size * y.dtype.itemsize for y in stacked.values()) > _LONG
+    chunks = max((n for n in range(1, math.isqrt(length) + 1) if length % n == 0), default=1)
+    if long and chunks > 1:
+        size = length // chunks
+        inner = functools.partial(_loop, step, size, reverse)
+        carry, ys = _loop(
+            inner, chunks, reverse, carry, [x.reshape(chunks, size, *x.shape[1:]) for x in xs]
+        )
+        ys = {i: y.reshape(stacked[i].shape) for i, y in ys.items()}
+    else:
+        carry, ys = _loop(step, length, reverse, carry, xs)
+    return [*carry, *(ys.get(i) for i in range(carried, len(site.results)))]
+
+
+def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any, xs: Any) -> Any:
+    """`lax.scan`, on top of `lax.while_loop`."""
+    rows = jax.eval_shape(step, carry, [typed(x.shape[1:], x.dtype) for x in xs])[1]
+    ys = jax.tree.map(lambda row: jnp.zeros((length, *row.shape), row.dtype), rows)
+
+    def advance(state: Any) -> Any:
+        count, carry, ys = state
+        t = length - 1 - count if reverse else count
+        carry, rows = step(carry, [take(x, t) for x in xs])
+
+        def written(y: Array, row: Array) -> Array:
+            return update_slice(y, row[None], t * (np.arange(y.ndim) == 0).astype(np.int32))
+
+        return count + 1, carry, jax.tree.map(written, ys, rows)
+
+    if not length:
+        return carry, ys
+    return lax.while_loop(lambda state: state[0] < length, advance, (np.int32(0), carry, ys))[1:]
+
+
+def _cond(_: Site, index: Any, *operands: Any, branches: Sequence[Any], **__: Any) -> Any:
+    """Runs every branch, as under `vmap`. LiteRT's IF corrupts memory if one returns a constant."""
+    if is_constant(index):
+        return jaxpr_as_fun(branches[int(index)])(*operands)
+    results = (jaxpr_as_fun(branch)(*operands) for branch in branches)
+    return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+
+def _platform_index(_: Site, *, platforms: Sequence[Any]) -> np.ndarray:
+    if None not in platforms:
+        raise Unsupported("without a default branch")
+    return np.array(platforms.index(None), np.int32)
+
+
+RULES: dict[str, Rule] = {"scan": _scan, "cond": _cond, "platform_index": _platform_index}

@@ -1,0 +1,84 @@
+"""Primitives that work along axes."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax.tflite._export.builtin import NUMBERS, Rule, Site, Unsupported, builtin, typed
+from nnjax.tflite._schema import schema
+
+Ints = Sequence[int]
+
+
+def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:
+    if x.size == site.result.size:
+        return x.reshape(site.result.shape)
+    if x.dtype == bool and kind in ("REDUCE_MAX", "REDUCE_MIN"):
+        return (x.any if kind == "REDUCE_MAX" else x.all)(axes)
+    return builtin(kind, site.result, x, list(axes), takes=takes)
+
+
+def _find(kind: str, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:
+    indices, code = typed(site.result.shape, np.int32), schema().TensorType.INT32
+    takes = "float32", "int32", "bool"
+    found = builtin(kind, indices, x, list(axes), takes=takes, output_type=code)
+    return found.astype(site.result.dtype)
+
+
+def top_k(x: Array, k: int) -> list[Array]:
+    results = [typed((*x.shape[:-1], k), dtype) for dtype in (x.dtype, np.int32)]
+    return builtin("TOPK_V2", results, x, k, takes=(*NUMBERS, "int8", "uint8"))
+
+
+def _top_k(_: Site, x: Array, *, k: int, axis: int = -1, **__: Any) -> list[Array]:
+    return [result.swapaxes(axis, -1) for result in top_k(x.swapaxes(axis, -1), k)]
+
+
+def _cumsum(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
+    return builtin("CUMSUM", site.result, x, axis, takes=NUMBERS, reverse=reverse)
+
+
+def _pool(
+    combine: Callable[[Array, Array], Array],
+    neutral: float,
+    site: Site,
+    x: Array,
+    *,
+    window_dimensions: Ints,
+    window_strides: Ints,
+    padding: Sequence[tuple[int, int]],
+    base_dilation: Ints,
+    window_dilation: Ints,
+) -> Array:
+    """Combines strided slices, an axis at a time, which suits any layout and padding."""
+    if x.dtype != np.float32:
+        raise Unsupported(f"on {x.dtype}")
+    config = [(*widths, gap - 1) for widths, gap in zip(padding, base_dilation, strict=True)]
+    x = lax.pad(x, np.float32(neutral), config)
+    windows = zip(window_dimensions, window_strides, window_dilation, strict=True)
+    for axis, (size, stride, gap) in enumerate(windows):
+        span = (site.result.shape[axis] - 1) * stride + 1
+        parts = (lax.slice_in_dim(x, i * gap, i * gap + span, stride, axis) for i in range(size))
+        x = functools.reduce(combine, parts)
+    return x
+
+
+RULES: dict[str, Rule] = {
+    "reduce_sum": functools.partial(_reduce, "SUM", NUMBERS),
+    "reduce_prod": functools.partial(_reduce, "REDUCE_PROD", NUMBERS),
+    "reduce_max": functools.partial(_reduce, "REDUCE_MAX", NUMBERS),
+    "reduce_min": functools.partial(_reduce, "REDUCE_MIN", NUMBERS),
+    "reduce_or": functools.partial(_reduce, "REDUCE_ANY", ("bool",)),
+    "reduce_and": functools.partial(_reduce, "REDUCE_ALL", ("bool",)),
+    "argmax": functools.partial(_find, "ARG_MAX"),
+    "argmin": functools.partial(_find, "ARG_MIN"),
+    "top_k": _top_k,
+    "cumsum": _cumsum,
+    "reduce_window_sum": functools.partial(_pool, jnp.add, 0),
+    "reduce_window_max": functools.partial(_pool, jnp.maximum, -np.inf),
+    "reduce_window_min": functools.partial(_pool, jnp.minimum, np.inf),
+}

@@ -1,0 +1,57 @@
+"""Exporting a function, and holding the file to it."""
+
+import tempfile
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import jax
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+from ai_edge_litert.interpreter import OpResolverType
+from tflite_models import chained, litert
+
+import nnjax
+
+_KINDS = {number: name for name, number in vars(schema.BuiltinOperator).items() if name.isupper()}
+
+
+class Exported(NamedTuple):
+    content: bytes
+    model: nnjax.tflite.Model
+    warnings: list[str]
+
+    @property
+    def kinds(self):
+        """The operators of all subgraphs."""
+        model = schema.ModelT.InitFromPackedBuf(self.content)
+        kinds = [_KINDS[code.builtinCode] for code in model.operatorCodes]
+        return [kinds[op.opcodeIndex] for graph in model.subgraphs for op in graph.operators]
+
+
+def exported(fn, *inputs):
+    with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        path = Path(folder) / "model.tflite"
+        nnjax.tflite.export(path, fn, *inputs)
+        messages = [str(warning.message) for warning in caught]
+        return Exported(path.read_bytes(), nnjax.tflite.load(path), messages)
+
+
+def check(fn, *inputs, atol=1e-5):
+    """Two invocations on different inputs equal `fn`, in LiteRT and loaded back."""
+    file = exported(fn, *inputs)
+    calls = inputs, jax.tree.map(lambda a: np.array(np.flip(a)), inputs)
+    jitted, flat = jax.jit(fn), [jax.tree.leaves(call) for call in calls]
+    expected = [jax.tree.leaves(jitted(*call)) for call in calls]
+    for runtime, actual in {
+        "default kernels": litert(file.content, *flat, kernels=OpResolverType.AUTO),
+        "reference kernels": litert(file.content, *flat),
+        "loaded back": chained(file.model, *flat),
+    }.items():
+        for call, results in enumerate(zip(actual, expected, strict=True)):
+            for position, (a, e) in enumerate(zip(*results, strict=True)):
+                where = f"{runtime}, invocation {call}, output {position}"
+                assert (a.dtype, a.shape) == (e.dtype, e.shape), where
+                np.testing.assert_allclose(a, e, 1e-5, atol, err_msg=where)
+    return file

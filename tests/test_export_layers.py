@@ -1,0 +1,171 @@
+"""What surrounds the recurrent operators in an exported function."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from exporting import check
+from flax import linen
+from helpers import normal, randomized
+from hypothesis import given
+from hypothesis import strategies as st
+from jax import lax, nn
+
+import nnjax
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+X, W, TABLE = normal(0, 2, 5, 4), normal(1, 4, 3), normal(2, 7, 4)
+I = np.array([[0, 6, -1, 3, 9], [2, 2, -8, 5, 1]], np.int32)  # noqa: E741
+
+# Each takes X and I, whose indices fall on both sides of every range.
+CASES = {
+    "activations": lambda x, i: [
+        f(3 * x)
+        for f in (
+            *(nn.relu, nn.relu6, nn.sigmoid, nn.tanh, nn.softplus, nn.silu, nn.elu, nn.selu),
+            *(nn.celu, nn.gelu, nn.leaky_relu, nn.hard_sigmoid, nn.hard_swish, nn.hard_tanh),
+            *(nn.log_sigmoid, nn.mish, nn.soft_sign, nn.glu, nn.squareplus, nn.standardize),
+            lambda x: nn.gelu(x, approximate=False),
+        )
+    ],
+    "softmax": lambda x, i: (
+        [f(9 * x, axis) for f in (nn.softmax, nn.log_softmax, nn.logsumexp) for axis in (1, -1)],
+        nn.softmax(x, 1, where=i[..., None] > 0),
+        nn.softmax(jnp.where(i > 0, x[..., 0], -jnp.inf)),
+    ),
+    "functions": lambda x, i: (
+        [f(x) for f in (jnp.sin, jnp.cos, jnp.exp2, jnp.floor, jnp.ceil, jnp.sign, lax.erf)],
+        [f(abs(x)) for f in (jnp.log, jnp.sqrt, lax.rsqrt, lambda x: x**1.5, lambda x: 2**x)],
+        [1e4 * f(x / 1e4) for f in (jnp.log1p, jnp.expm1)],
+        [f(i / 2) for f in (jnp.round, lax.round)],
+        (x**0, x**3, x**-2, x % 0.7, lax.rem(x, -0.7), jnp.isfinite(x), lax.clamp(-0.2, x, 0.4)),
+    ),
+    "integers": lambda x, i: (
+        (i + 1, 2 - i, i * i, i // 4, i % -3, -i, abs(i), jnp.sign(i), i**2, jnp.clip(i, 0, 3)),
+        ((i > 0) & ~(i == 2) | (i <= -8), (i > 0) != (i < 3), (i > 0) ^ (i < 3), (i > 0) < (i > 2)),
+        ((3 * x).astype(int), i.astype(bool), (i > 0) * 1.0, i.astype(np.int8), nn.one_hot(i, 4)),
+        lax.select_n(i % 3, i, 2 * i, 3 * i),
+    ),
+    "reductions": lambda x, i: (
+        [f(a, 1) for f in (jnp.sum, jnp.max, jnp.min, jnp.prod, jnp.mean) for a in (x, i)],
+        [f(a, 1) for f in (jnp.argmax, jnp.argmin, jnp.cumsum) for a in (x, i, i > 0)],
+        (x.mean(), x.mean((0, 2), keepdims=True), x.var(-1), x.argmax(), lax.cumsum(x, 0, True)),
+        ((i > 0).any(0), (i > 0).all(1), (i > 0).max(1), x[:1].sum(0), x.sum(1) / 7),
+    ),
+    "top_k": lambda x, i: (
+        [nnjax.top_k(a, 3, ties=ties) for a in (x, i // 4) for ties in ("first", "last")],
+        (lax.top_k(x, 2), lax.top_k(x, 2, axis=1), jax.vmap(lambda a: nnjax.top_k(a, 1), 2)(x)),
+    ),
+    "slices": lambda x, i: [
+        (a[:, -1], a[1, 1:4], a[::-1, ::2], a[:, 3:0:-2], a[:, None], jnp.split(a, [1, 1], 1)[2])
+        for a in (x, i, i > 0)
+    ],
+    "shapes": lambda x, i: [
+        (
+            (a.T, a.ravel(), jnp.stack([a, a], 1), jnp.unstack(a), jnp.tile(a, (2, 1))),
+            (jnp.concatenate([a, a[:, :0], jnp.ones_like(a)], 1), jnp.roll(a, 2, 1)),
+            (jnp.pad(a, 1), jnp.pad(a, (0, 2), constant_values=1), jnp.pad(a, 1, "reflect")),
+            (jnp.repeat(a, 2, 1), jnp.broadcast_to(a, (3, *a.shape)), a.reshape(10, -1, order="F")),
+        )
+        for a in (x, i, i > 0)
+    ],
+    "embedding": lambda x, i: (
+        jnp.asarray(TABLE)[i],
+        jnp.take(TABLE, i, 0, fill_value=-1),
+        jnp.take(TABLE, i, 1, mode="wrap"),
+    ),
+    "indexing": lambda x, i: (
+        (x[jnp.arange(2), i[:, 1] - 3], x[:, i[0]], x[..., [3, 0]], x[i[0], :, i[1]], x[i[0, 3]]),
+        (jnp.take_along_axis(x, i[..., None], 2, fill_value=0), (i > 0)[:, i[1]], i[:, i[0, 1]]),
+        jax.vmap(lambda row, start: lax.dynamic_slice_in_dim(row, start, 2))(x, i[:, 3]),
+        lax.dynamic_slice(x, (0, i[0, 1], i[0, 2]), (1, 2, 3)),
+        lax.dynamic_update_slice(x, x[:1, :2], (1, i[0, 1], 0)),
+    ),
+    "products": lambda x, i: (
+        (x @ W, W.T @ x[0].T, x[0, 0] @ W, x @ W[:, 0], x @ x.mT, x[0, 0] @ x[1, 1]),
+        (jnp.einsum("bti,bi->tb", x, x[:, 0]), jnp.einsum("bti,bij->jt", x, normal(3, 2, 4, 3))),
+        (jnp.outer(x[0, 0], W), x @ W + W[0], x @ W + W[0] + W[1], x @ W + normal(3, 5, 1)),
+    ),
+    "five axes": lambda x, i: (
+        a := x.reshape(2, 1, 5, 2, 2) + x.reshape(2, 2, 5, 2, 1),
+        (a > a[:1, :1], jnp.where(a > 0, a, a[..., :1]), jnp.maximum(a, a[:, :1]), a**2, a / a[:1]),
+        (a.T, a[:, :, ::2], a[..., 1], a.sum(2), a.argmax(3), nn.softmax(a), jnp.pad(a, 1)),
+        (a % (1 + abs(a[:1])), abs(a) ** a[:1], (a > 0) & (a[:1] < 1), a[:, ::-1], a[:, :, i[0]]),
+    ),
+    "pooling": lambda x, i: (
+        linen.max_pool(x, (2,), (2,)),
+        linen.avg_pool(x, (3,), padding="SAME"),
+        linen.max_pool(x[..., None], (2, 3), (1, 2), "SAME"),
+    ),
+    "control flow": lambda x, i: (
+        lax.scan(lambda c, a: ((c[1], c[0] + a @ W), c[0]), (W[0], W[1]), x[0], reverse=True),
+        lax.fori_loop(0, i[0, 3], lambda n, c: c + n * x[0], x[1]),
+        lax.cond(i[0, 0] > 0, lambda a: (a, W), lambda a: (jnp.sin(a), W * x[0, 0, 0]), x),
+        lax.switch(i[0, 3] - 1, [jnp.sin, jnp.cos, jnp.exp], x),
+        lax.scan(lambda c, a: ((W[0], c[0], c[2], a), c[1]), (*W[:3], x[0, 0]), x[1]),
+        lax.while_loop(
+            lambda c: c[0] < i[0, 0], lambda c: (c[0] + 1, jnp.ones(99)), (0, jnp.zeros(99))
+        ),
+        lax.cond(True, jnp.sin, jnp.sort, x),
+        jax.checkpoint(jnp.sin)(x),
+    ),
+    "outputs that need no operator": lambda x, i: (x, x, W, jnp.ones((9, 9)), y := x + 1, y, 3),
+    "constants from any primitive": lambda x, i: (
+        x * jnp.sort(jax.random.normal(jax.random.key(0), (4,))),
+        x + nnjax.gru(nnjax.init_gru(jax.random.key(0), 4, 4), X)[0],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_equals_the_function(name):
+    check(CASES[name], X, I)
+
+
+@given(
+    st.fixed_dictionaries(
+        {
+            "kernel_size": st.sampled_from([(1,), (2,), (3,), (2, 3)]),
+            "strides": st.integers(1, 2),
+            "kernel_dilation": st.integers(1, 2),
+            "padding": st.sampled_from(["SAME", "VALID", "CIRCULAR", 2]),
+            "feature_group_count": st.sampled_from([1, 2, 4]),
+        }
+    )
+)
+def test_convolutions(options):
+    layer, x = linen.Conv(8, **options), normal(0, 2, *(7,) * len(options["kernel_size"]), 4)
+    variables = randomized(jax.eval_shape(layer.init, jax.random.key(0), x))
+    assert "ADD" not in check(lambda x: layer.apply(variables, x), x).kinds
+
+
+def test_convolutions_in_other_layouts():
+    kernel = normal(1, 3, 5, 2)
+    check(lambda x: lax.conv_general_dilated(x, kernel, (1,), [(2, -1)]), X)
+    check(lambda x, kernel: jnp.convolve(x, kernel), X.ravel(), W.ravel())
+
+
+def test_a_flax_model_becomes_the_operators_that_one_would_write():
+    lstm = nnjax.init_lstm(jax.random.key(0), 6, 5)
+
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self, tokens):
+            x = linen.Conv(6, (3,), padding="CAUSAL")(linen.Embed(10, 4)(tokens))
+            y, _ = nnjax.lstm(lstm, linen.LayerNorm()(nn.relu(x)))
+            return nn.softmax(linen.Dense(3)(y.mean(1)))
+
+    variables = randomized(jax.eval_shape(Model().init, jax.random.key(0), abs(I)))
+    kinds = check(lambda tokens: Model().apply(variables, tokens), abs(I)).kinds
+    assert {"GATHER", "CONV_2D", "RELU"} < set(kinds)
+    assert kinds[-4:] == ["UNIDIRECTIONAL_SEQUENCE_LSTM", "MEAN", "FULLY_CONNECTED", "SOFTMAX"]
+
+
+def test_x64_mode():
+    with jax.enable_x64():
+        check(
+            lambda x, i: (x[:, i[0]], x.argmax(1), abs(i) % 3, jnp.sign(i), i.sum(0)),
+            X,
+            I.astype(int),
+        )
