@@ -13,7 +13,6 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from ai_edge_litert.interpreter import Interpreter
-from lstm_file import hybrid_lstm_file
 from tqdm import trange
 
 import nnjax
@@ -25,7 +24,7 @@ def own_task() -> tuple[nnjax.tflite.Model, np.ndarray, np.ndarray]:
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "lstm.tflite"
         params = nnjax.quantize(nnjax.init_lstm(jax.random.key(0), 16, 16))
-        path.write_bytes(hybrid_lstm_file(params, x[0]))
+        nnjax.tflite.export(path, lambda x: nnjax.lstm(params, x, time_major=True)[0], x[0])
         return nnjax.tflite.load(path), x, y
 
 

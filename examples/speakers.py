@@ -1,6 +1,10 @@
-"""Trains a bidirectional LSTM to tell nine speakers apart, then tries each dtype and int8."""
+"""Trains a bidirectional LSTM to tell nine speakers apart, and takes it to LiteRT.
+
+On the way it tries each dtype policy, fine-tunes for int8 and exports .tflite files.
+"""
 
 import argparse
+import functools
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -8,8 +12,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 import vowels
+from ai_edge_litert.interpreter import Interpreter
 from jax import Array
 from matplotlib.figure import Figure
 from tqdm import trange
@@ -42,7 +48,26 @@ def logits(model: Model, x: Array, lengths: Array) -> Array:
     return mean @ model["head"] + model["bias"]
 
 
-def accuracy(scores: Array, split: vowels.Split) -> float:
+def on_device(model: Model, x: Array, length: Array) -> dict[str, Array]:
+    """`logits` for one padded utterance, in a form that exports as two fused operators.
+
+    Those take no lengths. But padding that comes last changes nothing before it, so each
+    direction can run forward over its frames in its own order, and be masked afterwards.
+    """
+    t = jnp.arange(len(x))
+    fw, _ = nnjax.lstm(model["fw"], x)
+    bw, _ = nnjax.lstm(model["bw"], x[length - 1 - t])
+    mean = jnp.concatenate([fw, bw], -1).sum(0, where=(t < length)[:, None]) / length
+    return {"logits": mean @ model["head"] + model["bias"]}
+
+
+def in_litert(path: Path, split: vowels.Split) -> np.ndarray:
+    run = Interpreter(str(path)).get_signature_runner()
+    pairs = zip(split.x, split.lengths, strict=True)
+    return np.stack([run(x=x, length=np.array(length))["logits"] for x, length in pairs])
+
+
+def accuracy(scores: Array | np.ndarray, split: vowels.Split) -> float:
     return float((scores.argmax(-1) == split.speakers).mean())
 
 
@@ -101,12 +126,17 @@ def report_policies(model: Model, split: vowels.Split) -> None:
         print(f"{policy:10}{accuracy(values, split):15.1%}{change:28.1e}")
 
 
-def report_int8(models: dict[str, Model], split: vowels.Split) -> None:
-    print(f"\n{'weights':20}{'test accuracy':>15}{'bytes in the LSTMs':>22}")
+def export_and_report(models: dict[str, Model], split: vowels.Split, folder: Path) -> None:
+    print(f"\n{'file':28}{'accuracy in JAX':>16}{'in LiteRT':>11}{'largest gap':>13}{'bytes':>9}")
+    folder.mkdir(parents=True, exist_ok=True)
     for name, model in models.items():
-        scores = jax.jit(logits)(model, split.x, split.lengths)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves((model["fw"], model["bw"])))
-        print(f"{name:20}{accuracy(scores, split):15.1%}{size:22,}")
+        path = folder / f"speakers_{name}.tflite"
+        nnjax.tflite.export(path, functools.partial(on_device, model), split.x[0], split.lengths[0])
+        ours, theirs = jax.jit(logits)(model, split.x, split.lengths), in_litert(path, split)
+        print(
+            f"{path.name:28}{accuracy(ours, split):16.1%}{accuracy(theirs, split):11.1%}"
+            f"{abs(ours - theirs).max():13.1e}{path.stat().st_size:9,}"
+        )
 
 
 def drift(model: Model, split: vowels.Split) -> Array:
@@ -136,6 +166,7 @@ def plot(losses: list[float], drifts: dict[str, Array], path: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--plot", type=Path, default="speakers.png", help="where to save the plot")
+    parser.add_argument("--models", type=Path, default=".", help="the folder for .tflite files")
     parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
     arguments = parser.parse_args()
 
@@ -146,8 +177,8 @@ def main() -> None:
     tuned = fine_tune_for_int8(model, training)
 
     report_policies(model, test)
-    hybrids = {"hybrid": model, "hybrid, fine-tuned": tuned}
-    report_int8({"float": model, **nnjax.quantize(hybrids)}, test)
+    hybrids = {"int8": model, "int8_tuned": tuned}
+    export_and_report({"float": model, **nnjax.quantize(hybrids)}, test, arguments.models)
     plot(losses, {name: drift(m, test) for name, m in hybrids.items()}, arguments.plot)
 
 

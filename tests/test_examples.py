@@ -15,8 +15,12 @@ def run_example(name, *arguments, cwd):
 
 def test_speakers(tmp_path):
     pytest.importorskip("sktime", reason="needs the examples extra")
-    accuracies = re.findall(r"([\d.]+)%", run_example("speakers.py", cwd=tmp_path))
-    assert len(accuracies) == 7
+    output = run_example("speakers.py", cwd=tmp_path)
+    accuracies = re.findall(r"([\d.]+)%", output)
+    assert len(accuracies) == 10
+    assert float(re.findall(r"speakers_float.tflite.*% +(\S+)", output)[0]) < 1e-4
+    whole, *int8 = (path.read_bytes() for path in sorted(tmp_path.glob("*.tflite")))
+    assert [len(content) < len(whole) / 3 for content in int8] == [True, True]
     assert min(map(float, accuracies)) >= 95
     assert (tmp_path / "speakers.png").read_bytes().startswith(b"\x89PNG")
 

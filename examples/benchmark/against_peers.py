@@ -1,8 +1,10 @@
 """The sections that compare nnjax with other libraries."""
 
 import functools
+import tempfile
 import time
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -12,7 +14,6 @@ import measure
 import native_peers
 import numpy as np
 from jax import Array
-from lstm_file import hybrid_lstm_file
 from measure import Bench, Call, Shape, agreeing, installed
 
 import nnjax
@@ -83,7 +84,10 @@ def cells(bench: Bench) -> None:
 def hybrid(bench: Bench) -> None:
     def calls(shape: Shape) -> dict[str, Call]:
         q, x = nnjax.quantize(nnjax.init_lstm(KEY, shape.inputs, shape.units)), shape.data()
-        litert = native_peers.litert(hybrid_lstm_file(q, x), x)
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder) / "lstm.tflite"
+            nnjax.tflite.export(path, functools.partial(sequence, q), x)
+            litert = native_peers.litert(path.read_bytes(), x)
         return agreeing({"nnjax": measure.forward(sequence, q, x), "LiteRT": litert}, 2 / 127)
 
     if installed("ai_edge_litert"):

@@ -132,6 +132,7 @@ class Model:
         self._jitted = jax.jit(self._run)
         with jax.ensure_compile_time_eval():
             self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
+        self._param_types = jax.tree.map(jax.typeof, self.params)
         examples = [jax.ShapeDtypeStruct(t.shape, _canonical(t.dtype)) for t in inputs.values()]
         _, self._state_types = self._jitted.eval_shape(self.params, examples, None)
 
@@ -165,21 +166,12 @@ class Model:
         checked = [_fit(f"input {name!r}", given[name], self.inputs[name]) for name in names]
         if state is not None:
             state = _fit_all("state", state, self._state_types) or None  # {} needs no new trace
-        return self._jitted(self._fit_params(params), checked, state)
+        return self._jitted(_fit_all("params", params, self._param_types), checked, state)
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
-        params = jax.device_get(self._fit_params(params))
+        params = jax.device_get(_fit_all("params", params, self._param_types))
         _files.write_atomically(path, _saving.with_weights(self._file, self._weights, params))
-
-    def _fit_params(self, params: Any) -> Tree:
-        needed = {
-            name: jax.ShapeDtypeStruct(
-                w.stored.shape, "float32" if w.is_float else _canonical(w.stored.dtype)
-            )
-            for name, w in self._weights.items()
-        }
-        return _fit_all("params", params, needed)
 
     def _run(self, params: Tree, inputs: Sequence[Array], state: Tree | None) -> Any:
         weights = {w.key: w.operand(params[name]) for name, w in self._weights.items()}

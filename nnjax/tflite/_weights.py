@@ -55,10 +55,10 @@ class Weight(NamedTuple):
         if self._zero_point or info.min == 0:  # the operators that follow may assume this scale
             return codes, jnp.asarray(self._scale)
         same = (codes * self._scale == parameter).all(axes, keepdims=True)
-        reach = jnp.abs(parameter).max(axes, keepdims=True, initial=0)
-        # Each value beside its channel's extreme makes a row that has the channel's scale.
-        new = symmetric(jnp.stack(jnp.broadcast_arrays(parameter, reach), -1)).values[..., 0]
-        scale = symmetric(reach[..., None]).scale[..., 0]
+        channels = jnp.moveaxis(parameter, axes, range(-len(axes), 0))
+        new, scale, _ = symmetric(channels.reshape(self._scale.size, -1))
+        new = jnp.moveaxis(new.reshape(channels.shape), range(-len(axes), 0), axes)
+        scale = scale.reshape(self._scale.shape)
         return jnp.where(same, codes, new.astype(codes.dtype)), jnp.where(same, self._scale, scale)
 
     @property
@@ -96,7 +96,7 @@ def find(file: File) -> dict[str, Weight]:
         for index, tensor in enumerate(graph.tensors if g not in setup else ()):
             if tensor.data is None or not tensor.shape:
                 continue
-            if not (kinds := set(_uses(file, (g, index), tensor, set()))):
+            if not (kinds := set(_uses(file, (g, index)))):
                 continue
             hybrid = tensor.quantization is not None and "integer" not in kinds
             # Older files label a hybrid operator's int8 bytes as uint8.
@@ -111,41 +111,44 @@ def find(file: File) -> dict[str, Weight]:
 
 def places(file: File, key: Key) -> list[Key]:
     """A constant, and every tensor that its codes reach unchanged: all must have its scale."""
-    found = [key]
+    return _reach(file, key, "GATHER")
+
+
+def _reach(file: File, key: Key, through: str | None) -> list[Key]:
+    """Follows a tensor into subgraphs, and as the first input of one more kind of operator."""
+    found, seen = [key], {key}
     for g, index in found:
         for op, position in file.graphs[g].readers.get(index, ()):
             passed = _passed_to(file, g, op, position)
-            if op.kind == "GATHER" and position == 0:
+            if op.kind == through and position == 0:
                 passed = [(g, output) for output in op.outputs]
-            found += [place for place in passed if place not in found]
+            found += [place for place in passed if place not in seen]
+            seen.update(passed)
     return found
 
 
-def _uses(file: File, key: Key, tensor: FileTensor, seen: set[Key]) -> Iterator[str]:
+def _uses(file: File, key: Key) -> Iterator[str]:
     """Yields each way that a constant serves as a weight: "float", "product" or "integer"."""
-    seen.add(key)
-    graph = file.graphs[key[0]]
-    for op, position in graph.readers.get(key[1], ()):
-        roles = ROWS[op.kind].inputs.split() if op.kind in ROWS else []
-        to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
-        product = op.kind.endswith((*_WITH_BIAS, "RNN", "SVDF"))
-        if op.kind in ("WHILE", "IF") or (op.kind == "DEQUANTIZE" and tensor.type == "float16"):
-            outputs = [(key[0], index) for index in op.outputs if op.kind == "DEQUANTIZE"]
-            for place in outputs or _passed_to(file, key[0], op, position):
-                if place not in seen and len(seen) < 256:
-                    yield from _uses(file, place, tensor, seen)
-        elif (
-            op.kind == "ASSIGN_VARIABLE"
-            or roles[position : position + 1] not in ([], ["_"])
-            or (op.kind in _WITH_SCALARS and math.prod(tensor.shape) == 1)
-        ):
-            continue
-        elif tensor.type.startswith("float"):
-            yield "float"
-        elif tensor.quantization is not None and to_floats and tensor.dtype.itemsize == 1:
-            yield "product" if product or op.kind == "EMBEDDING_LOOKUP" else "float"
-        elif (tensor.quantization is not None and tensor.dtype.itemsize <= 2) or product:
-            yield "integer"
+    tensor = file.tensor(key)
+    through = "DEQUANTIZE" if tensor.type == "float16" else None
+    for g, index in _reach(file, key, through):
+        graph = file.graphs[g]
+        for op, position in graph.readers.get(index, ()):
+            roles = ROWS[op.kind].inputs.split() if op.kind in ROWS else []
+            to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
+            product = op.kind.endswith((*_WITH_BIAS, "RNN", "SVDF"))
+            if (
+                op.kind in ("WHILE", "IF", "ASSIGN_VARIABLE", through)
+                or roles[position : position + 1] not in ([], ["_"])
+                or (op.kind in _WITH_SCALARS and math.prod(tensor.shape) == 1)
+            ):
+                continue
+            if tensor.type.startswith("float"):
+                yield "float"
+            elif tensor.quantization is not None and to_floats and tensor.dtype.itemsize == 1:
+                yield "product" if product or op.kind == "EMBEDDING_LOOKUP" else "float"
+            elif (tensor.quantization is not None and tensor.dtype.itemsize <= 2) or product:
+                yield "integer"
 
 
 def _passed_to(file: File, g: int, op: FileOperator, position: int) -> list[Key]:

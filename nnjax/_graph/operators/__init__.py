@@ -22,11 +22,11 @@ from nnjax._graph.operators import (
 
 OPERATORS: dict[str, Callable[..., Any]] = {
     "RNN": rnn.rnn,
-    "UNIDIRECTIONAL_SEQUENCE_RNN": rnn.sequence_rnn,
+    "UNIDIRECTIONAL_SEQUENCE_RNN": rnn.rnn,
     "BIDIRECTIONAL_SEQUENCE_RNN": rnn.bidirectional_rnn,
     "SVDF": rnn.svdf,
     "LSTM": lstm.lstm,
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": lstm.sequence_lstm,
+    "UNIDIRECTIONAL_SEQUENCE_LSTM": lstm.lstm,
     "BIDIRECTIONAL_SEQUENCE_LSTM": lstm.bidirectional_lstm,
     "BASIC_LSTM": integer_lstm.basic_lstm,
     "QUANTIZED_LSTM": integer_lstm.int8_lstm,

@@ -10,9 +10,8 @@ from nnjax._cells.int8_lstm import Int8LSTMParams, TinyCellParams, check_cell_sc
 from nnjax._cells.lstm import LSTMParams, LSTMState
 from nnjax._cells.uint8_lstm import Uint8LSTMParams
 from nnjax._graph.operators.lstm import Layer
-from nnjax._graph.operators.sequences import batch_and_width
+from nnjax._graph.operators.sequences import batch_and_width, one_way
 from nnjax._graph.tensor import Outputs, Tensor, describe
-from nnjax._sequence import layers, operators
 
 
 def basic_lstm(
@@ -48,8 +47,7 @@ def basic_lstm(
             weights_zero_point=matrix.zero_point,
             halves_up=halves_up,
         )
-    y, state = operators.lstm_cell(params, x.array, LSTMState(h.array, c.shaped(batch, units)))
-    return y, *state
+    return one_way(params, x, LSTMState(h.array, c.shaped(batch, units)), None)
 
 
 def _require(tensor: Tensor, scale: float, zero_point: int) -> None:
@@ -90,8 +88,4 @@ def int8_lstm(
         cell_scale=c.scale,
         gate_scale=gate_scales[-len(layer.fields["bias"]) :],
     )
-    if time_major is None:
-        y, (state,) = layers.step([params], x.array, [state])
-    else:
-        y, (state,) = layers.stack([params], x.array, [state], time_major=time_major)
-    return y, *state
+    return one_way(params, x, state, time_major)

@@ -7,9 +7,8 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from nnjax._cells.lstm import LSTMParams, LSTMState
-from nnjax._graph.operators.sequences import batch_and_width, both_ways, joined
+from nnjax._graph.operators.sequences import batch_and_width, both_ways, joined, one_way
 from nnjax._graph.tensor import Outputs, Tensor, all_or_none
-from nnjax._sequence import operators
 
 _FOUR_OMITTED = (Tensor("a layer-norm weight"),) * 4
 
@@ -87,21 +86,13 @@ def _cell(
     return LSTMParams(**arrays, **options), state
 
 
-def lstm(_: Outputs, x: Tensor, *tensors: Tensor, **options: Any) -> tuple[Array, ...]:
+def lstm(
+    _: Outputs, x: Tensor, *tensors: Tensor, time_major: bool | None = None, **options: Any
+) -> tuple[Array, ...]:
     """x, the weight block, h, c and perhaps four layer-norm weights."""
     layer = Layer.of(tensors[:17], tensors[17:19], tensors[19:])
-    params, state = _cell(layer, (), options, *batch_and_width(x, None))
-    y, state = operators.lstm_cell(params, x.array, state)
-    return y, *state
-
-
-def sequence_lstm(
-    _: Outputs, x: Tensor, *tensors: Tensor, time_major: bool, **options: Any
-) -> tuple[Array, ...]:
-    layer = Layer.of(tensors[:17], tensors[17:19], tensors[19:])
     params, state = _cell(layer, (), options, *batch_and_width(x, time_major))
-    y, state = operators.lstm(params, x.array, state, time_major=time_major)
-    return y, *state
+    return one_way(params, x, state, time_major)
 
 
 def bidirectional_lstm(

@@ -7,7 +7,7 @@ from jax import Array
 
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.svdf import SVDFParams
-from nnjax._graph.operators.sequences import batch_and_width, both_ways, joined
+from nnjax._graph.operators.sequences import batch_and_width, both_ways, joined, one_way
 from nnjax._graph.tensor import Outputs, Tensor
 from nnjax._numerics.activations import Activation
 from nnjax._sequence import operators
@@ -35,23 +35,16 @@ def _cell(
 
 
 def rnn(
-    _: Outputs, x: Tensor, *block: Tensor, activation: Activation, asymmetric_inputs: bool = False
-) -> tuple[Array, Array]:
-    """x, W, R, b, h."""
-    params, h = _cell(block, activation, asymmetric_inputs, *batch_and_width(x, None))
-    return operators.rnn_cell(params, x.array, h)
-
-
-def sequence_rnn(
     _: Outputs,
     x: Tensor,
     *block: Tensor,
     activation: Activation,
-    time_major: bool,
+    time_major: bool | None = None,
     asymmetric_inputs: bool = False,
-) -> tuple[Array, Array]:
+) -> tuple[Array, ...]:
+    """x, W, R, b, h. Without `time_major`, x is a single step."""
     params, h = _cell(block, activation, asymmetric_inputs, *batch_and_width(x, time_major))
-    return operators.rnn(params, x.array, h, time_major=time_major)
+    return one_way(params, x, h, time_major)
 
 
 def bidirectional_rnn(

@@ -9,7 +9,7 @@ from jax import Array
 
 from nnjax._graph.tensor import Tensor, all_or_none
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales
-from nnjax._sequence.layers import bidirectional
+from nnjax._sequence.layers import bidirectional, stack, step
 
 
 def batch_and_width(x: Tensor, time_major: bool | None) -> tuple[int, int]:
@@ -33,6 +33,15 @@ def joined(tensors: Sequence[Tensor], *shape: int | str, asymmetric_inputs: bool
     values = jnp.concatenate([part.values for part in parts])
     scale = jnp.concatenate([row_scales(part) for part in parts])
     return QuantizedWeights(values, scale, asymmetric_inputs=asymmetric_inputs)
+
+
+def one_way(params: Any, x: Tensor, state: Any, time_major: bool | None) -> tuple[Array, ...]:
+    """Runs a sequence, or with `time_major=None` a single step. Returns y, then the state."""
+    if time_major is None:
+        result = step([params], x.array, [state])
+    else:
+        result = stack([params], x.array, [state], time_major=time_major)
+    return tuple(jax.tree.leaves(result))
 
 
 def both_ways(

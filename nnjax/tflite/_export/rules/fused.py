@@ -7,6 +7,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -14,7 +15,7 @@ from jax import Array
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import cell_of
-from nnjax._numerics.quantized import QuantizedWeights, is_quantized, shape_of
+from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
 from nnjax.tflite._export.builtin import Weight, builtin, is_constant, typed, zeros
 from nnjax.tflite._operators import ACTIVATIONS
 
@@ -110,8 +111,8 @@ def _parts(params: Params, field: str, names: list[str]) -> list[Any]:
 
 def _gate_scales(weights: QuantizedWeights, gates: int) -> np.ndarray:
     """`[gates, rows of a gate]`."""
-    scale = np.ravel(weights.scale)
-    return scale.repeat(len(weights.values) // len(scale)).reshape(gates, -1)
+    with jax.ensure_compile_time_eval():
+        return np.asarray(row_scales(weights)).reshape(gates, -1)
 
 
 def _with_bias(params: Any) -> Any:
