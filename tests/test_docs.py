@@ -14,6 +14,9 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
+    for name in "torch", "keras":
+        if f"import {name}" in page.read_text("utf-8"):
+            pytest.importorskip(name, reason="needs the frameworks extra")
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.tflite").write_bytes(loop_model().content())
     text, names = page.read_text("utf-8"), {"__name__": "__main__"}

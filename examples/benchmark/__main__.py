@@ -25,6 +25,7 @@ SECTIONS = {
     "scale": own_costs.scale,
     "checkpoint": own_costs.checkpoint,
     "nnapi": own_costs.nnapi_overhead,
+    "export": own_costs.export,
 }
 
 

@@ -2,15 +2,18 @@
 
 import functools
 import statistics
+import tempfile
 import time
+from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import native_peers
 import numpy as np
 from against_peers import KEY, sequence
 from jax import Array
-from measure import Bench, Call, Shape, agreeing, forward, gradient, table, training
+from measure import Bench, Call, Shape, agreeing, forward, gradient, installed, table, training
 
 import nnjax
 from nnjax import nnapi
@@ -133,3 +136,22 @@ def nnapi_overhead(bench: Bench) -> None:
         first, second = bench.race(agreeing(calls)).values()
         rows.append([str(shape), f"{first:.3f}", f"{second:.3f}", f"{second - first:+.3f}"])
     table("A new NNAPI execution", ["", "jitted nnjax.lstm", "execution", "difference"], rows)
+
+
+def export(bench: Bench) -> None:
+    if not installed("ai_edge_litert"):
+        return
+    x, rows = Shape(100, 1, 256, 512).data(), []
+    for name, init in {"LSTM": nnjax.init_lstm, "GRU": nnjax.init_gru}.items():
+        p = init(KEY, 256, 512)
+        for form, params in {"float": p, "hybrid": nnjax.quantize(p)}.items():
+            jax.clear_caches()
+            with tempfile.TemporaryDirectory() as folder:
+                path, start = Path(folder) / "model.tflite", time.perf_counter()
+                nnjax.tflite.export(path, functools.partial(sequence, params), x)
+                seconds, content = time.perf_counter() - start, path.read_bytes()
+            size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
+            (run,) = bench.race({"LiteRT": native_peers.litert(content, x)}).values()
+            extra = f"{len(content) / size - 1:.2%}"
+            rows.append([f"{name}, {form}", f"{seconds:.2f}", f"{size:,}", extra, f"{run:.1f}"])
+    table("Export", ["", "export, s", "weights, bytes", "file is larger by", "in LiteRT"], rows)

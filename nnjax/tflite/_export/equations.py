@@ -10,7 +10,7 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-import nnjax
+from nnjax import _interception
 
 # Primitives that only call the one jaxpr among their parameters.
 _CALLS = {
@@ -18,7 +18,7 @@ _CALLS = {
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 }
 
-_OURS = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, nnjax))
+_OURS = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, _interception))
 _INSTALLED = (*_OURS, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
 Source = tuple[Any, ...]  # the tracebacks of an equation, then of the calls around it
