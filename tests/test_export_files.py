@@ -103,6 +103,11 @@ def in_half(tree):
     return jax.tree.map(lambda a: a.astype(jnp.float16), tree)
 
 
+@jax.jit
+def doubled_past_ten(x):
+    return jax.lax.while_loop(lambda x: x < 10, lambda x: 2 * x, x)
+
+
 def writes_to_a_reference(x):
     reference = jax.new_ref(jnp.zeros(x.shape))
     reference[...] += x
@@ -115,11 +120,15 @@ def writes_to_a_reference(x):
         (lambda x: nnjax.with_policy(nnjax.lstm, "relaxed")(LSTM, x)[0], "computes in float16"),
         (lambda x: nnjax.lstm(in_half(LSTM), x)[0], "an nnjax operator on float16"),
         (lambda x: x.astype(jnp.bfloat16).astype(float), "convert_element_type to bfloat16"),
-        (lambda x: x.astype(jnp.int8) * 2, "mul on int8"),
+        (lambda x: x.astype(jnp.int8) & 2, "and on int8"),
         (lambda x: x.astype(int) @ x.astype(int).mT, "dot_general on int32"),
         (lambda x: jnp.tanh(x.reshape(1, 1, 1, 2, 5, 3)), "tanh on more than 5 axes"),
         (lambda x: x[:0], r"output_0, an input or output of float32\[0, 5, 3\]"),
-        (lambda x: x.at[0].set(1), "scatter"),
+        (lambda x: x.at[np.array([0, 1]), 2].set(1), "scatter at an array of indices"),
+        (
+            lambda x: jax.lax.cond(x.sum() > 0, doubled_past_ten, abs, x.sum()),
+            "cond around a while",
+        ),
         (lambda x: jax.random.key(x.argmax()), "random_seed"),
         (lambda x: (jax.debug.print("{}", x), x), "with side effects"),
         (writes_to_a_reference, "with side effects"),

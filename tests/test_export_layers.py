@@ -47,6 +47,38 @@ CASES = {
         ((3 * x).astype(int), i.astype(bool), (i > 0) * 1.0, i.astype(np.int8), nn.one_hot(i, 4)),
         lax.select_n(i % 3, i, 2 * i, 3 * i),
     ),
+    "narrow integers": lambda x, i: [
+        (
+            a != 0,
+            a[:, 1:],
+            a * 50,
+            a // 2,
+            a % 3,
+            jnp.sign(a),
+            a.max(1),
+            jnp.take(TABLE, a, 0, fill_value=0),
+            nnjax.top_k(a, 2, ties="last"),
+            jnp.asarray((TABLE * 9).astype(a.dtype))[i],
+            a.sum(0, int),
+        )
+        for a in (i.astype(np.int8), i.astype(np.uint8), i.astype(np.int16))
+    ],
+    "guarded extremes": lambda x, i: (
+        [nn.sigmoid(jnp.where(x > 0, x, huge)) for huge in (-1e30, 1e30, -jnp.inf)],
+        (lax.div(i + 7, i), lax.rem(i + 7, i), jnp.where(i != 0, x[..., 0] % i, 0)),
+        jnp.minimum(lax.rsqrt(abs(i * 1.0)), 9),
+        jnp.isfinite(x[..., 0] / i),
+    ),
+    "writing": lambda x, i: (
+        (
+            x.at[:, 0].set(0),
+            x.at[1, 1:3].set(x[0, :2]),
+            i.at[0, -1].set(3),
+            (i > 0).at[1].set(True),
+        ),
+        [x.at[:, i[0, 1]].set(1, mode=mode) for mode in ("drop", "clip")],
+        lax.fori_loop(0, 4, lambda t, x: x.at[:, t + 1].set(x[:, t] / 2), x),
+    ),
     "reductions": lambda x, i: (
         [f(a, 1) for f in (jnp.sum, jnp.max, jnp.min, jnp.prod, jnp.mean) for a in (x, i)],
         [f(a, 1) for f in (jnp.argmax, jnp.argmin, jnp.cumsum) for a in (x, i, i > 0)],
@@ -160,6 +192,17 @@ def test_a_flax_model_becomes_the_operators_that_one_would_write():
     kinds = check(lambda tokens: Model().apply(variables, tokens), abs(I)).kinds
     assert {"GATHER", "CONV_2D", "RELU"} < set(kinds)
     assert kinds[-4:] == ["UNIDIRECTIONAL_SEQUENCE_LSTM", "MEAN", "FULLY_CONNECTED", "SOFTMAX"]
+
+
+def test_a_broadcast_constant_is_stored_once():
+    table = normal(0, 50, 40)
+
+    def f(x):
+        return jnp.concatenate([jnp.broadcast_to(table, x.shape), x], -1), x @ jnp.broadcast_to(
+            table.T, (16, 40, 50)
+        )
+
+    assert len(check(f, normal(1, 16, 50, 40) / 9).content) < 3 * table.nbytes
 
 
 def test_x64_mode():

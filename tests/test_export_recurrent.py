@@ -30,7 +30,7 @@ STEP = 1 / 127  # of a quantized value whose largest magnitude is 1
 
 batches = st.sampled_from([(), (1,), (3,), (2, 2)])
 layouts = st.fixed_dictionaries({"reverse": st.booleans(), "time_major": st.booleans()})
-forms = st.sampled_from(["float", "symmetric", "asymmetric"])
+FORMS = "float", "symmetric", "asymmetric"
 
 
 def in_form(params, form):
@@ -45,8 +45,9 @@ def sequence_for(params, batch, time_major):
 
 
 @pytest.mark.parametrize("kind", FUSED)
-@given(st.data(), batches, layouts, forms)
-def test_every_variant_that_can_be_fused_is(kind, data, batch, layout, form):
+@pytest.mark.parametrize("form", FORMS)
+@given(st.data(), batches, layouts)
+def test_every_variant_that_can_be_fused_is(kind, form, data, batch, layout):
     params = data.draw(layers(kind, FUSABLE + ("identity",) * (kind == "rnn")))
     if form != "float":
         params = dataclasses.replace(params, aux_weights=None)
@@ -65,7 +66,13 @@ def has_int8(file):
 
 
 @pytest.mark.parametrize("kind", ["gru", "lstm", *thorough("rnn", "svdf")])
-@given(st.data(), batches, layouts, forms, st.sets(st.sampled_from(["lengths", "mask", "reset"])))
+@given(
+    st.data(),
+    batches,
+    layouts,
+    st.sampled_from(FORMS),
+    st.sets(st.sampled_from(["lengths", "mask", "reset"])),
+)
 def test_every_variant_runs_as_a_loop(kind, data, batch, layout, form, timing):
     params = data.draw(layers(kind))
     x, rng = sequence_for(params, batch, layout["time_major"]), np.random.default_rng(0)
@@ -121,24 +128,29 @@ def test_a_warning_names_the_cause_of_a_loop(index):
 def test_a_state_counts_only_if_the_result_needs_it():
     inner = jax.jit(lambda x: nnjax.lstm(LSTM, x, checkpoint=2))
     assert not check(lambda x: jax.jit(lambda y, state: y)(*inner(x)), X).warnings
+    assert not check(lambda x: nnjax.lstm(LSTM, x, nnjax.zero_state(LSTM, 2))[0], X).warnings
     (warning,) = check(lambda x: inner(x)[1].c, X).warnings
     assert "cannot return its final state" in warning
 
 
-def test_symmetric_products_stay_symmetric_under_the_default_delegate():
-    q, x = nnjax.quantize(layer("gru", 64, 32)), normal(0, 8, 64)
-    check(lambda x: nnjax.gru_cell(q, x), x)  # one step flips no code, so float's tolerance holds
+@pytest.mark.parametrize("form", ["symmetric", "asymmetric"])
+def test_inputs_are_rounded_as_the_parameters_say(form):
+    """One step flips no code, so float's tolerance holds. Clipped rows put ties in a zero point."""
+    (gru, lstm, rnn), _ = in_form([layer(kind, 64, 8) for kind in ("gru", "lstm", "rnn")], form)
+    x = normal(0, 8, 1, 64).clip(-1, np.linspace(1, 2, 8).round()[:, None, None]).astype(np.float32)
+    check(lambda x: [nnjax.gru_cell(gru, x), *(run(q, x)[0] for q in (gru, lstm, rnn))], x)
 
 
 @pytest.mark.parametrize("reverse", [False, True])
 def test_a_long_loop_runs_in_chunks(reverse):
-    gru, x = layer("gru"), normal(0, 64, 135, 3)
+    gru, x = layer("gru"), normal(0, 64, 137, 3)
     file = check(
         lambda x, n: nnjax.gru(gru, x, lengths=n, reverse=reverse),
         x,
-        np.arange(72, 136, dtype=np.int32),
+        np.arange(74, 138, dtype=np.int32),
     )
     assert file.kinds.count("WHILE") == 2
+    check(lambda x: nnjax.gru(gru, x, reverse=reverse), x)
 
 
 def test_padding_may_hold_nan():

@@ -203,3 +203,15 @@ def test_refusals(make, error, message):
 def test_the_other_importers_point_here(importer):
     with pytest.raises(TypeError, match=r"Use nnjax\.from_torch"):
         importer(nn.LSTM(3, 5))
+
+
+def test_a_list_needs_one_layout():
+    with pytest.raises(ValueError, match="differ in batch_first"):
+        nnjax.from_torch([nn.LSTM(3, 4, batch_first=True), nn.GRU(4, 4)])
+
+
+def test_an_rnn_keeps_the_nonlinearity_that_it_was_made_with():
+    module = nn.RNN(3, 4)
+    module.nonlinearity = "relu"
+    y, _ = nnjax.stack(nnjax.from_torch(module), X, time_major=True)
+    assert_close(y, module(torch.tensor(X))[0].detach().numpy())

@@ -44,11 +44,19 @@ def from_torch(module: Any) -> list[Any]:
 def _layers(name: str, module: Any) -> list[Layer]:
     kind = "ModuleList" if isinstance(module, list) else _TORCH.kind(name, module, _KINDS, _HINT)
     if kind == "ModuleList":
-        return common.chain(name, module, _layers)
+        layers = common.chain(name, module, _layers)
+        if len({each.batch_first for each in module if hasattr(each, "batch_first")}) > 1:
+            raise ValueError(
+                f"The modules in {name} differ in batch_first, but a stack has one layout. "
+                "Import them separately."
+            )
+        return layers
     cls, options = _CELLS[kind.removesuffix("Cell")], {}
     if cls is RNNParams:
-        _checks.choice(f"{name}.nonlinearity", module.nonlinearity, ("tanh", "relu"))
-        options["activation"] = module.nonlinearity
+        # nn.RNN reads its nonlinearity only when it is made, to set its mode.
+        activation = module.mode[4:].lower() if kind == "RNN" else module.nonlinearity
+        _checks.choice(f"{name}.nonlinearity", activation, ("tanh", "relu"))
+        options["activation"] = activation
     derived = _derived_weights(name, module)
 
     def array(key: str) -> Array | None:

@@ -96,7 +96,9 @@ def _float_product(matrix: HybridMatrix, v: Array) -> Array:
     return matrix.dequantized(quantized.rounded(v, matrix.asymmetric_inputs))
 
 
-_hybrid_product = interceptable(straight_through(_integer_product, like=_float_product))
+_hybrid_product = interceptable("hybrid product")(
+    straight_through(_integer_product, like=_float_product)
+)
 
 
 def matrix_of(weights: Any, policy: Policy, dtype: jnp.dtype) -> Any:

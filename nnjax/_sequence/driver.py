@@ -36,7 +36,7 @@ class Timing:
     checkpoint: int | None = static(default=None)
 
 
-@interceptable
+@interceptable("step")
 @functools.partial(jax.jit, static_argnames="policy")
 def run_step(
     params: Params, x: Array, state: State, aux: Array | None, timing: Timing, *, policy: Policy
@@ -48,7 +48,7 @@ def run_step(
     return y.astype(step.x.dtype), state
 
 
-@interceptable
+@interceptable("sequence")
 @functools.partial(jax.jit, static_argnames=("reverse", "policy"))
 def run_sequence(
     params: Params,

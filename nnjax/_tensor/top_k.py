@@ -42,7 +42,7 @@ def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> 
     return _top_k(x, k=k, last=ties == "last", policy=current_policy())
 
 
-@interceptable
+@interceptable("top_k")
 @functools.partial(jax.jit, static_argnames=("k", "last", "policy"))
 def _top_k(x: Array, *, k: int, last: bool, policy: Policy) -> tuple[Array, Array]:
     x = policy.cast(x)

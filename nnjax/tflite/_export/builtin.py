@@ -5,7 +5,7 @@ simpler ones and from `builtin`. Operands that are constants reach it as NumPy a
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,13 +14,15 @@ import numpy as np
 from nnjax.tflite._export.marks import opaque_primitive
 
 Rule = Callable[..., Any]
+Ints = Sequence[int]
 
 MAX_RANK = 5  # beyond which several of LiteRT's kernels abort
 
 NUMBERS = "float32", "int32", "int64"
 MOVABLE = *NUMBERS, "bool"
-# TFLite takes these integers for quantized numbers, so they can only be reshaped and cast.
-STORABLE = *MOVABLE, "int8", "uint8", "int16"
+# Most operators take these for quantized numbers, so they are widened on their way through.
+NARROW = "int8", "uint8", "int16"
+STORABLE = *MOVABLE, *NARROW
 
 
 class Unsupported(Exception):
@@ -76,14 +78,25 @@ def builtin(
     """
     named = [_named(value) for value in inputs]
     values = [weight.value for weight in named if weight]
-    if values[0].dtype.name not in takes:
-        raise Unsupported(f"on {values[0].dtype}")
     for array in (*values, *jax.tree.leaves(results)):
+        if array.dtype.name not in STORABLE:
+            raise Unsupported(f"on {array.dtype}")
         if array.ndim > MAX_RANK and kind != "RESHAPE":
             raise Unsupported(f"on more than {MAX_RANK} axes")
+    if _wide(values[0].dtype).name not in takes:
+        raise Unsupported(f"on {values[0].dtype}")
+    needed = results
+    if takes != STORABLE:
+        scaled = (weight.scales is not None for weight in named if weight)
+        values = [
+            v.astype(np.int32) if v.dtype.name in NARROW and not s else v
+            for v, s in zip(values, scaled, strict=True)
+        ]
+        results = jax.tree.map(lambda result: typed(result.shape, _wide(result.dtype)), results)
     labels = [weight and weight._replace(value=None) for weight in named]
     call = Builtin(kind, results, labels, options, version, variable)
-    return jax.tree.unflatten(jax.tree.structure(results), _builtin.bind(*values, call=call))
+    arrays = jax.tree.unflatten(jax.tree.structure(results), _builtin.bind(*values, call=call))
+    return jax.tree.map(lambda array, result: array.astype(result.dtype), arrays, needed)
 
 
 def zeros(shape: list[int], *, variable: bool = False) -> jax.Array:
@@ -97,6 +110,21 @@ def typed(shape: Any, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
 
 def is_constant(value: Any) -> bool:
     return isinstance(value, np.ndarray)
+
+
+def compact(value: Any) -> Any:
+    """Undoes the broadcasting of a constant, which would otherwise be stored in full."""
+    if not is_constant(value) or not value.size:
+        return value
+    for axis in range(value.ndim):
+        first = value.take([0], axis)
+        if np.array_equal(value, np.broadcast_to(first, value.shape), equal_nan=True):
+            value = first
+    return value.reshape(()) if value.size == 1 else value
+
+
+def _wide(dtype: np.dtype) -> np.dtype:
+    return np.dtype(np.int32) if dtype.name in NARROW else dtype
 
 
 def _named(value: Any) -> Weight | None:

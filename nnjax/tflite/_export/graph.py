@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from nnjax.tflite._export.builtin import Builtin, Weight
+from nnjax.tflite._export.builtin import Builtin, Weight, compact, is_constant
 
-_LARGE = 64  # elements, beyond which a constant of one value is not worth storing
+_LARGE = 64  # repeated elements of a constant, beyond which an operator takes less room
 
 
 @dataclasses.dataclass(eq=False)
@@ -66,9 +66,11 @@ class Subgraph(NamedTuple):
         return sorted(found, key=lambda operator: operator.order)
 
 
-def emit(kind: str, results: Sequence[Any], *operands: Any, **options: Any) -> list[Tensor]:
+def emit(
+    kind: str, results: Sequence[Any], *operands: Any, version: int = 1, **options: Any
+) -> list[Tensor]:
     types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
-    call = Builtin(kind, types, [Weight("", None)] * len(operands), options, 1, False)
+    call = Builtin(kind, types, [Weight("", None)] * len(operands), options, version, False)
     return Operator(call, operands).results
 
 
@@ -78,10 +80,11 @@ def reshaped(value: Any, shape: Sequence[int]) -> Tensor:
 
 
 def unstored(value: Any) -> Any:
-    """Replaces a large constant of one value, such as a loop's empty output, with a FILL."""
-    if not isinstance(value, np.ndarray) or value.size <= _LARGE or value.dtype.itemsize < 4:
+    """Computes a large constant that repeats itself, such as a loop's empty output."""
+    small = compact(value)
+    if not is_constant(value) or value.size - small.size <= _LARGE:
         return value
-    first = np.asarray(value.flat[0])
-    if (value != first).any():
-        return value
-    return emit("FILL", [value], np.array(value.shape, np.int32), first)[0]
+    shape = np.array(value.shape, np.int32)
+    if small.ndim or value.dtype.itemsize < 4:
+        return emit("BROADCAST_TO", [value], small, shape, version=2)[0]
+    return emit("FILL", [value], shape, small)[0]

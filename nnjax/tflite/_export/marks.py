@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from nnjax._interception import interceptor
+from nnjax._interception import Kind, interceptor
 from nnjax._numerics.tangents import without_tangent
 
 _NO_DERIVATIVE = "export cannot write the derivative of an nnjax operator."
@@ -22,6 +22,7 @@ _NO_DERIVATIVE = "export cannot write the derivative of an nnjax operator."
 class Call:
     """All of a call but its arrays."""
 
+    kind: Kind
     f: Callable[..., Any]
     arguments: Any  # their treedef
     options: dict[str, Any]
@@ -59,26 +60,28 @@ def trace(f: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
         return jax.make_jaxpr(lambda *arguments: f(*arguments), return_shape=True)(*arguments)
 
 
-def _intercept(f: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]) -> Any:
+def _intercept(
+    kind: Kind, f: Callable[..., Any], arguments: Sequence[Any], options: dict[str, Any]
+) -> Any:
     @custom_vmap
     def marked(*arguments: Any) -> Any:
         leaves, structure = jax.tree.flatten(arguments)
         results = jax.eval_shape(functools.partial(f, **options), *arguments)
-        values = _mark.bind(*leaves, call=Call(f, structure, options, results))
+        values = _mark.bind(*leaves, call=Call(kind, f, structure, options, results))
         return jax.tree.unflatten(jax.tree.structure(results), values)
 
     @marked.def_vmap
     def mapped(size: int, batched: Any, *arguments: Any) -> Any:
-        results = _map(marked, f.__name__, size, tuple(batched), arguments)
+        results = _map(marked, kind, size, tuple(batched), arguments)
         return results, jax.tree.map(lambda _: True, results)
 
     # The copy is for custom_vmap, which fails on a NumPy array that is mapped over.
     return marked(*jax.tree.map(lambda a: without_tangent(jnp.copy(a), _NO_DERIVATIVE), arguments))
 
 
-def _map(f: Callable[..., Any], name: str, size: int, batched: Any, arguments: Any) -> Any:
+def _map(f: Callable[..., Any], kind: Kind, size: int, batched: Any, arguments: Any) -> Any:
     """The axis of a `vmap` joins the batch axes, unless it runs over weights."""
-    count = 0 if name == "_top_k" else 1  # of the arguments that are weights
+    count = 0 if kind == "top_k" else 1  # of the arguments that are weights
     if any(jax.tree.leaves(batched[:count])):
         members = (
             jax.tree.map(lambda a, mapped, i=i: a[i] if mapped else a, arguments, batched)
@@ -90,7 +93,7 @@ def _map(f: Callable[..., Any], name: str, size: int, batched: Any, arguments: A
         arguments[count:],
         batched[count:],
     )
-    if name != "run_sequence" or not data[-1].time_major:
+    if kind != "sequence" or not data[-1].time_major:
         return f(*arguments[:count], *data)
     x, state, aux, timing = data
     x, aux, mask, reset = jax.tree.map(

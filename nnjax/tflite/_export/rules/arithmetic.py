@@ -10,42 +10,35 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.tflite._export.builtin import (
-    MOVABLE,
     NUMBERS,
     STORABLE,
     Rule,
     Site,
     Unsupported,
     builtin,
+    compact,
     is_constant,
     typed,
 )
 
-_FLOAT, _BOOL, _NO_INT64 = ("float32",), ("bool",), ("float32", "int32")
-_NEUTRAL = {"ADD": 0, "MUL": 1, "MAXIMUM": -math.inf, "MINIMUM": math.inf}
-
-
-def _compact(value: Any) -> Any:
-    """Undoes the broadcasting of a constant, which would otherwise be stored in full."""
-    if not is_constant(value):
-        return value
-    for axis in range(value.ndim):
-        first = value.take([0], axis)
-        if np.array_equal(value, np.broadcast_to(first, value.shape), equal_nan=True):
-            value = first
-    return value.reshape(()) if value.size == 1 else value
+_FLOAT, _BOOL = ("float32",), ("bool",)
 
 
 def _each(kind: str, takes: tuple[str, ...], site: Site, *operands: Any, **_: Any) -> Array:
-    operands = tuple(map(_compact, operands))
+    operands = tuple(map(compact, operands))
     shape = np.broadcast_shapes(*(operand.shape for operand in operands))
-    for a, b in (operands, operands[::-1]) if kind in _NEUTRAL else ():
-        if is_constant(a) and not a.ndim and a == _NEUTRAL[kind]:
-            return jnp.broadcast_to(b, site.result.shape)
-        if is_constant(a) and not a.ndim and (kind, a.dtype, a) == ("MAXIMUM", np.float32, 0):
-            kind, operands = "RELU", (b,)
     result = builtin(kind, typed(shape, site.result.dtype), *operands, takes=takes)
     return jnp.broadcast_to(result, site.result.shape)
+
+
+def _commutative(kind: str, neutral: float, site: Site, a: Any, b: Any, **_: Any) -> Array:
+    x, other = (b, compact(a)) if is_constant(a) else (a, compact(b))
+    number = other.item() if is_constant(other) and not other.ndim else None
+    if number == neutral:
+        return jnp.broadcast_to(x, site.result.shape)
+    if (kind, number) == ("MAXIMUM", 0) and x.dtype == np.float32:
+        return _each("RELU", _FLOAT, site, x)
+    return _each(kind, NUMBERS, site, x, other)
 
 
 def _compare(kind: str, site: Site, a: Any, b: Any) -> Array:
@@ -59,10 +52,8 @@ def _compare(kind: str, site: Site, a: Any, b: Any) -> Array:
 
 
 def _select(site: Site, which: Any, *cases: Any) -> Array:
-    if cases[0].dtype.name not in MOVABLE:
-        raise Unsupported(f"on {cases[0].dtype}")
-    if is_constant(which) and not _compact(which).ndim:
-        return cases[int(_compact(which))]
+    if is_constant(which) and not compact(which).ndim:
+        return cases[int(compact(which))]
     if which.dtype != bool:
         chosen = cases[0]
         for i, case in enumerate(cases[1:], 1):
@@ -93,15 +84,32 @@ def _power(site: Site, x: Any, y: Any) -> Array:
     return _each("POW", _FLOAT, site, x, y.astype(x.dtype))
 
 
+def _divide(site: Site, a: Any, b: Any) -> Array:
+    if a.dtype == np.float32:
+        return _each("DIV", _FLOAT, site, a, b)
+    quotient = functools.partial(_each, "DIV", ("int32",), site, a)
+    return _unless_zero(b, quotient, np.array(-1).astype(a.dtype))
+
+
 def _remainder(site: Site, a: Any, b: Any) -> Array:
     """It has the sign of a, where TFLite's has that of b."""
-    size = _each(
-        "FLOOR_MOD",
-        NUMBERS,
-        site,
-        *(np.asarray(abs(v)) if is_constant(v) else abs(v) for v in (a, b)),
-    )
-    return jnp.where(a < 0, -size, size)
+
+    def remainder(b: Any) -> Array:
+        size = _each("FLOOR_MOD", NUMBERS, site, jnp.abs(a), jnp.abs(b))
+        return jnp.where(a < 0, -size, size)
+
+    return _unless_zero(b, remainder, np.float32(math.nan) if a.dtype == np.float32 else a)
+
+
+def _unless_zero(divisor: Any, f: Callable[[Any], Array], otherwise: Any) -> Array:
+    """LiteRT fails on a division by zero, even if a `where` would discard its result."""
+    zero = divisor == 0
+    return jnp.where(zero, otherwise, f(jnp.where(zero, 1, divisor)))
+
+
+def _logistic(site: Site, x: Array, **_: Any) -> Array:
+    """XNNPACK gives NaN for huge numbers, such as a mask's -1e30."""
+    return builtin("LOGISTIC", site.result, jnp.clip(x, -100, 100), takes=_FLOAT)
 
 
 def _abs(site: Site, x: Array) -> Array:
@@ -109,7 +117,9 @@ def _abs(site: Site, x: Array) -> Array:
 
 
 def _sign(site: Site, x: Array) -> Array:
-    return builtin("SIGN", site.result, x) if x.dtype == np.float32 else jnp.clip(x, -1, 1)
+    if x.dtype == np.float32:
+        return builtin("SIGN", site.result, x)
+    return (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype)
 
 
 def _round(site: Site, x: Array, *, rounding_method: Any) -> Array:
@@ -138,13 +148,8 @@ def _composed(f: Callable[..., Array]) -> Rule:
 
 
 _KINDS = {
-    _FLOAT: {
-        **{name: name.upper() for name in ("exp", "log", "sqrt", "rsqrt", "sin", "cos")},
-        **{name: name.upper() for name in ("tanh", "logistic", "floor", "ceil")},
-    },
-    _NO_INT64: {"div": "DIV"},
-    NUMBERS: {"add": "ADD", "add_any": "ADD", "sub": "SUB", "mul": "MUL", "neg": "NEG"}
-    | {"max": "MAXIMUM", "min": "MINIMUM"},
+    _FLOAT: {n: n.upper() for n in ("exp", "log", "sqrt", "sin", "cos", "tanh", "floor", "ceil")},
+    NUMBERS: {"sub": "SUB", "neg": "NEG"},
     _BOOL: {"and": "LOGICAL_AND", "or": "LOGICAL_OR", "not": "LOGICAL_NOT", "xor": "NOT_EQUAL"},
 }
 _COMPARISONS = {
@@ -159,6 +164,12 @@ RULES: dict[str, Rule] = {
         for name, kind in kinds.items()
     },
     **{name: functools.partial(_compare, kind) for name, kind in _COMPARISONS.items()},
+    **dict.fromkeys(("add", "add_any"), functools.partial(_commutative, "ADD", 0)),
+    "mul": functools.partial(_commutative, "MUL", 1),
+    "max": functools.partial(_commutative, "MAXIMUM", -math.inf),
+    "min": functools.partial(_commutative, "MINIMUM", math.inf),
+    "div": _divide,
+    "logistic": _logistic,
     "select_n": _select,
     "convert_element_type": _convert,
     "integer_pow": _integer_power,
@@ -169,7 +180,10 @@ RULES: dict[str, Rule] = {
     "round": _round,
     "square": _composed(lambda x: x * x),
     "clamp": _composed(lambda low, x, high: lax.min(lax.max(x, low), high)),
-    "is_finite": _composed(lambda x: abs(x) < math.inf),
+    "one_minus_square": _composed(lambda x: 1 - x * x),
+    # XNNPACK's RSQRT gives NaN for 0, and the built-in kernels clamp infinity.
+    "rsqrt": _composed(lambda x: 1 / jnp.sqrt(x)),
+    "is_finite": _composed(lambda x: abs(x) < np.finfo(np.float32).max),
     "exp2": _composed(lambda x: jnp.exp(x * math.log(2))),
     "log1p": _composed(lambda x: _near_zero(x, -1 / 2, 1 / 3, jnp.log(1 + x))),
     "expm1": _composed(lambda x: _near_zero(x, 1 / 2, 1 / 6, jnp.exp(x) - 1)),

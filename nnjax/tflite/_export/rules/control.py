@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant, typed
+from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 
 _LONG = 2**17  # bytes of a loop's stacked outputs, beyond which copying them costs more than a step
@@ -28,34 +28,24 @@ def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **
     fixed, carry, xs = operands[: end - carried], operands[end - carried : end], operands[end:]
     stacked = {i: y for i, y in enumerate(site.results) if i >= carried and site.used[i]}
 
-    def step(carry: Any, x: Any) -> Any:
-        results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *x)
+    def step(carry: Any, t: Array) -> Any:
+        results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *(take(x, t) for x in xs))
         return tuple(results[:carried]), {i: results[i] for i in stacked}
 
-    # LiteRT copies the stacked outputs at each step, so a long loop runs in chunks.
-    long = sum(y.size * y.dtype.itemsize for y in stacked.values()) > _LONG
-    chunks = max((n for n in range(1, math.isqrt(length) + 1) if length % n == 0), default=1)
-    if long and chunks > 1:
-        size = length // chunks
-        inner = functools.partial(_loop, step, size, reverse)
-        carry, ys = _loop(
-            inner, chunks, reverse, carry, [x.reshape(chunks, size, *x.shape[1:]) for x in xs]
-        )
-        ys = {i: y.reshape(stacked[i].shape) for i, y in ys.items()}
-    else:
-        carry, ys = _loop(step, length, reverse, carry, xs)
+    long = length > 16 and sum(y.size * y.dtype.itemsize for y in stacked.values()) > _LONG
+    carry, ys = (_loop_in_chunks if long else _loop)(step, length, reverse, carry)
     return [*carry, *(ys.get(i) for i in range(carried, len(site.results)))]
 
 
-def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any, xs: Any) -> Any:
-    """`lax.scan`, on top of `lax.while_loop`."""
-    rows = jax.eval_shape(step, carry, [typed(x.shape[1:], x.dtype) for x in xs])[1]
+def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> Any:
+    """`lax.scan` over the steps' numbers, on top of `lax.while_loop`."""
+    rows = jax.eval_shape(step, carry, np.int32(0))[1]
     ys = jax.tree.map(lambda row: jnp.zeros((length, *row.shape), row.dtype), rows)
 
     def advance(state: Any) -> Any:
         count, carry, ys = state
         t = length - 1 - count if reverse else count
-        carry, rows = step(carry, [take(x, t) for x in xs])
+        carry, rows = step(carry, t)
 
         def written(y: Array, row: Array) -> Array:
             return update_slice(y, row[None], t * (np.arange(y.ndim) == 0).astype(np.int32))
@@ -67,12 +57,38 @@ def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any, xs: 
     return lax.while_loop(lambda state: state[0] < length, advance, (np.int32(0), carry, ys))[1:]
 
 
+def _loop_in_chunks(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> Any:
+    """LiteRT copies a loop's stacked outputs at each step. Nesting two loops keeps those short."""
+    size = math.isqrt(length)
+
+    def chunk(carry: Any, number: Array) -> Any:
+        def guarded(carry: Any, offset: Array) -> Any:
+            t = number * size + offset
+            after, rows = step(carry, jnp.minimum(t, length - 1))
+            return jax.tree.map(functools.partial(jnp.where, t < length), after, carry), rows
+
+        return _loop(guarded, size, reverse, carry)
+
+    carry, ys = _loop(chunk, -(-length // size), reverse, carry)
+    return carry, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:length], ys)
+
+
 def _cond(_: Site, index: Any, *operands: Any, branches: Sequence[Any], **__: Any) -> Any:
     """Runs every branch, as under `vmap`. LiteRT's IF corrupts memory if one returns a constant."""
     if is_constant(index):
         return jaxpr_as_fun(branches[int(index)])(*operands)
+    if any(map(_has_while, branches)):
+        raise Unsupported("around a while_loop, which might never end where it is not chosen")
     results = (jaxpr_as_fun(branch)(*operands) for branch in branches)
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+
+def _has_while(jaxpr: Any) -> bool:
+    return any(
+        equation.primitive.name == "while"
+        or any(map(_has_while, jaxprs_in_params(equation.params)))
+        for equation in jaxpr.eqns
+    )
 
 
 def _platform_index(_: Site, *, platforms: Sequence[Any]) -> np.ndarray:

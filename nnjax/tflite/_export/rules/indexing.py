@@ -12,13 +12,22 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax.tflite._export.builtin import Rule, Site, Weight, builtin, is_constant, typed
+from nnjax.tflite._export.builtin import (
+    STORABLE,
+    Rule,
+    Site,
+    Unsupported,
+    Weight,
+    builtin,
+    is_constant,
+    typed,
+)
 
 
 def take(x: Any, indices: Any, axis: int = 0) -> Array:
     """The indices must be in range."""
     result = typed((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-    return builtin("GATHER", result, Weight("table", x), indices, axis=axis)
+    return builtin("GATHER", result, Weight("table", x), indices, takes=STORABLE, axis=axis)
 
 
 def _clamped(start: Any, last: int) -> Array:
@@ -90,8 +99,33 @@ def _dynamic_update_slice(_: Site, x: Any, update: Any, *starts: Any) -> Array:
     return update_slice(x, update, jnp.stack([start.astype(np.int32) for start in starts]))
 
 
+def _scatter(
+    _: Site,
+    x: Any,
+    indices: Any,
+    update: Any,
+    *,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+    **__: Any,
+) -> Array:
+    numbers = dimension_numbers
+    if indices.size != indices.shape[-1] or numbers.operand_batching_dims:
+        raise Unsupported("at an array of indices")
+    sizes = (update.shape[axis] for axis in numbers.update_window_dims)
+    shape = [1 if axis in numbers.inserted_window_dims else next(sizes) for axis in range(x.ndim)]
+    given = dict(zip(numbers.scatter_dims_to_operand_dims, indices.ravel(), strict=True))
+    start = jnp.array([given.get(axis, 0) for axis in range(x.ndim)], np.int32)
+    written = update_slice(x, update.reshape(shape), start)
+    if mode == lax.GatherScatterMode.CLIP:
+        return written
+    last = np.subtract(x.shape, shape, dtype=np.int32)
+    return jnp.where(((start >= 0) & (start <= last)).all(), written, x)
+
+
 RULES: dict[str, Rule] = {
     "gather": _gather,
+    "scatter": _scatter,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
 }

@@ -12,6 +12,7 @@ from jax import Array
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import cell_of
+from nnjax._interception import Kind
 from nnjax._numerics.integer_matrix import HybridMatrix
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized
@@ -25,7 +26,7 @@ def operator(site: Site, *leaves: Any, call: Call) -> list[Any]:
     policy = call.options.get("policy", Policy())
     if reduced := {policy.storage, policy.operands} - {None, "float32"}:
         raise Unsupported(f"under a policy that computes in {reduced.pop()}")
-    rule, arguments = _RULES[call.f.__name__], call.arguments.unflatten(leaves)
+    rule, arguments = _RULES[call.kind], call.arguments.unflatten(leaves)
     return jax.tree.leaves(rule(site, call.f, *arguments, **call.options))
 
 
@@ -74,10 +75,11 @@ def _sequence(
 
 def _stateful(site: Site, state: Any, timing: Timing) -> list[str]:
     given = {"lengths": timing.lengths, "a mask": timing.mask, "a reset": timing.reset}
-    given["an initial state"] = state
     causes = [f"take {name}" for name, value in given.items() if value is not None]
+    if not all(is_constant(part) and not part.any() for part in jax.tree.leaves(state)):
+        causes.append("take an initial state")
     if any(site.used[1:]):
-        causes.append("return its final state")
+        causes.append("return its final state, whose h is also the last step of y")
     return causes
 
 
@@ -94,10 +96,9 @@ def _top_k(_: Site, __: Any, x: Array, *, k: int, last: bool, policy: Policy) ->
     return values, x.shape[-1] - 1 - indices if last else indices
 
 
-# By the name of the function that was intercepted.
-_RULES: dict[str, Callable[..., Any]] = {
-    "run_sequence": _sequence,
-    "run_step": _step,
-    "_integer_product": _hybrid_product,
-    "_top_k": _top_k,
+_RULES: dict[Kind, Callable[..., Any]] = {
+    "sequence": _sequence,
+    "step": _step,
+    "hybrid product": _hybrid_product,
+    "top_k": _top_k,
 }

@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.tflite._export.builtin import (
+    Ints,
     Rule,
     Site,
     Unsupported,
@@ -20,17 +21,14 @@ from nnjax.tflite._export.builtin import (
 )
 from nnjax.tflite._schema import schema
 
-Ints = Sequence[int]
-
 
 def dense(x: Any, weights: Any, scales: Any = None, asymmetric_inputs: bool = False) -> Array:
     """W·x along the last axis of x. With scales, W is int8 and the product is the hybrid one."""
     rows, units = x.reshape(-1, x.shape[-1]), len(weights)
     version = 1 if scales is None else 12 if len(scales) > 1 else 9 if asymmetric_inputs else 3
-    # LiteRT's default delegate, XNNPACK, would quantize x with a zero point whatever the file
-    # says. It leaves alone an operator whose bias is not a constant.
-    symmetric = scales is not None and not asymmetric_inputs
-    bias = zeros([units]) if symmetric else _zero_bias(units)
+    # LiteRT's default delegate, XNNPACK, would round x in its own way whatever the file says.
+    # It leaves alone an operator whose bias is not a constant.
+    bias = _zero_bias(units) if scales is None else zeros([units])
     sums = builtin(
         "FULLY_CONNECTED",
         typed((len(rows), units)),

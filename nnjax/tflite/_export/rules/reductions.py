@@ -8,10 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax.tflite._export.builtin import NUMBERS, Rule, Site, Unsupported, builtin, typed
+from nnjax.tflite._export.builtin import NUMBERS, Ints, Rule, Site, Unsupported, builtin, typed
 from nnjax.tflite._schema import schema
-
-Ints = Sequence[int]
 
 
 def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:
@@ -31,7 +29,7 @@ def _find(kind: str, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:
 
 def top_k(x: Array, k: int) -> list[Array]:
     results = [typed((*x.shape[:-1], k), dtype) for dtype in (x.dtype, np.int32)]
-    return builtin("TOPK_V2", results, x, k, takes=(*NUMBERS, "int8", "uint8"))
+    return builtin("TOPK_V2", results, x, k, takes=NUMBERS)
 
 
 def _top_k(_: Site, x: Array, *, k: int, axis: int = -1, **__: Any) -> list[Array]:

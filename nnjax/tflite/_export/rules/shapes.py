@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from nnjax.tflite._export.builtin import (
     STORABLE,
+    Ints,
     Rule,
     Site,
     Unsupported,
@@ -16,8 +17,6 @@ from nnjax.tflite._export.builtin import (
     is_constant,
     typed,
 )
-
-Ints = Sequence[int]
 
 
 def _reshaped(x: Array, shape: Ints) -> Array:
