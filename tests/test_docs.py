@@ -14,12 +14,14 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
+    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     for name in "torch", "keras":
-        if f"import {name}" in page.read_text("utf-8"):
+        if f"import {name}" in text:
             pytest.importorskip(name, reason="needs the frameworks extra")
+    if re.search(r"import .*\bnnx\b", text):
+        pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.tflite").write_bytes(loop_model().content())
-    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
     for block in BLOCK.finditer(text):
         lines_above = "\n" * text.count("\n", 0, block.start(1))
         exec(compile(lines_above + block[1], page, "exec"), names)

@@ -11,7 +11,7 @@ import jax
 import numpy as np
 import optax
 import pytest
-from flax import nnx
+from flax_nnx import needs_nnx, nnx
 from helpers import assert_close, layer, normal
 
 import nnjax
@@ -71,7 +71,9 @@ def train_with_equinox():
 
 
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("train", [train_with_optax, train_with_nnx, train_with_equinox])
+@pytest.mark.parametrize(
+    "train", [train_with_optax, pytest.param(train_with_nnx, marks=needs_nnx), train_with_equinox]
+)
 def test_training_learns_to_delay_the_input(train):
     assert loss(train()) < 0.05 * loss(START)
 

@@ -3,13 +3,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from flax import linen, nnx
+from flax import linen
+from flax_nnx import needs_nnx, nnx
 from helpers import assert_close, normal, randomized
 
 import nnjax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
-both_apis = pytest.mark.parametrize("api", [linen, nnx], ids=["linen", "nnx"])
+both_apis = pytest.mark.parametrize(
+    "api", [linen, pytest.param(nnx, marks=needs_nnx)], ids=["linen", "nnx"]
+)
 
 KEY = jax.random.key(0)
 X = normal(0, 4, 6, 3)
@@ -63,7 +66,10 @@ def test_cells_match(api, kind, options):
     assert_close((flipped(state), y), call(*source, flipped(start), X[:, 0]), rtol=0)
 
 
-@pytest.mark.parametrize("function", [nnx.relu6, nnx.hard_tanh, nnx.identity, jax.lax.logistic])
+@needs_nnx
+@pytest.mark.parametrize(
+    "function", [linen.relu6, linen.hard_tanh, jax.nn.identity, jax.lax.logistic]
+)
 def test_activations_match(function):
     source, x = weighted(cell(nnx, "SimpleCell", activation_fn=function)), 8 * X[:, 0]
     y, _ = nnjax.step(nnjax.from_flax(*source), x)
@@ -95,6 +101,7 @@ def test_a_time_major_sequential_matches(api):
     assert_close(y, call(*source, X), rtol=0)
 
 
+@needs_nnx
 def test_a_list_takes_a_list_of_variables():
     first = weighted(linen.RNN(cell(linen)))
     second = weighted(nnx.RNN(cell(nnx, "SimpleCell", 5, 2)))
@@ -102,6 +109,7 @@ def test_a_list_takes_a_list_of_variables():
     assert_close(nnjax.stack(layers, X)[0], call(*second, call(*first, X)), rtol=0)
 
 
+@needs_nnx
 def test_an_nnx_list_is_a_list():
     cells = [weighted(cell(nnx))[0], weighted(cell(nnx, "SimpleCell", 5, 2))[0]]
     assert_close(nnjax.from_flax(nnx.List(cells)), nnjax.from_flax(cells), atol=0, rtol=0)
@@ -234,7 +242,6 @@ def two_layouts():
         (lambda: (linen.ConvLSTMCell(5, (2,)),), TypeError, "module must be .*ConvLSTMCell"),
         (lambda: (cell(linen),), TypeError, "needs variables"),
         (lambda: (cell(linen), X), TypeError, "variables must be what init returns"),
-        (lambda: (cell(nnx), {}), TypeError, "variables must be None"),
         (lambda: ([cell(linen)], gru_variables()), TypeError, "an entry for each of 1 modules"),
         (lambda: (cell(linen), gru_variables()), ValueError, "variables has no ir/kernel"),
         (
@@ -249,6 +256,19 @@ def two_layouts():
         ),
         (lambda: (linen.RNN(cell(linen)), {"cell": X}), ValueError, "has no cell/ir/kernel"),
         (per_step_weights, ValueError, r"has shape \(6, 3, 5\).* variable_axes"),
+    ],
+)
+def test_refusals_of_linen_modules_and_variables(make, error, message):
+    source = make()
+    with pytest.raises(error, match=message):
+        nnjax.from_flax(*source)
+
+
+@needs_nnx
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: (cell(nnx), {}), TypeError, "variables must be None"),
         (two_layouts, ValueError, "differ in time_major"),
         (lambda: (nnx.eval_shape(lambda: cell(nnx)),), TypeError, "array, got .*ShapeDtypeStruct"),
         (lambda: (cell(nnx, promote_dtype=lambda a, dtype: a),), ValueError, "promote_dtype is"),
@@ -264,7 +284,7 @@ def two_layouts():
         ),
     ],
 )
-def test_refusals_of_modules_and_variables(make, error, message):
+def test_refusals_of_nnx_modules(make, error, message):
     source = make()
     with pytest.raises(error, match=message):
         nnjax.from_flax(*source)
