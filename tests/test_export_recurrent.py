@@ -45,7 +45,7 @@ def sequence_for(params, batch, time_major):
 
 
 @pytest.mark.parametrize("kind", FUSED)
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", ["float", "asymmetric", *thorough("symmetric")])
 @given(st.data(), batches, layouts)
 def test_every_variant_that_can_be_fused_is(kind, form, data, batch, layout):
     params = data.draw(layers(kind, FUSABLE + ("identity",) * (kind == "rnn")))
@@ -65,7 +65,7 @@ def has_int8(file):
     return any(tensor["dtype"] == np.int8 for tensor in tensors)
 
 
-@pytest.mark.parametrize("kind", ["gru", "lstm", *thorough("rnn", "svdf")])
+@pytest.mark.parametrize("kind", ["gru", *thorough("lstm", "rnn", "svdf")])
 @given(
     st.data(),
     batches,
@@ -133,7 +133,7 @@ def test_a_state_counts_only_if_the_result_needs_it():
     assert "cannot return its final state" in warning
 
 
-@pytest.mark.parametrize("form", ["symmetric", "asymmetric"])
+@pytest.mark.parametrize("form", ["symmetric", *thorough("asymmetric")])
 def test_inputs_are_rounded_as_the_parameters_say(form):
     """One step flips no code, so float's tolerance holds. Clipped rows put ties in a zero point."""
     (gru, lstm, rnn), _ = in_form([layer(kind, 64, 8) for kind in ("gru", "lstm", "rnn")], form)
@@ -167,7 +167,7 @@ def test_padding_may_hold_nan():
 
 
 @pytest.mark.parametrize("form", ["float", "symmetric"])
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("time_major", [False, *thorough(True)])
 def test_bidirectional_layers_are_two_operators(form, time_major):
     stack = [(LSTM, layer("lstm", seed=1)), (layer("rnn", 8, 2), layer("rnn", 8, 3, seed=1))]
     stack, atol = in_form(stack, form)
@@ -175,7 +175,7 @@ def test_bidirectional_layers_are_two_operators(form, time_major):
     assert [file.kinds.count(kind) for kind in FUSED.values()] == [2, 2]
 
 
-@pytest.mark.parametrize("form", ["float", "asymmetric"])
+@pytest.mark.parametrize("form", ["float", *thorough("asymmetric")])
 def test_streaming_in_litert_equals_the_offline_run(form):
     kinds = "lstm", "gru", "gru_reset_before", "svdf", "rnn"
     stack, atol = in_form([layer(kind, 3, 3) for kind in kinds], form)

@@ -56,7 +56,7 @@ def two_devices(axis_type):
 
 @pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(2)])
 @pytest.mark.parametrize("name", ["lstm_everything", *helpers.thorough("gru", "svdf")])
-@pytest.mark.parametrize("kind", ["shard_map", "explicit", "auto"])
+@pytest.mark.parametrize("kind", ["shard_map", "explicit", *helpers.thorough("auto")])
 def test_the_default_state_under_sharding(kind, name, checkpoint):
     params, x = layer(name), normal(0, 4, 5, 3)
     f = functools.partial(value_and_gradient, checkpoint=checkpoint)
