@@ -25,6 +25,14 @@ def sequence(params: Any, x: Array) -> Array:
     return nnjax.stack([params], x, time_major=True)[0]
 
 
+def exported(params: Any, x: Array) -> bytes:
+    """`sequence` as a .tflite file."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "model.tflite"
+        nnjax.tflite.export(path, functools.partial(sequence, params), x)
+        return path.read_bytes()
+
+
 def lstm(bench: Bench) -> None:
     def calls(shape: Shape, train: bool) -> dict[str, Call]:
         p, x = nnjax.init_lstm(KEY, shape.inputs, shape.units), shape.data()
@@ -84,10 +92,7 @@ def cells(bench: Bench) -> None:
 def hybrid(bench: Bench) -> None:
     def calls(shape: Shape) -> dict[str, Call]:
         q, x = nnjax.quantize(nnjax.init_lstm(KEY, shape.inputs, shape.units)), shape.data()
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder) / "lstm.tflite"
-            nnjax.tflite.export(path, functools.partial(sequence, q), x)
-            litert = native_peers.litert(path.read_bytes(), x)
+        litert = native_peers.litert(exported(q, x), x)
         return agreeing({"nnjax": measure.forward(sequence, q, x), "LiteRT": litert}, 2 / 127)
 
     if installed("ai_edge_litert"):

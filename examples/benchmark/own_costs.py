@@ -2,16 +2,14 @@
 
 import functools
 import statistics
-import tempfile
 import time
-from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import native_peers
 import numpy as np
-from against_peers import KEY, sequence
+from against_peers import KEY, exported, sequence
 from jax import Array
 from measure import Bench, Call, Shape, agreeing, forward, gradient, installed, table, training
 
@@ -146,10 +144,9 @@ def export(bench: Bench) -> None:
         p = init(KEY, 256, 512)
         for form, params in {"float": p, "hybrid": nnjax.quantize(p)}.items():
             jax.clear_caches()
-            with tempfile.TemporaryDirectory() as folder:
-                path, start = Path(folder) / "model.tflite", time.perf_counter()
-                nnjax.tflite.export(path, functools.partial(sequence, params), x)
-                seconds, content = time.perf_counter() - start, path.read_bytes()
+            start = time.perf_counter()
+            content = exported(params, x)
+            seconds = time.perf_counter() - start
             size = sum(leaf.nbytes for leaf in jax.tree.leaves(params))
             (run,) = bench.race({"LiteRT": native_peers.litert(content, x)}).values()
             extra = f"{len(content) / size - 1:.2%}"

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from nnjax.tflite._export.builtin import Builtin, Weight, compact, is_constant
+from nnjax.tflite._export.builtin import Builtin, Weight, compact, is_constant, typed
 
 _LARGE = 64  # repeated elements of a constant, beyond which an operator takes less room
 
@@ -69,7 +69,7 @@ class Subgraph(NamedTuple):
 def emit(
     kind: str, results: Sequence[Any], *operands: Any, version: int = 1, **options: Any
 ) -> list[Tensor]:
-    types = [jax.ShapeDtypeStruct(result.shape, result.dtype) for result in results]
+    types = [typed(result.shape, result.dtype) for result in results]
     call = Builtin(kind, types, [Weight("", None)] * len(operands), options, version, False)
     return Operator(call, operands).results
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._cells.lstm import LSTMParams
+from nnjax._cells.fields import Fields
+from nnjax._cells.lstm import LSTMParams, measure
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import cell_of
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
@@ -75,11 +76,8 @@ def _rnn_inputs(params: RNNParams, batch: int) -> list[Any]:
 
 
 def _lstm_inputs(params: LSTMParams, batch: int) -> list[Any]:
-    params, (rows, outputs) = _with_bias(params), shape_of(params.recurrent_weights)
-    units = (
-        shape_of(params.projection_weights)[1] if params.projection_weights is not None else outputs
-    )
-    cifg = rows == 3 * units
+    gate_count, units, outputs = measure(Fields(params, "params"))
+    params, cifg = _with_bias(params), gate_count == 3
 
     def by_gate(field: str, gates: str = "ifgo") -> list[Weight | None]:
         return [None] * cifg + _parts(params, field, [f"{field}_{g}" for g in gates[cifg:]])
