@@ -24,7 +24,7 @@ from nnjax._sequence.operators import (
     svdf,
     svdf_cell,
 )
-from nnjax._tensor.top_k import top_k
+from nnjax._top_k import top_k
 
 __version__ = "0.1.0"
 

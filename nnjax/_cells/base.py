@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnjax._pytree import pytree, static
+from nnjax._base.pytree import pytree, static
 
 State = Any  # an array `[..., width]`, or a named tuple of them
 Vectors = dict[str, Any]  # arrays, or None where absent

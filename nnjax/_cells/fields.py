@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.base import Port
 from nnjax._numerics.activations import ACTIVATIONS
 from nnjax._numerics.quantized import QuantizedWeights
@@ -23,7 +23,7 @@ class Fields:
     def __init__(self, params: Any, name: str, dtypes: Mapping[str, str] | None = None) -> None:
         self.params, self.name, self.dtypes = params, name, dtypes
         if dtypes is None:
-            _checks.choice(f"{name}.activation", params.activation, ACTIVATIONS)
+            checks.choice(f"{name}.activation", params.activation, ACTIVATIONS)
 
     def matrix(self, field: str) -> tuple[int, int]:
         """Returns the shape of a matrix that must be there."""
@@ -54,7 +54,7 @@ class Fields:
     def vector(self, field: str, size: int, why: str) -> None:
         """Checks a vector that may be absent."""
         if getattr(self.params, field) is not None:
-            _checks.shape(f"{self.name}.{field}", self._array(field), (size,), why)
+            checks.shape(f"{self.name}.{field}", self._array(field), (size,), why)
 
     def misshapen(self, field: str, need: str) -> ValueError:
         return ValueError(
@@ -68,7 +68,7 @@ class Fields:
     def scales(self, field: str, count: int) -> None:
         """Checks a tuple with a scale for each gate, or one scale for all."""
         name, value = f"{self.name}.{field}", getattr(self.params, field)
-        needed = f"{name} must be a number or a tuple of {count}, got {_checks.describe(value)}."
+        needed = f"{name} must be a number or a tuple of {count}, got {checks.describe(value)}."
         if value is None or isinstance(value, list | np.ndarray | jax.Array):
             raise TypeError(needed)
         if isinstance(value, tuple) and len(value) != count:
@@ -78,7 +78,7 @@ class Fields:
 
     def zero_point(self, field: str, dtype: str) -> int:
         name, bounds = f"{self.name}.{field}", np.iinfo(dtype)
-        value = _checks.count(name, getattr(self.params, field), bounds.min)
+        value = checks.count(name, getattr(self.params, field), bounds.min)
         if value > bounds.max:
             raise ValueError(f"{name} must be at most {bounds.max}, got {value}.")
         return value
@@ -88,18 +88,18 @@ class Fields:
         quantizable = self.dtypes is None and field != "layer_norm_weights" and "weights" in field
         if quantizable and isinstance(value, QuantizedWeights):
             return check_quantized(name, value)
-        _checks.dtype(name, _leaf(name, value), self.dtypes[field] if self.dtypes else None)
+        checks.dtype(name, _leaf(name, value), self.dtypes[field] if self.dtypes else None)
         return value
 
 
 def _leaf(name: str, value: Any) -> Array:
     if not isinstance(value, jax.Array | np.ndarray):
-        raise TypeError(f"{name} must be an array, got {_checks.describe(value)}.")
+        raise TypeError(f"{name} must be an array, got {checks.describe(value)}.")
     return value  # type: ignore[return-value]
 
 
 def _scale(name: str, value: object) -> float:
-    scale = _checks.number(name, value)
+    scale = checks.number(name, value)
     if not 0 < scale < math.inf:
         raise ValueError(f"{name} must be positive and finite, got {value}.")
     return scale
@@ -107,11 +107,11 @@ def _scale(name: str, value: object) -> float:
 
 def check_quantized(name: str, weights: QuantizedWeights) -> Array:
     """Returns the values."""
-    _checks.flag(f"{name}.asymmetric_inputs", weights.asymmetric_inputs)
+    checks.flag(f"{name}.asymmetric_inputs", weights.asymmetric_inputs)
     values = _leaf(f"{name}.values", weights.values)
     if values.dtype != np.float32:
-        _checks.dtype(f"{name}.values", values, "int8")
-    scale = _checks.float_array(f"{name}.scale", weights.scale)
+        checks.dtype(f"{name}.values", values, "int8")
+    scale = checks.float_array(f"{name}.scale", weights.scale)
     if values.ndim and (scale.ndim > 1 or not scale.size or len(values) % scale.size):
         hint = " Map over stacked parameters with jax.vmap." if scale.ndim > 1 else ""
         raise ValueError(

@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnjax import _checks
+from nnjax._base import checks
+from nnjax._base.pytree import public, pytree, static
 from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.quantized import Weights, shape_of, take_rows
-from nnjax._pytree import public, pytree, static
 
 
 @public
@@ -59,18 +59,18 @@ def init_gru(
 
     The biases are zero. With `aux_size`, the layer takes a second input of that width.
     """
-    _checks.choice("activation", activation, ACTIVATIONS)
+    checks.choice("activation", activation, ACTIVATIONS)
     return GRUParams(
         **init_gates(key, 3, input_size, units, units, aux_size, dtype),
         recurrent_bias=jnp.zeros(units, dtype),
         activation=activation,
-        reset_after=_checks.flag("reset_after", reset_after),
+        reset_after=checks.flag("reset_after", reset_after),
     )
 
 
 def _ports(params: GRUParams, name: str) -> Ports:
     fields = Fields(params, name)
-    _checks.flag(f"{name}.reset_after", params.reset_after)
+    checks.flag(f"{name}.reset_after", params.reset_after)
     rows, units = fields.matrix("recurrent_weights")
     if rows != 3 * units:
         raise fields.misshapen("recurrent_weights", "be [3 * units, units]")

@@ -6,13 +6,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._base.pytree import public, pytree, static
 from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState, by_gate, clip, measure
 from nnjax._numerics.fixed_activations import layer_norm16, sigmoid16, tanh16
 from nnjax._numerics.fixed_point import Multiplier, saturate, saturating_add, shift_right
 from nnjax._numerics.integer_matrix import IntegerMatrix
-from nnjax._pytree import public, pytree, static
 
 GateScales = float | tuple[float, ...]
 

@@ -7,13 +7,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
-from nnjax import _checks
+from nnjax._base import checks
+from nnjax._base.pytree import public, pytree, static
 from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, glorot, init_gates, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.quantized import Weights
-from nnjax._pytree import public, pytree, static
 
 _LAYER_NORM_EPSILON = 1e-8  # TFLite's; the usual 1e-5 fails NNAPI's tests
 
@@ -101,17 +101,17 @@ def init_lstm(
         proj_clip: The bound on the projected output's magnitude, or 0 for none.
         dtype: The dtype of every array.
     """
-    _checks.choice("activation", activation, ACTIVATIONS)
-    gates = 3 if _checks.flag("cifg", cifg) else 4
-    outputs = units if projection is None else _checks.count("projection", projection)
+    checks.choice("activation", activation, ACTIVATIONS)
+    gates = 3 if checks.flag("cifg", cifg) else 4
+    outputs = units if projection is None else checks.count("projection", projection)
     gates_key, peephole_key, projection_key = split_key(key, 3)
 
     weights = init_gates(gates_key, gates, input_size, units, outputs, aux_size, dtype)
     forget = slice(-3 * units, -2 * units)
     weights["bias"] = weights["bias"].at[forget].set(1)
-    if _checks.flag("peephole", peephole):
+    if checks.flag("peephole", peephole):
         weights["peephole_weights"] = glorot(peephole_key, units, units, dtype, gates - 1)[:, 0]
-    if _checks.flag("layer_norm", layer_norm):
+    if checks.flag("layer_norm", layer_norm):
         weights["layer_norm_weights"] = jnp.ones(gates * units, dtype)
     if projection is not None:
         weights["projection_weights"] = glorot(projection_key, outputs, units, dtype)
@@ -125,7 +125,7 @@ def init_lstm(
 
 
 def _check_clip(name: str, value: object) -> float:
-    bound = _checks.number(name, value)
+    bound = checks.number(name, value)
     if not bound >= 0:
         raise ValueError(f"{name} must be positive, or 0 for no clipping; got {value}.")
     return bound

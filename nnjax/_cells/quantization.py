@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.fields import check_quantized
 from nnjax._cells.table import CELLS
 from nnjax._numerics.quantized import (
@@ -59,7 +59,7 @@ def dequantize(params: T) -> T:
 
 
 def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
-    asymmetric_inputs = _checks.flag("asymmetric_inputs", asymmetric_inputs)
+    asymmetric_inputs = checks.flag("asymmetric_inputs", asymmetric_inputs)
 
     def convert(name: str, weights: Any, blocks: int) -> QuantizedWeights:
         if is_quantized(weights):

@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnjax import _checks
+from nnjax._base import checks
+from nnjax._base.pytree import public, pytree, static
 from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.quantized import Weights
-from nnjax._pytree import public, pytree, static
 
 
 @public
@@ -48,7 +48,7 @@ def init_rnn(
 
     The bias is zero. With `aux_size`, the layer takes a second input of that width.
     """
-    _checks.choice("activation", activation, ACTIVATIONS)
+    checks.choice("activation", activation, ACTIVATIONS)
     weights = init_gates(key, 1, input_size, units, units, aux_size, dtype)
     return RNNParams(**weights, activation=activation)
 

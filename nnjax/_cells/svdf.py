@@ -4,13 +4,13 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnjax import _checks
+from nnjax._base import checks
+from nnjax._base.pytree import public, pytree, static
 from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import glorot, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.quantized import Weights, shape_of
-from nnjax._pytree import public, pytree, static
 
 
 @public
@@ -54,11 +54,11 @@ def init_svdf(
 
     The bias is zero.
     """
-    _checks.choice("activation", activation, ACTIVATIONS)
-    _checks.float_dtype("dtype", dtype)
-    _checks.count("input_size", input_size)
-    _checks.count("memory", memory)
-    filters = _checks.count("units", units) * _checks.count("rank", rank)
+    checks.choice("activation", activation, ACTIVATIONS)
+    checks.float_dtype("dtype", dtype)
+    checks.count("input_size", input_size)
+    checks.count("memory", memory)
+    filters = checks.count("units", units) * checks.count("rank", rank)
     feature_key, time_key = split_key(key, 2)
     return SVDFParams(
         feature_weights=glorot(feature_key, filters, input_size, dtype),
@@ -71,7 +71,7 @@ def init_svdf(
 
 def _ports(params: SVDFParams, name: str) -> Ports:
     fields = Fields(params, name)
-    rank = _checks.count(f"{name}.rank", params.rank)
+    rank = checks.count(f"{name}.rank", params.rank)
     filters, input_size = fields.matrix("feature_weights")
     why = f"one for each row of feature_weights {filters, input_size}"
     memory = fields.columns("time_weights", filters, why)

@@ -1,6 +1,6 @@
 """Which cell each class of parameters belongs to."""
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.base import Cell
 from nnjax._cells.gru import GRU, GRUParams
 from nnjax._cells.int8_lstm import INT8_LSTM, Int8LSTMParams, TinyCellParams
@@ -28,5 +28,5 @@ def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) 
     kinds = kinds or tuple(CELLS)
     if type(params) not in kinds:
         needed = " or ".join(kind.__name__ for kind in kinds if kind.__module__ == "nnjax")
-        raise TypeError(f"{name} must be {needed}, got {_checks.describe(params)}.")
+        raise TypeError(f"{name} must be {needed}, got {checks.describe(params)}.")
     return CELLS[type(params)]

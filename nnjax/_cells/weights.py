@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnjax import _checks
+from nnjax._base import checks
 
 GATE_MATRICES = "input_weights", "recurrent_weights", "aux_weights"
 
@@ -17,7 +17,7 @@ def split_key(key: Array, count: int) -> Array:
         return jax.random.split(key, count)
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f"key must be one PRNG key, such as jax.random.key(0); got {_checks.describe(key)}."
+            f"key must be one PRNG key, such as jax.random.key(0); got {checks.describe(key)}."
         ) from error
 
 
@@ -38,9 +38,9 @@ def init_gates(
     dtype: DTypeLike,
 ) -> dict[str, Any]:
     """Glorot-uniform input weights, orthogonal recurrent weights and a zero bias."""
-    _checks.count("input_size", input_size)
-    _checks.count("units", units)
-    _checks.float_dtype("dtype", dtype)
+    checks.count("input_size", input_size)
+    checks.count("units", units)
+    checks.float_dtype("dtype", dtype)
     input_key, recurrent_key, aux_key = split_key(key, 3)
     recurrent = jax.random.orthogonal(recurrent_key, units, (gates,), jnp.float32, m=output_size)
     weights = {
@@ -49,6 +49,6 @@ def init_gates(
         "bias": jnp.zeros(gates * units, dtype),
     }
     if aux_size is not None:
-        _checks.count("aux_size", aux_size)
+        checks.count("aux_size", aux_size)
         weights["aux_weights"] = glorot(aux_key, units, aux_size, dtype, gates)
     return weights

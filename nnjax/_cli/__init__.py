@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 import nnjax
-from nnjax._checks import printable
+from nnjax._base.checks import printable
 from nnjax._cli import conform, inspect, run
 
 

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from nnjax._checks import printable
+from nnjax._base.checks import printable
 from nnjax._conform import suite
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnjax._checks import printable
+from nnjax._base.checks import printable
 from nnjax._graph.tensor import describe
 from nnjax.tflite import _file, _model, _state, _weights
 

@@ -9,8 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from nnjax import _files, tflite
-from nnjax._checks import printable
+from nnjax import tflite
+from nnjax._base import files
+from nnjax._base.checks import printable
 
 
 def add_to(commands: Any) -> None:
@@ -57,7 +58,7 @@ def _run(arguments: argparse.Namespace) -> int:
         if target is None:
             print(array)
     if target is not None:
-        _files.write_atomically(target, _serialize(outputs, target.suffix))
+        files.write_atomically(target, _serialize(outputs, target.suffix))
     return 0
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.table import Params
 from nnjax._numerics.activations import Activation
@@ -59,7 +59,7 @@ def describe(value: object) -> str:
     """Names a class in full, since each framework has several that are called LSTM."""
     cls = type(value)
     if cls.__module__ == "builtins" or isinstance(value, Array | np.ndarray | type):
-        return _checks.describe(value)
+        return checks.describe(value)
     return f"a {cls.__module__}.{cls.__qualname__}"
 
 
@@ -89,7 +89,7 @@ def copied(name: str, value: Any) -> Array:
     """A JAX array that outlives writes to `value`, and the donation of its buffer."""
     if not isinstance(value, Array | np.ndarray):
         raise TypeError(f"{name} must be an array, got {describe(value)}.")
-    _checks.float_dtype(name, value.dtype)
+    checks.float_dtype(name, value.dtype)
     # JAX may read a NumPy array after the call has returned.
     return jnp.array(value.copy() if isinstance(value, np.ndarray) else value)
 

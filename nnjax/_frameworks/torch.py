@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import Array
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
@@ -55,7 +55,7 @@ def _layers(name: str, module: Any) -> list[Layer]:
     if cls is RNNParams:
         # nn.RNN reads its nonlinearity only when it is made, to set its mode.
         activation = module.mode[4:].lower() if kind == "RNN" else module.nonlinearity
-        _checks.choice(f"{name}.nonlinearity", activation, ("tanh", "relu"))
+        checks.choice(f"{name}.nonlinearity", activation, ("tanh", "relu"))
         options["activation"] = activation
     derived = _derived_weights(name, module)
 

@@ -6,13 +6,13 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._interception import interceptable
+from nnjax._base.interception import interceptable
+from nnjax._base.pytree import pytree, static
 from nnjax._numerics import quantized
 from nnjax._numerics.matrix import Layout, Matrix, contract, stored_as
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._numerics.tangents import straight_through
-from nnjax._pytree import pytree, static
 
 
 @pytree

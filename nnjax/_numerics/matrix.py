@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from nnjax._base.pytree import pytree, static
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.tangents import straight_through
-from nnjax._pytree import pytree, static
 
 # How a loop holds its weights. "rows" is [out, in] and "columns" is [in, out], both as the
 # product's right operand. "left" is [out, in] as its left one.

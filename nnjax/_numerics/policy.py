@@ -8,7 +8,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 import jax
 import jax.numpy as jnp
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._numerics.quantized import is_quantized
 
 P = ParamSpec("P")
@@ -31,7 +31,7 @@ class Policy:
             return tree
 
         def cast(a: Any) -> Any:
-            return a if is_quantized(a) or not _checks.is_float(a) else a.astype(self.storage)
+            return a if is_quantized(a) or not checks.is_float(a) else a.astype(self.storage)
 
         return jax.tree.map(cast, tree, is_leaf=is_quantized)
 
@@ -81,8 +81,8 @@ def with_policy(op: Callable[P, T], policy: PolicyName) -> Callable[P, T]:
         policy: The policy's name.
     """
     if not callable(op):
-        raise TypeError(f"op must be a function, got {_checks.describe(op)}.")
-    _checks.choice("policy", policy, _POLICIES)
+        raise TypeError(f"op must be a function, got {checks.describe(op)}.")
+    checks.choice("policy", policy, _POLICIES)
 
     # `updated=()`: the attributes of a jitted `op` would bypass the policy.
     @functools.wraps(op, updated=())

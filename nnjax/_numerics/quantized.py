@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._base.pytree import public, pytree, static
 from nnjax._numerics.tangents import without_tangent
-from nnjax._pytree import public, pytree, static
 
 _NO_GRADIENT = (
     "The scale of QuantizedWeights cannot be differentiated. To train the weights, keep them in "

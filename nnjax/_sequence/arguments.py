@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.base import Port, State
 from nnjax._cells.table import cell_of
 from nnjax._sequence.driver import Timing
@@ -32,31 +32,31 @@ class Frame(NamedTuple):
 def sequence_frame(
     x: Any, lengths: Any, mask: Any, reset: Any, time_major: Any, checkpoint: Any
 ) -> Frame:
-    x = _checks.array("x", x)
-    time_major = _checks.flag("time_major", time_major)
+    x = checks.array("x", x)
+    time_major = checks.flag("time_major", time_major)
     layout = "[time, ..., features]" if time_major else "[..., time, features]"
     if x.ndim < 2:
         raise ValueError(f"x has shape {x.shape}, but must be {layout}.")
     batch = x.shape[1:-1] if time_major else x.shape[:-2]
     if lengths is not None:
-        lengths = _checks.array("lengths", lengths)
+        lengths = checks.array("lengths", lengths)
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
         if isinstance(lengths, np.ndarray) and lengths.itemsize > 4:  # JAX would wrap them
             lengths = np.asarray(lengths.clip(0, 2**31 - 1), np.int32)
-        _checks.shape("lengths", lengths, batch, f"the batch shape of x {x.shape}, as {layout}")
+        checks.shape("lengths", lengths, batch, f"the batch shape of x {x.shape}, as {layout}")
     timing = Timing(
         lengths=lengths,
         mask=_flags("mask", mask, x),
         reset=_flags("reset", reset, x),
         time_major=time_major,
-        checkpoint=None if checkpoint is None else _checks.count("checkpoint", checkpoint),
+        checkpoint=None if checkpoint is None else checks.count("checkpoint", checkpoint),
     )
     return Frame(x, batch, timing)
 
 
 def step_frame(x: Any, mask: Any = None, reset: Any = None) -> Frame:
-    x = _checks.array("x", x)
+    x = checks.array("x", x)
     if x.ndim < 1:
         raise ValueError("x has shape (), but must be [..., features].")
     timing = Timing(mask=_flags("mask", mask, x), reset=_flags("reset", reset, x))
@@ -66,16 +66,16 @@ def step_frame(x: Any, mask: Any = None, reset: Any = None) -> Frame:
 def _flags(name: str, value: Any, x: Array) -> Array | None:
     if value is None:
         return None
-    flags = _checks.array(name, value)
+    flags = checks.array(name, value)
     if flags.dtype != bool:
         raise TypeError(f"{name} must be bool, got {flags.dtype}. Try {name} != 0.")
-    _checks.shape(name, flags, x.shape[:-1], f"the shape of x {x.shape} without its last axis")
+    checks.shape(name, flags, x.shape[:-1], f"the shape of x {x.shape} without its last axis")
     return flags
 
 
 def beside(name: str, value: Any, x: Array) -> Array:
     """Checks a second input, which has the steps of x and a width of its own."""
-    second = _checks.array(name, value)
+    second = checks.array(name, value)
     if second.ndim != x.ndim or second.shape[:-1] != x.shape[:-1]:
         raise ValueError(
             f"{name} has shape {second.shape}, but must match x {x.shape} "
@@ -106,7 +106,7 @@ def cell_arguments(
 
 
 def _features(name: str, value: Array, port: Port, whose: str) -> None:
-    _checks.dtype(name, value, port.dtype)
+    checks.dtype(name, value, port.dtype)
     if value.shape[-1] != port.width:
         raise ValueError(
             f"{name} has shape {value.shape}, with {value.shape[-1]} features, "
@@ -120,11 +120,9 @@ def _state(name: str, state: Any, ports: Any, batch: tuple[int, ...]) -> State:
         parts = items(name, state, len(ports), f"an {kind.__name__}({', '.join(kind._fields)})")
         fields = zip(kind._fields, parts, ports, strict=True)
         return kind(*(_state(f"{name}.{field}", part, port, batch) for field, part, port in fields))
-    state = _checks.array(name, state)
-    _checks.dtype(name, state, ports.dtype)
-    _checks.shape(
-        name, state, (*batch, ports.width), "the batch shape of x, then the state's width"
-    )
+    state = checks.array(name, state)
+    checks.dtype(name, state, ports.dtype)
+    checks.shape(name, state, (*batch, ports.width), "the batch shape of x, then the state's width")
     return state
 
 
@@ -142,7 +140,7 @@ def same_codes(first: tuple[str, Port], second: tuple[str, Port], why: str) -> N
 def items(name: str, value: Any, count: int, needed: str) -> Sequence[Any]:
     """Checks a tuple or list of `count` items, which `needed` describes."""
     if not isinstance(value, tuple | list):
-        raise TypeError(f"{name} must be {needed}, got {_checks.describe(value)}.")
+        raise TypeError(f"{name} must be {needed}, got {checks.describe(value)}.")
     if len(value) != count:
-        raise ValueError(f"{name} must be {needed}, got {_checks.describe(value)}.")
+        raise ValueError(f"{name} must be {needed}, got {checks.describe(value)}.")
     return value

@@ -13,14 +13,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax import _checks
+from nnjax._base import checks
+from nnjax._base.interception import interceptable
+from nnjax._base.pytree import pytree, static
 from nnjax._cells.base import Affine, Recurrence, State
 from nnjax._cells.table import Params, cell_of
-from nnjax._interception import interceptable
 from nnjax._numerics.integer_matrix import matrix_of
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized, shape_of, to_float
-from nnjax._pytree import pytree, static
 from nnjax._sequence.loop import Steps, loop, single_step
 from nnjax._sequence.placement import replicated, zero_rows
 
@@ -109,7 +109,7 @@ def _prepare(
 
     def widen(a: Any) -> Array:
         a = to_float(a)
-        return a.astype(dtype) if _checks.is_float(a) else a
+        return a.astype(dtype) if checks.is_float(a) else a
 
     def per_row(a: Array, own_axes: int) -> Array:
         rows = jnp.expand_dims(zeros, range(-own_axes, 0)).astype(a.dtype)
@@ -149,7 +149,7 @@ def _loop_in_chunks(
 
     # The chunks' gradients are summed in the dtype of what the body closes over.
     wide = jax.tree.map(
-        lambda a: a.astype(jnp.float32) if _checks.is_float(a) and a.itemsize < 4 else a, cell
+        lambda a: a.astype(jnp.float32) if checks.is_float(a) and a.itemsize < 4 else a, cell
     )
 
     @functools.partial(jax.checkpoint, prevent_cse=False)

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.base import Port, Ports, State
 from nnjax._cells.table import Params, cell_of
 from nnjax._cells.weights import split_key
@@ -56,7 +56,7 @@ def bidirectional(
     Returns:
         y, or `(fw_y, bw_y)` if not merged, and `(fw_state, bw_state)`.
     """
-    merge_outputs = _checks.flag("merge_outputs", merge_outputs)
+    merge_outputs = checks.flag("merge_outputs", merge_outputs)
     frame = back_frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
     names = Names("fw", "x", "state[0]"), Names("bw", "x", "state[1]")
     if backward_x is not None:
@@ -178,7 +178,7 @@ def _batch_shape(value: Any) -> tuple[Any, ...]:
     sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
     for size in sizes:
         if not jax.export.is_symbolic_dim(size):
-            _checks.count("each size in batch_shape", size, minimum=0)
+            checks.count("each size in batch_shape", size, minimum=0)
     return sizes
 
 
@@ -206,7 +206,7 @@ def _entries(layers: Any, state: Any) -> Iterator[tuple[Any, Any, Names]]:
     """Yields each layer with its state and their names."""
     if not isinstance(layers, list):
         raise TypeError(
-            f"layers must be a list, got {_checks.describe(layers)}. Write [a, b] for two "
+            f"layers must be a list, got {checks.describe(layers)}. Write [a, b] for two "
             "layers and [(fw, bw)] for one bidirectional layer."
         )
     if not layers:
@@ -246,8 +246,8 @@ def _dropout_keys(rate: Any, key: Any, count: int) -> Array | None:
     if isinstance(rate, jax.Array) and rate.shape == () and not isinstance(rate, jax.core.Tracer):
         rate = rate.item()
     if isinstance(rate, jax.core.Tracer):
-        _checks.shape("dropout", rate, (), "it is one rate")
-    elif not 0 <= _checks.number("dropout", rate) < 1:
+        checks.shape("dropout", rate, (), "it is one rate")
+    elif not 0 <= checks.number("dropout", rate) < 1:
         raise ValueError(f"dropout must be in [0, 1), got {rate}.")
     elif rate == 0:
         return None
@@ -255,13 +255,13 @@ def _dropout_keys(rate: Any, key: Any, count: int) -> Array | None:
         traced = isinstance(rate, jax.core.Tracer)
         hint = " To turn dropout off under jit, leave it out or make it static." if traced else ""
         raise ValueError(
-            f"dropout is {_checks.describe(rate)}, which needs a PRNG key, but key is None.{hint}"
+            f"dropout is {checks.describe(rate)}, which needs a PRNG key, but key is None.{hint}"
         )
     return split_key(key, count)
 
 
 def _drop(x: Array, rate: float | Array, key: Array) -> Array:
-    if not _checks.is_float(x):
+    if not checks.is_float(x):
         raise TypeError(f"dropout needs float layers, but these put out {x.dtype}.")
     keep = jnp.clip(1 - jnp.asarray(rate, jnp.float32), 0, 1)
     kept = jax.random.bernoulli(key, keep, x.shape)

@@ -5,7 +5,7 @@ from typing import Any, get_args
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._cells.base import State
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMState
@@ -21,7 +21,7 @@ def over_sequence(
     params: Any, frame: Frame, state: Any, aux: Any, reverse: bool, names: Names
 ) -> tuple[Array, State]:
     arguments = cell_arguments(params, frame, state, aux, names)
-    reverse = _checks.flag("reverse", reverse)
+    reverse = checks.flag("reverse", reverse)
     return run_sequence(params, *arguments, frame.timing, reverse=reverse, policy=current_policy())
 
 

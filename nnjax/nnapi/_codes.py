@@ -3,7 +3,7 @@
 import enum
 from typing import Any, TypeVar
 
-from nnjax import _checks
+from nnjax._base import checks
 
 E = TypeVar("E", bound=enum.IntEnum)
 
@@ -156,4 +156,4 @@ def member(codes: type[E], value: Any) -> E:
             return codes(value)
     except ValueError:
         pass
-    raise bad_data(f"{_checks.describe(value)} is no {codes.__name__} that nnjax knows.")
+    raise bad_data(f"{checks.describe(value)} is no {codes.__name__} that nnjax knows.")

@@ -7,7 +7,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax.nnapi._codes import NNAPIError, ResultCode, bad_data, bad_state
 from nnjax.nnapi._model import Model
 
@@ -15,7 +15,7 @@ from nnjax.nnapi._model import Model
 def _check_class(value: object, needed: type) -> None:
     if not isinstance(value, needed):
         code = ResultCode.UNEXPECTED_NULL if value is None else ResultCode.BAD_DATA
-        raise NNAPIError(code, f"A {needed.__name__} is needed, got {_checks.describe(value)}.")
+        raise NNAPIError(code, f"A {needed.__name__} is needed, got {checks.describe(value)}.")
 
 
 class Compilation:
@@ -137,7 +137,7 @@ class Execution:
 def _check_index(side: str, index: object, count: int) -> None:
     if not isinstance(index, numbers.Integral) or not 0 <= int(index) < count:
         raise bad_data(
-            f"There is no {side} {_checks.describe(index)}: the model has {count}. "
+            f"There is no {side} {checks.describe(index)}: the model has {count}. "
             f"Give a position among its {side}s, not an operand's index."
         )
 

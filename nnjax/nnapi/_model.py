@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._graph import graph
 from nnjax.nnapi import _operands, _slots
 from nnjax.nnapi._codes import OperandCode, OperationCode, bad_data, bad_state, member
@@ -163,7 +163,7 @@ class Model:
     def _index(self, index: Any, among: str = "") -> int:
         if not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(self._types):
             raise bad_data(
-                f"There is no operand {_checks.describe(index)}{among}: "
+                f"There is no operand {checks.describe(index)}{among}: "
                 f"the model has {len(self._types)}."
             )
         return int(index)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from nnjax import _checks
+from nnjax._base import checks
 from nnjax._graph.graph import Operand, Quantization
 from nnjax._graph.lowering import MAX_TENSOR_BYTES
 from nnjax.nnapi._codes import OperandCode, bad_data, member
@@ -56,7 +56,7 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
     except TypeError:
-        raise bad_data(f"{name} must be a list of ints, got {_checks.describe(values)}.") from None
+        raise bad_data(f"{name} must be a list of ints, got {checks.describe(values)}.") from None
 
 
 def operand_type(
@@ -125,7 +125,7 @@ def convert(name: str, dtype: np.dtype, value: Any) -> Any:
         try:
             value = np.asarray(value)
         except (ValueError, TypeError):
-            raise bad_data(f"{name} must be an array, got {_checks.describe(value)}.") from None
+            raise bad_data(f"{name} must be an array, got {checks.describe(value)}.") from None
     if value.dtype == dtype or value.size == 0:
         return value
     untyped = value.dtype.itemsize == 8 or getattr(value, "weak_type", False)

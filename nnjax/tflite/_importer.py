@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjax._checks import printable
+from nnjax._base.checks import printable
 from nnjax._graph import graph as graphs
 from nnjax._graph.graph import Operand, Operation, Read
 from nnjax._graph.operators import OPERATORS, control

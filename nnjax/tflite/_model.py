@@ -12,7 +12,7 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnjax import _checks, _files
+from nnjax._base import checks, files
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite import _file, _operators, _rewrites, _saving, _state, _weights
 from nnjax.tflite._file import File, FileTensor
@@ -87,7 +87,7 @@ def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, Fi
         none = _file.Signature(0, {}, {})
         chosen = next((s for s in file.signatures.values() if s.graph == 0), none)
     else:
-        _checks.choice("signature", signature, file.signatures)
+        checks.choice("signature", signature, file.signatures)
         chosen = file.signatures[signature]
     graph, sides = file.graphs[chosen.graph], []
     for indices, names in (graph.inputs, chosen.inputs), (graph.outputs, chosen.outputs):
@@ -171,7 +171,7 @@ class Model:
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
         params = jax.device_get(_fit_all("params", params, self._param_types))
-        _files.write_atomically(path, _saving.with_weights(self._file, self._weights, params))
+        files.write_atomically(path, _saving.with_weights(self._file, self._weights, params))
 
     def _run(self, params: Tree, inputs: Sequence[Array], state: Tree | None) -> Any:
         weights = {w.key: w.operand(params[name]) for name, w in self._weights.items()}
@@ -212,10 +212,10 @@ def _info(tensor: FileTensor) -> TensorInfo:
 
 
 def _fit(name: str, value: Any, needed: Any) -> Array:
-    array, dtype = _checks.array(name, value), _canonical(needed.dtype)
+    array, dtype = checks.array(name, value), _canonical(needed.dtype)
     if array.dtype != dtype:
         if array.dtype.itemsize != 8 or array.dtype.kind != dtype.kind or dtype.itemsize != 4:
-            _checks.dtype(name, array, str(dtype))
+            checks.dtype(name, array, str(dtype))
         if (
             isinstance(array, np.ndarray)
             and dtype.kind == "i"
@@ -233,7 +233,7 @@ def _fit(name: str, value: Any, needed: Any) -> Array:
 
 def _fit_all(name: str, given: Any, needed: Mapping[str, Any]) -> Tree:
     if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a dict by tensor name, got {_checks.describe(given)}.")
+        raise TypeError(f"{name} must be a dict by tensor name, got {checks.describe(given)}.")
     if given.keys() != needed.keys():
         missing, unknown = (
             [k for k in a if k not in b] for a, b in ((needed, given), (given, needed))

@@ -15,7 +15,7 @@ from nnjax._graph.operators.shapes import one, several
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
 from nnjax._numerics.fixed_activations import softmax8
 from nnjax._numerics.fixed_point import Multiplier
-from nnjax._tensor.top_k import top_k
+from nnjax._top_k import top_k
 
 
 def _axes(axes: Any, rank: int) -> list[int]:

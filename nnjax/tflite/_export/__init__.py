@@ -14,7 +14,7 @@ from typing import Any
 
 import jax
 
-from nnjax import _checks, _files
+from nnjax._base import checks, files
 from nnjax.tflite._export import marks, writer
 from nnjax.tflite._export.graph import Subgraph, Tensor
 from nnjax.tflite._export.lowering import Lowering
@@ -43,9 +43,9 @@ def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs
         UserWarning: An RNN or LSTM became a loop, for the cause that is named.
     """
     if not isinstance(path, str | os.PathLike):
-        raise TypeError(f"path must be a file's path, got {_checks.describe(path)}.")
+        raise TypeError(f"path must be a file's path, got {checks.describe(path)}.")
     if not callable(fn):
-        raise TypeError(f"fn must be a function, got {_checks.describe(fn)}.")
+        raise TypeError(f"fn must be a function, got {checks.describe(fn)}.")
     schema()
     input_names = _input_names(fn, example_inputs)
     leaves, structure = jax.tree.flatten(example_inputs)
@@ -68,12 +68,12 @@ def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs
         raise ValueError("\n  ".join([heading, *lowering.problems.lines()]))
     for message in lowering.warnings.lines():
         warnings.warn(message, stacklevel=2)
-    _files.write_atomically(path, writer.serialize(main, input_names, output_names))
+    files.write_atomically(path, writer.serialize(main, input_names, output_names))
 
 
 def _type_of(name: str, example: Any) -> jax.ShapeDtypeStruct:
     if not isinstance(example, jax.ShapeDtypeStruct):
-        example = _checks.array(f"The example input {name}", example)
+        example = checks.array(f"The example input {name}", example)
     if not all(isinstance(size, int) for size in example.shape):
         raise ValueError(f"The example input {name} has shape {example.shape}, but must be static.")
     dtype = jax.dtypes.canonicalize_dtype(example.dtype, allow_extended_dtype=True)

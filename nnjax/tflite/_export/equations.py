@@ -1,27 +1,19 @@
 """A jaxpr as a flat list of the equations that its results need, each with its source line."""
 
-import itertools
-import os
-import sysconfig
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from nnjax import _interception
+from nnjax._base.source import Source
 
 # Primitives that only call the one jaxpr among their parameters.
 _CALLS = {
     *("jit", "closed_call", "core_call", "remat2", "composite"),
     *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
 }
-
-_OURS = tuple(os.path.dirname(str(module.__file__)) + os.sep for module in (jax, _interception))
-_INSTALLED = (*_OURS, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
-
-Source = tuple[Any, ...]  # the tracebacks of an equation, then of the calls around it
 
 
 class Variable:
@@ -80,18 +72,3 @@ def _inline(closed: Any, inputs: Sequence[Any], source: Source, out: list[Equati
             out.append(Equation(equation, operands, outputs, here))
         values.update(zip(equation.outvars, outputs, strict=True))
     return [*map(read, jaxpr.outvars)]
-
-
-def user_line(source: Source) -> str | None:
-    """The innermost line of the user's own code, or else of a library other than ours."""
-    frames = [frame for traceback in source if traceback for frame in _own_frames(traceback)]
-    for others in _INSTALLED, _OURS:
-        for frame in frames:
-            if not frame.file_name.startswith(others):
-                return f"{frame.file_name}:{frame.line_num}"
-    return None
-
-
-def _own_frames(traceback: Any) -> Iterator[Any]:
-    """The frames beyond a cached jaxpr are those of its first caller, who may not be this one."""
-    return itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, traceback.frames)

@@ -12,7 +12,7 @@ from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from nnjax._interception import Kind, interceptor
+from nnjax._base.interception import Kind, interceptor
 from nnjax._numerics.tangents import without_tangent
 
 _NO_DERIVATIVE = "export cannot write the derivative of an nnjax operator."

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._base.interception import Kind
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import cell_of
-from nnjax._interception import Kind
 from nnjax._numerics.integer_matrix import HybridMatrix
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized

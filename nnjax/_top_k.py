@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import ArrayLike
 
-from nnjax import _checks
-from nnjax._interception import interceptable
+from nnjax._base import checks
+from nnjax._base.interception import interceptable
 from nnjax._numerics.policy import Policy, current_policy
 
 _BLOCK = 32  # XLA splits the reduction of a longer one, and then does not fuse it
@@ -30,15 +30,15 @@ def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> 
     Returns:
         The values and their int32 indices, both `[..., k]`.
     """
-    x = _checks.array("x", x)
-    if not (_checks.is_float(x) or jnp.issubdtype(x.dtype, jnp.integer)):
+    x = checks.array("x", x)
+    if not (checks.is_float(x) or jnp.issubdtype(x.dtype, jnp.integer)):
         raise TypeError(f"x must hold floats or integers, got {x.dtype}.")
     if x.ndim == 0:
         raise ValueError("x has shape (), but must have an axis to search.")
-    k = _checks.count("k", k)
+    k = checks.count("k", k)
     if k > x.shape[-1]:
         raise ValueError(f"k is {k}, but must be at most {x.shape[-1]}: x has shape {x.shape}.")
-    _checks.choice("ties", ties, ("first", "last"))
+    checks.choice("ties", ties, ("first", "last"))
     return _top_k(x, k=k, last=ties == "last", policy=current_policy())
 
 
@@ -64,7 +64,7 @@ def _ranks(x: Array) -> Array:
     if jnp.issubdtype(x.dtype, jnp.signedinteger):
         return x.astype(wide)
     bits = lax.bitcast_convert_type(x, signed)
-    if not _checks.is_float(x):
+    if not checks.is_float(x):
         return (bits ^ jnp.iinfo(signed).min).astype(wide)
     magnitude = (bits & jnp.iinfo(signed).max).astype(wide)
     ranks = jnp.where(bits < 0, -magnitude, magnitude)
@@ -81,7 +81,7 @@ def _search_blocks(x: Array, k: int) -> Array:
         return _search_on_cpu(_ranks(x), k)
     count = size // _BLOCK
     blocks = x[..., : count * _BLOCK].reshape(*batch, count, _BLOCK)
-    peaks = _ranks(blocks).max(-1) if _checks.is_float(x) else _ranks(blocks.max(-1))
+    peaks = _ranks(blocks).max(-1) if checks.is_float(x) else _ranks(blocks.max(-1))
     # In index order, so that the second round breaks ties as one round would.
     best = jnp.sort(_search_on_cpu(peaks, k), axis=-1)
     chosen = jnp.take_along_axis(blocks, best[..., None], axis=-2).reshape(*batch, k * _BLOCK)

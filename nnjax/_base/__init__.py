@@ -1,0 +1,1 @@
+"""What every layer uses: argument checks, files, pytrees and export's hook."""

@@ -1,1 +1,0 @@
-"""Operators on tensors that have no state."""
