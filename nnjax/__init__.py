@@ -11,6 +11,7 @@ from nnjax._cells.uint8_lstm import Uint8LSTMParams
 from nnjax._frameworks.flax import from_flax
 from nnjax._frameworks.keras import from_keras
 from nnjax._frameworks.torch import from_torch
+from nnjax._kernel.lowering import implementation
 from nnjax._numerics.policy import with_policy
 from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._sequence.layers import bidirectional, stack, step, zero_state
@@ -45,6 +46,7 @@ __all__ = [
     "from_torch",
     "gru",
     "gru_cell",
+    "implementation",
     "init_gru",
     "init_lstm",
     "init_rnn",

@@ -1,1 +1,1 @@
-"""What every layer uses: argument checks, files, pytrees and export's hook."""
+"""What every layer uses: argument checks, files, pytrees, flat jaxprs and export's hook."""

@@ -15,9 +15,12 @@ _INSTALLED = (*_OURS, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", 
 Source = tuple[Any, ...]  # the tracebacks of an equation, then of the calls around it
 
 
-def user_line(source: Source) -> str | None:
+def user_line(source: Source, *, beyond_caches: bool = False) -> str | None:
     """The innermost line of the user's own code, or else of a library other than ours."""
-    frames = [frame for traceback in source if traceback for frame in _own_frames(traceback)]
+    tracebacks = [traceback for traceback in source if traceback]
+    frames = [frame for traceback in tracebacks for frame in _own_frames(traceback)]
+    if beyond_caches:
+        frames += [frame for traceback in tracebacks for frame in traceback.frames]
     for others in _INSTALLED, _OURS:
         for frame in frames:
             if not frame.file_name.startswith(others):

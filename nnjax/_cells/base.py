@@ -1,54 +1,47 @@
 """What a cell tells the driver about itself.
 
-A cell is a few named affine maps and a step function of element-wise maths that calls
-them. It never multiplies by a matrix itself. That leaves the driver free to move
-products, and their derivatives, out of the loop, for every cell alike.
+A cell's step is a plain JAX function of one row at one time. The driver traces it, and finds
+its products in the jaxpr. What depends on the weights alone is computed once, before the loop.
 """
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 from jax.typing import DTypeLike
 
-from nnjax._base.pytree import pytree, static
+from nnjax._numerics.integer_matrix import HybridMatrix, matrix_of
+from nnjax._numerics.matrix import Matrix
+from nnjax._numerics.policy import Policy
+from nnjax._numerics.quantized import Weights, to_float
 
 State = Any  # an array `[..., width]`, or a named tuple of them
-Vectors = dict[str, Any]  # arrays, or None where absent
 
 
-class Affine(NamedTuple):
-    """bias + input·x + aux·aux + recurrent·v, summed in that order.
+class Arithmetic(NamedTuple):
+    """How a float or hybrid cell uses its weights."""
 
-    x and aux are the step's inputs, and v is a value that the step computes. Absent
-    terms drop out.
-    """
+    policy: Policy
+    dtype: jnp.dtype  # of sums, gates and state
 
-    bias: Any = None
-    input: Any = None
-    aux: Any = None
-    recurrent: Any = None
+    def matrix(self, weights: Weights) -> Matrix | HybridMatrix:
+        """Weights to multiply by with `@`."""
+        return matrix_of(weights, self.policy, self.dtype)
+
+    def vector(self, weights: Weights | None) -> Array | None:
+        """Weights that act element by element, if there are any."""
+        return None if weights is None else to_float(weights).astype(self.dtype)
+
+    def biased(self, sums: Array, bias: Array | None) -> Array:
+        return sums if bias is None else bias.astype(self.dtype) + sums
 
 
-class Apply(Protocol):
-    """Evaluates the affine map `name`. A step calls each of its maps once."""
-
-    def __call__(self, name: str, v: Array | None = None) -> Array: ...
-
-
-@pytree
-class Recurrence:
-    """A cell's parameters, sorted by the way that they act."""
-
-    maps: dict[str, Affine]
-    # Weights that act element by element. The step gets them with batch axes in front.
-    vectors: Vectors
-    # (apply, vectors, state) -> (y, state). It must not close over arrays.
-    step: Callable[[Apply, Vectors, State], tuple[Array, State]] = static()
-    # The values that stand for zero in (y, state). The driver takes them from the ports.
-    zeros: Any = static(default=None)
+def input_sum(params: Any, use: Arithmetic, x: Array, aux: Array | None, bias: Any) -> Array:
+    """b + W·x + Waux·aux, of which the first and the last may be absent."""
+    sums = use.biased(use.matrix(params.input_weights) @ x, bias)
+    return sums if aux is None else sums + use.matrix(params.aux_weights) @ aux
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,6 +69,7 @@ class Cell(NamedTuple):
 
     # Checks parameters, which errors call by the given name, and measures them.
     ports: Callable[[Any, str], Ports]
-    recurrence: Callable[[Any], Recurrence]
+    # (params, arithmetic, x, aux, state) -> (y, state), for one row
+    step: Callable[[Any, Arithmetic, Array, Any, State], tuple[Array, State]]
     # The fields that `quantize` rounds, each with its number of scales. None for integer cells.
     blocks: Callable[[Any], dict[str, int]] | None = None

@@ -7,11 +7,11 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.base import Arithmetic, Cell, Port, Ports, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
-from nnjax._numerics.quantized import Weights, shape_of, take_rows
+from nnjax._numerics.quantized import Weights, take_rows
 
 
 @public
@@ -78,31 +78,22 @@ def _ports(params: GRUParams, name: str) -> Ports:
     return Ports(*fields.inputs(rows), output=Port(units), state=Port(units))
 
 
-def _recurrence(params: GRUParams) -> Recurrence:
-    activation, reset_after = ACTIVATIONS[params.activation], params.reset_after
-    recurrent, bias = params.recurrent_weights, params.recurrent_bias
-    units = shape_of(recurrent)[1]
-
-    maps = {"input": Affine(params.bias, params.input_weights, params.aux_weights)}
-    if reset_after:
-        bias = None if bias is None else jnp.pad(bias, (2 * units, 0))
-        maps["recurrent"] = Affine(bias, recurrent=recurrent)
+def _step(
+    p: GRUParams, use: Arithmetic, x: Array, aux: Array | None, h: Array
+) -> tuple[Array, Array]:
+    xr, xz, xn = jnp.split(input_sum(p, use, x, aux, p.bias), 3)
+    if p.reset_after:
+        hr, hz, hn = jnp.split(use.matrix(p.recurrent_weights) @ h, 3)
     else:
-        maps["gates"] = Affine(recurrent=take_rows(recurrent, slice(2 * units)))
-        maps["candidate"] = Affine(bias, recurrent=take_rows(recurrent, slice(2 * units, None)))
-
-    def step(apply: Apply, _: Vectors, h: Array) -> tuple[Array, Array]:
-        xr, xz, xn = jnp.split(apply("input"), 3, axis=-1)
-        if reset_after:
-            hr, hz, hn = jnp.split(apply("recurrent", h), 3, axis=-1)
-        else:
-            hr, hz = jnp.split(apply("gates", h), 2, axis=-1)
-        r, z = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
-        n = activation(xn + (r * hn if reset_after else apply("candidate", r * h)))
-        h = (1 - z) * n + z * h
-        return h, h
-
-    return Recurrence(maps=maps, vectors={}, step=step)
+        hr, hz = jnp.split(use.matrix(take_rows(p.recurrent_weights, slice(2 * len(h)))) @ h, 2)
+    r, z = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
+    if p.reset_after:
+        recalled = r * use.biased(hn, p.recurrent_bias)
+    else:
+        candidate = use.matrix(take_rows(p.recurrent_weights, slice(2 * len(h), None)))
+        recalled = use.biased(candidate @ (r * h), p.recurrent_bias)
+    h = (1 - z) * ACTIVATIONS[p.activation](xn + recalled) + z * h
+    return h, h
 
 
-GRU = Cell(_ports, _recurrence, lambda _: dict.fromkeys(GATE_MATRICES, 3))
+GRU = Cell(_ports, _step, lambda _: dict.fromkeys(GATE_MATRICES, 3))

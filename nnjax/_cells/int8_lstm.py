@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.base import Arithmetic, Cell, Port, Ports
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState, by_gate, clip, measure
 from nnjax._numerics.fixed_activations import layer_norm16, sigmoid16, tanh16
@@ -130,10 +130,10 @@ def _ports(params: Int8LSTMParams, name: str) -> Ports:
     return Ports(port(x.width, "input"), None, h, LSTMState(h, c))  # type: ignore[arg-type]
 
 
-def _recurrence(params: Int8LSTMParams) -> Recurrence:
-    p, f32 = params, np.float32
-    normalized, projected = p.layer_norm_weights is not None, p.projection_weights is not None
-    units = (p.recurrent_weights if p.projection_weights is None else p.projection_weights).shape[1]
+def _step(
+    p: Int8LSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
+) -> tuple[Array, LSTMState]:
+    f32, units, normalized = np.float32, len(state.c), p.layer_norm_weights is not None
     gates = "ifgo"[-(len(p.recurrent_weights) // units) :]
     power = round(math.log2(p.cell_scale))
     hidden_scale = f32(p.output_scale if p.hidden_scale is None else p.hidden_scale)
@@ -148,59 +148,48 @@ def _recurrence(params: Int8LSTMParams) -> Recurrence:
         unit = gate_scale(p.gate_scale if normalized else 2**-12, gate)
         return Multiplier.of(scale / unit)(term)
 
-    def step(apply: Apply, vectors: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
-        from_x = by_gate(apply("input"), "ifgo", units)
-        from_h = by_gate(apply("recurrent", state.h), "ifgo", units)
-        peephole = by_gate(vectors["peephole"], "ifo", units)
-        weights = by_gate(vectors["scale"], "ifgo", units)
-        shift = by_gate(vectors["shift"], "ifgo", units)
+    def affine(weights: Array, v: Array, zero_point: int, bias: Array | None = None) -> Array:
+        sums = IntegerMatrix.of(weights, input_zero_point=int(zero_point)) @ v
+        return sums if bias is None else bias + sums
 
-        def pre(gate: str, c: Array) -> Array:
-            scale = gate_scale(p.input_weights_scale, gate) * f32(p.input_scale)
-            z = saturate(to_gate(gate, from_x[gate], scale), 16)
-            scale = gate_scale(p.recurrent_weights_scale, gate) * f32(p.output_scale)
-            z = saturating_add(to_gate(gate, from_h[gate], scale), z, 16)
-            if gate in peephole:
-                scale = f32(2**power) * gate_scale(
-                    p.peephole_weights_scale, gate, "".join(peephole)
-                )
-                term = peephole[gate].astype(jnp.int32) * c
-                z = saturating_add(to_gate(gate, term, scale), z, 16)
-            if normalized:
-                scale = gate_scale(p.layer_norm_weights_scale, gate)
-                z = layer_norm16(z, weights[gate], shift.get(gate, 0), float(scale))
-            return z
+    bias, late_bias = (None, p.bias) if normalized else (p.bias, None)
+    from_x = by_gate(affine(p.input_weights, x, p.input_zero_point, bias), "ifgo", units)
+    from_h = by_gate(affine(p.recurrent_weights, state.h, p.output_zero_point), "ifgo", units)
+    peephole = by_gate(p.peephole_weights, "ifo", units)
+    weights = by_gate(p.layer_norm_weights, "ifgo", units)
+    shift = by_gate(late_bias, "ifgo", units)
 
-        c = state.c.astype(jnp.int32)
-        f = sigmoid16(pre("f", c))
-        i = sigmoid16(pre("i", c)) if "i" in gates else 32767 - f
-        c = saturate(shift_right(f * c, 15) + shift_right(i * tanh16(pre("g", c)), 30 + power), 16)
-        c = clip(c, cell_bound)
-        m = sigmoid16(pre("o", c)) * (tanh16(c, 15 + power) if power >= -15 else i)
-        m = Multiplier.of(f32(2**-30) / hidden_scale)(m)
-        if projected:
-            # The devices give the hidden zero point the opposite sign here.
-            sums = apply("projection", saturating_add(m, -hidden_zero, 8).astype(jnp.int8))
-            ratio = f32(p.projection_weights_scale) * hidden_scale / f32(p.output_scale)
-            h = saturating_add(Multiplier.of(ratio)(sums), int(p.output_zero_point), 8)
-            h = clip(h, output_bound).astype(jnp.int8)
-        else:
-            h = saturating_add(m, hidden_zero, 8).astype(jnp.int8)
-        return h, LSTMState(h, c.astype(jnp.int16))
+    def pre(gate: str, c: Array) -> Array:
+        scale = gate_scale(p.input_weights_scale, gate) * f32(p.input_scale)
+        z = saturate(to_gate(gate, from_x[gate], scale), 16)
+        scale = gate_scale(p.recurrent_weights_scale, gate) * f32(p.output_scale)
+        z = saturating_add(to_gate(gate, from_h[gate], scale), z, 16)
+        if gate in peephole:
+            scale = f32(2**power) * gate_scale(p.peephole_weights_scale, gate, "".join(peephole))
+            term = peephole[gate].astype(jnp.int32) * c
+            z = saturating_add(to_gate(gate, term, scale), z, 16)
+        if normalized:
+            scale = gate_scale(p.layer_norm_weights_scale, gate)
+            z = layer_norm16(z, weights[gate], shift.get(gate, 0), float(scale))
+        return z
 
-    def matrix(weights: Array, zero_point: int) -> IntegerMatrix:
-        return IntegerMatrix.of(weights, input_zero_point=int(zero_point))
-
-    bias, shift = (None, p.bias) if normalized else (p.bias, None)
-    maps = {
-        "input": Affine(bias, matrix(p.input_weights, p.input_zero_point)),
-        "recurrent": Affine(recurrent=matrix(p.recurrent_weights, p.output_zero_point)),
-    }
+    c = state.c.astype(jnp.int32)
+    f = sigmoid16(pre("f", c))
+    i = sigmoid16(pre("i", c)) if "i" in gates else 32767 - f
+    c = saturate(shift_right(f * c, 15) + shift_right(i * tanh16(pre("g", c)), 30 + power), 16)
+    c = clip(c, cell_bound)
+    m = sigmoid16(pre("o", c)) * (tanh16(c, 15 + power) if power >= -15 else i)
+    m = Multiplier.of(f32(2**-30) / hidden_scale)(m)
     if p.projection_weights is not None:
-        projection = matrix(p.projection_weights, -hidden_zero)
-        maps["projection"] = Affine(p.projection_bias, recurrent=projection)
-    vectors = {"peephole": p.peephole_weights, "scale": p.layer_norm_weights, "shift": shift}
-    return Recurrence(maps=maps, vectors=vectors, step=step)
+        # The devices give the hidden zero point the opposite sign here.
+        hidden = saturating_add(m, -hidden_zero, 8).astype(jnp.int8)
+        sums = affine(p.projection_weights, hidden, -hidden_zero, p.projection_bias)
+        ratio = f32(p.projection_weights_scale) * hidden_scale / f32(p.output_scale)
+        h = saturating_add(Multiplier.of(ratio)(sums), int(p.output_zero_point), 8)
+        h = clip(h, output_bound).astype(jnp.int8)
+    else:
+        h = saturating_add(m, hidden_zero, 8).astype(jnp.int8)
+    return h, LSTMState(h, c.astype(jnp.int16))
 
 
-INT8_LSTM = Cell(_ports, _recurrence)
+INT8_LSTM = Cell(_ports, _step)

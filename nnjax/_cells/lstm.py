@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.base import Arithmetic, Cell, Port, Ports, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, glorot, init_gates, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -175,50 +175,35 @@ def _blocks(params: LSTMParams) -> dict[str, int]:
     return dict.fromkeys(GATE_MATRICES, gates) | others
 
 
-def _recurrence(params: LSTMParams) -> Recurrence:
-    activation = ACTIVATIONS[params.activation]
-    cell_clip, proj_clip = float(params.cell_clip), float(params.proj_clip)
-    projected = params.projection_weights is not None
-    normalized = params.layer_norm_weights is not None
-
+def _step(
+    p: LSTMParams, use: Arithmetic, x: Array, aux: Array | None, state: LSTMState
+) -> tuple[Array, LSTMState]:
+    h, c = state
+    activation, units = ACTIVATIONS[p.activation], len(c)
     # With layer norm, the bias comes after the normalization and not in the sum.
-    bias, shift = (None, params.bias) if normalized else (params.bias, None)
-    maps = {
-        "gates": Affine(bias, params.input_weights, params.aux_weights, params.recurrent_weights)
-    }
-    if projected:
-        maps["projection"] = Affine(params.projection_bias, recurrent=params.projection_weights)
-    vectors = {
-        "peephole": params.peephole_weights,
-        "scale": params.layer_norm_weights,
-        "shift": shift,
-    }
+    bias, late_bias = (p.bias, None) if p.layer_norm_weights is None else (None, p.bias)
+    joined = input_sum(p, use, x, aux, bias) + use.matrix(p.recurrent_weights) @ h
+    sums = by_gate(joined, "ifgo", units)
+    peephole = by_gate(use.vector(p.peephole_weights), "ifo", units)
+    scale = by_gate(use.vector(p.layer_norm_weights), "ifgo", units)
+    shift = by_gate(use.vector(late_bias), "ifgo", units)
 
-    def step(apply: Apply, vectors: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
-        h, c = state
-        units = c.shape[-1]
-        sums = by_gate(apply("gates", h), "ifgo", units)
-        peephole = by_gate(vectors["peephole"], "ifo", units)
-        scale = by_gate(vectors["scale"], "ifgo", units)
-        shift = by_gate(vectors["shift"], "ifgo", units)
+    def pre(gate: str, c: Array) -> Array:
+        z = sums[gate]
+        if gate in peephole:
+            z += peephole[gate] * c
+        if gate in scale:
+            z = _normalize(z) * scale[gate]
+        return z + shift[gate] if gate in shift else z
 
-        def pre(gate: str, c: Array) -> Array:
-            z = sums[gate]
-            if gate in peephole:
-                z += peephole[gate] * c
-            if gate in scale:
-                z = _normalize(z) * scale[gate]
-            return z + shift[gate] if gate in shift else z
-
-        f = jax.nn.sigmoid(pre("f", c))
-        i = jax.nn.sigmoid(pre("i", c)) if "i" in sums else 1 - f
-        c = clip(f * c + i * activation(pre("g", c)), cell_clip)
-        h = jax.nn.sigmoid(pre("o", c)) * activation(c)
-        if projected:
-            h = clip(apply("projection", h), proj_clip)
-        return h, LSTMState(h, c)
-
-    return Recurrence(maps=maps, vectors=vectors, step=step)
+    f = jax.nn.sigmoid(pre("f", c))
+    i = jax.nn.sigmoid(pre("i", c)) if "i" in sums else 1 - f
+    c = clip(f * c + i * activation(pre("g", c)), float(p.cell_clip))
+    h = jax.nn.sigmoid(pre("o", c)) * activation(c)
+    if p.projection_weights is not None:
+        h = use.biased(use.matrix(p.projection_weights) @ h, p.projection_bias)
+        h = clip(h, float(p.proj_clip))
+    return h, LSTMState(h, c)
 
 
 def by_gate(joined: Array | None, gates: str, units: int) -> dict[str, Array]:
@@ -239,4 +224,4 @@ def clip(x: Array, bound: float) -> Array:
     return jnp.clip(x, -bound, bound) if bound else x
 
 
-LSTM = Cell(_ports, _recurrence, _blocks)
+LSTM = Cell(_ports, _step, _blocks)

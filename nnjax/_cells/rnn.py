@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.base import Arithmetic, Cell, Port, Ports, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -61,15 +61,12 @@ def _ports(params: RNNParams, name: str) -> Ports:
     return Ports(*fields.inputs(rows), output=Port(units), state=Port(units))
 
 
-def _recurrence(params: RNNParams) -> Recurrence:
-    activation = ACTIVATIONS[params.activation]
-
-    def step(apply: Apply, _: Vectors, h: Array) -> tuple[Array, Array]:
-        h = activation(apply("sum", h))
-        return h, h
-
-    total = Affine(params.bias, params.input_weights, params.aux_weights, params.recurrent_weights)
-    return Recurrence(maps={"sum": total}, vectors={}, step=step)
+def _step(
+    p: RNNParams, use: Arithmetic, x: Array, aux: Array | None, h: Array
+) -> tuple[Array, Array]:
+    sums = input_sum(p, use, x, aux, p.bias) + use.matrix(p.recurrent_weights) @ h
+    h = ACTIVATIONS[p.activation](sums)
+    return h, h
 
 
-RNN = Cell(_ports, _recurrence, lambda _: dict.fromkeys(GATE_MATRICES, 1))
+RNN = Cell(_ports, _step, lambda _: dict.fromkeys(GATE_MATRICES, 1))

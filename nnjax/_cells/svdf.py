@@ -6,11 +6,11 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.base import Arithmetic, Cell, Port, Ports
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import glorot, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
-from nnjax._numerics.quantized import Weights, shape_of
+from nnjax._numerics.quantized import Weights, shape_of, to_float
 
 
 @public
@@ -83,26 +83,18 @@ def _ports(params: SVDFParams, name: str) -> Ports:
     return Ports(Port(input_size), None, Port(filters // rank), state=Port(filters * memory))
 
 
-def _recurrence(params: SVDFParams) -> Recurrence:
-    activation, rank = ACTIVATIONS[params.activation], params.rank
-    filters, memory = shape_of(params.time_weights)
-
-    def step(apply: Apply, vectors: Vectors, state: Array) -> tuple[Array, Array]:
-        batch = state.shape[:-1]
-        past = state.reshape(*batch, filters, memory)[..., :-1]
-        newest = apply("features")[..., None]
-        window = jnp.concatenate([past, newest], axis=-1)
-        y = (window * vectors["time"]).sum(-1).reshape(*batch, filters // rank, rank).sum(-1)
-        if vectors["bias"] is not None:
-            y += vectors["bias"]
-        shifted = jnp.concatenate([window[..., 1:], jnp.zeros_like(newest)], axis=-1)
-        return activation(y), shifted.reshape(state.shape)
-
-    return Recurrence(
-        maps={"features": Affine(input=params.feature_weights)},
-        vectors={"time": params.time_weights, "bias": params.bias},
-        step=step,
+def _step(p: SVDFParams, use: Arithmetic, x: Array, _: None, state: Array) -> tuple[Array, Array]:
+    filters, memory = shape_of(p.time_weights)
+    newest = (use.matrix(p.feature_weights) @ x)[:, None]
+    window = jnp.concatenate([state.reshape(filters, memory)[:, :-1], newest], axis=1)
+    y = (
+        (window * to_float(p.time_weights).astype(use.dtype))
+        .sum(1)
+        .reshape(filters // p.rank, p.rank)
+        .sum(1)
     )
+    shifted = jnp.concatenate([window[:, 1:], jnp.zeros_like(newest)], axis=1)
+    return ACTIVATIONS[p.activation](use.biased(y, p.bias)), shifted.reshape(state.shape)
 
 
-SVDF = Cell(_ports, _recurrence, lambda _: {"feature_weights": 1, "time_weights": 1})
+SVDF = Cell(_ports, _step, lambda _: {"feature_weights": 1, "time_weights": 1})

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Affine, Apply, Cell, Port, Ports, Recurrence, Vectors
+from nnjax._cells.base import Arithmetic, Cell, Port, Ports
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState
 from nnjax._numerics.fixed_activations import sigmoid16, tanh16
@@ -55,25 +55,21 @@ def _ports(params: Uint8LSTMParams, name: str) -> Ports:
     return Ports(Port(x.width, "uint8", 1 / 128, 128), None, h, state)
 
 
-def _recurrence(params: Uint8LSTMParams) -> Recurrence:
-    to_q3 = Multiplier.of(32 * float(np.float32(params.weights_scale)))
-    input_matrix, recurrent_matrix = (
-        IntegerMatrix.of(w, zero_point=int(params.weights_zero_point), input_zero_point=128)
-        for w in (params.input_weights, params.recurrent_weights)
+def _step(
+    p: Uint8LSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
+) -> tuple[Array, LSTMState]:
+    to_q3 = Multiplier.of(32 * float(np.float32(p.weights_scale)))
+    w, r = (
+        IntegerMatrix.of(weights, zero_point=int(p.weights_zero_point), input_zero_point=128)
+        for weights in (p.input_weights, p.recurrent_weights)
     )
-
-    def step(apply: Apply, _: Vectors, state: LSTMState) -> tuple[Array, LSTMState]:
-        i, f, g, o = jnp.split(
-            saturate(to_q3(apply("gates", state.h), halves_up=params.halves_up), 16), 4, axis=-1
-        )
-        added = shift_right(multiply(sigmoid16(i), tanh16(g)), 4)
-        c = saturate(added + multiply(sigmoid16(f), state.c.astype(jnp.int32)), 16)
-        h = shift_right(multiply(sigmoid16(o), tanh16(saturate(2 * c, 16))), 8)
-        h = (saturate(h, 8) + 128).astype(jnp.uint8)
-        return h, LSTMState(h, c.astype(jnp.int16))
-
-    gates = Affine(params.bias, input_matrix, recurrent=recurrent_matrix)
-    return Recurrence(maps={"gates": gates}, vectors={}, step=step)
+    sums = w @ x + r @ state.h + (0 if p.bias is None else p.bias)
+    i, f, g, o = jnp.split(saturate(to_q3(sums, halves_up=p.halves_up), 16), 4)
+    added = shift_right(multiply(sigmoid16(i), tanh16(g)), 4)
+    c = saturate(added + multiply(sigmoid16(f), state.c.astype(jnp.int32)), 16)
+    h = shift_right(multiply(sigmoid16(o), tanh16(saturate(2 * c, 16))), 8)
+    h = (saturate(h, 8) + 128).astype(jnp.uint8)
+    return h, LSTMState(h, c.astype(jnp.int16))
 
 
-UINT8_LSTM = Cell(_ports, _recurrence)
+UINT8_LSTM = Cell(_ports, _step)

@@ -1,7 +1,6 @@
 """The exact product of 8-bit integers, and TFLite's hybrid product on top of it."""
 
-import dataclasses
-from typing import Any, Self
+from typing import Self
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,9 +8,9 @@ from jax import Array, lax
 from nnjax._base.interception import interceptable
 from nnjax._base.pytree import pytree, static
 from nnjax._numerics import quantized
-from nnjax._numerics.matrix import Layout, Matrix, contract, stored_as
+from nnjax._numerics.matrix import Matrix, contract
 from nnjax._numerics.policy import Policy
-from nnjax._numerics.quantized import QuantizedWeights
+from nnjax._numerics.quantized import QuantizedWeights, Weights
 from nnjax._numerics.tangents import straight_through
 
 
@@ -23,7 +22,6 @@ class IntegerMatrix:
     row_sums: Array  # of W - zero_point
     zero_point: int = static()
     input_zero_point: int = static()
-    layout: Layout = static(default="rows")
 
     @classmethod
     def of(cls, values: Array, *, zero_point: int = 0, input_zero_point: int = 0) -> Self:
@@ -36,17 +34,17 @@ class IntegerMatrix:
             input_zero_point=input_zero_point - offset,
         )
 
-    def __call__(self, v: Array, zero_points: Array | None = None) -> Array:
-        """`zero_points`, `[..., 1]`, gives each row of v one of its own."""
+    def __matmul__(self, v: Array) -> Array:
+        return self.times(v, self.input_zero_point)
+
+    def times(self, v: Array, zero_points: Array | int) -> Array:
+        """The product with rows that may each have a zero point of their own, `[..., 1]`."""
         v = _signed(v)
-        sums = contract(v, self.values, self.layout, jnp.int32, "default")
+        sums = contract(v, self.values, jnp.int32, "default")
         if self.zero_point:
             sums -= self.zero_point * v.sum(-1, jnp.int32, keepdims=True)
         row_sums = lax.broadcast_to_rank(self.row_sums, v.ndim)
-        return sums - row_sums * (self.input_zero_point if zero_points is None else zero_points)
-
-    def laid_out(self, layout: Layout) -> Self:
-        return dataclasses.replace(self, values=stored_as(layout, self.values), layout=layout)
+        return sums - row_sums * zero_points
 
 
 def _signed(codes: Array) -> Array:
@@ -78,22 +76,20 @@ class HybridMatrix:
             asymmetric_inputs=bool(weights.asymmetric_inputs),
         )
 
-    def __call__(self, v: Array) -> Array:
+    def __matmul__(self, v: Array) -> Array:
         return _hybrid_product(self, v)
-
-    def laid_out(self, layout: Layout) -> Self:
-        return dataclasses.replace(self, codes=self.codes.laid_out(layout))
 
 
 def _integer_product(matrix: HybridMatrix, v: Array) -> Array:
     codes = quantized.asymmetric(v) if matrix.asymmetric_inputs else quantized.symmetric(v)
-    sums = matrix.codes(codes.values, codes.zero_point).astype(jnp.float32)
+    zero_points = 0 if codes.zero_point is None else codes.zero_point
+    sums = matrix.codes.times(codes.values, zero_points).astype(jnp.float32)
     scale = codes.scale * lax.broadcast_to_rank(matrix.scale, v.ndim)
     return (sums * scale).astype(matrix.dequantized.dtype)
 
 
 def _float_product(matrix: HybridMatrix, v: Array) -> Array:
-    return matrix.dequantized(quantized.rounded(v, matrix.asymmetric_inputs))
+    return matrix.dequantized @ quantized.rounded(v, matrix.asymmetric_inputs)
 
 
 _hybrid_product = interceptable("hybrid product")(
@@ -101,10 +97,8 @@ _hybrid_product = interceptable("hybrid product")(
 )
 
 
-def matrix_of(weights: Any, policy: Policy, dtype: jnp.dtype) -> Any:
+def matrix_of(weights: Weights, policy: Policy, dtype: jnp.dtype) -> Matrix | HybridMatrix:
     """The product that goes with float or quantized weights, with results in `dtype`."""
     if isinstance(weights, QuantizedWeights):
         return HybridMatrix.of(weights, policy, dtype)
-    if weights is None or isinstance(weights, IntegerMatrix):
-        return weights
     return Matrix(values=weights, policy=policy, dtype=dtype)

@@ -116,11 +116,7 @@ def float_codes(codes: Array, weights: Array, scale: Array) -> Array:
 
 def _extent(v: Array) -> tuple[Array, Array]:
     """How far each row reaches below zero, and above it."""
-    lowest = jnp.array(-jnp.inf, v.dtype)  # XLA may skip the initial value, so it must be neutral
-    below, above = lax.reduce(
-        (-v, v), (lowest, lowest), lambda a, b: tuple(map(lax.max, a, b)), (v.ndim - 1,)
-    )
-    return jnp.maximum(below[..., None], 0), jnp.maximum(above[..., None], 0)
+    return (-v).max(-1, keepdims=True, initial=0), v.max(-1, keepdims=True, initial=0)
 
 
 def _divide(large: Array, small: Array, divisor: int) -> Array:

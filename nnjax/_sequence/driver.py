@@ -1,13 +1,13 @@
 """The driver: everything between checked arguments and the loop.
 
-It settles dtypes, layout, padding, resets and checkpoints. Every sequence operator
-passes through `run_sequence`, and every single step through `run_step`. Both are jitted,
-so that eager calls compile once, and both are where `tflite.export` finds the operators.
+It settles dtypes, placement, padding and resets. Every sequence operator passes through
+`run_sequence`, and every single step through `run_step`. Both are jitted, so that eager calls
+compile once, and both are where `tflite.export` finds the operators.
 """
 
-import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,17 @@ from jax import Array, lax
 
 from nnjax._base import checks
 from nnjax._base.interception import interceptable
+from nnjax._base.placement import sharded_as, varying_like
 from nnjax._base.pytree import pytree, static
-from nnjax._cells.base import Affine, Recurrence, State
+from nnjax._cells.base import Arithmetic, State
 from nnjax._cells.table import Params, cell_of
-from nnjax._numerics.integer_matrix import matrix_of
+from nnjax._kernel.loop import Loop, where_rows
+from nnjax._kernel.lowering import current_implementation
+from nnjax._kernel.primitive import scan_traced, trace_step
+from nnjax._kernel.step import over_rows
 from nnjax._numerics.policy import Policy
-from nnjax._numerics.quantized import is_quantized, shape_of, to_float
-from nnjax._sequence.loop import Steps, loop, single_step
-from nnjax._sequence.placement import replicated, zero_rows
+from nnjax._sequence import derivative  # noqa: F401 (it registers the loop's derivative rules)
+from nnjax._sequence.checkpoints import scan_in_chunks
 
 
 @pytree
@@ -36,16 +39,24 @@ class Timing:
     checkpoint: int | None = static(default=None)
 
 
+class Inputs(NamedTuple):
+    """What a step reads."""
+
+    x: Array
+    aux: Array | None
+    mask: Array | None  # False where a step is excluded
+    reset: Array | None  # True where a step starts from zeros
+
+
 @interceptable("step")
 @functools.partial(jax.jit, static_argnames="policy")
 def run_step(
     params: Params, x: Array, state: State, aux: Array | None, timing: Timing, *, policy: Policy
 ) -> tuple[Array, State]:
-    step = policy.cast(Steps(x, aux, timing.mask, timing.reset))
-    step = _blank_excluded(step)
-    cell, state = _prepare(params, state, step, policy, time_axes=0)
-    y, state = single_step(cell, state, step)
-    return y.astype(step.x.dtype), state
+    inputs = policy.cast(Inputs(x, aux, timing.mask, timing.reset))
+    step, rows, state, inputs = _prepare(params, state, inputs, policy, time_axis=None)
+    state, y = over_rows(step, rows, state, inputs)
+    return y, state
 
 
 @interceptable("sequence")
@@ -60,104 +71,98 @@ def run_sequence(
     reverse: bool,
     policy: Policy,
 ) -> tuple[Array, State]:
-    time_axis = 0 if timing.time_major else x.ndim - 2
-    steps = policy.cast(Steps(x, aux, timing.mask, timing.reset))
-    steps = jax.tree.map(lambda a: jnp.moveaxis(a, time_axis, 0), steps)
+    axis = 0 if timing.time_major else x.ndim - 2
+    mask, reset = timing.mask, timing.reset
     if timing.lengths is not None:
-        steps = steps._replace(mask=_within(timing.lengths, steps.x.shape[0], steps.mask))
-    if reverse and steps.reset is not None:
+        within = _within(timing.lengths, x.shape[axis], axis)
+        mask = within if mask is None else within & mask
+    if reverse and reset is not None:
         # reset[t] cuts between t - 1 and t, which in reverse is just before step t - 1.
-        later = jnp.concatenate([steps.reset, jnp.zeros_like(steps.reset[:1])])[1:]
-        steps = steps._replace(reset=later)
-    steps = _blank_excluded(steps)
+        reset = lax.pad(reset, False, [(-(i == axis), i == axis, 0) for i in range(reset.ndim)])
+    inputs = policy.cast(Inputs(x, aux, mask, reset))
+    step, rows, state, inputs = _prepare(params, state, inputs, policy, axis)
 
-    cell, state = _prepare(params, state, steps, policy, time_axes=1)
+    # The loop skips excluded steps, but it must visit those that reset the state.
+    if inputs.mask is not None and inputs.reset is not None:
+        rows = inputs.mask | inputs.reset
+    elif inputs.mask is not None:
+        rows, inputs = inputs.mask, inputs._replace(mask=None)
+    loop = Loop(
+        masked=mask is not None,
+        reverse=reverse,
+        time_major=timing.time_major,
+        implementation=current_implementation(),
+    )
+    traced = trace_step(step, rows, state, inputs)
     if timing.checkpoint is None:
-        y, state = loop(reverse, cell, state, steps)
+        state, y = scan_traced(traced, loop, rows, state, inputs)
     else:
-        y, state = _loop_in_chunks(reverse, cell, state, steps, timing.checkpoint)
-    return jnp.moveaxis(y.astype(steps.x.dtype), 0, time_axis), state
+        state, y = scan_in_chunks(traced, loop, rows, state, inputs, timing.checkpoint)
+    zero_point = cell_of(params).ports(params, "params").output.zero_point
+    if loop.masked and zero_point:
+        y = where_rows(rows, y, jnp.full_like(y, zero_point))
+    return y, state
 
 
-def _within(lengths: Array, time: int, mask: Array | None) -> Array:
-    """The time-major mask that `lengths` and `mask` make together."""
+def _within(lengths: Array, time: int, axis: int) -> Array:
+    """The mask of the steps before each row's length."""
     if lengths.dtype.itemsize < 4:
         lengths = lengths.astype(jnp.int32)
-    t = lax.broadcasted_iota(lengths.dtype, (time, *(1,) * lengths.ndim), 0)
-    within = t < lengths[None]
-    return within if mask is None else within & mask
-
-
-def _blank_excluded(steps: Steps) -> Steps:
-    """Zeroes the inputs of excluded steps, as 0 * NaN would spoil the weights' gradients."""
-    if steps.mask is None:
-        return steps
-    included = steps.mask[..., None]
-    x, aux = jax.tree.map(lambda a: jnp.where(included, a, 0), (steps.x, steps.aux))
-    return steps._replace(x=x, aux=aux)
+    shape = [time if i == axis else 1 for i in range(lengths.ndim + 1)]
+    return lax.broadcasted_iota(lengths.dtype, shape, axis) < jnp.expand_dims(lengths, axis)
 
 
 def _prepare(
-    params: Params, state: State, steps: Steps, policy: Policy, *, time_axes: int
-) -> tuple[Recurrence, State]:
-    """Gives the cell and the first state the types that the loop needs."""
-    params = jax.tree.map(replicated, params)
-    dtype = policy.state_dtype(params, state, steps)
-    kind = cell_of(params)
-    cell, ports = kind.recurrence(policy.cast(params)), kind.ports(params, "params")
-    zeros = zero_rows(steps, time_axes, (params, state))
-
-    def widen(a: Any) -> Array:
-        a = to_float(a)
-        return a.astype(dtype) if checks.is_float(a) else a
-
-    def per_row(a: Array, own_axes: int) -> Array:
-        rows = jnp.expand_dims(zeros, range(-own_axes, 0)).astype(a.dtype)
-        return rows + lax.broadcast_to_rank(a, rows.ndim)
-
+    params: Params, state: State, inputs: Inputs, policy: Policy, time_axis: int | None
+) -> tuple[Callable[[State, Inputs], tuple[State, Array]], Array, State, Inputs]:
+    """Returns one row's step, a mask that excludes nothing, the first state and the inputs."""
+    dtype = policy.state_dtype(params, state, inputs)
+    cell = cell_of(params)
+    ports = cell.ports(params, "params")
+    shape = inputs.x.shape[:-1]
     if state is None:
-        state = jax.tree.map(lambda port: port.zeros((), dtype), ports.state)
-    cell = dataclasses.replace(
-        cell,
-        maps={
-            name: Affine(jax.tree.map(widen, bias), *(matrix_of(w, policy, dtype) for w in weights))
-            for name, (bias, *weights) in cell.maps.items()
-        },
-        # With a copy for each row, gradients are summed over the batch once, after the
-        # loop. Otherwise a sharded batch would need a collective at every step.
-        vectors=jax.tree.map(
-            lambda a: per_row(widen(a), len(shape_of(a))), cell.vectors, is_leaf=is_quantized
-        ),
-        zeros=jax.tree.map(lambda port: port.zero_point, (ports.output, ports.state)),
-    )
-    return cell, jax.tree.map(lambda a: per_row(widen(a), 1), state)
-
-
-def _loop_in_chunks(
-    reverse: bool, cell: Recurrence, state: State, steps: Steps, size: int
-) -> tuple[Array, State]:
-    """Like `loop`, but reverse mode keeps a state for each chunk and recomputes the rest."""
-    time = steps.x.shape[0]
-    if not isinstance(time, int):
-        raise ValueError(f"checkpoint needs a known number of steps, but T is the symbol {time}.")
-    size = max(1, min(size, time))
-    chunks = -(-time // size)
-    if padding := chunks * size - time:
-        if steps.mask is None:
-            steps = steps._replace(mask=jnp.ones((time, *(1,) * (steps.x.ndim - 2)), bool))
-        steps = jax.tree.map(lambda a: jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1)), steps)
-
-    # The chunks' gradients are summed in the dtype of what the body closes over.
-    wide = jax.tree.map(
-        lambda a: a.astype(jnp.float32) if checks.is_float(a) and a.itemsize < 4 else a, cell
+        batch = tuple(size for axis, size in enumerate(shape) if axis != time_axis)
+        state = jax.tree.map(lambda port: port.zeros(batch, dtype), ports.state)
+    state = jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, state)
+    params, state, (rows, inputs) = _placed(
+        policy.cast(params), state, (jnp.ones(shape, bool), inputs), time_axis
     )
 
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def body(state: State, chunk: Steps) -> tuple[State, Array]:
-        narrow = jax.tree.map(lambda w, a: w.astype(a.dtype), wide, cell)
-        y, state = loop(reverse, narrow, state, chunk)
-        return state, y
+    def step(state: State, inputs: Inputs) -> tuple[State, Array]:
+        x, aux, mask, reset = inputs
+        y_zero, state_zeros = jax.tree.map(
+            lambda port: port.zeros((), dtype), (ports.output, ports.state)
+        )
+        if reset is not None:
+            state = where_rows(reset, state_zeros, state)
+        if mask is not None:  # 0 * NaN would spoil the weights' gradients
+            x, aux = where_rows(mask, (x, aux))
+        y, after = cell.step(params, Arithmetic(policy, dtype), x, aux, state)
+        if mask is not None:
+            y, after = where_rows(mask, (y, after), (y_zero, state))
+        return after, y.astype(x.dtype)
 
-    chunked = jax.tree.map(lambda a: a.reshape(chunks, size, *a.shape[1:]), steps)
-    state, y = lax.scan(body, state, chunked, reverse=reverse)
-    return y.reshape(chunks * size, *y.shape[2:])[:time], state
+    return step, rows, state, inputs
+
+
+def _placed(params: Any, state: Any, inputs: Any, time_axis: int | None) -> tuple[Any, Any, Any]:
+    """Splits the batch of the state and of the inputs alike, as any one of them is split.
+
+    Weights are gathered, once, since every step needs all of them. The first leaf of
+    `inputs` has only the leading axes.
+    """
+    leading = range(jax.tree.leaves(inputs)[0].ndim)
+    batch = [axis for axis in leading if axis != time_axis]
+    spec, mesh = dict.fromkeys(leading), None
+    for tree, axes in (state, batch), (inputs, leading):
+        for sharding in (jax.typeof(a).sharding for a in jax.tree.leaves(tree)):
+            split = {a: name for a, name in zip(axes, sharding.spec, strict=False) if a in batch}
+            if any(split.values()):
+                spec, mesh = dict.fromkeys(leading) | split, sharding.mesh
+
+    def place(tree: Any, axes: Any) -> Any:
+        split = [spec[axis] for axis in axes]
+        everything = params, state, inputs
+        return jax.tree.map(lambda a: varying_like(everything, sharded_as(a, split, mesh)), tree)
+
+    return place(params, ()), place(state, batch), place(inputs, leading)

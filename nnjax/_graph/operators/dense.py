@@ -51,12 +51,12 @@ def fully_connected(
             weights.array, zero_point=zero_point, input_zero_point=x.zero_point
         )
         return finish(
-            multiplier.rounding_once(with_bias(matrix(rows), bias)), outputs[0], activation
+            multiplier.rounding_once(with_bias(matrix @ rows, bias)), outputs[0], activation
         )
     w = weights.value
     if isinstance(w, QuantizedWeights):
         w = dataclasses.replace(w, asymmetric_inputs=asymmetric_inputs)
-    sums = matrix_of(w, current_policy(), jnp.dtype("float32"))(rows)
+    sums = matrix_of(w, current_policy(), jnp.dtype("float32")) @ rows
     return ACTIVATIONS[activation](with_bias(sums, bias))
 
 

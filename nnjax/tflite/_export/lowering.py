@@ -8,15 +8,15 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax._base.source import Source, user_line
-from nnjax.tflite._export import fusion, marks
-from nnjax.tflite._export.builtin import STORABLE, Site, Unsupported, typed
-from nnjax.tflite._export.equations import (
+from nnjax._base.equations import (
     Equation,
     Variable,
     constant,
     flatten,
 )
+from nnjax._base.source import Source, user_line
+from nnjax.tflite._export import fusion, marks
+from nnjax.tflite._export.builtin import STORABLE, Site, Unsupported, typed
 from nnjax.tflite._export.graph import Subgraph, Tensor, emit, unstored
 from nnjax.tflite._export.rules import RULES
 

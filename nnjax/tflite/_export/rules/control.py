@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
+from nnjax._kernel.loop import Loop, definition
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 
@@ -97,4 +98,13 @@ def _platform_index(_: Site, *, platforms: Sequence[Any]) -> np.ndarray:
     return np.array(platforms.index(None), np.int32)
 
 
-RULES: dict[str, Rule] = {"scan": _scan, "cond": _cond, "platform_index": _platform_index}
+def _row_scan(_: Site, *operands: Any, body: Any, loop: Loop) -> Any:
+    return definition(body, loop, loop.split(operands))
+
+
+RULES: dict[str, Rule] = {
+    "row_scan": _row_scan,
+    "scan": _scan,
+    "cond": _cond,
+    "platform_index": _platform_index,
+}

@@ -85,9 +85,8 @@ def _stateful(site: Site, state: Any, timing: Timing) -> list[str]:
 
 def _hybrid_product(_: Site, __: Any, matrix: HybridMatrix, v: Array) -> Array:
     _check_constant(matrix)
-    codes = matrix.codes.values.T if matrix.codes.layout == "columns" else matrix.codes.values
     scales = matrix.scale[:1] if np.ptp(matrix.scale) == 0 else matrix.scale
-    return products.dense(v, codes, scales, matrix.asymmetric_inputs)
+    return products.dense(v, matrix.codes.values, scales, matrix.asymmetric_inputs)
 
 
 def _top_k(_: Site, __: Any, x: Array, *, k: int, last: bool, policy: Policy) -> Any:

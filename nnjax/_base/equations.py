@@ -1,6 +1,6 @@
 """A jaxpr as a flat list of the equations that its results need, each with its source line."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -10,10 +10,9 @@ from jax.extend.core import Literal, jaxprs_in_params
 from nnjax._base.source import Source
 
 # Primitives that only call the one jaxpr among their parameters.
-_CALLS = {
-    *("jit", "closed_call", "core_call", "remat2", "composite"),
-    *("custom_jvp_call", "custom_vjp_call", "custom_vmap_call"),
-}
+PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "remat2"})
+# With these come the ones that tell JAX how to transform the call, which inlining forgets.
+ALL_CALLS = PLAIN_CALLS | {"composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 
 
 class Variable:
@@ -29,13 +28,17 @@ class Equation(NamedTuple):
     outputs: list[Any]  # None where nothing reads one
     source: Source
 
+    @property
+    def name(self) -> str:
+        return self.original.primitive.name
+
 
 def flatten(
-    jaxpr: Any, inputs: Sequence[Any], source: Source = ()
+    jaxpr: Any, inputs: Sequence[Any], source: Source = (), calls: Set[str] = ALL_CALLS
 ) -> tuple[list[Equation], list[Any]]:
-    """Returns the equations, and the results."""
+    """Inlines the `calls`. Returns the equations, and the results."""
     equations: list[Equation] = []
-    results = _inline(jaxpr, inputs, source, equations)
+    results = _inline(jaxpr, inputs, source, calls, equations)
     needed, kept = {id(result) for result in results}, []
     for equation in reversed(equations):
         outputs = [output if id(output) in needed else None for output in equation.outputs]
@@ -53,7 +56,9 @@ def constant(value: Any, aval: Any) -> Any:
     return np.asarray(value, aval.dtype) if plain else value
 
 
-def _inline(closed: Any, inputs: Sequence[Any], source: Source, out: list[Equation]) -> list[Any]:
+def _inline(
+    closed: Any, inputs: Sequence[Any], source: Source, calls: Set[str], out: list[Equation]
+) -> list[Any]:
     jaxpr = getattr(closed, "jaxpr", closed)
     values = dict(zip(jaxpr.invars, inputs, strict=True))
     for variable, value in zip(jaxpr.constvars, getattr(closed, "consts", ()), strict=True):
@@ -64,9 +69,9 @@ def _inline(closed: Any, inputs: Sequence[Any], source: Source, out: list[Equati
 
     for equation in jaxpr.eqns:
         operands, here = [*map(read, equation.invars)], (equation.source_info.traceback, *source)
-        if equation.primitive.name in _CALLS:
+        if equation.primitive.name in calls:
             (called,) = (p for p in equation.params.values() if any(jaxprs_in_params({"": p})))
-            outputs = _inline(called, operands, here, out)
+            outputs = _inline(called, operands, here, calls, out)
         else:
             outputs = [Variable(variable.aval) for variable in equation.outvars]
             out.append(Equation(equation, operands, outputs, here))

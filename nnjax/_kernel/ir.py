@@ -1,0 +1,109 @@
+"""Writing one function of LLVM IR as text."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator
+
+Index = int | str  # a constant, or the name of an i64
+
+
+class Writer:
+    """Calling it adds an instruction, and returns the name of its result."""
+
+    def __init__(self) -> None:
+        self._lines: list[str] = []
+        self._slots: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._numbers = itertools.count()
+
+    def __call__(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self._lines.append(f"{name} = {instruction}")
+        return name
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def call(self, result: str, function: str, *arguments: tuple[str, Index]) -> str:
+        """Each argument is a type and a value."""
+        types = ", ".join(kind for kind, _ in arguments)
+        self._declarations[f"declare {result} @{function}({types}) nounwind"] = None
+        given = ", ".join(f"{kind} {value}" for kind, value in arguments)
+        return self(f"call {result} @{function}({given})")
+
+    def slot(self, kind: str, value: Index) -> "Slot":
+        """A variable. LLVM keeps it in a register, so the stack does not grow with any size."""
+        slot = Slot(self, f"%s{next(self._numbers)}", kind)
+        self._slots.append(f"{slot.name} = alloca {kind}")
+        slot.set(value)
+        return slot
+
+    def linear(self, *terms: tuple[Index, Index]) -> Index:
+        """The sum of the products of pairs."""
+        constant, parts = 0, []
+        for a, b in terms:
+            if isinstance(a, int) and isinstance(b, int):
+                constant += a * b
+            elif a != 0 and b != 0:
+                parts.append(a if b == 1 else self(f"mul nsw i64 {a}, {b}"))
+        if constant or not parts:
+            parts.append(constant)
+        total, *others = parts
+        for part in others:
+            total = self(f"add nsw i64 {total}, {part}")
+        return total
+
+    def at(self, pointer: str, *terms: tuple[Index, Index]) -> str:
+        """The address so many bytes further on."""
+        offset = self.linear(*terms)
+        return self(f"getelementptr i8, ptr {pointer}, i64 {offset}") if offset else pointer
+
+    def minimum(self, a: Index, b: Index) -> str:
+        return self.call("i64", "llvm.smin.i64", ("i64", a), ("i64", b))
+
+    def range(self, stop: Index, step: int = 1, start: Index = 0) -> Iterator[Index]:
+        """What is written for the one index that this yields becomes a loop's body."""
+        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+            yield from range(start, stop, step)
+            return
+        label, counter = f"loop{next(self._numbers)}", self.slot("i64", start)
+        self._branch(self(f"icmp slt i64 {start}, {stop}"), label, f"{label}.end", label)
+        index = counter.get()
+        yield index
+        counter.set(following := self(f"add nuw nsw i64 {index}, {step}"))
+        more = self(f"icmp slt i64 {following}, {stop}")
+        self._branch(more, label, f"{label}.end", f"{label}.end")
+
+    def chunks(self, total: int, size: int) -> Iterator[tuple[Index, int]]:
+        """Yields starts and lengths: a loop over the whole chunks, and then the rest."""
+        rest = total % size
+        for start in self.range(total - rest, size):
+            yield start, size
+        if rest:
+            yield total - rest, rest
+
+    @contextlib.contextmanager
+    def only_if(self, condition: str) -> Iterator[None]:
+        label = f"if{next(self._numbers)}"
+        self._branch(condition, label, f"{label}.end", label)
+        yield
+        self.do(f"br label %{label}.end\n{label}.end:")
+
+    def function(self, header: str) -> str:
+        attributes = 'nounwind noinline "min-legal-vector-width"="512"'
+        body = [*self._slots, *self._lines, "ret void"]
+        return "\n".join([*self._declarations, f"define {header} {attributes} {{", *body, "}"])
+
+    def _branch(self, condition: str, yes: str, no: str, following: str) -> None:
+        self.do(f"br i1 {condition}, label %{yes}, label %{no}\n{following}:")
+
+
+class Slot:
+    def __init__(self, writer: Writer, name: str, kind: str) -> None:
+        self.writer, self.name, self.kind = writer, name, kind
+
+    def get(self) -> str:
+        return self.writer(f"load {self.kind}, ptr {self.name}")
+
+    def set(self, value: Index) -> None:
+        self.writer.do(f"store {self.kind} {value}, ptr {self.name}")

@@ -1,0 +1,99 @@
+"""Where a row's values lie in memory."""
+
+import dataclasses
+import math
+from collections.abc import Iterable, Sequence
+from typing import Literal, Self
+
+import numpy as np
+
+Shape = tuple[int, ...]
+
+# "shared": one array for all rows. "row": an array with the batch axes in front.
+# "step": one with the time axis too. "scratch": a part of the row's working memory.
+Kind = Literal["shared", "row", "step", "scratch"]
+
+
+@dataclasses.dataclass(eq=False)
+class Buffer:
+    kind: Kind
+    dtype: np.dtype
+    size: int  # elements for each row
+    # The number of the kernel's operand or result. For scratch, the offset in bytes.
+    index: int
+
+
+@dataclasses.dataclass(frozen=True)
+class View:
+    """Elements of a buffer, as an array. Offset and strides count elements."""
+
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+    @classmethod
+    def dense(cls, buffer: Buffer, shape: Sequence[int], offset: int = 0) -> Self:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(buffer, tuple(shape), strides, offset)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.buffer.dtype
+
+    def transposed(self, axes: Iterable[int]) -> "View":
+        """Takes these axes in this order. Any other is fixed at its first index."""
+        return self._with_axes((self.shape[axis], self.strides[axis]) for axis in axes)
+
+    def squeezed(self) -> "View":
+        return self.transposed(axis for axis, size in enumerate(self.shape) if size != 1)
+
+    def sliced(self, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int]) -> "View":
+        offset = self.offset + sum(a * b for a, b in zip(starts, self.strides, strict=True))
+        strides = tuple(a * b for a, b in zip(steps, self.strides, strict=True))
+        return View(self.buffer, tuple(shape), strides, offset)
+
+    def broadcast(self, shape: Shape, axes: Sequence[int]) -> "View":
+        """As `lax.broadcast_in_dim`."""
+        own = {a: step for a, n, step in zip(axes, self.shape, self.strides, strict=True) if n != 1}
+        return self._with_axes((size, own.get(axis, 0)) for axis, size in enumerate(shape))
+
+    def reshaped(self, shape: Sequence[int]) -> "View | None":
+        """None if no strides can give that shape."""
+        if 0 in shape:
+            return View.dense(self.buffer, shape)
+        runs = [(size, stride) for size, (stride,) in merged_axes(self.shape, [self.strides])]
+        axes = []
+        for size in reversed(shape):
+            if size == 1:
+                axes.append((1, 1))
+                continue
+            left, stride = runs.pop()
+            if left % size:
+                return None
+            axes.append((size, stride))
+            if left > size:
+                runs.append((left // size, stride * size))
+        return self._with_axes(reversed(axes))
+
+    def _with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
+        pairs = list(axes)
+        shape, strides = tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs)
+        return View(self.buffer, shape, strides, self.offset)
+
+
+def squeezed(shape: Shape) -> Shape:
+    return tuple(size for size in shape if size != 1)
+
+
+def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
+    """The fewest loops that walk several views of one shape: a size and strides for each."""
+    axes: list[tuple[int, Shape]] = []
+    for axis, size in enumerate(shape):
+        steps = tuple(view[axis] for view in strides)
+        if size == 1:
+            continue
+        if axes and axes[-1][1] == tuple(size * step for step in steps):
+            size *= axes.pop()[0]
+        axes.append((size, steps))
+    return axes

@@ -1,0 +1,97 @@
+"""The matrix product: a tile of sums in registers, and the loop over the depth that feeds it."""
+
+import numpy as np
+
+from nnjax._kernel.addressing import Block
+from nnjax._kernel.instructions import Lanes, Vector
+from nnjax._kernel.ir import Index, Slot
+from nnjax._kernel.schedule import Schedule
+from nnjax._kernel.stages import Product
+
+_UNROLL = 4  # depths in one turn of the inner loop
+
+
+def write_product(block: Block, stage: Product, schedule: Schedule) -> None:
+    """Each panel of weights serves all the block's rows while it is in the cache."""
+    w, height = block.w, schedule.height
+    groups, count, _ = stage.target.shape
+    panels = stage.terms[0][1].shape[1]
+    for group in w.range(groups):
+        for turn in w.range(panels):
+            # Odd steps walk the panels backwards, to meet first those that are still cached.
+            odd, back = w(f"trunc i64 {block.time} to i1"), w.linear((panels - 1, 1), (turn, -1))
+            panel = w(f"select i1 {odd}, i64 {back}, i64 {turn}")
+            for vector in w.range(count):
+                for top in w.range(block.count, height):
+                    # Past the last row, the tile computes that row again.
+                    last = w.linear((block.count, 1), (-1, 1))
+                    below = (w.minimum(w.linear((top, 1), (i, 1)), last) for i in range(1, height))
+                    rows = [*map(block.row, [top, *below])]
+                    _write_tile(block, stage, schedule, rows, (group, vector), panel)
+
+
+def _write_tile(
+    block: Block,
+    stage: Product,
+    schedule: Schedule,
+    rows: list[Index],
+    outer: tuple[Index, Index],
+    panel: Index,
+) -> None:
+    w, dtype, size = block.w, stage.target.dtype, schedule.machine.lanes
+    lanes, width = Lanes(w, size), stage.terms[0][1].shape[3]
+    columns, zeros = range(0, width, size), lanes.constant(0, dtype).name
+    sets = schedule.sets(len(columns))
+    sums: list[list[list[Slot]]] = [
+        [[w.slot(lanes.type(dtype), zeros) for _ in columns] for _ in rows] for _ in range(sets)
+    ]
+
+    for vector, matrix in stage.terms:
+        starts = [block.moved(block.start(vector, row), vector, outer) for row in rows]
+        weights = block.moved(block.start(matrix, 0), matrix, (outer[0], panel))
+        word = 4 * vector.strides[2]  # bytes from one depth's factor to the next
+        for first, length in w.chunks(matrix.shape[2], _UNROLL):
+            factors = [w.at(start, (first, word)) for start in starts]
+            line = w.at(weights, (first, 4 * width))
+            for k in range(length):
+                loaded = [lanes.load(w.at(line, (k * width + at, 4)), dtype) for at in columns]
+                for pointer, slots in zip(factors, sums[k % sets], strict=True):
+                    factor = lanes.load(w.at(pointer, (k, word)), dtype, stride=0)
+                    for slot, weight in zip(slots, loaded, strict=True):
+                        before = Vector(slot.get(), dtype)
+                        slot.set(_accumulate(lanes, vector.dtype, before, factor, weight).name)
+
+    place = *outer, w.linear((panel, width))
+    for i, row in enumerate(rows):
+        target = block.moved(block.start(stage.target, row), stage.target, place)
+        if addend := stage.addend:
+            source = block.moved(block.start(addend, row), addend, place)
+        for j, at in enumerate(columns):
+            total, *others = (Vector(one_set[i][j].get(), dtype) for one_set in sums)
+            if addend:
+                stride = addend.strides[2]
+                others.append(lanes.load(w.at(source, (at, 4 * stride)), dtype, stride))
+            for other in others:
+                total = lanes.apply("add", dtype, total, other)
+            lanes.store(total, w.at(target, (at, 4)))
+
+
+def _accumulate(lanes: Lanes, operand: np.dtype, sums: Vector, a: Vector, b: Vector) -> Vector:
+    """sums + a * b, where a lane of integers holds several depths."""
+    w, count, words = lanes.w, lanes.count, lanes.type(sums.dtype)
+    if operand == np.float32:
+        return lanes.apply("multiply_add", sums.dtype, a, b, sums)
+    if operand == np.uint8:
+        arguments = ((words, v.name) for v in (sums, a, b))
+        return Vector(
+            w.call(words, f"llvm.x86.avx512.vpdpbusd.{32 * count}", *arguments), sums.dtype
+        )
+    # LLVM knows this form as one instruction, pmaddwd on x86.
+    twice = Lanes(w, 2 * count)
+    pairs = (
+        Vector(w(f"bitcast {lanes.typed(v)} to {twice.type(operand)}"), operand) for v in (a, b)
+    )
+    wide = (twice.apply("convert_element_type", sums.dtype, v) for v in pairs)
+    products = twice.apply("mul", sums.dtype, *wide)
+    halves = (twice.shuffle(products, range(i, 2 * count, 2)) for i in (0, 1))
+    return lanes.apply("add", sums.dtype, sums, lanes.apply("add", sums.dtype, *halves))

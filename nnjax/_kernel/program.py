@@ -1,0 +1,202 @@
+"""From a step's equations to a program: buffers, and stages that read and write them."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._base.equations import Equation
+from nnjax._kernel import instructions
+from nnjax._kernel.memory import Buffer, Kind, Shape, View, squeezed
+from nnjax._kernel.schedule import Schedule
+from nnjax._kernel.stages import CACHE_LINE, Operand, Reduce, Stage, Stages
+from nnjax._kernel.step import Known, Step, Unsupported
+from nnjax._kernel.sums import Sums
+from nnjax._kernel.values import Sum, Values, type_of
+
+# These change no value, and no value's place in row-major order.
+_SAME = {
+    *("copy", "stop_gradient", "name", "pvary", "reshard", "mesh_cast", "sharding_constraint"),
+    *("reshape", "squeeze"),
+}
+_VIEWS = {"broadcast_in_dim", "transpose", "slice", "rev"}
+_REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
+_REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
+
+
+class Program(NamedTuple):
+    """The kernel's buffers are its operands, then its results."""
+
+    operands: list[Callable[[Known], Array]]  # each makes one from the step's inputs
+    results: int
+    first: list[Stage]  # before the loop over time
+    stages: list[Stage]
+    excluded: list[Stage]  # for a row at a step that the mask excludes
+    last: list[Stage]
+    row_bytes: int  # of scratch
+
+
+def obstacle(equation: Equation) -> str | None:
+    """What keeps an equation out of the kernel, if anything."""
+    original, name, params = equation.original, equation.name, equation.original.params
+    given, made = ([v.aval.dtype for v in side] for side in (original.invars, original.outvars))
+    for dtype in (*given, *made):
+        if dtype not in instructions.TYPES:
+            return f"it has no {dtype}, which {name} uses"
+    if name == "dot_general":
+        floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
+        known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
+        known &= not isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+    elif name == "gather":  # only a look-up of single entries in a vector
+        known = params["slice_sizes"] == (1,) and params["dimension_numbers"][:3] == (
+            (),
+            (0,),
+            (0,),
+        )
+        known &= params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS")
+    elif name == "pad":
+        known = all(low >= 0 and high >= 0 for low, high, _ in params["padding_config"])
+    elif name == "reshape":
+        known = params["dimensions"] is None
+    elif name in {*_SAME, *_VIEWS, *_REDUCTIONS, "split", "concatenate"}:
+        known = True
+    else:
+        known = instructions.has(name, given, made)
+    return None if known else f"it has no {name} of {' and '.join(dict.fromkeys(map(str, given)))}"
+
+
+def translate(step: Step, schedule: Schedule) -> Program:
+    for equation in step.equations:
+        if cause := obstacle(equation):
+            raise Unsupported(cause, equation.source)
+    for value in step.carry + step.results:
+        if (dtype := type_of(value).dtype) not in instructions.TYPES:
+            raise Unsupported(f"it has no {dtype}")
+
+    values = Values(step)
+    stages, sums = values.stages, Sums(values, schedule)
+    first, excluded, last = Stages(), Stages(), Stages()
+    carry = [stages.allocate(v.aval.shape, v.aval.dtype) for v in step.carry]
+    for variable, view in zip(step.carry, carry, strict=True):
+        first.store(values.given("row", variable), view)
+        values.define(variable, view)
+    for equation in step.equations:
+        forms = _translate_equation(values, sums, equation)
+        for output, form in zip(equation.outputs, forms, strict=True):
+            if output is not None:
+                values.define(output, form)
+    results = [*map(values.read, step.results)]
+
+    for i, aval in enumerate(map(type_of, step.results)):
+        kind: Kind = "row" if i < len(carry) else "step"
+        target = View.dense(
+            Buffer(kind, aval.dtype, aval.size, len(values.operands) + i), aval.shape
+        )
+        if kind == "row":
+            last.store(carry[i], target)
+        else:
+            stages.store(results[i], target)
+            excluded.store(np.zeros((), aval.dtype), target)
+    _replace_carry(values, carry, results[: len(carry)])
+    # An odd number of cache lines, or the rows would compete for the same cache sets.
+    row_bytes = (stages.scratch_bytes // CACHE_LINE | 1) * CACHE_LINE
+    parts = first.stages, stages.stages, excluded.stages, last.stages
+    return Program(values.operands, len(results), *parts, row_bytes)
+
+
+def _replace_carry(values: Values, carry: list[View], results: list[Operand]) -> None:
+    """Does so in place, once all of the old carry has been read."""
+    buffers, changes = {view.buffer for view in carry}, []
+    for view, result in zip(carry, results, strict=True):
+        if isinstance(result, View) and result.buffer in buffers:
+            if result.squeezed() == view.squeezed():
+                continue
+            result = values.copy(result, view.shape)
+        changes.append((result, view))
+    for result, view in changes:
+        values.stages.store(result, view, overwrite=True)
+
+
+def _translate_equation(values: Values, sums: Sums, equation: Equation) -> Sequence[Operand | Sum]:
+    name, params, inputs = equation.name, equation.original.params, equation.inputs
+    aval = equation.original.outvars[0].aval
+    if name == "split":
+        return _pieces(values.view(inputs[0]), params["axis"], params["sizes"])
+    if name in _SAME | _VIEWS:
+        return [_rearranged(values, name, params, inputs[0], aval.shape)]
+    if name in _REDUCTIONS:
+        return [_reduced(values, _REDUCTIONS[name], values.view(inputs[0]), params["axes"])]
+    if name == "concatenate":
+        return [_concatenated(values, inputs, params["dimension"], aval)]
+    if name == "pad":
+        return [_padded(values, *inputs, config=params["padding_config"], aval=aval)]
+    if name == "dot_general":
+        return [sums.product(inputs, params["dimension_numbers"], aval)]
+    if name in ("add", "add_any") and (total := sums.joined(inputs, aval.shape)):
+        return [total]
+    if name == "gather":
+        if not values.is_shared(inputs[0]):
+            raise Unsupported("it has no gather from a row's own values", equation.source)
+        table, indices = values.view(inputs[0]), values.read(inputs[1])
+        return [values.stages.compute(name, {"table": table}, aval.shape, aval.dtype, [indices])]
+    operands = [values.spread(value, aval.shape) for value in inputs]
+    return [values.stages.compute(name, params, aval.shape, aval.dtype, operands)]
+
+
+def _rearranged(values: Values, name: str, params: Any, value: Any, shape: Shape) -> Operand | Sum:
+    form = values.pending(value)
+    in_order = name in _SAME or name == "broadcast_in_dim"
+    if isinstance(form, np.ndarray) or (
+        in_order and squeezed(type_of(value).shape) == squeezed(shape)
+    ):
+        return form
+    view = values.view(value)
+    if name in _SAME:
+        return values.reshaped(view, shape)
+    if name == "broadcast_in_dim":
+        return view.broadcast(shape, params["broadcast_dimensions"])
+    if name == "transpose":
+        return view.transposed(params["permutation"])
+    if name == "slice":
+        return view.sliced(params["start_indices"], shape, params["strides"] or [1] * len(shape))
+    flipped = [axis in params["dimensions"] for axis in range(len(shape))]
+    starts = [flip * (size - 1) for flip, size in zip(flipped, shape, strict=True)]
+    return view.sliced(starts, shape, [-1 if flip else 1 for flip in flipped])
+
+
+def _concatenated(values: Values, parts: list[Any], axis: int, aval: Any) -> View:
+    whole = values.stages.allocate(aval.shape, aval.dtype)
+    pieces = _pieces(whole, axis, [type_of(part).shape[axis] for part in parts])
+    for part, piece in zip(parts, pieces, strict=True):
+        values.stages.store(values.read(part), piece)
+    return whole
+
+
+def _padded(values: Values, value: Any, filler: Any, *, config: Any, aval: Any) -> View:
+    whole = values.copy(values.spread(filler, aval.shape), aval.shape)
+    starts, steps = [low for low, _, _ in config], [gap + 1 for _, _, gap in config]
+    inside = whole.sliced(starts, type_of(value).shape, steps)
+    values.stages.store(values.read(value), inside, overwrite=True)
+    return whole
+
+
+def _reduced(values: Values, name: str, source: View, axes: Sequence[int]) -> View:
+    kept = [axis for axis in range(len(source.shape)) if axis not in axes]
+    if all(source.shape[axis] == 1 for axis in axes):
+        return source.transposed(kept)
+    target = values.stages.allocate([source.shape[axis] for axis in kept], source.dtype)
+    identity = instructions.identity(name, source.dtype)
+    values.stages.append(Reduce(name, identity, source.transposed([*kept, *axes]), target))
+    return target
+
+
+def _pieces(whole: View, axis: int, sizes: Sequence[int]) -> list[View]:
+    rank, pieces = len(whole.shape), []
+    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+        shape = *whole.shape[:axis], int(size), *whole.shape[axis + 1 :]
+        starts = [int(start) * (i == axis) for i in range(rank)]
+        pieces.append(whole.sliced(starts, shape, [1] * rank))
+    return pieces

@@ -1,0 +1,127 @@
+"""One row's step as a flat list of equations, which can be evaluated in parts."""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from typing import Any, Self
+
+import jax
+from jax import Array
+from jax.extend import source_info_util
+from jax.extend.core import jaxprs_in_params
+
+from nnjax._base.equations import PLAIN_CALLS, Equation, Variable, flatten
+from nnjax._base.source import Source, user_line
+
+Known = dict[Variable, Array]
+
+_PRODUCTS = {"dot_general", "conv_general_dilated"}
+
+
+class Unsupported(Exception):
+    """The kernel cannot run a loop."""
+
+    def __init__(self, cause: str, source: Source = ()) -> None:
+        super().__init__(cause)
+        self.cause, self.source = cause, source
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Step:
+    """(consts, carry, xs) -> (new carry, ys). All rows and all steps share the consts."""
+
+    consts: list[Variable]
+    carry: list[Variable]
+    xs: list[Variable]
+    equations: list[Equation]
+    results: list[Any]
+
+    @classmethod
+    def read(cls, jaxpr: Any, consts: int, carry: int, calls: Set[str] = PLAIN_CALLS) -> Self:
+        """Takes a jaxpr with so many consts and carries first among its inputs."""
+        inputs = [Variable(variable.aval) for variable in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        groups = inputs[:consts], inputs[consts : consts + carry], inputs[consts + carry :]
+        return cls(*groups, *flatten(jaxpr, inputs, calls=calls))
+
+    def dependents(self, sources: Iterable[Variable]) -> set[Variable]:
+        """The sources, and all that is computed from any of them or has side effects."""
+        found = set(sources)
+        for equation in self.equations:
+            if equation.original.effects or not found.isdisjoint(variables(equation.inputs)):
+                found.update(variables(equation.outputs))
+        return found
+
+    def needed(self, wanted: Iterable[Any], known: Iterable[Variable] = ()) -> list[Equation]:
+        """The equations that lead from what is known to what is wanted."""
+        known = set(known)
+        missing, found = set(variables(wanted)) - known, []
+        for equation in reversed(self.equations):
+            if not missing.isdisjoint(equation.outputs):
+                missing.update(set(variables(equation.inputs)) - known)
+                found.append(equation)
+        return found[::-1]
+
+    def evaluate(self, wanted: Sequence[Any], known: Known) -> list[Array]:
+        """Computes the wanted values in JAX, and nothing else."""
+        return run(self.needed(wanted, known), wanted, known)
+
+
+def variables(values: Iterable[Any]) -> list[Variable]:
+    """Leaves out constants and repeats."""
+    return list(dict.fromkeys(value for value in values if isinstance(value, Variable)))
+
+
+def assign(names: Sequence[Variable], values: Iterable[Any]) -> Known:
+    return dict(zip(names, values, strict=True))
+
+
+def inputs_of(equations: Iterable[Equation]) -> list[Variable]:
+    return variables(value for equation in equations for value in equation.inputs)
+
+
+def bind(equation: Equation, *operands: Any) -> Any:
+    primitive = equation.original.primitive
+    return primitive.bind(*operands, **primitive.get_bind_params(equation.original.params))
+
+
+def run(
+    equations: Iterable[Equation],
+    wanted: Sequence[Any],
+    known: Mapping[Variable, Array],
+    apply: Callable[..., Any] = bind,
+) -> list[Array]:
+    """Applies the equations in order. The new equations keep the old ones' source lines."""
+    values: dict[Any, Array] = dict(known)
+
+    def read(value: Any) -> Any:
+        return values[value] if isinstance(value, Variable) else value
+
+    for equation in equations:
+        *inner, outermost = equation.source
+        traceback = next((t for t in inner if user_line((t,))), outermost)
+        with source_info_util.user_context(traceback), equation.original.ctx.manager:
+            results = apply(equation, *map(read, equation.inputs))
+        results = results if equation.original.primitive.multiple_results else [results]
+        for output, result in zip(equation.outputs, results, strict=True):
+            values.setdefault(output, result)
+    return [*map(read, wanted)]
+
+
+def has_product(equation: Equation) -> bool:
+    """Whether it is a matrix product or a convolution, or calls one."""
+
+    def search(original: Any) -> bool:
+        called = (inner for jaxpr in jaxprs_in_params(original.params) for inner in jaxpr.eqns)
+        return original.primitive.name in _PRODUCTS or any(map(search, called))
+
+    return search(equation.original)
+
+
+def over_rows(f: Callable[..., Any], mask: Array, *arguments: Any) -> Any:
+    """Maps a function of one row over the leading axes, which are those of `mask`."""
+
+    def mapped(_: Array, *arguments: Any) -> Any:
+        return f(*arguments)
+
+    for _ in range(mask.ndim):
+        mapped = jax.vmap(mapped)
+    return mapped(mask, *arguments)
