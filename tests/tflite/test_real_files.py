@@ -17,7 +17,7 @@ REFUSED = {
     "keyword_svdf_state8": "SVDF in integers",
     "nnse_lstm_16x8": r"FULLY_CONNECTED with 16-bit activations \(16x8\)",
 }
-# No input moves these in LiteRT. Random models of their kinds are in test_tflite_recurrent.py.
+# No input moves these in LiteRT. Random models of their kinds are in test_recurrent.py.
 CONSTANT = "litert_seq_lstm_int8", "keras2_embed_int8"
 FOLDER = Path(os.environ.get("NNJAX_TEST_DATA", "unset")) / "tflite-models"
 FILES = {path.stem: path for path in sorted(FOLDER.rglob("*.tflite"))}

@@ -1,4 +1,4 @@
-"""The two integer cells. AOSP's cases for them run in test_conform.py."""
+"""The two integer cells. AOSP's cases for them run in nnapi/test_conform.py."""
 
 import dataclasses
 

@@ -12,7 +12,7 @@ from reference import ACTIVATIONS
 
 import nnjax
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 
 SEQUENCE = {
     nnjax.RNNParams: nnjax.rnn,
