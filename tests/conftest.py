@@ -1,9 +1,11 @@
+import gc
 import os
 from pathlib import Path
 
 import hypothesis
 import jax
 import pytest
+import quick_compile
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 2)
@@ -18,10 +20,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--thorough", action="store_true", help="add the slow tests, and more random examples"
     )
+    parser.addoption(
+        "--optimized", action="store_true", help="compile every test with XLA's default options"
+    )
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
+    config.addinivalue_line("markers", "optimized: always compiles with XLA's default options")
     hypothesis.settings.register_profile(
         "seeded",
         derandomize=True,
@@ -36,6 +42,19 @@ def pytest_configure(config):
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+    # Together, since each switch of the compiler's options empties JAX's caches.
+    items.sort(key=lambda item: not item.get_closest_marker("optimized"))
+
+
+def pytest_collection_finish():
+    # The collector would otherwise walk every imported module, over and over.
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
+def pytest_runtest_setup(item):
+    optimized = item.config.getoption("optimized") or item.get_closest_marker("optimized")
+    quick_compile.switch(not optimized)
 
 
 @pytest.fixture(scope="session")

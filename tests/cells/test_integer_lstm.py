@@ -26,6 +26,7 @@ def assert_exact(params, x, state):
     assert (y.tolist(), h.tolist(), c.tolist()) == integer_reference.run(params, x, state)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("seed", [0, *helpers.thorough(1)])
 @given(data=st.data())
 def test_int8_against_unbounded_integers(data, seed):
@@ -33,6 +34,7 @@ def test_int8_against_unbounded_integers(data, seed):
     assert_exact(params, x, state)
 
 
+@pytest.mark.optimized
 @given(helpers.seeds, st.sampled_from([1e-5, 0.004, 0.3]), st.integers(0, 255))
 def test_uint8_against_unbounded_integers(seed, scale, zero_point):
     def codes(dtype, *shape):
@@ -86,6 +88,7 @@ def assert_equal(actual, expected):
     assert_close(actual, expected, atol=0, rtol=0)
 
 
+@pytest.mark.optimized
 def test_steps_vmap_and_policies_change_no_bit(cell):
     params, x, _ = cell
     expected, ys, state = nnjax.lstm(params, x), [], None

@@ -70,6 +70,7 @@ def conform(tmp_path, capsys):
     ("folder", "count"),
     [("nnapi-cases/recurrent", 259), ("reference", 69)],
 )
+@pytest.mark.optimized
 def test_aosps_cases(folder, count, shared_data, capsys):
     assert main(["conform", str(shared_data / folder)]) == 0
     assert capsys.readouterr().out == f"{count} passed, 0 failed, 0 skipped\n"

@@ -94,6 +94,7 @@ def test_unlike_directions_with_a_second_input_of_its_own_width(kind, linking):
     assert_close(actual, (np.concatenate([fw_y, bw_y], -1), fw_end, bw_end))
 
 
+@pytest.mark.optimized
 @pytest.mark.thorough
 @given(st.data())
 def test_quantized_lstm_beyond_the_goldens(data):
@@ -103,6 +104,7 @@ def test_quantized_lstm_beyond_the_goldens(data):
     assert [output.tolist() for output in actual] == [h, c, h]
 
 
+@pytest.mark.optimized
 def test_quantized_add_is_exact():
     rng = np.random.default_rng(0)
     a, b = rng.integers(0, 256, (50, 1)), rng.integers(0, 256, 40)
@@ -143,6 +145,7 @@ def test_operands_omitted_at_execution_choose_the_variant():
         assert_close(y, reference.run(params, x[:, None], state)[0][:, 0])
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("policy", ["float32", "relaxed", "float16"])
 def test_a_model_runs_under_its_policy(policy):
     dtype = np.float16 if policy == "float16" else np.float32

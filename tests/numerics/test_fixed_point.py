@@ -11,6 +11,8 @@ from hypothesis import strategies as st
 
 from nnjax._numerics import fixed_activations, fixed_point
 
+pytestmark = pytest.mark.optimized
+
 # Of AOSP's own code, on all inputs in order, as little-endian int16.
 SIGMOID_CRC = 0x89B3F38E
 TANH_CRCS = 0xA348DAF8, 0xC979DD1D, 0x742F59B7, 0x70B28DFE, 0x215077B2, 0x3A695108, 0x32E074AE

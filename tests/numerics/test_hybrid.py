@@ -34,6 +34,7 @@ def test_tflites_own_hybrid_tests(time_major, asymmetric):
     assert_close(nnjax.rnn(params, x, time_major=time_major)[0], y, atol=0.013, rtol=0)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("kind", ["rnn", "gru", "lstm", "svdf"])
 @given(data=st.data(), asymmetric=st.booleans(), reverse=st.booleans())
 def test_every_variant_against_numpy(kind, data, asymmetric, reverse):
@@ -47,6 +48,7 @@ def test_every_variant_against_numpy(kind, data, asymmetric, reverse):
     assert_close(actual, expected_from(params, x, state, asymmetric, **options))
 
 
+@pytest.mark.optimized
 @both_modes
 def test_halves_zero_rows_and_balanced_rows(asymmetric):
     rng = np.random.default_rng(0)
@@ -63,12 +65,14 @@ def test_halves_zero_rows_and_balanced_rows(asymmetric):
         assert_close(y[2, 0], np.array([127, 1, 2, -3]))
 
 
+@pytest.mark.optimized
 def test_a_row_of_one_value_still_reaches_to_zero():
     params, x = layer("rnn", 1, 1), normal(0, 2, 4, 1)
     actual = nnjax.rnn(nnjax.quantize(params, asymmetric_inputs=True), x)
     assert_close(actual, expected_from(params, x, np.zeros((2, 1)), asymmetric=True))
 
 
+@pytest.mark.optimized
 def test_sums_beyond_float32s_integers_are_exact():
     w = np.ones((1, 4001), np.float32)
     w[0, 2001:] = -1
@@ -76,6 +80,7 @@ def test_sums_beyond_float32s_integers_are_exact():
     assert_close(nnjax.rnn(nnjax.quantize(params), abs(w))[0], np.ones((1, 1)))
 
 
+@pytest.mark.optimized
 def test_nan_in_the_input_shows_in_the_output():
     x = normal(0, 2, 1, 3)
     x[0, 0, 1] = np.nan
@@ -111,6 +116,7 @@ def test_weights_take_a_quarter_of_the_memory():
     assert after == before // 4 + 8 * 4  # and a float32 scale for each of eight matrices
 
 
+@pytest.mark.optimized
 def test_a_policy_leaves_scales_and_codes_alone():
     params = dataclasses.replace(layer("rnn"), bias=None)
     x = normal(0, 2, 5, 3).astype(np.float16).astype(np.float32)

@@ -37,6 +37,7 @@ def products(f, *arguments):
         ("bfloat16", jnp.bfloat16, jnp.bfloat16),
     ],
 )
+@pytest.mark.optimized
 def test_a_policy_rounds_what_it_says_and_no_more(policy, storage, operands, name, batch):
     params, x = layer(name), normal(0, *batch, 4, 3)
     y, state = nnjax.with_policy(run, policy)(params, x)
@@ -71,6 +72,7 @@ def test_a_bare_operator_follows_the_default_precision():
         assert product.params["precision"] == (lax.Precision.HIGH, lax.Precision.HIGH)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("op", [nnjax.lstm, *helpers.thorough(nnjax.lstm_cell)])
 def test_relaxed_keeps_small_gradients(op):
     arguments, tiny = (layer("lstm_everything"), normal(0, 2, 5, 3)), 2.0**-40
@@ -108,6 +110,7 @@ def test_bare_products_run_in_the_weights_dtype(weights, inputs):
         assert product.outvars[0].aval.dtype == "float32"
 
 
+@pytest.mark.optimized
 def test_each_matrix_keeps_its_own_dtype():
     params, x = layer("rnn"), normal(0, 2, 5, 3)
     params = dataclasses.replace(params, input_weights=cast(params.input_weights, np.float16))
@@ -118,6 +121,7 @@ def test_each_matrix_keeps_its_own_dtype():
     assert_close(nnjax.rnn(params, x), reference.run(params, x, [np.zeros((2, 4))], dot=dot))
 
 
+@pytest.mark.optimized
 def test_float64():
     params, x = cast((layer("lstm_everything"), normal(0, 2, 5, 3)), np.float64)
     with jax.enable_x64():

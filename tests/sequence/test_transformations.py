@@ -91,6 +91,7 @@ def test_one_explicitly_sharded_argument(sharded):
         assert_close(jax.jit(f)(**arguments), expected)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("batch", [1, 8])
 def test_no_compiled_loop_transposes_or_copies_the_weights(batch):
     params, x = layer("lstm", 12, 20), normal(0, batch, 7, 12)

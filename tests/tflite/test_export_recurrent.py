@@ -133,6 +133,7 @@ def test_a_state_counts_only_if_the_result_needs_it():
     assert "cannot return its final state" in warning
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("form", ["symmetric", *thorough("asymmetric")])
 def test_inputs_are_rounded_as_the_parameters_say(form):
     """One step flips no code, so float's tolerance holds. Clipped rows put ties in a zero point."""

@@ -206,9 +206,9 @@ def cases(name, generated, *marks):
     "case",
     [
         *cases("float", floats()),
-        *cases("hybrid", hybrids()),
-        *cases("int8", integers("int8")),
-        *cases("uint8", integers("uint8"), pytest.mark.thorough),
+        *cases("hybrid", hybrids(), pytest.mark.optimized),
+        *cases("int8", integers("int8"), pytest.mark.optimized),
+        *cases("uint8", integers("uint8"), pytest.mark.optimized, pytest.mark.thorough),
     ],
 )
 def test_against_litert(case, tmp_path):

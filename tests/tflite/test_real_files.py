@@ -22,7 +22,7 @@ CONSTANT = "litert_seq_lstm_int8", "keras2_embed_int8"
 FOLDER = Path(os.environ.get("NNJAX_TEST_DATA", "unset")) / "tflite-models"
 FILES = {path.stem: path for path in sorted(FOLDER.rglob("*.tflite"))}
 
-pytestmark = [pytest.mark.usefixtures("shared_data"), pytest.mark.thorough]
+pytestmark = [pytest.mark.usefixtures("shared_data"), pytest.mark.thorough, pytest.mark.optimized]
 
 
 def moving_inputs(model, path, seed):

@@ -134,6 +134,7 @@ def test_diagonal_recurrent_weights(tmp_path):
     check(tmp_path, "UNIDIRECTIONAL_SEQUENCE_LSTM", inputs, None, fields)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("dtype", ["float32", "uint8"])
 def test_basic_lstm(dtype, tmp_path):
     rng, fields = np.random.default_rng(0), options("LSTM", fusedActivationFunction=4, kernelType=1)
@@ -151,6 +152,7 @@ def test_basic_lstm(dtype, tmp_path):
     return check(tmp_path, "LSTM", inputs, [h, c, h, result("int16", 2**-12)], fields, count=2)
 
 
+@pytest.mark.optimized
 @pytest.mark.parametrize("time_major", [False, *helpers.thorough(None)])
 @few
 @given(data=st.data())
