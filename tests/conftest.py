@@ -1,6 +1,7 @@
 import gc
 import os
 from pathlib import Path
+from types import SimpleNamespace
 
 import hypothesis
 import jax
@@ -41,9 +42,25 @@ def pytest_configure(config):
 
 def pytest_collection_modifyitems(config, items):
     if not config.getoption("thorough"):
+        slow = [item for item in items if item.get_closest_marker("thorough")]
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
+        config.hook.pytest_deselected(items=slow)
     # Together, since each switch of the compiler's options empties JAX's caches.
     items.sort(key=lambda item: not item.get_closest_marker("optimized"))
+
+
+def pytest_deselected(items):
+    """xdist's workers collect, and do not tell the controller what they left out."""
+    if items and hasattr(config := items[0].config, "workeroutput"):
+        config.workeroutput.setdefault("deselected", []).extend(item.nodeid for item in items)
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_testnodedown(node):
+    """Each worker leaves out the same tests, so any one's list serves for the summary."""
+    reporter = node.config.pluginmanager.get_plugin("terminalreporter")
+    if reporter and (deselected := getattr(node, "workeroutput", {}).get("deselected")):
+        reporter.stats["deselected"] = [SimpleNamespace(nodeid=name) for name in deselected]
 
 
 def pytest_collection_finish():
