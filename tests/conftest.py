@@ -29,15 +29,16 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
     config.addinivalue_line("markers", "optimized: always compiles with XLA's default options")
+    profile = "thorough" if config.getoption("thorough") else "plain"
     hypothesis.settings.register_profile(
-        "seeded",
+        profile,
         derandomize=True,
         database=None,
         deadline=None,
-        max_examples=10 if config.getoption("thorough") else 4,
+        max_examples={"plain": 4, "thorough": 10}[profile],
         suppress_health_check=[hypothesis.HealthCheck.too_slow],
     )
-    hypothesis.settings.load_profile("seeded")
+    hypothesis.settings.load_profile(profile)
 
 
 def pytest_collection_modifyitems(config, items):

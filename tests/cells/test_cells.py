@@ -1,7 +1,5 @@
 """Every variant of every cell, against the NumPy loop."""
 
-import itertools
-
 import helpers
 import jax
 import jax.numpy as jnp
@@ -70,7 +68,13 @@ def test_one_step(kind, data, batch):
 
 @pytest.mark.parametrize(
     ("cifg", "peephole", "projection", "layer_norm"),
-    list(itertools.product((False, True), (False, True), (None, 3), (False, True))),
+    helpers.sweep_product(
+        (False, True),
+        (False, True),
+        (None, 3),
+        (False, True),
+        plain=[(False, True, 3, False), (True, False, None, True), (True, True, 3, True)],
+    ),
 )
 def test_lstm_variants_with_clips_that_bite(cifg, peephole, projection, layer_norm):
     variant = {"cifg": cifg, "peephole": peephole, "projection": projection}
@@ -101,7 +105,7 @@ def test_layer_norm_of_a_constant_row_is_finite():
     assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
 
 
-@pytest.mark.parametrize("name", helpers.CELLS)
+@pytest.mark.parametrize("name", helpers.sweep(helpers.CELLS, "gru", "lstm", "svdf"))
 def test_initializers_depend_on_the_key_and_follow_dtype(name):
     init = helpers.CELLS[name]
     first, again, other = (init(jax.random.key(k), 3, 4, dtype=jnp.bfloat16) for k in (0, 0, 1))

@@ -9,7 +9,7 @@ import chex
 import numpy as np
 import pytest
 from absl.testing import parameterized
-from helpers import assert_close, golden
+from helpers import assert_close, golden, is_thorough
 
 import nnjax
 
@@ -21,6 +21,8 @@ TOLERANCES = {
 POLICIES = list(TOLERANCES)
 
 eager_and_jit = chex.variants(with_jit=True, without_jit=True)
+# Each case compiles again under jit. A pytest marker cannot reach one of chex's variants.
+eager_and_thorough_jit = chex.variants(with_jit=is_thorough(), without_jit=True)
 each_policy = parameterized.parameters(POLICIES)
 
 
@@ -56,31 +58,31 @@ class RNNTest(chex.TestCase):
     def test_bidirectional(self, policy):
         self.check(policy, self.params, self.x, [self.fw_y, self.bw_y])
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_time_major(self, policy):
         expected = time_major(self.fw_y), time_major(self.bw_y)
         self.check(policy, self.params, time_major(self.x), expected, time_major=True)
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_time_major_merged(self, policy):
         x, y = time_major(self.x), time_major(np.concatenate([self.fw_y, self.bw_y], -1))
         self.check(policy, self.params, x, [y], time_major=True, merge_outputs=True)
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_reversed_input(self, policy):
         self.check(policy, self.params, self.x[:, ::-1], [self.bw_y[:, ::-1], self.fw_y[:, ::-1]])
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_aux_in_place_of_the_input(self, policy):
         w = self.params.input_weights
         params = dataclasses.replace(self.params, input_weights=0 * w, aux_weights=w)
         self.check(policy, params, 0 * self.x, [self.fw_y, self.bw_y], aux=self.x)
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_aux_as_half_of_the_input(self, policy):
         w, aux_w = np.split(self.params.input_weights, 2, -1)
@@ -88,13 +90,13 @@ class RNNTest(chex.TestCase):
         params = dataclasses.replace(self.params, input_weights=w, aux_weights=aux_w)
         self.check(policy, params, x, [self.fw_y, self.bw_y], aux=aux)
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_one_direction(self, policy):
         y, _ = self.variant(nnjax.with_policy(nnjax.rnn, policy))(self.params, self.x)
         assert_golden(y, self.fw_y, policy)
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @each_policy
     def test_one_direction_time_major(self, policy):
         op = nnjax.with_policy(functools.partial(nnjax.rnn, time_major=True), policy)
@@ -109,7 +111,7 @@ class LSTMTest(chex.TestCase):
         case = golden("lstm")[name]
         return nnjax.LSTMParams(**floats(case.pop("params"))), *floats(case).values()
 
-    @eager_and_jit
+    @eager_and_thorough_jit
     @cases
     def test_sequence(self, name, policy):
         params, x, expected = self.load(name)

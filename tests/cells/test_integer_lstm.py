@@ -28,6 +28,7 @@ def assert_exact(params, x, state):
 
 @pytest.mark.optimized
 @pytest.mark.parametrize("seed", [0, *helpers.thorough(1)])
+@helpers.costly
 @given(data=st.data())
 def test_int8_against_unbounded_integers(data, seed):
     params, x, state = data.draw(helpers.int8_lstms(seed))
@@ -35,6 +36,7 @@ def test_int8_against_unbounded_integers(data, seed):
 
 
 @pytest.mark.optimized
+@helpers.costly
 @given(helpers.seeds, st.sampled_from([1e-5, 0.004, 0.3]), st.integers(0, 255))
 def test_uint8_against_unbounded_integers(seed, scale, zero_point):
     def codes(dtype, *shape):
@@ -55,8 +57,10 @@ def test_uint8_against_unbounded_integers(seed, scale, zero_point):
     "variant",
     [
         {},
-        {"cifg": True, "peephole": True, "cell_clip": 0.5},
-        {"peephole": True, "projection": 6, "layer_norm": True},
+        *helpers.thorough(
+            {"cifg": True, "peephole": True, "cell_clip": 0.5},
+            {"peephole": True, "projection": 6, "layer_norm": True},
+        ),
     ],
 )
 def test_a_calibrated_int8_cell_tracks_the_float_one(variant):
@@ -88,6 +92,7 @@ def assert_equal(actual, expected):
     assert_close(actual, expected, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("cell", ["uint8", *helpers.thorough("int8")], indirect=True)
 @pytest.mark.optimized
 def test_steps_vmap_and_policies_change_no_bit(cell):
     params, x, _ = cell
@@ -100,6 +105,7 @@ def test_steps_vmap_and_policies_change_no_bit(cell):
     assert_equal(nnjax.with_policy(nnjax.lstm, "float16")(params, x, checkpoint=5), expected)
 
 
+@pytest.mark.parametrize("cell", ["int8", *helpers.thorough("uint8")], indirect=True)
 def test_the_zero_point_stands_for_zero(cell):
     params, x, zero_point = cell
     h, c = nnjax.zero_state(params, 4)
@@ -111,6 +117,7 @@ def test_the_zero_point_stands_for_zero(cell):
     assert (y[:, 8:] == zero_point).all()
 
 
+@pytest.mark.parametrize("cell", ["uint8", *helpers.thorough("int8")], indirect=True)
 def test_explicit_sharding_and_serialization(cell):
     params, x, _ = cell
     expected = nnjax.lstm(params, x)

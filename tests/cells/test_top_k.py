@@ -44,7 +44,7 @@ def check(x, k, ties):
     )
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", helpers.sweep(DTYPES, "float32", "bfloat16", "int8", "uint32"))
 @given(
     data=st.data(),
     shape=st.sampled_from([(1, 1), (7, 7), (40, 3), (512, 4), (1500, 5)]),

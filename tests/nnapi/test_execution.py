@@ -67,8 +67,14 @@ def test_aosps_layer_norm_bidirectional_lstm(form, unknown_shapes, shared_data):
     assert_close(buffer, expected.data, **AOSP)
 
 
-@pytest.mark.parametrize("linking", ["plain", "cross", "parallel"])
-@pytest.mark.parametrize("kind", ["RNN", "LSTM"])
+@pytest.mark.parametrize(
+    ("kind", "linking"),
+    helpers.sweep_product(
+        ["RNN", "LSTM"],
+        ["plain", "cross", "parallel"],
+        plain=[("RNN", "plain"), ("RNN", "parallel"), ("LSTM", "cross")],
+    ),
+)
 def test_unlike_directions_with_a_second_input_of_its_own_width(kind, linking):
     aux_size, backward_size = {"plain": (None, 3), "cross": (2, 3), "parallel": (None, 2)}[linking]
     x, aux = normal(0, 2, 5, 3), None if linking == "plain" else normal(1, 2, 5, 2)

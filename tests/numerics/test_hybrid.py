@@ -25,7 +25,7 @@ def expected_from(params, x, state, asymmetric=False, **options):
 
 
 @both_modes
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("time_major", [False, *helpers.thorough(True)])
 def test_tflites_own_hybrid_tests(time_major, asymmetric):
     data = {name: np.array(values, np.float32) for name, values in golden("rnn").items()}
     x, y, _ = (data.pop(name).swapaxes(0, int(time_major)) for name in ("x", "fw_y", "bw_y"))
@@ -35,7 +35,8 @@ def test_tflites_own_hybrid_tests(time_major, asymmetric):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("kind", ["rnn", "gru", "lstm", "svdf"])
+@pytest.mark.parametrize("kind", ["gru", "svdf", *helpers.thorough("rnn", "lstm")])
+@helpers.costly
 @given(data=st.data(), asymmetric=st.booleans(), reverse=st.booleans())
 def test_every_variant_against_numpy(kind, data, asymmetric, reverse):
     # Sigmoid and sign_bit give rows such as [0.5, 1], where the last bit decides a code.
@@ -150,7 +151,7 @@ def straight_through_lstm(params, x, lengths, reset):
 
 
 @pytest.mark.parametrize("order", [1, *helpers.thorough(2)])
-@pytest.mark.parametrize("checkpoint", [None, 3])
+@pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(3)])
 def test_fake_quantize_has_straight_through_gradients(checkpoint, order, request):
     if checkpoint and order == 2 and jax.__version_info__ < (0, 11):
         request.applymarker(pytest.mark.xfail(reason="this JAX drops custom rules inside a scan"))

@@ -27,7 +27,7 @@ def products(f, *arguments):
 
 
 @pytest.mark.parametrize("batch", [(2,), *helpers.thorough(())])
-@pytest.mark.parametrize("name", ["lstm_everything", "gru_reset_before", "svdf"])
+@pytest.mark.parametrize("name", ["gru_reset_before", *helpers.thorough("lstm_everything", "svdf")])
 @pytest.mark.parametrize(
     ("policy", "storage", "operands"),
     [
@@ -54,7 +54,9 @@ def test_a_policy_rounds_what_it_says_and_no_more(policy, storage, operands, nam
 
 
 @pytest.mark.parametrize("checkpoint", [None, 2])
-@pytest.mark.parametrize("name", helpers.CELLS)
+@pytest.mark.parametrize(
+    "name", helpers.sweep(helpers.CELLS, "gru_reset_before", "lstm_everything", "svdf")
+)
 def test_float32_asks_for_the_highest_precision_in_every_product(name, checkpoint):
     def loss(params, x):
         return nnjax.with_policy(run, "float32")(params, x, checkpoint=checkpoint)[0].sum()
@@ -73,9 +75,16 @@ def test_a_bare_operator_follows_the_default_precision():
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("op", [nnjax.lstm, *helpers.thorough(nnjax.lstm_cell)])
-def test_relaxed_keeps_small_gradients(op):
-    arguments, tiny = (layer("lstm_everything"), normal(0, 2, 5, 3)), 2.0**-40
+@pytest.mark.parametrize(
+    ("op", "name"),
+    [
+        (nnjax.rnn, "rnn"),
+        pytest.param(nnjax.lstm, "lstm_everything", marks=pytest.mark.thorough),
+        pytest.param(nnjax.lstm_cell, "lstm_everything", marks=pytest.mark.thorough),
+    ],
+)
+def test_relaxed_keeps_small_gradients(op, name):
+    arguments, tiny = (layer(name), normal(0, 2, 5, 3)), 2.0**-40
 
     def gradient(policy, scale):
         f = nnjax.with_policy(op, policy)
@@ -86,7 +95,7 @@ def test_relaxed_keeps_small_gradients(op):
     assert_close(rescaled, gradient("float32", 1.0), atol=5 * 2**-10, rtol=5 * 2**-10)
 
 
-@pytest.mark.parametrize("policy", ["float16", "bfloat16"])
+@pytest.mark.parametrize("policy", ["bfloat16", *helpers.thorough("float16")])
 def test_half_precision_gradients_have_the_parameters_dtype(policy):
     params, x = layer("gru"), normal(0, 2, 5, 3)
 

@@ -14,8 +14,19 @@ LENGTHS = np.array([5, 3, 0], np.int32)
 RESET = np.array([[0, 0, 1, 0, 0], [1, 0, 0, 0, 1], [0, 0, 0, 0, 0]], bool)
 
 
+def test_a_hessian_vector_product():
+    def loss(params):
+        options = {"lengths": LENGTHS, "reset": RESET}
+        return jnp.sin(nnjax.rnn(params, x, **options)[0]).sum()
+
+    with jax.enable_x64():
+        params, x = jax.tree.map(np.float64, (layer("rnn"), normal(0, 3, 5, 3)))
+        check_grads(jax.jit(jax.grad(loss)), (params,), order=1, modes=("fwd",), eps=1e-6)
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "name", ["rnn", *helpers.thorough("gru", "lstm", "svdf", "gru_reset_before", "lstm_everything")]
+    "name", ["rnn", "gru", "lstm", "svdf", "gru_reset_before", "lstm_everything"]
 )
 def test_second_order_in_both_modes(name):
     params = layer(name, **({} if name == "svdf" else {"aux_size": 2}))
@@ -34,7 +45,7 @@ def test_second_order_in_both_modes(name):
 
 @pytest.mark.parametrize("batch", [(3,), *helpers.thorough(())])
 @pytest.mark.parametrize(
-    "name", ["gru", "lstm_everything", "svdf", *helpers.thorough("gru_reset_before", "lstm_cifg")]
+    "name", ["lstm_everything", "svdf", *helpers.thorough("gru", "gru_reset_before", "lstm_cifg")]
 )
 def test_gradients_equal_autodiff_of_single_steps(name, batch):
     params = layer(name)
@@ -56,12 +67,13 @@ def test_gradients_equal_autodiff_of_single_steps(name, batch):
 
 
 @pytest.mark.parametrize("argument", [1, *helpers.thorough(0, 2)])
-def test_each_argument_can_be_differentiated_alone(argument):
-    params = layer("lstm_everything")
+@pytest.mark.parametrize("name", ["rnn", *helpers.thorough("lstm_everything")])
+def test_each_argument_can_be_differentiated_alone(name, argument):
+    params = layer(name)
     arguments = params, normal(0, 2, 5, 3), random_state(params, 2)
 
     def loss(*arguments):
-        return nnjax.lstm(*arguments)[0].sum()
+        return run(*arguments)[0].sum()
 
     expected = jax.grad(loss, (0, 1, 2))(*arguments)[argument]
     assert_close(jax.grad(loss, argument)(*arguments), expected)

@@ -15,7 +15,7 @@ def one_way(params, x, state, **options):
     return reference.run(params, x, jax.tree.leaves(state), **options)
 
 
-@pytest.mark.parametrize("linking", ["plain", "cross", "parallel"])
+@pytest.mark.parametrize("linking", ["cross", "parallel", *thorough("plain")])
 def test_bidirectional_with_unlike_cells(linking):
     aux_size = 2 if linking == "cross" else None
     fw = layer("lstm_everything", aux_size=aux_size)
@@ -46,11 +46,15 @@ def test_stack_feeds_each_layer_to_the_next():
     assert jax.tree.structure(actual[1]) == jax.tree.structure(state)
 
 
-def test_each_row_of_a_padded_stack_equals_that_row_alone():
-    layers = [
-        (layer("lstm_everything"), layer("lstm", seed=1)),
-        (layer("gru", 6, 3), layer("lstm_cifg", 6, 2)),
-    ]
+@pytest.mark.parametrize("deep", [False, *thorough(True)])
+def test_each_row_of_a_padded_stack_equals_that_row_alone(deep):
+    if deep:
+        layers = [
+            (layer("lstm_everything"), layer("lstm", seed=1)),
+            (layer("gru", 6, 3), layer("lstm_cifg", 6, 2)),
+        ]
+    else:
+        layers = [(layer("rnn"), layer("rnn", seed=1))]
     lengths = np.array([5, 2, 0], np.int32)
     x, state = normal(0, 3, 5, 3), random_state(layers, 3)
     x[np.arange(5) >= lengths[:, None]] = np.nan
@@ -63,12 +67,12 @@ def test_each_row_of_a_padded_stack_equals_that_row_alone():
 
         return jax.grad(loss, (0, 1, 2), has_aux=True)(layers, x, state)
 
-    (d_layers, d_x, d_state), (y, end) = differentiate(layers, x, state, lengths)
+    (d_layers, d_x, d_state), (y, end) = jax.device_get(differentiate(layers, x, state, lengths))
     shares = []
     for row, length in enumerate(lengths):
         start, *together = jax.tree.map(lambda a, row=row: a[row], (state, d_state, end))
-        (share, row_d_x, row_d_state), (row_y, row_end) = differentiate(
-            layers, x[row, :length], start, None
+        (share, row_d_x, row_d_state), (row_y, row_end) = jax.device_get(
+            differentiate(layers, x[row, :length], start, None)
         )
         assert_close(together, (row_d_state, row_end))
         assert_close((y[row, :length], d_x[row, :length]), (row_y, row_d_x))
@@ -110,7 +114,7 @@ def test_a_first_reset_discards_the_state_only_going_forward():
     assert_close(backward, nnjax.lstm(params, x, state, reverse=True))
 
 
-@pytest.mark.parametrize("policy", ["float32", "float16"])
+@pytest.mark.parametrize("policy", ["float16", *thorough("float32")])
 def test_chunks_equal_one_call_with_no_retrace(policy):
     layers = [layer("lstm"), layer("svdf", 4), layer("gru", 4)]
     x, op = normal(0, 2, 12, 3), nnjax.with_policy(nnjax.stack, policy)
@@ -134,7 +138,7 @@ def test_steps_equal_a_stack():
     assert_close((np.stack(ys, 1), state), nnjax.stack(layers, x, mask=mask, reset=reset))
 
 
-@pytest.mark.parametrize("traced", [False, True])
+@pytest.mark.parametrize("traced", [True, *thorough(False)])
 def test_dropout_acts_between_layers_only(traced):
     eye = np.eye(50, dtype=np.float32)
     copy = nnjax.RNNParams(input_weights=eye, recurrent_weights=0 * eye, activation="identity")

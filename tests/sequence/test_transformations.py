@@ -27,10 +27,9 @@ def value_and_gradient(params, x, lengths=None, **options):
 
 
 @pytest.mark.parametrize("mapped", [0, *helpers.thorough(1, 2)], ids=["params", "x", "lengths"])
-def test_vmap_equals_a_loop(mapped):
-    rows = [
-        (layer("lstm_everything", seed=i), normal(i, 2, 5, 3), LENGTHS[i : i + 2]) for i in range(3)
-    ]
+@pytest.mark.parametrize("name", ["rnn", *helpers.thorough("lstm_everything")])
+def test_vmap_equals_a_loop(name, mapped):
+    rows = [(layer(name, seed=i), normal(i, 2, 5, 3), LENGTHS[i : i + 2]) for i in range(3)]
     calls = [(*rows[0][:mapped], row[mapped], *rows[0][mapped + 1 :]) for row in rows]
 
     def stacked(trees):
@@ -43,7 +42,7 @@ def test_vmap_equals_a_loop(mapped):
     assert_close(actual, stacked([jax.jit(value_and_gradient)(*call) for call in calls]))
 
 
-@pytest.mark.parametrize("name", helpers.CELLS)
+@pytest.mark.parametrize("name", helpers.sweep(helpers.CELLS, "lstm", "svdf"))
 def test_a_batch_equals_vmap_over_rows(name):
     params, x = layer(name), normal(0, 4, 5, 3)
     rows = jax.vmap(lambda x, length: run(params, x, lengths=length, reverse=True))(x, LENGTHS)
@@ -55,7 +54,7 @@ def two_devices(axis_type):
 
 
 @pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(2)])
-@pytest.mark.parametrize("name", ["lstm_everything", *helpers.thorough("gru", "svdf")])
+@pytest.mark.parametrize("name", ["rnn", *helpers.thorough("gru", "lstm_everything", "svdf")])
 @pytest.mark.parametrize("kind", ["shard_map", "explicit", *helpers.thorough("auto")])
 def test_the_default_state_under_sharding(kind, name, checkpoint):
     params, x = layer(name), normal(0, 4, 5, 3)
@@ -92,7 +91,7 @@ def test_one_explicitly_sharded_argument(sharded):
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("batch", [1, 8])
+@pytest.mark.parametrize("batch", [8, *helpers.thorough(1)])
 def test_no_compiled_loop_transposes_or_copies_the_weights(batch):
     params, x = layer("lstm", 12, 20), normal(0, batch, 7, 12)
     text = jax.jit(value_and_gradient).lower(params, x).compile().as_text()
@@ -118,7 +117,7 @@ def test_shard_map_over_parameters():
 
 
 @pytest.mark.parametrize("platform", ["cuda", "tpu"])
-@pytest.mark.parametrize("name", helpers.CELLS)
+@pytest.mark.parametrize("name", helpers.sweep(helpers.CELLS, "lstm_everything"))
 def test_forward_and_gradient_lower_for_accelerators(name, platform):
     def f(params, x):
         (y, _), gradient = value_and_gradient(params, x, LENGTHS, checkpoint=2)

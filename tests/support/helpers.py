@@ -1,12 +1,14 @@
 """Random layers and data for the tests."""
 
 import functools
+import itertools
 import json
 from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
+from hypothesis import settings
 from hypothesis import strategies as st
 from reference import ACTIVATIONS
 
@@ -39,9 +41,32 @@ CELLS = {
 }
 
 
+def is_thorough():
+    return settings.get_current_profile_name() == "thorough"
+
+
 def thorough(*values):
     """Parameters of a test that only `pytest --thorough` runs: compiling takes most of its time."""
     return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
+
+
+def sweep(values, *plain):
+    """All the values with `--thorough`, and only those in `plain` without it."""
+    values = list(values)
+    assert all(value in values for value in plain), plain
+    return [value if value in plain else thorough(value)[0] for value in values]
+
+
+def sweep_product(*axes, plain):
+    """`sweep` over every combination, for a `parametrize` with several names."""
+    rows = list(itertools.product(*axes))
+    assert all(row in rows for row in plain), plain
+    return [row if row in plain else pytest.param(*row, marks=pytest.mark.thorough) for row in rows]
+
+
+def costly(test):
+    """For a property whose every example compiles much: two examples, unless `--thorough`."""
+    return test if is_thorough() else settings(max_examples=2)(test)
 
 
 def golden(name):

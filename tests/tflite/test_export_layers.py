@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from exporting import check
 from flax import linen
-from helpers import normal, randomized
+from helpers import normal, randomized, sweep
 from hypothesis import given
 from hypothesis import strategies as st
 from jax import lax, nn
@@ -150,7 +150,18 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("name", CASES)
+# The slowest to compile, each with a quicker case of its kind.
+SLOW = {
+    "activations",
+    "narrow integers",
+    "shapes",
+    "indexing",
+    "five axes",
+    "constants from any primitive",
+}
+
+
+@pytest.mark.parametrize("name", sweep(CASES, *(CASES.keys() - SLOW)))
 def test_equals_the_function(name):
     check(CASES[name], X, I)
 

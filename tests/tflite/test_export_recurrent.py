@@ -7,14 +7,18 @@ import pytest
 from ai_edge_litert.interpreter import Interpreter
 from exporting import check, exported
 from helpers import (
+    ONE_STEP,
     assert_close,
     aux_for,
+    costly,
     input_size,
     layer,
     layers,
     normal,
     random_state,
     run,
+    sweep,
+    sweep_product,
     thorough,
 )
 from hypothesis import given
@@ -44,8 +48,10 @@ def sequence_for(params, batch, time_major):
     return normal(1, *((4, *batch) if time_major else (*batch, 4)), input_size(params))
 
 
-@pytest.mark.parametrize("kind", FUSED)
-@pytest.mark.parametrize("form", ["float", "asymmetric", *thorough("symmetric")])
+@pytest.mark.parametrize(
+    ("kind", "form"), sweep_product(FUSED, FORMS, plain=[("lstm", "float"), ("rnn", "asymmetric")])
+)
+@costly
 @given(st.data(), batches, layouts)
 def test_every_variant_that_can_be_fused_is(kind, form, data, batch, layout):
     params = data.draw(layers(kind, FUSABLE + ("identity",) * (kind == "rnn")))
@@ -66,6 +72,7 @@ def has_int8(file):
 
 
 @pytest.mark.parametrize("kind", ["gru", *thorough("lstm", "rnn", "svdf")])
+@costly
 @given(
     st.data(),
     batches,
@@ -114,7 +121,7 @@ def causes():
     }
 
 
-@pytest.mark.parametrize("index", range(10))
+@pytest.mark.parametrize("index", sweep(range(10), 0, 3, 4, 7))
 def test_a_warning_names_the_cause_of_a_loop(index):
     cause, (params, options) = list(causes().items())[index]
     hybrid = any(leaf.dtype == np.int8 for leaf in jax.tree.leaves(params))
@@ -134,15 +141,21 @@ def test_a_state_counts_only_if_the_result_needs_it():
 
 
 @pytest.mark.optimized
-@pytest.mark.parametrize("form", ["symmetric", *thorough("asymmetric")])
-def test_inputs_are_rounded_as_the_parameters_say(form):
+@pytest.mark.parametrize(
+    ("form", "kinds"),
+    sweep_product(
+        ["symmetric", "asymmetric"], ["rnn", "gru lstm rnn"], plain=[("symmetric", "rnn")]
+    ),
+)
+def test_inputs_are_rounded_as_the_parameters_say(form, kinds):
     """One step flips no code, so float's tolerance holds. Clipped rows put ties in a zero point."""
-    (gru, lstm, rnn), _ = in_form([layer(kind, 64, 8) for kind in ("gru", "lstm", "rnn")], form)
+    cells, _ = in_form([layer(kind, 64, 8) for kind in kinds.split()], form)
+    step = ONE_STEP[type(cells[0])]
     x = normal(0, 8, 1, 64).clip(-1, np.linspace(1, 2, 8).round()[:, None, None]).astype(np.float32)
-    check(lambda x: [nnjax.gru_cell(gru, x), *(run(q, x)[0] for q in (gru, lstm, rnn))], x)
+    check(lambda x: [step(cells[0], x), *(run(q, x)[0] for q in cells)], x)
 
 
-@pytest.mark.parametrize("reverse", [False, True])
+@pytest.mark.parametrize("reverse", [True, *thorough(False)])
 def test_a_long_loop_runs_in_chunks(reverse):
     gru, x = layer("gru"), normal(0, 64, 137, 3)
     file = check(
@@ -167,7 +180,7 @@ def test_padding_may_hold_nan():
     assert_close(y, nnjax.gru(gru, x, lengths=lengths)[0])
 
 
-@pytest.mark.parametrize("form", ["float", "symmetric"])
+@pytest.mark.parametrize("form", ["float", *thorough("symmetric")])
 @pytest.mark.parametrize("time_major", [False, *thorough(True)])
 def test_bidirectional_layers_are_two_operators(form, time_major):
     stack = [(LSTM, layer("lstm", seed=1)), (layer("rnn", 8, 2), layer("rnn", 8, 3, seed=1))]
@@ -229,7 +242,7 @@ def test_float_weights_can_be_inputs():
     assert FUSED["lstm"] in check(lambda params, x: nnjax.lstm(params, x)[0], params, X).kinds
 
 
-@pytest.mark.parametrize("time_major", [False, True])
+@pytest.mark.parametrize("time_major", [True, *thorough(False)])
 def test_vmap_joins_the_batch(time_major):
     def one(x):
         return nnjax.lstm(LSTM, x, time_major=time_major)[0]
@@ -267,8 +280,12 @@ def test_the_float32_policy_casts_as_it_does_in_jax():
     )
 
 
-@pytest.mark.parametrize("form", ["float", "symmetric"])
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize(
+    ("kind", "form"),
+    sweep_product(
+        ["lstm", "gru"], ["float", "symmetric"], plain=[("lstm", "symmetric"), ("gru", "float")]
+    ),
+)
 def test_a_file_is_hardly_larger_than_its_weights(kind, form):
     params, _ = in_form(layer(kind, 512, 512), form)
     x = jax.ShapeDtypeStruct((16, 200, 512), np.float32)
@@ -276,7 +293,7 @@ def test_a_file_is_hardly_larger_than_its_weights(kind, form):
     assert 2**20 < 0.99 * size < len(exported(lambda x: run(params, x)[0], x).content) < 1.1 * size
 
 
-@pytest.mark.parametrize("kind", ["lstm", "gru"])
+@pytest.mark.parametrize("kind", ["lstm", *thorough("gru")])
 def test_a_loaded_export_has_the_functions_gradient(kind):
     params = layer(kind)
     model = exported(lambda x: run(params, x)[0], X).model

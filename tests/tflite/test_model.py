@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, normal
+from helpers import assert_close, normal, sweep
 from jax.test_util import check_grads
 from tflite_models import (
     Builder,
@@ -107,7 +107,7 @@ FORMS = {
 }
 
 
-@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("form", sweep(FORMS, "float", "float16", "per-channel"))
 def test_weights_are_float32_and_are_rounded_again(form, tmp_path):
     builder, path = dense(FORMS[form]), tmp_path / "model.tflite"
     model = builder.load(tmp_path)

@@ -17,9 +17,8 @@ from tflite_models import given as fed
 
 # LiteRT's identity is wrong in an LSTM, and it has no sigmoid.
 ACTIVATIONS = {"relu": 1, "relu1": 2, "relu6": 3, "tanh": 4}
-forms = pytest.mark.parametrize(
-    "form", ["float", "asymmetric", *helpers.thorough("symmetric", "uint8")]
-)
+FORMS = "float", "asymmetric", "symmetric", "uint8"
+forms = pytest.mark.parametrize("form", helpers.sweep(FORMS, "float"))
 few = settings(
     max_examples=max(2, settings().max_examples // 4),
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
@@ -75,7 +74,7 @@ lstm_variants = st.fixed_dictionaries(
 )
 
 
-@forms
+@pytest.mark.parametrize("form", helpers.sweep(FORMS, "float", "symmetric"))
 def test_rnns_and_svdf(form, tmp_path):
     p, x = layer("rnn", activation="relu6"), normal(0, 2, 2, 3)
     check(tmp_path, "RNN", [fed(x[0]), *rnn_block(p, form)], None, table("RNN", p, form))
@@ -99,8 +98,12 @@ def test_bidirectional_rnn(crossed, form, tmp_path):
     check(tmp_path, "BIDIRECTIONAL_SEQUENCE_RNN", inputs, [result()] * (2 - crossed), fields)
 
 
-@forms
-@pytest.mark.parametrize("time_major", [None, True, *helpers.thorough(False)])
+@pytest.mark.parametrize(
+    ("time_major", "form"),
+    helpers.sweep_product(
+        [None, True, False], FORMS, plain=[(None, "float"), (True, "float"), (None, "asymmetric")]
+    ),
+)
 @few
 @given(variant=lstm_variants, layer_norm=st.booleans())
 def test_lstm(time_major, form, tmp_path, variant, layer_norm):
@@ -152,14 +155,16 @@ def test_basic_lstm(dtype, tmp_path):
     return check(tmp_path, "LSTM", inputs, [h, c, h, result("int16", 2**-12)], fields, count=2)
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
-@pytest.mark.parametrize("time_major", [False, *helpers.thorough(None)])
+@pytest.mark.parametrize("time_major", [False, None])
 @few
 @given(data=st.data())
 def test_int8_lstm(time_major, tmp_path, data):
     check_int8(tmp_path, time_major, *data.draw(helpers.int8_lstms()))
 
 
+@pytest.mark.optimized
 def test_a_cell_scale_that_litert_has_no_tanh_for(tmp_path):
     x = normal(0, 2, 5, 3).clip(-1, 1)
     changes = {"cell_scale": 2**-16, "gate_scale": (1.0,) * 4, "hidden_scale": 0.007}
