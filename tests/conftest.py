@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import os
 from pathlib import Path
@@ -83,9 +84,8 @@ def shared_data():
     return Path(folder)
 
 
-@pytest.fixture
-def compilations():
-    """A list that grows each time that XLA compiles."""
+@contextlib.contextmanager
+def _recorded_compilations():
     events = []
 
     def listen(event, duration, **details):
@@ -98,13 +98,29 @@ def compilations():
 
 
 @pytest.fixture
+def compilations():
+    """A list that grows each time that XLA compiles."""
+    with _recorded_compilations() as events:
+        yield events
+
+
+@pytest.fixture
 def standard_promotion():
     """For tests that run other people's code, which may promote silently."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
 
-@pytest.fixture(autouse=True, scope="module")
-def _free_compiled_code():
+@pytest.fixture(scope="session")
+def _kept_compilations():
+    with _recorded_compilations() as events:
+        yield events
+
+
+@pytest.fixture(autouse=True)
+def _free_compiled_code(_kept_compilations):
+    """Compiled code takes memory mappings, of which a process may have only so many."""
     yield
-    jax.clear_caches()
+    if len(_kept_compilations) > 600:
+        _kept_compilations.clear()
+        jax.clear_caches()
