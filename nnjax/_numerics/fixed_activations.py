@@ -45,7 +45,7 @@ def look_up(table: np.ndarray, a: Array) -> Array:
         .get(
             mode="promise_in_bounds",
             wrap_negative_indices=False,
-            out_sharding=sharding if any(sharding.spec) else None,
+            out_sharding=sharding if sharding.mesh.explicit_axes else None,
         )
     )
     return entries.astype(jnp.int32)
