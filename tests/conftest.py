@@ -34,6 +34,8 @@ def pytest_configure(config):
     hypothesis.settings.register_profile(
         profile,
         derandomize=True,
+        # Shrinking a failure would compile for many minutes.
+        phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
         database=None,
         deadline=None,
         max_examples={"plain": 4, "thorough": 10}[profile],

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from nnjax._kernel.machine import Machine
 
@@ -36,11 +36,10 @@ class Packing(NamedTuple):
     def pack(self, matrix: Array) -> Array:
         groups, panels, words, width = self.packed_shape(matrix.shape)
         stored = {"f": jnp.float32, "i": jnp.int16, "u": jnp.int8}[self.operand.kind]
+        # The integers stay apart: XLA folds the bitcast of a transposed constant wrongly.
         matrix = self._padded(matrix).astype(stored)
-        if self._per_word > 1:
-            matrix = matrix.reshape(groups, words, self._per_word, panels * width)
-            matrix = lax.bitcast_convert_type(matrix.swapaxes(2, 3), jnp.int32)
-        return matrix.reshape(groups, words, panels, width).swapaxes(1, 2)
+        matrix = matrix.reshape(groups, words, self._per_word, panels, width)
+        return matrix.transpose(0, 3, 1, 4, 2)
 
     def correction(self, matrix: Array) -> Array:
         """What to add to the sums of unsigned vectors, `[groups, panels * width]`."""

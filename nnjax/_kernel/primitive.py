@@ -86,7 +86,8 @@ def _pruned(body: Any, loop: Loop, outputs: list[bool]) -> tuple[Any, Loop, list
     return body, dataclasses.replace(loop, consts=sum(used[: loop.consts])), [True, *used]
 
 
-def _eliminate_dead_code(outputs: list[bool], equation: Any) -> tuple[list[bool], Any]:
+def _eliminate_dead_code(outputs: list[bool], *others: Any) -> tuple[list[bool], Any]:
+    equation = others[-1]  # newer versions of JAX pass more before it
     if not any(outputs):
         return [False] * len(equation.invars), None
     loop = equation.params["loop"]

@@ -204,7 +204,7 @@ def _pair(name: str, state: Any) -> Sequence[Any]:
 
 def _entries(layers: Any, state: Any) -> Iterator[tuple[Any, Any, Names]]:
     """Yields each layer with its state and their names."""
-    if not isinstance(layers, list):
+    if not isinstance(layers, list | tuple):
         raise TypeError(
             f"layers must be a list, got {checks.describe(layers)}. Write [a, b] for two "
             "layers and [(fw, bw)] for one bidirectional layer."

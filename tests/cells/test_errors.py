@@ -92,7 +92,7 @@ TYPE_ERRORS = {
     "lengths must be integers, got float32": lambda: lstm(LSTM, X, lengths=normal(0, 2)),
     "reset must be bool, got float32": lambda: lstm(LSTM, X, reset=X[..., 0]),
     "reverse must be True or False...static_argnames": lambda: jax.jit(lstm)(LSTM, X, reverse=True),
-    "layers must be a list...tuple": lambda: stack((RNN, RNN), X),
+    "layers must be a list...RNNParams": lambda: stack(RNN, X),
     "key must be one PRNG key...0": lambda: nnjax.init_rnn(0, 3, 4),
     "dtype must be float...int8": lambda: nnjax.init_rnn(KEY, 3, 4, dtype=np.int8),
     "k must be an int...static": lambda: jax.jit(top_k)(X, 2),
