@@ -22,6 +22,7 @@ from nnjax._sequence.operators import (
     lstm_cell,
     rnn,
     rnn_cell,
+    scan,
     svdf,
     svdf_cell,
 )
@@ -57,6 +58,7 @@ __all__ = [
     "quantize",
     "rnn",
     "rnn_cell",
+    "scan",
     "stack",
     "step",
     "svdf",

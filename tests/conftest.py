@@ -9,6 +9,8 @@ import jax
 import pytest
 import quick_compile
 
+import nnjax
+
 os.environ.setdefault("KERAS_BACKEND", "jax")
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
@@ -21,6 +23,9 @@ if jax.default_backend() != "cpu":
 def pytest_addoption(parser):
     parser.addoption(
         "--thorough", action="store_true", help="add the slow tests, and more random examples"
+    )
+    parser.addoption(
+        "--every-float", action="store_true", help="test the kernel's functions on all of float32"
     )
     parser.addoption(
         "--optimized", action="store_true", help="compile every test with XLA's default options"
@@ -104,6 +109,15 @@ def compilations():
     """A list that grows each time that XLA compiles."""
     with _recorded_compilations() as events:
         yield events
+
+
+@pytest.fixture(params=["kernel", "scan"])
+def implementation(request):
+    """Runs a test under each of the two."""
+    if request.param == "kernel" and jax.default_backend() != "cpu":
+        pytest.skip("the kernel is for CPUs")
+    with nnjax.implementation(request.param):
+        yield request.param
 
 
 @pytest.fixture

@@ -11,13 +11,12 @@ from jax.typing import DTypeLike
 
 def varying_like(others: Any, a: Array) -> Array:
     """Under `shard_map`, lets `a` vary over every mesh axis that a leaf of `others` does."""
-    wanted = set().union(*map(_varying_axes, jax.tree.leaves(others)))
-    missing = tuple(sorted(wanted - _varying_axes(a), key=str))
+    missing = tuple(sorted(varying_axes(others) - varying_axes(a), key=str))
     return lax.pcast(a, missing, to="varying") if missing else a
 
 
-def _varying_axes(a: Array) -> frozenset[Any]:
-    return jax.typeof(a).manual_axis_type.varying
+def varying_axes(tree: Any) -> set[Any]:
+    return {name for a in jax.tree.leaves(tree) for name in jax.typeof(a).manual_axis_type.varying}
 
 
 def sharded_as(a: Array, leading: Sequence[Any], mesh: Any = None) -> Array:

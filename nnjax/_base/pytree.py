@@ -52,6 +52,11 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
+def same_structure(a: Any, b: Any) -> bool:
+    first: Any = jax.tree.structure(a)
+    return bool(first == jax.tree.structure(b))
+
+
 def public(cls: type[T]) -> type[T]:
     """Lets a pytree class be stored under its public name, `nnjax.<class>`.
 

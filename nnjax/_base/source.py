@@ -5,6 +5,7 @@ import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
+from traceback import walk_stack
 from typing import Any
 
 import jax
@@ -15,16 +16,22 @@ _INSTALLED = (*_OURS, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", 
 Source = tuple[Any, ...]  # the tracebacks of an equation, then of the calls around it
 
 
-def user_line(source: Source, *, beyond_caches: bool = False) -> str | None:
+def user_line(source: Source) -> str | None:
     """The innermost line of the user's own code, or else of a library other than ours."""
-    tracebacks = [traceback for traceback in source if traceback]
-    frames = [frame for traceback in tracebacks for frame in _own_frames(traceback)]
-    if beyond_caches:
-        frames += [frame for traceback in tracebacks for frame in traceback.frames]
+    frames = (frame for traceback in source if traceback for frame in _own_frames(traceback))
+    return _innermost([(frame.file_name, frame.line_num) for frame in frames])
+
+
+def calling_line() -> str | None:
+    """Likewise, among the calls that are running now."""
+    return _innermost([(frame.f_code.co_filename, line) for frame, line in walk_stack(None)])
+
+
+def _innermost(places: list[tuple[str, int]]) -> str | None:
     for others in _INSTALLED, _OURS:
-        for frame in frames:
-            if not frame.file_name.startswith(others):
-                return f"{frame.file_name}:{frame.line_num}"
+        for file, line in places:
+            if not file.startswith(others):
+                return f"{file}:{line}"
     return None
 
 

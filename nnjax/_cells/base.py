@@ -6,7 +6,7 @@ its products in the jaxpr. What depends on the weights alone is computed once, b
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import jax.numpy as jnp
 from jax import Array
@@ -15,9 +15,37 @@ from jax.typing import DTypeLike
 from nnjax._numerics.integer_matrix import HybridMatrix, matrix_of
 from nnjax._numerics.matrix import Matrix
 from nnjax._numerics.policy import Policy
-from nnjax._numerics.quantized import Weights, to_float
+from nnjax._numerics.quantized import Weights, shape_of, to_float
 
 State = Any  # an array `[..., width]`, or a named tuple of them
+
+
+class Parameters:
+    """What the parameter classes have in common. The sizes ignore axes stacked in front."""
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with these fields changed."""
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
+    @property
+    def input_size(self) -> int:
+        """The width of x."""
+        return self._columns("input_weights")
+
+    @property
+    def units(self) -> int:
+        """The number of units, which is `output_size` unless an LSTM has a projection."""
+        if getattr(self, "projection_weights", None) is None:
+            return self.output_size
+        return self._columns("projection_weights")
+
+    @property
+    def output_size(self) -> int:
+        """The width of y."""
+        return self._columns("recurrent_weights")
+
+    def _columns(self, field: str) -> int:
+        return shape_of(getattr(self, field))[-1]
 
 
 class Arithmetic(NamedTuple):
@@ -25,6 +53,7 @@ class Arithmetic(NamedTuple):
 
     policy: Policy
     dtype: jnp.dtype  # of sums, gates and state
+    dropout: Array | None  # factors for the h that enters the recurrent product
 
     def matrix(self, weights: Weights) -> Matrix | HybridMatrix:
         """Weights to multiply by with `@`."""
@@ -33,6 +62,9 @@ class Arithmetic(NamedTuple):
     def vector(self, weights: Weights | None) -> Array | None:
         """Weights that act element by element, if there are any."""
         return None if weights is None else to_float(weights).astype(self.dtype)
+
+    def dropped(self, h: Array) -> Array:
+        return h if self.dropout is None else h * self.dropout.astype(h.dtype)
 
     def biased(self, sums: Array, bias: Array | None) -> Array:
         return sums if bias is None else bias.astype(self.dtype) + sums

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Port, Ports, input_sum
+from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -16,7 +16,7 @@ from nnjax._numerics.quantized import Weights, take_rows
 
 @public
 @pytree
-class GRUParams:
+class GRUParams(Parameters):
     """A GRU layer with I inputs and U units. Its state is h, `[..., U]`.
 
         r, z = sigmoid(b + W·x + R·h)                      each with its own rows
@@ -82,16 +82,18 @@ def _step(
     p: GRUParams, use: Arithmetic, x: Array, aux: Array | None, h: Array
 ) -> tuple[Array, Array]:
     xr, xz, xn = jnp.split(input_sum(p, use, x, aux, p.bias), 3)
+    seen = use.dropped(h)
     if p.reset_after:
-        hr, hz, hn = jnp.split(use.matrix(p.recurrent_weights) @ h, 3)
+        hr, hz, hn = jnp.split(use.matrix(p.recurrent_weights) @ seen, 3)
     else:
-        hr, hz = jnp.split(use.matrix(take_rows(p.recurrent_weights, slice(2 * len(h)))) @ h, 2)
+        gates = use.matrix(take_rows(p.recurrent_weights, slice(2 * len(h))))
+        hr, hz = jnp.split(gates @ seen, 2)
     r, z = jax.nn.sigmoid(xr + hr), jax.nn.sigmoid(xz + hz)
     if p.reset_after:
         recalled = r * use.biased(hn, p.recurrent_bias)
     else:
         candidate = use.matrix(take_rows(p.recurrent_weights, slice(2 * len(h), None)))
-        recalled = use.biased(candidate @ (r * h), p.recurrent_bias)
+        recalled = use.biased(candidate @ (r * seen), p.recurrent_bias)
     h = (1 - z) * ACTIVATIONS[p.activation](xn + recalled) + z * h
     return h, h
 

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Port, Ports
+from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState, by_gate, clip, measure
 from nnjax._numerics.fixed_activations import layer_norm16, sigmoid16, tanh16
@@ -19,7 +19,7 @@ GateScales = float | tuple[float, ...]
 
 @public
 @pytree
-class Int8LSTMParams:
+class Int8LSTMParams(Parameters):
     """A tanh LSTM in integers. x and h are int8, and c is int16.
 
     The arrays have the shapes and gate order of `LSTMParams`, and no zero points. All

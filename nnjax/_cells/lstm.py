@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Port, Ports, input_sum
+from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, glorot, init_gates, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -28,7 +28,7 @@ class LSTMState(NamedTuple):
 
 @public
 @pytree
-class LSTMParams:
+class LSTMParams(Parameters):
     """An LSTM layer with I inputs, U units and O outputs. Its state is an `LSTMState`.
 
         pre(k, s) = norm(Wk·x + Waux_k·aux + Rk·h + Pk * s) * Lk + bk
@@ -81,11 +81,13 @@ def init_lstm(
     activation: Activation = "tanh",
     cell_clip: float = 0.0,
     proj_clip: float = 0.0,
+    forget_bias: float = 1.0,
     dtype: DTypeLike = jnp.float32,
 ) -> LSTMParams:
     """Draws orthogonal recurrent weights and Glorot-uniform others, by gate.
 
-    The forget gate's bias and the layer-norm weights start at one, other biases at zero.
+    Layer-norm weights start at one. Biases start at zero, except for the forget gate's, and
+    with layer norm the candidate's, which is small noise.
 
     Args:
         key: A PRNG key.
@@ -99,6 +101,7 @@ def init_lstm(
         activation: For the candidate and the cell. Gates always use the sigmoid.
         cell_clip: The bound on the cell's magnitude, or 0 for none.
         proj_clip: The bound on the projected output's magnitude, or 0 for none.
+        forget_bias: The forget gate's first bias.
         dtype: The dtype of every array.
     """
     checks.choice("activation", activation, ACTIVATIONS)
@@ -108,11 +111,17 @@ def init_lstm(
 
     weights = init_gates(gates_key, gates, input_size, units, outputs, aux_size, dtype)
     forget = slice(-3 * units, -2 * units)
-    weights["bias"] = weights["bias"].at[forget].set(1)
+    weights["bias"] = weights["bias"].at[forget].set(checks.number("forget_bias", forget_bias))
     if checks.flag("peephole", peephole):
         weights["peephole_weights"] = glorot(peephole_key, units, units, dtype, gates - 1)[:, 0]
     if checks.flag("layer_norm", layer_norm):
         weights["layer_norm_weights"] = jnp.ones(gates * units, dtype)
+        # With a zero bias, frames of zeros leave h at zero. Every gate's variance is then zero,
+        # and each such step multiplies the gradient by 1 / sqrt(epsilon).
+        noise = jax.random.uniform(
+            jax.random.fold_in(peephole_key, 1), (units,), jnp.float32, -0.1, 0.1
+        )
+        weights["bias"] = weights["bias"].at[-2 * units : -units].set(noise.astype(dtype))
     if projection is not None:
         weights["projection_weights"] = glorot(projection_key, outputs, units, dtype)
         weights["projection_bias"] = jnp.zeros(outputs, dtype)
@@ -182,7 +191,7 @@ def _step(
     activation, units = ACTIVATIONS[p.activation], len(c)
     # With layer norm, the bias comes after the normalization and not in the sum.
     bias, late_bias = (p.bias, None) if p.layer_norm_weights is None else (None, p.bias)
-    joined = input_sum(p, use, x, aux, bias) + use.matrix(p.recurrent_weights) @ h
+    joined = input_sum(p, use, x, aux, bias) + use.matrix(p.recurrent_weights) @ use.dropped(h)
     sums = by_gate(joined, "ifgo", units)
     peephole = by_gate(use.vector(p.peephole_weights), "ifo", units)
     scale = by_gate(use.vector(p.layer_norm_weights), "ifgo", units)

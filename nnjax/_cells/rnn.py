@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Port, Ports, input_sum
+from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -15,7 +15,7 @@ from nnjax._numerics.quantized import Weights
 
 @public
 @pytree
-class RNNParams:
+class RNNParams(Parameters):
     """A plain recurrent layer with I inputs and U units. Its state is h, `[..., U]`.
 
         h' = activation(b + W·x + Waux·aux + R·h)
@@ -64,7 +64,7 @@ def _ports(params: RNNParams, name: str) -> Ports:
 def _step(
     p: RNNParams, use: Arithmetic, x: Array, aux: Array | None, h: Array
 ) -> tuple[Array, Array]:
-    sums = input_sum(p, use, x, aux, p.bias) + use.matrix(p.recurrent_weights) @ h
+    sums = input_sum(p, use, x, aux, p.bias) + use.matrix(p.recurrent_weights) @ use.dropped(h)
     h = ACTIVATIONS[p.activation](sums)
     return h, h
 

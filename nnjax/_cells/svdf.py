@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Port, Ports
+from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import glorot, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -15,7 +15,7 @@ from nnjax._numerics.quantized import Weights, shape_of, to_float
 
 @public
 @pytree
-class SVDFParams:
+class SVDFParams(Parameters):
     """An SVDF layer with I inputs, U units, F = U * rank filters and a memory of M steps.
 
         y[t] = activation(b + sum over a unit's filters of
@@ -38,6 +38,16 @@ class SVDFParams:
     bias: Array | None = None
     activation: Activation = static(default="relu")
     rank: int = static(default=1)
+
+    @property
+    def input_size(self) -> int:
+        """The width of x."""
+        return shape_of(self.feature_weights)[-1]
+
+    @property
+    def output_size(self) -> int:
+        """The width of y."""
+        return shape_of(self.feature_weights)[-2] // self.rank
 
 
 def init_svdf(

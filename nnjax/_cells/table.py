@@ -1,5 +1,7 @@
 """Which cell each class of parameters belongs to."""
 
+from collections.abc import Iterable
+
 from nnjax._base import checks
 from nnjax._cells.base import Cell
 from nnjax._cells.gru import GRU, GRUParams
@@ -23,10 +25,23 @@ CELLS: dict[type, Cell] = {
 }
 
 
+def is_own_cell(cell: object, name: str) -> bool:
+    """Whether it is a user's callable, and not one of the parameter classes."""
+    if not callable(cell) and type(cell) not in CELLS:
+        raise TypeError(
+            f"{name} must be {_listed(CELLS)}, or a callable cell(x, state); "
+            f"got {checks.describe(cell)}."
+        )
+    return callable(cell)
+
+
 def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) -> Cell:
     """Looks up the cell, refusing classes other than `kinds` if any are given."""
     kinds = kinds or tuple(CELLS)
     if type(params) not in kinds:
-        needed = " or ".join(kind.__name__ for kind in kinds if kind.__module__ == "nnjax")
-        raise TypeError(f"{name} must be {needed}, got {checks.describe(params)}.")
+        raise TypeError(f"{name} must be {_listed(kinds)}, got {checks.describe(params)}.")
     return CELLS[type(params)]
+
+
+def _listed(kinds: Iterable[type]) -> str:
+    return " or ".join(kind.__name__ for kind in kinds if kind.__module__ == "nnjax")

@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Port, Ports
+from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState
 from nnjax._numerics.fixed_activations import sigmoid16, tanh16
@@ -15,7 +15,7 @@ from nnjax._numerics.integer_matrix import IntegerMatrix
 
 @public
 @pytree
-class Uint8LSTMParams:
+class Uint8LSTMParams(Parameters):
     """A plain tanh LSTM in integers, with I inputs and U units.
 
     x and h are uint8 with scale 1/128 and zero point 128, and c is int16 with scale 2**-11.

@@ -6,6 +6,13 @@ from collections.abc import Iterator
 
 Index = int | str  # a constant, or the name of an i64
 
+_ATTRIBUTES = (
+    "nounwind",
+    "noinline",
+    '"min-legal-vector-width"="512"',
+    '"denormal-fp-math"="preserve-sign,preserve-sign"',  # XLA's threads flush subnormals to zero
+)
+
 
 class Writer:
     """Calling it adds an instruction, and returns the name of its result."""
@@ -90,7 +97,7 @@ class Writer:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     def function(self, header: str) -> str:
-        attributes = 'nounwind noinline "min-legal-vector-width"="512"'
+        attributes = " ".join(_ATTRIBUTES)
         body = [*self._slots, *self._lines, "ret void"]
         return "\n".join([*self._declarations, f"define {header} {attributes} {{", *body, "}"])
 

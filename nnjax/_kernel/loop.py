@@ -9,8 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._base.equations import Equation
 from nnjax._kernel.hoisting import hoist
-from nnjax._kernel.step import Step, assign, has_product, over_rows, run
+from nnjax._kernel.step import Step, assign, contracts, has_product, over_rows, run
 
 
 class Operands(NamedTuple):
@@ -38,6 +39,7 @@ class Loop:
     time_major: bool
     members: int = 0  # axes in front of every operand, from a vmap over weights
     implementation: str
+    caller: str | None  # the source line to blame, if the kernel is demanded and cannot run
 
     def split(self, operands: Sequence[Any]) -> Operands:
         mask, *rest = operands
@@ -71,6 +73,10 @@ def where_rows(mask: Array, chosen: Any, other: Any = None) -> Any:
     return jax.tree.map(select, chosen, other)
 
 
+def _is_worth_hoisting(equation: Equation) -> bool:
+    return has_product(equation) or any(contracts(equation, v) for v in equation.original.invars)
+
+
 @for_each_member
 def definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     """Returns the last carry, then the ys.
@@ -84,7 +90,7 @@ def definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     axis = loop.time_axis(mask)
     mask, xs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, 0), (mask, xs))
     step, consts, xs = hoist(
-        Step.read(body, loop.consts, loop.carry), mask, consts, xs, has_product
+        Step.read(body, loop.consts, loop.carry), mask, consts, xs, _is_worth_hoisting
     )
 
     def one_row(*row: Array) -> list[Array]:

@@ -6,11 +6,10 @@ from collections.abc import Callable
 from typing import Any, Literal, get_args
 
 import jax
-from jax.extend import source_info_util
 from jax.interpreters import mlir
 
 from nnjax._base import checks
-from nnjax._base.source import Source, user_line
+from nnjax._base.source import Source, calling_line, user_line
 from nnjax._kernel import machine
 from nnjax._kernel.call import call_kernel
 from nnjax._kernel.loop import Loop, definition
@@ -35,14 +34,22 @@ def implementation(name: Implementation) -> contextlib.AbstractContextManager[No
     return _chosen(name)
 
 
-def current_implementation() -> str:
-    return _chosen.value
+def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
+    """A loop with the implementation that is in force."""
+    caller = calling_line() if _chosen.value == "kernel" else None
+    return Loop(
+        masked=masked,
+        reverse=reverse,
+        time_major=time_major,
+        implementation=_chosen.value,
+        caller=caller,
+    )
 
 
 def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
     """To be called where the kernel cannot run. It returns only if the scan may."""
     if loop.implementation == "kernel":
-        line = user_line((*source, source_info_util.current().traceback), beyond_caches=True)
+        line = user_line(source) or loop.caller
         raise NotImplementedError(
             f"The kernel cannot run this loop: {cause}{f' ({line})' if line else ''}. "
             'Under nnjax.implementation("auto") it runs as a lax.scan.'

@@ -14,9 +14,11 @@ from jax import Array
 from jax.extend.core import Primitive, mapped_aval
 from jax.interpreters import batching, mlir, partial_eval
 
-from nnjax._base.placement import retyped, varying_like
+from nnjax._base.equations import ALL_CALLS
+from nnjax._base.placement import retyped, sharded_as, varying_like
 from nnjax._kernel import lowering
 from nnjax._kernel.loop import Loop, Operands, definition
+from nnjax._kernel.step import Step, open_closure
 
 row_scan_p = Primitive("row_scan")
 row_scan_p.multiple_results = True
@@ -38,14 +40,12 @@ def row_scan(
 
 
 def trace_step(step: Callable[..., Any], mask: Array, carry: Any, xs: Any) -> Traced:
-    def placed_step(included: Array, *row: Any) -> Any:
-        return jax.tree.map(lambda a: varying_like(included, a), step(*row))
+    def placed_step(*row: Any) -> Any:
+        return jax.tree.map(lambda a: varying_like(mask, sharded_as(a, ())), step(*row))
 
-    rows = row_types(mask, mask.ndim), row_types(carry, mask.ndim - 1), row_types(xs, mask.ndim)
+    rows = row_types(carry, mask.ndim - 1), row_types(xs, mask.ndim)
     closed, results = jax.make_jaxpr(placed_step, return_shape=True)(*rows)
-    jaxpr = closed.jaxpr
-    body = jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars[1:]])
-    return Traced(body, list(closed.consts), results)
+    return Traced(open_closure(closed), list(closed.consts), results)
 
 
 def row_types(tree: Any, axes: int) -> Any:
@@ -125,14 +125,23 @@ def _batch(
     return results, [in_carry] * loop.carry + [in_xs] * (len(results) - loop.carry)
 
 
-def _run_eagerly(*operands: Array, **params: Any) -> list[Array]:
+@dataclasses.dataclass(frozen=True)
+class _Body:
+    """Equal to any body with the same equations, so that an eager call compiles only once."""
+
+    jaxpr: Any = dataclasses.field(compare=False)
+    fingerprint: Any
+
+
+def _run_eagerly(*operands: Array, body: Any, loop: Loop) -> list[Array]:
+    fingerprint = Step.read(body, loop.consts, loop.carry, ALL_CALLS).fingerprint()
     with jax.disable_jit(False):
-        return _jitted(*operands, **params)
+        return _jitted(_Body(body, fingerprint), loop, *operands)
 
 
-@functools.partial(jax.jit, static_argnames=("body", "loop"))
-def _jitted(*operands: Array, body: Any, loop: Loop) -> list[Array]:
-    return row_scan_p.bind(*operands, body=body, loop=loop)
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _jitted(body: _Body, loop: Loop, *operands: Array) -> list[Array]:
+    return row_scan_p.bind(*operands, body=body.jaxpr, loop=loop)
 
 
 row_scan_p.def_impl(_run_eagerly)

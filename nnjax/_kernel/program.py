@@ -57,11 +57,9 @@ def obstacle(equation: Equation) -> str | None:
             (0,),
         )
         known &= params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS")
-    elif name == "pad":
-        known = all(low >= 0 and high >= 0 for low, high, _ in params["padding_config"])
     elif name == "reshape":
         known = params["dimensions"] is None
-    elif name in {*_SAME, *_VIEWS, *_REDUCTIONS, "split", "concatenate"}:
+    elif name in {*_SAME, *_VIEWS, *_REDUCTIONS, "split", "concatenate", "pad"}:
         known = True
     else:
         known = instructions.has(name, given, made)
@@ -176,11 +174,17 @@ def _concatenated(values: Values, parts: list[Any], axis: int, aval: Any) -> Vie
 
 
 def _padded(values: Values, value: Any, filler: Any, *, config: Any, aval: Any) -> View:
-    whole = values.copy(values.spread(filler, aval.shape), aval.shape)
-    starts, steps = [low for low, _, _ in config], [gap + 1 for _, _, gap in config]
+    """Negative padding cuts the result of the positive."""
+    lows, highs, gaps = ([axis[i] for axis in config] for i in range(3))
+    cuts = [max(-low, 0) for low in lows]
+    shape = tuple(
+        n + cut + max(-high, 0) for n, cut, high in zip(aval.shape, cuts, highs, strict=True)
+    )
+    whole = values.copy(values.spread(filler, shape), shape)
+    starts, steps = [max(low, 0) for low in lows], [gap + 1 for gap in gaps]
     inside = whole.sliced(starts, type_of(value).shape, steps)
     values.stages.store(values.read(value), inside, overwrite=True)
-    return whole
+    return whole.sliced(cuts, aval.shape, [1] * len(shape))
 
 
 def _reduced(values: Values, name: str, source: View, axes: Sequence[int]) -> View:

@@ -1,6 +1,7 @@
 """Rewriting the primitives that the generator lacks into ones that it has."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,6 +14,7 @@ from jax.extend.core import jaxpr_as_fun
 
 from nnjax._base.equations import Equation, Variable, flatten
 from nnjax._kernel.step import Step, variables
+from nnjax._numerics.cumulative import cumulative
 
 _MOST_UNROLLED = 8
 
@@ -118,6 +120,10 @@ _RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
     "argmax": _position(jnp.max),
     "argmin": _position(jnp.min),
+    "cumsum": functools.partial(cumulative, lax.add),
+    "cumprod": functools.partial(cumulative, lax.mul),
+    "cummax": functools.partial(cumulative, lax.max),
+    "cummin": functools.partial(cumulative, lax.min),
     "tile": _tile,
     "scan": _unrolled,
     "stack": lambda *parts, axis: lax.concatenate([jnp.expand_dims(a, axis) for a in parts], axis),

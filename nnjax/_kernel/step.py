@@ -1,20 +1,22 @@
 """One row's step as a flat list of equations, which can be evaluated in parts."""
 
 import dataclasses
-from collections.abc import Callable, Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, Self
 
 import jax
+import numpy as np
 from jax import Array
 from jax.extend import source_info_util
 from jax.extend.core import jaxprs_in_params
 
 from nnjax._base.equations import PLAIN_CALLS, Equation, Variable, flatten
+from nnjax._base.placement import sharded_as
 from nnjax._base.source import Source, user_line
 
 Known = dict[Variable, Array]
 
-_PRODUCTS = {"dot_general", "conv_general_dilated"}
+PRODUCTS = {"dot_general", "conv_general_dilated"}
 
 
 class Unsupported(Exception):
@@ -64,6 +66,28 @@ class Step:
         """Computes the wanted values in JAX, and nothing else."""
         return run(self.needed(wanted, known), wanted, known)
 
+    def fingerprint(self) -> Hashable:
+        """Two steps with equal fingerprints compute the same from inputs of the same types."""
+        made = (v for equation in self.equations for v in equation.outputs)
+        numbers = {v: i for i, v in enumerate([*self.consts, *self.carry, *self.xs, *made])}
+
+        def describe(value: Any) -> Hashable:
+            if isinstance(value, np.ndarray):
+                return value.dtype, value.shape, value.tobytes()
+            return numbers[value] if isinstance(value, Variable) else ("object", id(value))
+
+        equations = (
+            (e.original.primitive, *e.original.params.items(), *map(describe, e.inputs))
+            for e in self.equations
+        )
+        return *equations, *map(describe, self.results)
+
+
+def open_closure(closed: Any) -> Any:
+    """The jaxpr, with what it closed over as its first inputs."""
+    jaxpr = closed.jaxpr
+    return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])
+
 
 def variables(values: Iterable[Any]) -> list[Variable]:
     """Leaves out constants and repeats."""
@@ -111,9 +135,15 @@ def has_product(equation: Equation) -> bool:
 
     def search(original: Any) -> bool:
         called = (inner for jaxpr in jaxprs_in_params(original.params) for inner in jaxpr.eqns)
-        return original.primitive.name in _PRODUCTS or any(map(search, called))
+        return original.primitive.name in PRODUCTS or any(map(search, called))
 
     return search(equation.original)
+
+
+def contracts(equation: Equation, operand: Any) -> bool:
+    """Whether it takes a matrix among its operands to something smaller, as an embedding does."""
+    rank = max((v.aval.ndim for v in equation.original.outvars), default=0)
+    return operand.aval.ndim > (1 if equation.name in ("gather", "dynamic_slice") else max(rank, 1))
 
 
 def over_rows(f: Callable[..., Any], mask: Array, *arguments: Any) -> Any:
@@ -124,4 +154,8 @@ def over_rows(f: Callable[..., Any], mask: Array, *arguments: Any) -> Any:
 
     for _ in range(mask.ndim):
         mapped = jax.vmap(mapped)
-    return mapped(mask, *arguments)
+    # vmap leaves unsplit a result that is the same for all rows, if it has no mesh yet.
+    sharding = jax.typeof(mask).sharding
+    return jax.tree.map(
+        lambda a: sharded_as(a, sharding.spec, sharding.mesh), mapped(mask, *arguments)
+    )

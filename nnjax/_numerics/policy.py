@@ -1,5 +1,6 @@
 """Dtype policies: which types an operator takes, multiplies in and returns."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
@@ -64,6 +65,10 @@ def current_policy() -> Policy:
     if policy.precision is None and default is not None:
         return dataclasses.replace(policy, precision=default)
     return policy
+
+
+def without_policy() -> contextlib.AbstractContextManager[None]:
+    return _active(None)
 
 
 def with_policy(op: Callable[P, T], policy: PolicyName) -> Callable[P, T]:

@@ -29,7 +29,7 @@ def scan_in_chunks(
     def cut(a: Array) -> Array:
         a = jnp.moveaxis(a, axis, 0)
         if padding:
-            a = jnp.pad(a, [(0, padding)] + [(0, 0)] * (a.ndim - 1))
+            a = jnp.concatenate([a, jnp.zeros_like(a[:padding])])
         return a.reshape(chunks, size, *a.shape[1:])
 
     def join(y: Array) -> Array:

@@ -26,7 +26,16 @@ from nnjax._base.equations import Equation, Variable
 from nnjax._kernel.loop import Loop, Operands, definition, for_each_member, where_rows
 from nnjax._kernel.lowering import refuse_or_fall_back
 from nnjax._kernel.primitive import row_scan, row_scan_p, row_types
-from nnjax._kernel.step import Step, assign, has_product, inputs_of, over_rows, run, variables
+from nnjax._kernel.step import (
+    Step,
+    assign,
+    contracts,
+    has_product,
+    inputs_of,
+    over_rows,
+    run,
+    variables,
+)
 
 # The result of one of these takes no more room than its costly operand, and saves more work.
 _WORTH_FOLLOWING = {"add", "add_any", "split", "slice", "logistic", "tanh"}
@@ -124,12 +133,8 @@ class Linearized:
         return not self.tangents.isdisjoint(equation.outputs)
 
     def _contracts_weights(self, equation: Equation) -> bool:
-        """Whether it takes the tangent of a matrix of weights to something of lower rank."""
-        rank = max(v.aval.ndim for v in variables(equation.outputs))
-        return any(
-            v in self.tangents and v not in self.per_row and v.aval.ndim > max(rank, 1)
-            for v in variables(equation.inputs)
-        )
+        tangents = self.tangents.intersection(variables(equation.inputs))
+        return any(contracts(equation, v) for v in tangents - self.per_row)
 
 
 @for_each_member

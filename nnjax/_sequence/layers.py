@@ -1,7 +1,8 @@
 """Operators of several cells: two directions, and stacks of layers."""
 
+import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,169 +10,215 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnjax._base import checks
-from nnjax._cells.base import Port, Ports, State
-from nnjax._cells.table import Params, cell_of
+from nnjax._base.pytree import same_structure
+from nnjax._cells.base import Port, State
+from nnjax._cells.table import cell_of, is_own_cell
 from nnjax._cells.weights import split_key
 from nnjax._numerics.policy import current_policy
-from nnjax._sequence.arguments import (
-    Frame,
-    Names,
-    beside,
-    items,
-    same_codes,
-    sequence_frame,
-    step_frame,
-)
+from nnjax._sequence.arguments import Names, beside, items, same_codes, sequence_frame, step_frame
+from nnjax._sequence.dropout import dropped, is_active, recurrent_factors
 from nnjax._sequence.operators import one_step, over_sequence
+from nnjax._sequence.own_cell import zero_state_of
 
-Layer = Params | Sequence[Params]
+
+class _Member(NamedTuple):
+    """One direction of a layer."""
+
+    cell: Any
+    state: State
+    reset_state: State
+    names: Names
+
+    def port(self, side: str) -> tuple[str, Port]:
+        """Its named "input" or "output". A user's cell has no scale, like a float one."""
+        name, port = self.names.params, Port(0)
+        if not is_own_cell(self.cell, name):
+            port = getattr(cell_of(self.cell).ports(self.cell, name), side)
+        return f"the {side} of {name}", port
 
 
 def bidirectional(
-    fw: Params,
-    bw: Params,
-    x: ArrayLike,
+    fw: Any,
+    bw: Any,
+    x: Any,
     state: tuple[State, State] | None = None,
     *,
     aux: ArrayLike | None = None,
-    backward_x: ArrayLike | None = None,
+    backward_x: Any = None,
     merge_outputs: bool = True,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
+    reset_state: tuple[State, State] | None = None,
     time_major: bool = False,
     checkpoint: int | None = None,
 ) -> tuple[Any, tuple[State, State]]:
     """Runs `fw` forward and `bw` in reverse. The two may be any cells, of any widths.
 
     Args:
-        fw: The forward layer.
+        fw: The forward layer: a cell as `scan` takes it.
         bw: The backward layer. It starts at each row's last included step.
-        x: The input, as for `lstm`, which also describes the options not listed here.
+        x: The input, as for `scan`, which also describes the options not listed here.
         state: `(fw_state, bw_state)`. None, for the pair or for either, means zeros.
         aux: A second input for both layers, which need `aux_weights` (cross-linking).
         backward_x: An input for `bw` to read in place of x (parallel linking).
         merge_outputs: Join the outputs on the last axis, forward first.
+        reset_state: A pair, like `state`.
 
     Returns:
         y, or `(fw_y, bw_y)` if not merged, and `(fw_state, bw_state)`.
     """
     merge_outputs = checks.flag("merge_outputs", merge_outputs)
-    frame = back_frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
-    names = Names("fw", "x", "state[0]"), Names("bw", "x", "state[1]")
+    frame = back_frame = sequence_frame(
+        x, is_own_cell(fw, "fw"), lengths, mask, reset, time_major, checkpoint
+    )
+    forward, backward = _pair({"fw": fw, "bw": bw}, state, reset_state, Names())
     if backward_x is not None:
-        back_frame = frame._replace(x=beside("backward_x", backward_x, frame.x))
-        names = names[0], names[1]._replace(x="backward_x")
-    ys, state = _both_ways((fw, bw), (frame, back_frame), _pair("state", state), aux, names)
+        second = beside("backward_x", backward_x, frame, is_own_cell(bw, "bw"))
+        back_frame = frame._replace(x=second)
+        backward = backward._replace(names=backward.names._replace(x="backward_x"))
+    fw_y, fw_state = over_sequence(fw, frame, *forward[1:], reverse=False, aux=aux)
+    bw_y, bw_state = over_sequence(bw, back_frame, *backward[1:], reverse=True, aux=aux)
     if backward_x is None:
-        fw_x = "the input of fw", _ports(fw, "fw").input
-        same_codes(fw_x, ("that of bw", _ports(bw, "bw").input), "Give bw its own backward_x.")
-    if merge_outputs:
-        fw_y = "the output of fw", _ports(fw, "fw").output
-        same_codes(fw_y, ("that of bw", _ports(bw, "bw").output), "Use merge_outputs=False.")
-    return _merge(ys) if merge_outputs else ys, state
+        same_codes(forward.port("input"), backward.port("input"), "Give bw its own backward_x.")
+    if not merge_outputs:
+        return (fw_y, bw_y), (fw_state, bw_state)
+    same_codes(forward.port("output"), backward.port("output"), "Use merge_outputs=False.")
+    return _merged(fw_y, bw_y, len(frame.leading)), (fw_state, bw_state)
 
 
 def stack(
-    layers: list[Any],
-    x: ArrayLike,
+    layers: Sequence[Any],
+    x: Any,
     state: Sequence[State] | None = None,
     *,
     dropout: float | Array = 0.0,
+    recurrent_dropout: float | Array = 0.0,
     key: Array | None = None,
+    aux: ArrayLike | None = None,
+    reverse: bool = False,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
+    reset_state: Sequence[State] | None = None,
     time_major: bool = False,
     checkpoint: int | None = None,
-) -> tuple[Array, list[State]]:
+) -> tuple[Any, list[State]]:
     """Runs layers over a sequence, each on the output of the one before.
 
     Args:
-        layers: A list. Each entry is a cell's parameters, or a pair `(fw, bw)` for a
-            bidirectional layer with merged outputs.
-        x: The input, as for `lstm`, which also describes the options not listed here.
+        layers: A list or tuple. Each entry is a cell as `scan` takes it, or a pair `(fw, bw)`
+            for a bidirectional layer with merged outputs.
+        x: The input, as for `scan`, which also describes the options not listed here.
         state: An entry for each layer. None, for the list or an entry, means zeros.
         dropout: The rate, in [0, 1), at which to drop values between layers. The rest
             are scaled by 1 / (1 - dropout). The last layer's output is left whole.
             A traced rate cannot be checked, and is clamped to [0, 1].
-        key: A PRNG key, which dropout needs.
+        recurrent_dropout: The rate for the h that enters each recurrent product. Each row and
+            cell draws one mask, and keeps it for all steps.
+        key: A PRNG key, which both kinds of dropout need.
+        aux: A second input, for each layer that has `aux_weights`.
+        reverse: Run every cell in the other direction. Outputs stay in time order.
+        reset_state: An entry for each layer, like `state`.
 
     Returns:
         The last layer's output, and a list of every layer's state.
+
+    Warns:
+        UserWarning: `dropout` is given for a single layer, where it does nothing.
     """
-    entries = list(_entries(layers, state))
-    frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
-    keys = _dropout_keys(dropout, key, len(layers))
+    entries, reverse = list(_entries(layers, state, reset_state)), checks.flag("reverse", reverse)
+    frame = sequence_frame(
+        x, _starts_with_own_cell(entries), lengths, mask, reset, time_major, checkpoint
+    )
+    between = is_active("dropout", dropout, key)
+    within = is_active("recurrent_dropout", recurrent_dropout, key)
+    keys = split_key(key, len(entries)) if key is not None and (between or within) else ()
+    if between and len(entries) == 1:
+        message = "dropout acts between layers, so it does nothing in a stack of one layer."
+        warnings.warn(message, stacklevel=2)
+    if aux is not None and not any(_takes_aux(m.cell) for members in entries for m in members):
+        raise ValueError("aux is given, but no layer has aux_weights to multiply it by.")
+
     states = []
-    for i, (layer, before, names) in enumerate(entries):
-        if i > 0 and keys is not None:
-            frame = frame._replace(x=_drop(frame.x, dropout, keys[i]))
-        if isinstance(layer, tuple | list):
-            both = [Names(f"{names.params}[{j}]", names.x, f"{names.state}[{j}]") for j in (0, 1)]
-            ys, after = _both_ways(layer, (frame, frame), _pair(names.state, before), None, both)
-            y = _merge(ys)
-        else:
-            y, after = over_sequence(layer, frame, before, None, False, names)
-        frame = frame._replace(x=y)
-        states.append(after)
+    for i, members in enumerate(entries):
+        if between and i > 0:
+            frame = frame._replace(x=dropped(frame.x, dropout, keys[i]))
+        results = []
+        for j, (cell, *arguments) in enumerate(members):
+            options: dict[str, Any] = {
+                "reverse": reverse != bool(j),
+                "aux": aux if _takes_aux(cell) else None,
+            }
+            if within:
+                name, own_key = members[j].names.params, jax.random.fold_in(keys[i], j)
+                options["dropout"] = recurrent_factors(
+                    cell, name, frame, recurrent_dropout, own_key
+                )
+            results.append(over_sequence(cell, frame, *arguments, **options))
+        ys, after = zip(*results, strict=True)
+        frame = frame._replace(x=_merged(*ys, len(frame.leading)) if len(ys) == 2 else ys[0])
+        states.append(after if len(after) == 2 else after[0])
     return frame.x, states
 
 
 def step(
-    layers: list[Any],
-    x: ArrayLike,
+    layers: Sequence[Any],
+    x: Any,
     state: Sequence[State] | None = None,
     *,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
-) -> tuple[Array, list[State]]:
+    reset_state: Sequence[State] | None = None,
+) -> tuple[Any, list[State]]:
     """Takes one step of a stack, for decoding, streaming and acting.
 
     Args:
-        layers: A list of cells' parameters. No layer can be bidirectional.
-        x: `[..., I]`.
+        layers: A list or tuple of cells. No layer can be bidirectional.
+        x: `[..., I]`. For a pytree, that is the leaf with the most axes.
         state: An entry for each layer. None, for the list or an entry, means zeros.
         mask: Bools of the batch's shape. A False row holds its state and outputs zero.
-        reset: Bools of the batch's shape. A True row starts again from zeros.
+        reset: Bools of the batch's shape. A True row starts again from `reset_state`.
+        reset_state: One row's state for each layer. None means zeros.
 
     Returns:
         The last layer's output, and a list of every layer's state.
     """
-    entries = list(_entries(layers, state))
-    frame = step_frame(x, mask, reset)
+    entries = list(_entries(layers, state, reset_state))
+    frame = step_frame(x, _starts_with_own_cell(entries), mask, reset)
     states = []
-    for layer, before, names in entries:
-        if isinstance(layer, tuple | list):
+    for i, ((cell, *arguments), *others) in enumerate(entries):
+        if others:
             raise ValueError(
-                f"{names.params} is bidirectional, but step needs one-way layers: "
+                f"layers[{i}] is bidirectional, but step needs one-way layers: "
                 "a backward cell reads the future. Use stack on the whole sequence."
             )
-        y, after = one_step(layer, frame, before, None, names)
+        y, after = one_step(cell, frame, *arguments)
         frame = frame._replace(x=y)
         states.append(after)
     return frame.x, states
 
 
-def zero_state(params: Layer | list[Any], batch_shape: int | Sequence[int] = ()) -> State:
+def zero_state(params: Any, batch_shape: int | Sequence[int] = ()) -> State:
     """The state that None stands for, of a cell, a pair `(fw, bw)` or a list of layers.
 
     Pass it to the first of several jitted calls, so that all of them share one trace.
     """
     batch = _batch_shape(batch_shape)
 
-    def of_cell(params: Any, name: str) -> State:
-        ports = _ports(params, name).state
-        dtype = current_policy().state_dtype(params)
-        return jax.tree.map(lambda port: port.zeros(batch, dtype), ports)
+    def of(params: Any, name: str) -> State:
+        if _is_group(params):
+            states = [of(part, f"{name}[{i}]") for i, part in enumerate(params)]
+            return states if name == "params" and isinstance(params, list) else tuple(states)
+        if not is_own_cell(params, name):
+            ports = cell_of(params).ports(params, name).state
+            dtype = current_policy().state_dtype(params)
+            return jax.tree.map(lambda port: port.zeros(batch, dtype), ports)
+        if (row := zero_state_of(params, name)) is None:
+            raise TypeError(f"{name} has no zero_state() method that returns one row's state.")
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, *a.shape)), row)
 
-    def of_layer(layer: Any, name: str) -> State:
-        states = tuple(of_cell(cell, name) for name, cell in _cells(layer, name).items())
-        return states if len(states) == 2 else states[0]
-
-    if isinstance(params, list):
-        return [of_layer(layer, f"params[{i}]") for i, layer in enumerate(params)]
-    return of_layer(params, "params")
+    return of(params, "params")
 
 
 def _batch_shape(value: Any) -> tuple[Any, ...]:
@@ -182,87 +229,74 @@ def _batch_shape(value: Any) -> tuple[Any, ...]:
     return sizes
 
 
-def _both_ways(
-    cells: Sequence[Any],
-    frames: Sequence[Frame],
-    states: Sequence[Any],
-    aux: Any,
-    names: Sequence[Names],
-) -> tuple[tuple[Array, Array], tuple[State, State]]:
-    fw_y, fw_state = over_sequence(cells[0], frames[0], states[0], aux, False, names[0])
-    bw_y, bw_state = over_sequence(cells[1], frames[1], states[1], aux, True, names[1])
-    return (fw_y, bw_y), (fw_state, bw_state)
+def _merged(fw_y: Any, bw_y: Any, leading: int) -> Any:
+    def shapes(y: Any) -> Any:
+        return jax.tree.map(lambda a: a.shape[leading:], y)
+
+    pairs = zip(jax.tree.leaves(fw_y), jax.tree.leaves(bw_y), strict=False)
+    if not same_structure(fw_y, bw_y) or any(
+        min(a.ndim, b.ndim) == leading or a.shape[:-1] != b.shape[:-1] for a, b in pairs
+    ):
+        raise ValueError(
+            f"The two directions' outputs have the shapes {shapes(fw_y)} and {shapes(bw_y)} at "
+            "each step, but must differ only in a last axis to be merged."
+        )
+    return jax.tree.map(lambda a, b: jnp.concatenate([a, b], -1, a.dtype), fw_y, bw_y)
 
 
-def _merge(ys: tuple[Array, Array]) -> Array:
-    return jnp.concatenate(ys, axis=-1, dtype=ys[0].dtype)
+def _is_group(value: Any) -> bool:
+    """A named tuple that can be called is a cell."""
+    return isinstance(value, tuple | list) and not callable(value)
 
 
-def _pair(name: str, state: Any) -> Sequence[Any]:
-    return (None, None) if state is None else items(name, state, 2, "a pair (fw_state, bw_state)")
+def _takes_aux(cell: Any) -> bool:
+    return not callable(cell) and getattr(cell, "aux_weights", None) is not None
 
 
-def _entries(layers: Any, state: Any) -> Iterator[tuple[Any, Any, Names]]:
-    """Yields each layer with its state and their names."""
-    if not isinstance(layers, list | tuple):
+def _starts_with_own_cell(entries: list[list[_Member]]) -> bool:
+    return callable(entries[0][0].cell)
+
+
+def _pair(cells: dict[str, Any], state: Any, reset_state: Any, names: Names) -> list[_Member]:
+    """`cells` holds the two cells by name."""
+    states, resets = (
+        (None, None) if given is None else items(name, given, 2, "a pair (fw_state, bw_state)")
+        for name, given in ((names.state, state), (names.reset_state, reset_state))
+    )
+    return [
+        _Member(cell, states[j], resets[j], Names(name, names.x, f"{names.state}[{j}]"))
+        for j, (name, cell) in enumerate(cells.items())
+    ]
+
+
+def _entries(layers: Any, state: Any, reset_state: Any) -> Iterator[list[_Member]]:
+    """Yields the one or two members of each layer."""
+    if not _is_group(layers):
         raise TypeError(
             f"layers must be a list, got {checks.describe(layers)}. Write [a, b] for two "
             "layers and [(fw, bw)] for one bidirectional layer."
         )
     if not layers:
         raise ValueError("layers is empty, but must hold at least one layer.")
-    if state is None:
-        state = [None] * len(layers)
-    items("state", state, len(layers), f"a list with an entry for each of {len(layers)} layers")
+    needed = f"a list with an entry for each of {len(layers)} layers"
+    states, resets = (
+        [None] * len(layers) if given is None else items(name, given, len(layers), needed)
+        for name, given in (("state", state), ("reset_state", reset_state))
+    )
     joint: list[tuple[str, Port]] = []  # the ports that meet between two layers
     for i, layer in enumerate(layers):
-        cells = {name: _ports(cell, name) for name, cell in _cells(layer, f"layers[{i}]").items()}
-        _check_joint(joint + [(f"the input of {name}", p.input) for name, p in cells.items()])
-        joint = [(f"the output of {name}", ports.output) for name, ports in cells.items()]
-        source = f"the output of layers[{i - 1}]" if i else "x"
-        yield layer, state[i], Names(f"layers[{i}]", source, f"state[{i}]")
+        names = Names(f"layers[{i}]", f"the output of layers[{i - 1}]" if i else "x", f"state[{i}]")
+        members = [_Member(layer, states[i], resets[i], names)]
+        if _is_group(layer):
+            pair = items(names.params, layer, 2, "a cell or a pair (fw, bw)")
+            cells = {f"{names.params}[{j}]": cell for j, cell in enumerate(pair)}
+            members = _pair(cells, states[i], resets[i], names)
+        _check_joint(joint + [member.port("input") for member in members])
+        joint = [member.port("output") for member in members]
+        yield members
     _check_joint(joint)
 
 
 def _check_joint(ports: list[tuple[str, Port]]) -> None:
     for other in ports[1:]:
         same_codes(ports[0], other, "A stack converts nothing between its layers.")
-
-
-def _cells(layer: Any, name: str) -> dict[str, Any]:
-    """The one or two cells of a layer, by name."""
-    if not isinstance(layer, tuple | list):
-        return {name: layer}
-    pair = items(name, layer, 2, "a cell's parameters or a pair (fw, bw)")
-    return {f"{name}[{j}]": cell for j, cell in enumerate(pair)}
-
-
-def _ports(params: Any, name: str) -> Ports:
-    return cell_of(params, name).ports(params, name)
-
-
-def _dropout_keys(rate: Any, key: Any, count: int) -> Array | None:
-    """A key for each layer's input, or None if there is nothing to drop."""
-    if isinstance(rate, jax.Array) and rate.shape == () and not isinstance(rate, jax.core.Tracer):
-        rate = rate.item()
-    if isinstance(rate, jax.core.Tracer):
-        checks.shape("dropout", rate, (), "it is one rate")
-    elif not 0 <= checks.number("dropout", rate) < 1:
-        raise ValueError(f"dropout must be in [0, 1), got {rate}.")
-    elif rate == 0:
-        return None
-    if key is None:
-        traced = isinstance(rate, jax.core.Tracer)
-        hint = " To turn dropout off under jit, leave it out or make it static." if traced else ""
-        raise ValueError(
-            f"dropout is {checks.describe(rate)}, which needs a PRNG key, but key is None.{hint}"
-        )
-    return split_key(key, count)
-
-
-def _drop(x: Array, rate: float | Array, key: Array) -> Array:
-    if not checks.is_float(x):
-        raise TypeError(f"dropout needs float layers, but these put out {x.dtype}.")
-    keep = jnp.clip(1 - jnp.asarray(rate, jnp.float32), 0, 1)
-    kept = jax.random.bernoulli(key, keep, x.shape)
-    return jnp.where(kept, x * (1 / jnp.where(keep > 0, keep, 1)).astype(x.dtype), 0)

@@ -1,6 +1,8 @@
 """The operators of a single cell: over a sequence, and for one step."""
 
-from typing import Any, get_args
+import inspect
+from collections.abc import Callable
+from typing import Any, TypedDict, TypeVar, Unpack, get_args
 
 from jax import Array
 from jax.typing import ArrayLike
@@ -11,118 +13,184 @@ from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMState
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.svdf import SVDFParams
-from nnjax._cells.table import AnyLSTMParams, cell_of
+from nnjax._cells.table import AnyLSTMParams, cell_of, is_own_cell
 from nnjax._numerics.policy import current_policy
+from nnjax._sequence import own_cell
 from nnjax._sequence.arguments import Frame, Names, cell_arguments, sequence_frame, step_frame
-from nnjax._sequence.driver import run_sequence, run_step
+from nnjax._sequence.built_in import Inputs, run_sequence, run_step
+from nnjax._sequence.driver import drive_sequence, drive_step
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def over_sequence(
-    params: Any, frame: Frame, state: Any, aux: Any, reverse: bool, names: Names
-) -> tuple[Array, State]:
-    arguments = cell_arguments(params, frame, state, aux, names)
+    cell: Any,
+    frame: Frame,
+    state: Any,
+    reset_state: Any,
+    names: Names,
+    *,
+    reverse: bool,
+    aux: Any = None,
+    dropout: Array | None = None,
+) -> tuple[Any, State]:
     reverse = checks.flag("reverse", reverse)
-    return run_sequence(params, *arguments, frame.timing, reverse=reverse, policy=current_policy())
+    if is_own_cell(cell, names.params):
+        if aux is not None:
+            raise ValueError(f"aux is given, but {names.params} takes none. Make it a part of x.")
+        prepared = own_cell.prepare(cell, frame, state, reset_state, names)
+        return drive_sequence(*prepared, frame.timing, frame.leading, reverse)
+    x, aux, state, reset_state = cell_arguments(cell, frame, aux, state, reset_state, names)
+    arguments = cell, reset_state, Inputs(x, aux, dropout), state, frame.timing
+    return run_sequence(*arguments, reverse=reverse, policy=current_policy())
 
 
-def one_step(params: Any, frame: Frame, state: Any, aux: Any, names: Names) -> tuple[Array, State]:
-    arguments = cell_arguments(params, frame, state, aux, names)
-    return run_step(params, *arguments, frame.timing, policy=current_policy())
+def one_step(
+    cell: Any, frame: Frame, state: Any, reset_state: Any, names: Names, aux: Any = None
+) -> tuple[Any, State]:
+    if is_own_cell(cell, names.params):
+        prepared = own_cell.prepare(cell, frame, state, reset_state, names)
+        return drive_step(*prepared, frame.timing, frame.batch)
+    x, aux, state, reset_state = cell_arguments(cell, frame, aux, state, reset_state, names)
+    return run_step(cell, reset_state, Inputs(x, aux), state, frame.timing, policy=current_policy())
 
 
-def lstm(
-    params: AnyLSTMParams,
+def scan(
+    cell: Any,
+    x: Any,
+    state: State = None,
+    *,
+    reverse: bool = False,
+    batch_ndim: int | None = None,
+    lengths: ArrayLike | None = None,
+    mask: ArrayLike | None = None,
+    reset: ArrayLike | None = None,
+    reset_state: State = None,
+    time_major: bool = False,
+    checkpoint: int | None = None,
+) -> tuple[Any, State]:
+    """Runs any cell over a batch of sequences, on the compiled kernel where it can.
+
+    Args:
+        cell: One of nnjax's parameter classes, or a callable `cell(x, state) -> (y, state)`
+            that is written for one row and one step. It may close over weights that are being
+            differentiated. Flax's cells, which put the state first, can be passed as they are.
+        x: A pytree. Each leaf is `[*batch, T, ...]`, or `[T, *batch, ...]` if time-major.
+        state: The state before the first step, a pytree whose leaves start with the batch axes.
+            None means zeros for a built-in cell, and `cell.zero_state()` for another. Where that
+            or `reset_state` gives one row's shape, a leaf without batch axes is broadcast.
+        reverse: Run from the last step to the first. Outputs stay in time order.
+        batch_ndim: The number of batch axes. By default, the leaf of x with the most axes is
+            read as `[..., T, I]`.
+        lengths: Integers of the batch's shape. Steps from a row's length on are
+            excluded. A length below 0 acts as 0, and one above T as T.
+        mask: Bools with the batch and time axes of x. False excludes a step. An
+            excluded step holds the state and outputs zero, and its input, even NaN,
+            reaches no output and no gradient.
+        reset: Bools of the same shape. True marks the first step of a new segment: the
+            state that would cross into or out of it from the step before is replaced.
+        reset_state: One row's state, which a reset puts in place. It is differentiable.
+            None means `cell.zero_state()` if there is one, and otherwise zeros.
+        time_major: Whether time is the first axis of x, mask, reset and y.
+        checkpoint: For gradients, keep a state every so many steps and recompute the rest.
+
+    Returns:
+        The ys, laid out like x, and the state after the last step taken.
+    """
+    options = lengths, mask, reset, time_major, checkpoint
+    frame = sequence_frame(x, is_own_cell(cell, "cell"), *options, batch_ndim=batch_ndim)
+    return over_sequence(cell, frame, state, reset_state, Names("cell"), reverse=reverse)
+
+
+class Options(TypedDict, total=False):
+    """The options of `scan` but `batch_ndim`, and `aux`."""
+
+    aux: ArrayLike | None
+    reverse: bool
+    lengths: ArrayLike | None
+    mask: ArrayLike | None
+    reset: ArrayLike | None
+    reset_state: State
+    time_major: bool
+    checkpoint: int | None
+
+
+def _scan_one_of(
+    kinds: tuple[type, ...],
+    params: Any,
     x: ArrayLike,
-    state: LSTMState | None = None,
+    state: State,
     *,
     aux: ArrayLike | None = None,
     reverse: bool = False,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
+    reset_state: State = None,
     time_major: bool = False,
     checkpoint: int | None = None,
+) -> tuple[Array, State]:
+    cell_of(params, kinds=kinds)
+    frame = sequence_frame(x, False, lengths, mask, reset, time_major, checkpoint)
+    return over_sequence(params, frame, state, reset_state, Names(), reverse=reverse, aux=aux)
+
+
+def _listing_options(f: F) -> F:
+    """Spells `**options` out in the signature, for `help` and for jit's `static_argnames`."""
+    own, shared = inspect.signature(f), inspect.signature(_scan_one_of).parameters.values()
+    options = (option for option in shared if option.kind is option.KEYWORD_ONLY)
+    vars(f)["__signature__"] = own.replace(parameters=[*[*own.parameters.values()][:-1], *options])
+    return f
+
+
+@_listing_options
+def lstm(
+    params: AnyLSTMParams, x: ArrayLike, state: LSTMState | None = None, **options: Unpack[Options]
 ) -> tuple[Array, LSTMState]:
-    """Runs an LSTM over a sequence. `LSTMParams` has the equations.
+    """`scan` for an LSTM. `LSTMParams` has the equations.
 
     Args:
         params: The layer. `Int8LSTMParams` and `Uint8LSTMParams` take integer x.
         x: `[..., T, I]`, with any number of batch axes, or `[T, ..., I]` if time-major.
-        state: The state before the first step. None means zeros.
-        aux: A second input, laid out like x, for a layer with `aux_weights`.
-        reverse: Run from the last step to the first. Outputs stay in time order.
-        lengths: Integers of the batch's shape. Steps from a row's length on are
-            excluded. A length below 0 acts as 0, and one above T as T.
-        mask: Bools of x's shape without the last axis. False excludes a step. An
-            excluded step holds the state and outputs zero, and its input, even NaN,
-            reaches no output and no gradient.
-        reset: Bools of the same shape. True marks the first step of a new segment:
-            the state that would cross into or out of it from the step before is zeroed.
-        time_major: Whether time is the first axis of x, aux, mask, reset and y.
-        checkpoint: For gradients, keep a state every so many steps and recompute the rest.
+        state: The state before the first step, with or without batch axes. None means zeros.
+        **options: Those of `scan` but `batch_ndim`, and `aux`: a second input, laid out like
+            x, for a layer with `aux_weights`.
 
     Returns:
         y, laid out like x and of its dtype, and the state after the last step taken.
     """
-    cell_of(params, kinds=get_args(AnyLSTMParams))
-    frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
-    return over_sequence(params, frame, state, aux, reverse, Names())
+    return _scan_one_of(get_args(AnyLSTMParams), params, x, state, **options)
 
 
+@_listing_options
 def rnn(
-    params: RNNParams,
-    x: ArrayLike,
-    state: ArrayLike | None = None,
-    *,
-    aux: ArrayLike | None = None,
-    reverse: bool = False,
-    lengths: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    reset: ArrayLike | None = None,
-    time_major: bool = False,
-    checkpoint: int | None = None,
+    params: RNNParams, x: ArrayLike, state: ArrayLike | None = None, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
-    """Runs a plain RNN over a sequence. See `RNNParams`, and `lstm` for the arguments."""
-    cell_of(params, kinds=(RNNParams,))
-    frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
-    return over_sequence(params, frame, state, aux, reverse, Names())
+    """`scan` for a plain RNN. See `RNNParams`, and `lstm` for the arguments."""
+    return _scan_one_of((RNNParams,), params, x, state, **options)
 
 
+@_listing_options
 def gru(
-    params: GRUParams,
-    x: ArrayLike,
-    state: ArrayLike | None = None,
-    *,
-    aux: ArrayLike | None = None,
-    reverse: bool = False,
-    lengths: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    reset: ArrayLike | None = None,
-    time_major: bool = False,
-    checkpoint: int | None = None,
+    params: GRUParams, x: ArrayLike, state: ArrayLike | None = None, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
-    """Runs a GRU over a sequence. See `GRUParams`, and `lstm` for the arguments."""
-    cell_of(params, kinds=(GRUParams,))
-    frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
-    return over_sequence(params, frame, state, aux, reverse, Names())
+    """`scan` for a GRU. See `GRUParams`, and `lstm` for the arguments."""
+    return _scan_one_of((GRUParams,), params, x, state, **options)
 
 
+@_listing_options
 def svdf(
-    params: SVDFParams,
-    x: ArrayLike,
-    state: ArrayLike | None = None,
-    *,
-    reverse: bool = False,
-    lengths: ArrayLike | None = None,
-    mask: ArrayLike | None = None,
-    reset: ArrayLike | None = None,
-    time_major: bool = False,
-    checkpoint: int | None = None,
+    params: SVDFParams, x: ArrayLike, state: ArrayLike | None = None, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
-    """Runs an SVDF over a sequence. See `SVDFParams`, and `lstm` for the arguments."""
-    cell_of(params, kinds=(SVDFParams,))
-    frame = sequence_frame(x, lengths, mask, reset, time_major, checkpoint)
-    return over_sequence(params, frame, state, None, reverse, Names())
+    """`scan` for an SVDF. See `SVDFParams`, and `lstm` for the arguments."""
+    return _scan_one_of((SVDFParams,), params, x, state, **options)
+
+
+def _step_one_of(
+    kinds: tuple[type, ...], params: Any, x: ArrayLike, state: State, aux: ArrayLike | None
+) -> tuple[Array, State]:
+    cell_of(params, kinds=kinds)
+    return one_step(params, step_frame(x, False), state, None, Names(), aux)
 
 
 def lstm_cell(
@@ -133,29 +201,25 @@ def lstm_cell(
     aux: ArrayLike | None = None,
 ) -> tuple[Array, LSTMState]:
     """Takes one step of an LSTM on x, `[..., I]`. Returns the output and the new state."""
-    cell_of(params, kinds=get_args(AnyLSTMParams))
-    return one_step(params, step_frame(x), state, aux, Names())
+    return _step_one_of(get_args(AnyLSTMParams), params, x, state, aux)
 
 
 def rnn_cell(
     params: RNNParams, x: ArrayLike, state: ArrayLike | None = None, *, aux: ArrayLike | None = None
 ) -> tuple[Array, Array]:
     """Takes one step of an RNN on x, `[..., I]`. Returns the output and the new state."""
-    cell_of(params, kinds=(RNNParams,))
-    return one_step(params, step_frame(x), state, aux, Names())
+    return _step_one_of((RNNParams,), params, x, state, aux)
 
 
 def gru_cell(
     params: GRUParams, x: ArrayLike, state: ArrayLike | None = None, *, aux: ArrayLike | None = None
 ) -> tuple[Array, Array]:
     """Takes one step of a GRU on x, `[..., I]`. Returns the output and the new state."""
-    cell_of(params, kinds=(GRUParams,))
-    return one_step(params, step_frame(x), state, aux, Names())
+    return _step_one_of((GRUParams,), params, x, state, aux)
 
 
 def svdf_cell(
     params: SVDFParams, x: ArrayLike, state: ArrayLike | None = None
 ) -> tuple[Array, Array]:
     """Takes one step of an SVDF on x, `[..., I]`. Returns the output and the new state."""
-    cell_of(params, kinds=(SVDFParams,))
-    return one_step(params, step_frame(x), state, None, Names())
+    return _step_one_of((SVDFParams,), params, x, state, None)

@@ -120,3 +120,31 @@ def test_lstm_starts_orthogonal_with_an_open_forget_gate(cifg, bias):
     np.testing.assert_array_equal(params.bias, np.repeat(bias, 4))
     for block in np.asarray(params.recurrent_weights).reshape(-1, 4, 4):
         assert_close(block @ block.T, np.eye(4))
+
+
+def test_the_forget_bias_can_be_chosen():
+    params = nnjax.init_lstm(jax.random.key(0), 3, 4, forget_bias=2.5)
+    np.testing.assert_array_equal(params.bias, np.repeat([0, 2.5, 0, 0], 4))
+
+
+@pytest.mark.parametrize(
+    "options", helpers.sweep([{}, {"cifg": True}, {"projection": 8, "peephole": True}], {}), ids=str
+)
+def test_frames_of_zeros_leave_a_new_layer_norm_lstms_gradients_moderate(options):
+    params = nnjax.init_lstm(jax.random.key(0), 5, 32, layer_norm=True, **options)
+    gradient = jax.jit(jax.grad(lambda p, x: jnp.square(nnjax.lstm(p, x)[0]).mean()))
+    for zeros in 4, 8, 24:
+        x = normal(0, 2, 32, 5) * (np.arange(32) >= zeros)[:, None]
+        assert max(abs(leaf).max() for leaf in jax.tree.leaves(gradient(params, x))) < 100
+
+
+@pytest.mark.parametrize("name", helpers.CELLS)
+def test_sizes_and_replace(name):
+    params = layer(name, 3, 4)
+    stacked = jax.tree.map(lambda a: np.stack([a, a]), params)
+    for form in params, stacked, jax.eval_shape(nnjax.quantize, params):
+        sizes = form.input_size, form.units, form.output_size
+        assert sizes == (3, 4, 2 if name == "lstm_everything" else 4)
+    changed = params.replace(bias=None, activation="relu")
+    assert vars(changed).keys() == vars(params).keys()
+    assert (changed.bias, changed.activation, params.bias is None) == (None, "relu", False)

@@ -60,7 +60,18 @@ VALUE_ERRORS = {
     "cell_clip must be positive...-1": lambda: nnjax.init_lstm(KEY, 3, 4, cell_clip=-1),
     "params.proj_clip must be positive...nan": lambda: lstm(changed(LSTM, proj_clip=np.nan), X),
     "units must be at least 1, got 0": lambda: nnjax.init_rnn(KEY, 3, 0),
-    "state.c has shape (4,)...(2, 4)": lambda: lstm(LSTM, X, (normal(0, 2, 4), normal(0, 4))),
+    "state.c has shape (1, 4)...(2, 4)": lambda: lstm(LSTM, X, (normal(0, 2, 4), normal(0, 1, 4))),
+    "reset_state has shape (2, 4)...(4,)...one row": lambda: rnn(
+        RNN, X, reset_state=normal(0, 2, 4)
+    ),
+    "reset_state must be a list...1 layers": lambda: stack([RNN], X, reset_state=[None, None]),
+    "batch_ndim is 0, but must be 1": lambda: nnjax.scan(RNN, X, batch_ndim=0),
+    "aux is given...no layer has aux_weights": lambda: stack([RNN], X, aux=X),
+    "recurrent_dropout is 0.5...key is None": lambda: stack([RNN], X, recurrent_dropout=0.5),
+    "recurrent_dropout needs...layers[0] is...SVDFParams": lambda: stack(
+        [SVDF], X, recurrent_dropout=0.5, key=KEY
+    ),
+    "implementation must be one of...'fast'": lambda: nnjax.implementation("fast"),
     "lengths has shape (5,)...(2,)": lambda: lstm(LSTM, X, lengths=np.ones(5, int)),
     "mask has shape (5, 2)...(2, 5)": lambda: lstm(LSTM, X, mask=np.ones((5, 2), bool)),
     "checkpoint must be at least 1, got 0": lambda: lstm(LSTM, X, checkpoint=0),
@@ -95,6 +106,8 @@ TYPE_ERRORS = {
     "layers must be a list...RNNParams": lambda: stack(RNN, X),
     "key must be one PRNG key...0": lambda: nnjax.init_rnn(0, 3, 4),
     "dtype must be float...int8": lambda: nnjax.init_rnn(KEY, 3, 4, dtype=np.int8),
+    "forget_bias must be a Python number": lambda: nnjax.init_lstm(KEY, 3, 4, forget_bias="1"),
+    "cell must be RNNParams or...a callable...dict": lambda: nnjax.scan({}, X),
     "k must be an int...static": lambda: jax.jit(top_k)(X, 2),
     "x must hold floats or integers, got bool": lambda: top_k(X > 0, 1),
 }

@@ -162,5 +162,5 @@ def test_floats_and_mismatched_codes_are_refused(cell):
 
 def test_both_directions_must_read_x_alike():
     fw = calibration.to_int8(layer("lstm"), X)
-    with pytest.raises(ValueError, match=r"zero point 5, but that of bw .* zero point 0"):
+    with pytest.raises(ValueError, match=r"zero point 5, but the input of bw .* zero point 0"):
         nnjax.bidirectional(fw, dataclasses.replace(fw, input_zero_point=0), INT8_X)

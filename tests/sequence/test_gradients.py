@@ -92,9 +92,8 @@ def test_the_jaxpr_does_not_grow_with_time(checkpoint):
 
 
 def test_no_weight_gradient_is_formed_inside_a_loop():
-    loops = [e for e in helpers.equations(training_jaxpr(9)) if e.primitive.name == "scan"]
-    assert any(loop.params["reverse"] for loop in loops)
+    loops = [e for e in helpers.equations(training_jaxpr(9)) if e.primitive.name == "row_scan"]
+    assert [loop.params["loop"].reverse for loop in loops] == [False, True]
     for loop in loops:
-        products = helpers.equations(loop.params["jaxpr"])
-        for product in (e for e in products if e.primitive.name == "dot_general"):
-            assert 2 in product.outvars[0].aval.shape, "every product in a loop has a batch axis"
+        inside = helpers.equations(loop.params["body"])
+        assert {e.outvars[0].aval.ndim for e in inside if e.primitive.name == "dot_general"} == {1}

@@ -144,7 +144,8 @@ def test_dropout_acts_between_layers_only(traced):
     copy = nnjax.RNNParams(input_weights=eye, recurrent_weights=0 * eye, activation="identity")
     x, key = np.ones((200, 50), np.float32), jax.random.key(0)
     stack = jax.jit(nnjax.stack) if traced else nnjax.stack
-    assert_close(stack([copy], x, dropout=0.25, key=key)[0], x)
+    with pytest.warns(UserWarning, match="does nothing in a stack of one layer"):
+        assert_close(stack([copy], x, dropout=0.25, key=key)[0], x)
     y = np.asarray(stack([copy, copy], x, dropout=0.25, key=key)[0])
     assert_close(np.unique(y), np.array([0, 4 / 3]))
     assert abs((y == 0).mean() - 0.25) < 0.02

@@ -94,7 +94,8 @@ def test_one_explicitly_sharded_argument(sharded):
 @pytest.mark.parametrize("batch", [8, *helpers.thorough(1)])
 def test_no_compiled_loop_transposes_or_copies_the_weights(batch):
     params, x = layer("lstm", 12, 20), normal(0, batch, 7, 12)
-    text = jax.jit(value_and_gradient).lower(params, x).compile().as_text()
+    with nnjax.implementation("scan"):
+        text = jax.jit(value_and_gradient).lower(params, x).compile().as_text()
     bodies = [
         re.search(rf"^{re.escape(name)} .*?^}}", text, re.MULTILINE | re.DOTALL)[0]
         for name in re.findall(r"body=(%[\w.-]+)", text)

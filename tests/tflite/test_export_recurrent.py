@@ -299,3 +299,26 @@ def test_a_loaded_export_has_the_functions_gradient(kind):
     model = exported(lambda x: run(params, x)[0], X).model
     actual = jax.grad(lambda x: model(model.params, x)[0][0].sum())(X)
     assert_close(actual, jax.grad(lambda x: run(params, x)[0].sum())(X))
+
+
+@pytest.mark.usefixtures("standard_promotion")
+def test_a_users_cell_between_built_in_ones():
+    w, r = normal(0, 5, 4), normal(1, 5, 5) / 2
+
+    class Cell:
+        def zero_state(self):
+            return np.full(5, 0.5, np.float32)
+
+        def __call__(self, x, h):
+            h = 0.5 * h + jax.nn.silu(w @ x + r @ h)
+            return h, h
+
+    layers = [layer("rnn"), Cell(), layer("rnn", 5)]
+    file = check(lambda x: nnjax.stack(layers, x)[0], X)
+    assert (file.kinds.count("WHILE"), file.kinds.count("UNIDIRECTIONAL_SEQUENCE_RNN")) == (1, 2)
+
+
+def test_a_reset_state_where_resets_fall_on_excluded_steps():
+    params, x = layer("gru"), normal(0, 3, 7, 3)
+    fresh = random_state(params, ())
+    check(lambda x: run(params, x, mask=x[..., 0] > 0, reset=x[..., 1] > 0, reset_state=fresh), x)

@@ -81,7 +81,7 @@ def _intercept(
 
 def _map(f: Callable[..., Any], kind: Kind, size: int, batched: Any, arguments: Any) -> Any:
     """The axis of a `vmap` joins the batch axes, unless it runs over weights."""
-    count = 0 if kind == "top_k" else 1  # of the arguments that are weights
+    count = {"top_k": 0, "hybrid product": 1}.get(kind, 2)  # of the arguments that all rows share
     if any(jax.tree.leaves(batched[:count])):
         members = (
             jax.tree.map(lambda a, mapped, i=i: a[i] if mapped else a, arguments, batched)
@@ -95,9 +95,11 @@ def _map(f: Callable[..., Any], kind: Kind, size: int, batched: Any, arguments: 
     )
     if kind != "sequence" or not data[-1].time_major:
         return f(*arguments[:count], *data)
-    x, state, aux, timing = data
-    x, aux, mask, reset = jax.tree.map(
-        lambda a: a.swapaxes(0, 1), (x, aux, timing.mask, timing.reset)
+    inputs, state, timing = data
+    inputs, mask, reset = jax.tree.map(
+        lambda a: a.swapaxes(0, 1), (inputs, timing.mask, timing.reset)
     )
-    y, state = f(arguments[0], x, state, aux, dataclasses.replace(timing, mask=mask, reset=reset))
+    y, state = f(
+        *arguments[:count], inputs, state, dataclasses.replace(timing, mask=mask, reset=reset)
+    )
     return y.swapaxes(0, 1), state

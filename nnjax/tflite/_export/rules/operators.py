@@ -59,18 +59,20 @@ def _step(_: Site, run: Callable[..., Any], *arguments: Any, policy: Policy) -> 
 def _sequence(
     site: Site, run: Callable[..., Any], *arguments: Any, reverse: bool, policy: Policy
 ) -> Any:
-    params, x, state, aux, timing = _checked(policy, *arguments)
+    params, reset_state, inputs, state, timing = _checked(policy, *arguments)
     if isinstance(params, RNNParams | LSTMParams):
         causes = [*_stateful(site, state, timing), *fused.obstacles(params)]
+        if inputs.dropout is not None:
+            causes.append("apply recurrent dropout")
         if not causes:
-            return fused.sequence(params, x, aux, timing.time_major, reverse)
+            return fused.sequence(params, inputs.x, inputs.aux, timing.time_major, reverse)
         name = type(params).__name__.removesuffix("Params")
         site.warn(
             f"An {name} is exported as a WHILE loop, because TFLite's fused operator "
             f"cannot {', or '.join(causes)}"
         )
     timing = dataclasses.replace(timing, checkpoint=None)
-    return run(params, x, state, aux, timing, reverse=reverse, policy=policy)
+    return run(params, reset_state, inputs, state, timing, reverse=reverse, policy=policy)
 
 
 def _stateful(site: Site, state: Any, timing: Timing) -> list[str]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._numerics.cumulative import cumulative
 from nnjax.tflite._export.builtin import NUMBERS, Ints, Rule, Site, Unsupported, builtin, typed
 from nnjax.tflite._schema import schema
 
@@ -76,6 +77,7 @@ RULES: dict[str, Rule] = {
     "argmin": functools.partial(_find, "ARG_MIN"),
     "top_k": _top_k,
     "cumsum": _cumsum,
+    "cummax": lambda _, x, **params: cumulative(lax.max, x, **params),
     "reduce_window_sum": functools.partial(_pool, jnp.add, 0),
     "reduce_window_max": functools.partial(_pool, jnp.maximum, -np.inf),
     "reduce_window_min": functools.partial(_pool, jnp.minimum, np.inf),

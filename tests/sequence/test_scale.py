@@ -1,4 +1,4 @@
-"""Every way of scheduling the loop's products gives the same numbers, at any scale."""
+"""What the compiled program looks like under sharding and checkpoints, and with symbolic sizes."""
 
 import functools
 import re
@@ -8,49 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-import reference
-from helpers import assert_close, layer, normal, random_state, run
+from helpers import assert_close, layer, normal, run
 from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
-from jax.test_util import check_grads
 
 import nnjax
-from nnjax._sequence import schedules
-
-# Small test layers meet only the joined schedule, unless the rule is bent.
-FORCED = {
-    "hoisted rows": ((), "_SMALL", 0),
-    "weights on the left": ((2, 2), "_LARGE", 0),
-    "accelerator": ((2,), "_on_cpu", schedules._on_accelerator),
-}
-
-
-@pytest.fixture(params=FORCED)
-def batch(request, monkeypatch):
-    batch, name, value = FORCED[request.param]
-    monkeypatch.setattr(schedules, name, value)
-    jax.clear_caches()
-    yield batch
-    jax.clear_caches()
-
-
-def test_values(batch):
-    x, mask, reset = normal(0, *batch, 5, 3), normal(1, *batch, 5) > -1, normal(2, *batch, 5) > 1
-    for name in "lstm_everything", "gru_reset_before", "svdf":
-        params = layer(name, **({} if name == "svdf" else {"aux_size": 2}))
-        state = random_state(params, batch)
-        options = {"mask": mask, "reset": reset, **helpers.aux_for(params, x)}
-        expected = reference.run(params, x, jax.tree.leaves(state), **options)
-        assert_close(run(params, x, state, **options), expected)
-
-
-@pytest.mark.thorough
-def test_second_order_gradients(batch):
-    f = jax.jit(lambda params, x: nnjax.lstm(params, x, lengths=np.full(batch, 3)))
-    arguments = layer("lstm", projection=2), normal(0, *batch, 4, 3)
-    with jax.enable_x64():
-        wide = jax.tree.map(lambda a: jnp.asarray(a, jnp.float64), arguments)
-        check_grads(f, wide, order=2, modes=("fwd", "rev"), eps=1e-6)
 
 
 def gradient(params, x, **options):
@@ -71,7 +33,8 @@ def collectives_by_loop_depth(text):
     return list(walk(re.search(r"^ENTRY (\S+)", text, re.MULTILINE)[1], 0))
 
 
-@pytest.mark.parametrize("checkpoint", [None, 2])
+@pytest.mark.optimized
+@pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(2)])
 @pytest.mark.parametrize("kind", ["explicit", *helpers.thorough("auto", "shard_map")])
 def test_a_sharded_batch_needs_no_collective_at_each_step(kind, checkpoint):
     axis_type = AxisType.Auto if kind == "auto" else AxisType.Explicit
@@ -87,6 +50,7 @@ def test_a_sharded_batch_needs_no_collective_at_each_step(kind, checkpoint):
     assert [depth for depth in depths if depth] in ([[], [1]] if checkpoint else [[]])
 
 
+@pytest.mark.optimized
 def test_checkpoints_save_memory():
     params, x = layer("lstm", 32, 128), jax.ShapeDtypeStruct((16, 4096, 32), jnp.float32)
 
@@ -118,3 +82,13 @@ def test_export_with_a_symbolic_batch_and_time(quantized):
     assert_close(jax.export.export(jax.jit(f))(*specs).call(*arguments), jax.jit(f)(*arguments))
     with pytest.raises(ValueError, match="checkpoint needs a known number of steps"):
         jax.export.export(jax.jit(functools.partial(f, checkpoint=2)))(*specs)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_on_an_accelerator_the_inputs_product_comes_before_the_loop(quantized):
+    params = nnjax.quantize(layer("lstm")) if quantized else layer("lstm")
+    exported = jax.export.export(jax.jit(nnjax.lstm), platforms=["cuda"])(
+        params, normal(0, 2, 5, 3)
+    )
+    products = re.findall(r"dot_general.* -> tensor<(\w+)x[if]32>", exported.mlir_module())
+    assert sorted(products) == ["2x16", "5x2x16"]

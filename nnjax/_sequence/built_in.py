@@ -1,0 +1,103 @@
+"""The built-in cells on the driver.
+
+Both entries are jitted, so that eager calls compile once, and both are where `tflite.export`
+finds the operators.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnjax._base import checks
+from nnjax._base.interception import interceptable
+from nnjax._base.placement import sharded_as
+from nnjax._cells.base import Arithmetic, State
+from nnjax._cells.table import Params, cell_of
+from nnjax._kernel.loop import where_rows
+from nnjax._numerics.policy import Policy
+from nnjax._sequence.driver import Reset, RowCell, Timing, drive_sequence, drive_step
+
+
+class Inputs(NamedTuple):
+    """What a step reads, all laid out like x."""
+
+    x: Array
+    aux: Array | None = None
+    dropout: Array | None = None  # the factors for the h that enters the recurrent product
+
+
+@interceptable("step")
+@functools.partial(jax.jit, static_argnames="policy")
+def run_step(
+    params: Params,
+    reset_state: State,
+    inputs: Inputs,
+    state: State,
+    timing: Timing,
+    *,
+    policy: Policy,
+) -> tuple[Array, State]:
+    batch = inputs.x.shape[:-1]
+    y, state = drive_step(
+        *_prepare(params, reset_state, inputs, state, batch, policy), timing, batch
+    )
+    return _with_zero_point(params, y, timing.mask), state
+
+
+@interceptable("sequence")
+@functools.partial(jax.jit, static_argnames=("reverse", "policy"))
+def run_sequence(
+    params: Params,
+    reset_state: State,
+    inputs: Inputs,
+    state: State,
+    timing: Timing,
+    *,
+    reverse: bool,
+    policy: Policy,
+) -> tuple[Array, State]:
+    leading = inputs.x.shape[:-1]
+    batch = leading[1:] if timing.time_major else leading[:-1]
+    prepared = _prepare(params, reset_state, inputs, state, batch, policy)
+    y, state = drive_sequence(*prepared, timing, leading, reverse)
+    return _with_zero_point(params, y, timing.included(leading)), state
+
+
+def _prepare(
+    params: Params,
+    reset_state: State,
+    inputs: Inputs,
+    state: State,
+    batch: tuple[int, ...],
+    policy: Policy,
+) -> tuple[RowCell, Reset, Inputs, State]:
+    """Settles the dtypes. Weights are gathered once, since every step needs all of them."""
+    dtype = policy.state_dtype(params, reset_state, state, inputs.x, inputs.aux)
+    kind = cell_of(params)
+    ports = kind.ports(params, "params").state
+    params, reset_state = jax.tree.map(lambda a: sharded_as(a, ()), (params, reset_state))
+    params, inputs = policy.cast(params), policy.cast(inputs)._replace(dropout=inputs.dropout)
+
+    def filled(given: State, batch: tuple[int, ...]) -> State:
+        if given is None:
+            return jax.tree.map(lambda port: port.zeros(batch, dtype), ports)
+        given = jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, given)
+        return jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), given)
+
+    def cell(inputs: Inputs, state: State) -> tuple[Array, State]:
+        x, aux, dropout = inputs
+        y, state = kind.step(params, Arithmetic(policy, dtype, dropout), x, aux, state)
+        return y.astype(x.dtype), state
+
+    return cell, lambda _: filled(reset_state, ()), inputs, filled(state, batch)
+
+
+def _with_zero_point(params: Params, y: Array, included: Array | None) -> Array:
+    """An integer cell puts out the code for zero at an excluded step."""
+    zero_point = cell_of(params).ports(params, "params").output.zero_point
+    if included is None or not zero_point:
+        return y
+    return where_rows(included, y, jnp.full_like(y, zero_point))

@@ -1,0 +1,199 @@
+"""A user's own cell on the driver: its state, the checks of what it returns, and the policy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnjax._base import checks
+from nnjax._base.equations import Equation
+from nnjax._base.pytree import same_structure
+from nnjax._cells.base import State
+from nnjax._kernel.step import PRODUCTS, Step, assign, bind, open_closure, run
+from nnjax._numerics.policy import Policy, current_policy, without_policy
+from nnjax._numerics.tangents import straight_through
+from nnjax._sequence.arguments import Frame, Names, arrays, leaves_by_name
+from nnjax._sequence.driver import Reset, RowCell
+
+
+def zero_state_of(cell: Any, name: str) -> State:
+    """One row's first state, or None if the cell has no `zero_state` method."""
+    if not callable(getattr(cell, "zero_state", None)):
+        return None
+    return _state_arrays(f"{name}.zero_state()", cell.zero_state())
+
+
+def prepare(
+    cell: Any, frame: Frame, state: State, reset_state: State, names: Names
+) -> tuple[RowCell, Reset, Any, State]:
+    """Returns the driver's first arguments."""
+    zeros = zero_state_of(cell, names.params)
+    if state is None and zeros is None:
+        raise ValueError(
+            f"{names.state} is None, but {names.params} has no zero_state() method to make one. "
+            "Pass a state that starts with the batch axes, or () for a cell that has none."
+        )
+    state = zeros if state is None else _state_arrays(names.state, state)
+    row, source = zeros, f"{names.params}.zero_state()"
+    if reset_state is not None:
+        reset_state = _state_arrays(names.reset_state, reset_state)
+        if zeros is not None:
+            _check_alike(names.reset_state, reset_state, source, zeros)
+        row, source = reset_state, names.reset_state
+    state = _batched(names.state, state, source, row, frame)
+
+    def fresh(state: State) -> State:
+        if row is not None:
+            return row
+        # A PRNG key has no zero that would serve: every row would then draw the same numbers.
+        return jax.tree.map(lambda a: a if _is_key(a) else jnp.zeros_like(a), state)
+
+    return _under(current_policy(), _checked(cell, frame, names)), fresh, frame.x, state
+
+
+def _state_arrays(name: str, state: State) -> State:
+    """As arrays with no weak types, which under a policy are float32."""
+    widen = current_policy().storage is not None
+
+    def settle(a: Array) -> Array:
+        if _is_key(a):
+            return a
+        return jnp.asarray(a).astype(jnp.float32 if widen and checks.is_float(a) else _dtype(a))
+
+    return jax.tree.map(settle, arrays(name, state))
+
+
+def _batched(name: str, state: State, source: str, row: State, frame: Frame) -> State:
+    """Checks the first state, and broadcasts the leaves that are one row's."""
+    batch = frame.batch
+    if row is None:
+        for leaf_name, a in leaves_by_name(name, state).items():
+            if a.shape[: len(batch)] != batch:
+                raise ValueError(
+                    f"{leaf_name} has shape {a.shape}, but must start with the batch shape "
+                    f"{batch}: {frame.reading}. To broadcast one row's state, give the cell a "
+                    "zero_state() method."
+                )
+        return state
+    _check_structure(name, state, source, row)
+
+    def spread(path: Any, a: Array, one: Array) -> Array:
+        leaf_name = name + jax.tree_util.keystr(path)
+        if a.dtype != one.dtype:
+            raise TypeError(f"{leaf_name} must be {one.dtype}, as in {source}, got {a.dtype}.")
+        if a.shape != one.shape:
+            why = f"the batch shape, then one row's as in {source}; {frame.reading}"
+            checks.shape(leaf_name, a, (*batch, *one.shape), why)
+        return jnp.broadcast_to(a, (*batch, *one.shape))
+
+    return jax.tree.map_with_path(spread, state, row)
+
+
+def _checked(cell: Any, frame: Frame, names: Names) -> RowCell:
+    # Flax's cells take and return the state first.
+    order = slice(None, None, -1 if hasattr(cell, "initialize_carry") else 1)
+
+    def call(x: Any, state: State) -> tuple[Any, State]:
+        try:
+            result = cell(*(x, state)[order])
+        except Exception as error:
+            shown = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", (x, state))
+            error.add_note(
+                f"nnjax called {names.params} for one row and one step, with x = {shown[0]} and "
+                f"state = {shown[1]}: {frame.reading}."
+            )
+            raise
+        if not isinstance(result, tuple | list) or len(result) != 2:
+            raise TypeError(
+                f"{names.params} must return a pair (y, state), got {checks.describe(result)}."
+            )
+        y, after = result[order]
+        name = f"the {names.state} that {names.params} returns"
+        after = arrays(names.state, after)
+        _check_alike(names.state, after, "the one that it was given", state, whole=name)
+        return arrays("y", y), jax.tree.map(_strong, after)
+
+    return call
+
+
+def _check_structure(name: str, tree: Any, source: str, expected: Any) -> None:
+    if not same_structure(tree, expected):
+        has, needs = (list(leaves_by_name("", t)) for t in (tree, expected))
+        odd = [path for path in (*has, *needs) if (path in has) != (path in needs) and path]
+        raise TypeError(
+            f"{name} has the structure {jax.tree.structure(tree)}, but {source} has "
+            f"{jax.tree.structure(expected)}."
+            + (f" The leaf {odd[0]} is in only one of them." if odd else "")
+        )
+
+
+def _check_alike(name: str, tree: Any, source: str, expected: Any, whole: str = "") -> None:
+    """Refuses another structure, or the first leaf of another shape or dtype."""
+    _check_structure(whole or name, tree, source, expected)
+    pairs = zip(leaves_by_name(name, tree).items(), jax.tree.leaves(expected), strict=True)
+    for (leaf_name, a), b in pairs:
+        if (a.shape, _dtype(a)) != (b.shape, b.dtype):
+            error = TypeError if a.shape == b.shape else ValueError
+            raise error(
+                f"{f'In {whole}, ' if whole else ''}{leaf_name} is {_dtype(a)}{list(a.shape)}, "
+                f"but in {source} it is {b.dtype}{list(b.shape)}."
+            )
+
+
+def _under(policy: Policy, cell: RowCell) -> RowCell:
+    """Gives a cell the roundings that the policy gives a built-in one."""
+    if policy.storage is None:
+        return cell
+
+    def rounded(tree: Any) -> Any:
+        return jax.tree.map(
+            lambda a, b: a.astype(b.dtype) if checks.is_float(a) else a, policy.cast(tree), tree
+        )
+
+    def call(x: Any, state: State) -> tuple[Any, State]:
+        x = jax.tree.map(
+            lambda a: a.astype(jnp.float32) if checks.is_float(a) else a, policy.cast(x)
+        )
+        with without_policy(), jax.default_matmul_precision(policy.precision):
+            closed, shapes = jax.make_jaxpr(cell, return_shape=True)(x, state)
+        step = Step.read(open_closure(closed), len(closed.consts), 0)
+        weights = rounded([*map(jnp.asarray, closed.consts)])
+        known = assign(step.consts + step.xs, jax.tree.leaves((weights, x, state)))
+        results = run(step.equations, step.results, known, _with_operands(policy))
+        y, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
+        return policy.cast(y), state
+
+    return call
+
+
+def _with_operands(policy: Policy) -> Callable[..., Any]:
+    """Applies equations, with the operands of float products in the policy's type."""
+
+    def apply(equation: Equation, *operands: Array) -> Any:
+        original, dtype = equation.original, policy.operands or policy.storage
+        if equation.name not in PRODUCTS or dtype == "float32" or not checks.is_float(operands[0]):
+            return bind(equation, *operands)
+
+        def product(*operands: Array) -> Array:
+            params = original.params | {"preferred_element_type": original.outvars[0].aval.dtype}
+            return original.primitive.bind(*(a.astype(dtype) for a in operands), **params)
+
+        if policy.operands is None:
+            return product(*operands)
+        return straight_through(product, like=lambda *a: bind(equation, *a))(*operands)
+
+    return apply
+
+
+def _is_key(a: Array) -> bool:
+    return bool(jnp.issubdtype(a.dtype, jax.dtypes.prng_key))
+
+
+def _dtype(a: Array) -> Any:
+    return jax.typeof(a).dtype
+
+
+def _strong(a: Array) -> Array:
+    return a if _is_key(a) else jnp.asarray(a, _dtype(a))

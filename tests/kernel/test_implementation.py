@@ -1,0 +1,124 @@
+"""Which implementation runs, and what is said where the kernel cannot."""
+
+import functools
+import inspect
+import platform
+
+import cells
+import helpers
+import jax
+import jax.numpy as jnp
+import kernels
+import numpy as np
+import pytest
+from helpers import assert_close, layer, normal, run
+from kernels import with_gradients
+
+import nnjax
+
+pytestmark = kernels.on_cpu
+X = normal(0, 2, 5, 3)
+
+
+def loops(f, *arguments):
+    """How many loops run on the kernel, and how many as scans."""
+    text = f.lower(*arguments).as_text()
+    return text.count("custom_call @nnjax_row_scan"), text.count("stablehlo.while")
+
+
+@pytest.mark.parametrize("name", helpers.CELLS)
+def test_every_built_in_cell_gets_its_kernels(name):
+    """A new version of JAX may bring primitives that the generator lacks."""
+    f = functools.partial(run, lengths=np.array([5, 2]), reset=X[..., 0] > 0)
+    with nnjax.implementation("kernel"):
+        assert loops(jax.jit(with_gradients(f)), layer(name), X) == (2, 0)
+
+
+@pytest.mark.parametrize("activation", helpers.sweep(helpers.ACTIVATIONS, "relu6"))
+def test_every_activation_gets_its_kernels(activation):
+    with nnjax.implementation("kernel"):
+        assert loops(jax.jit(with_gradients(run)), layer("rnn", activation=activation), X)[1] == 0
+
+
+def test_the_choice_is_part_of_jits_key():
+    f, params = jax.jit(nnjax.rnn), layer("rnn")
+    for name, expected in ("kernel", (1, 0)), ("scan", (0, 1)), ("kernel", (1, 0)):
+        with nnjax.implementation(name):
+            assert loops(f, params, X) == expected
+
+
+def test_the_choice_holds_for_a_derivative_that_is_taken_outside():
+    def loss(params):
+        with nnjax.implementation("scan"):
+            return nnjax.rnn(params, X)[0].sum()
+
+    assert loops(jax.jit(jax.grad(loss)), layer("rnn")) == (0, 2)
+
+
+@pytest.mark.parametrize(
+    ("system", "machine", "expected"),
+    [("Linux", "x86_64", (1, 0)), ("Darwin", "arm64", (0, 1)), ("Windows", "AMD64", (0, 1))],
+)
+def test_auto_takes_the_kernel_only_where_it_was_tested(system, machine, expected, monkeypatch):
+    monkeypatch.setattr(platform, "system", lambda: system)
+    monkeypatch.setattr(platform, "machine", lambda: machine)
+    assert loops(jax.jit(lambda params: nnjax.rnn(params, X)), layer("rnn")) == expected
+
+
+def test_an_unknown_primitive_is_named_with_its_line():
+    def cell(x, h):
+        return x, jnp.sort(h + x)
+
+    line = inspect.getsourcelines(cell)[1] + 1
+    message = rf"no sort of float32 \(.*test_implementation.py:{line}\)"
+    with nnjax.implementation("kernel"), pytest.raises(NotImplementedError, match=message):
+        nnjax.scan(cell, X, X[:, 0])
+
+
+def in_float64():
+    with jax.enable_x64():
+        return jax.device_get(nnjax.rnn(layer("rnn"), X.astype(np.float64)))
+
+
+def exported():
+    return jax.export.export(jax.jit(nnjax.rnn))(layer("rnn"), X).call(layer("rnn"), X)
+
+
+def sharded():
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    return nnjax.rnn(layer("rnn"), jax.device_put(X, jax.NamedSharding(mesh, jax.P("batch"))))
+
+
+@pytest.mark.parametrize(
+    ("call", "cause"),
+    [(in_float64, "no float64"), (exported, "jax.export"), (sharded, "shard_map")],
+)
+def test_what_runs_as_the_scan(call, cause):
+    message = rf"{cause}.*test_implementation.py:\d+"
+    with nnjax.implementation("kernel"), pytest.raises(NotImplementedError, match=message):
+        call()
+    assert_close(call(), nnjax.rnn(layer("rnn"), X))
+
+
+def test_an_accelerator_has_no_kernel():
+    with nnjax.implementation("kernel"), pytest.raises(NotImplementedError, match="CPUs only"):
+        jax.jit(nnjax.rnn).trace(layer("rnn"), X).lower(lowering_platforms=("tpu",))
+
+
+def test_a_gradient_that_the_kernel_cannot_take_is_named():
+    case = cells.CASES["a_product_in_custom_vjp"]
+    f = with_gradients(lambda p, x, state: nnjax.scan(functools.partial(case.cell, p), x, state))
+    with pytest.raises(NotImplementedError, match=r"gradient is formed inside .*cells.py:\d+"):
+        kernels.under("kernel", f, *case.arguments(2, 3, batch=(2,)))
+
+
+def test_without_jit():
+    expected = nnjax.gru(layer("gru"), X)
+    with jax.disable_jit():
+        assert_close(nnjax.gru(layer("gru"), X), expected)
+
+
+def test_unused_outputs_are_not_written():
+    f = jax.jit(lambda params: nnjax.gru(params, X)[1])
+    with nnjax.implementation("kernel"):
+        assert "2x5x4xf32" not in f.lower(layer("gru")).as_text()

@@ -1,0 +1,105 @@
+"""Comparing the kernel with the scan, and running it as a plainer CPU would."""
+
+import contextlib
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import nnjax
+from nnjax._kernel import machine, schedule
+
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
+
+# The features to leave out for each of x86's instruction sets, by the start of their names.
+_NEWER = {
+    "host": (),
+    "avx512": ("avx512vnni", "avxvnni", "avx10"),
+    "avx2": ("avx512", "avx10", "avxvnni", "evex", "amx"),
+    "sse2": (
+        "avx",
+        "evex",
+        "amx",
+        "fma",
+        "f16c",
+        "vaes",
+        "vpclmul",
+        "sha512",
+        "sm",
+        "sse3",
+        "ssse3",
+        "sse4",
+        "xop",
+    ),
+}
+_LANES = {"avx512": 16, "avx2": 8, "sse2": 4}
+TARGETS = list(_NEWER)
+
+
+@contextlib.contextmanager
+def target(name):
+    """Generates code for an instruction set. It is not in jit's key, so jit a new function."""
+    host = machine.host()
+    if name != "host" and (host.architecture != "x86" or host.lanes < _LANES[name]):
+        pytest.skip(f"this CPU has no {name}")
+    plainer = host if name == "host" else host.without(*_NEWER[name])
+    assert plainer.lanes == _LANES.get(name, host.lanes)
+    with mock.patch.object(machine, "host", return_value=plainer):
+        yield
+
+
+@contextlib.contextmanager
+def threads(count):
+    """Shares even the smallest loop between so many threads."""
+    with mock.patch.multiple(schedule, cores=lambda: count, _WORTH_A_THREAD=1):
+        yield
+
+
+def under(implementation, f, *arguments):
+    with nnjax.implementation(implementation):
+        return jax.jit(lambda *arguments: f(*arguments))(*arguments)
+
+
+def with_gradients(f):
+    """Adds the gradients of a loss on every float result, for every argument."""
+
+    def loss(*arguments):
+        results = f(*arguments)
+        floats = [a for a in jax.tree.leaves(results) if jnp.issubdtype(a.dtype, jnp.floating)]
+        return sum(jnp.sin(a.astype(jnp.float32)).sum() for a in floats), results
+
+    return lambda *a: jax.grad(loss, range(len(a)), has_aux=True)(*a)
+
+
+def assert_same(actual, expected, tolerance=1e-5):
+    """The tolerance is relative to each array's largest value, since sums differ in order."""
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
+        assert (a.dtype, a.shape) == (e.dtype, e.shape)
+        if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+            a, e = jax.random.key_data(a), jax.random.key_data(e)
+        if not jnp.issubdtype(a.dtype, jnp.floating):
+            np.testing.assert_array_equal(a, e)
+            continue
+        a, e = np.asarray(a, np.float64), np.asarray(e, np.float64)
+        scale = max(1, np.abs(e).max(initial=0))
+        np.testing.assert_allclose(a, e, 0, tolerance * scale, equal_nan=False)
+
+
+def assert_agree(f, *arguments, tolerance=1e-5):
+    assert_same(under("kernel", f, *arguments), under("scan", f, *arguments), tolerance)
+
+
+def mapped(f, *arrays):
+    """Applies f on the kernel to each row of the arrays, `[rows, ...]`, as a step.
+
+    The carry's flag keeps XLA from computing f ahead of the loop, so what the kernel lacks
+    raises an error.
+    """
+
+    def cell(x, flag):
+        return f(*(jnp.where(flag, a, jnp.zeros_like(a)) for a in x)), flag
+
+    return under("kernel", lambda *x: nnjax.scan(cell, x, True, batch_ndim=0)[0], *arrays)
