@@ -1,6 +1,7 @@
-"""The k largest values along the last axis."""
+"""The k largest values along an axis."""
 
 import functools
+import numbers
 from typing import Literal
 
 import jax
@@ -15,20 +16,23 @@ from nnjax._numerics.policy import Policy, current_policy
 _BLOCK = 32  # XLA splits the reduction of a longer one, and then does not fuse it
 
 
-def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> tuple[Array, Array]:
-    """Finds the k largest values along the last axis, in descending order.
+def top_k(
+    x: ArrayLike, k: int, *, axis: int = -1, ties: Literal["first", "last"] = "first"
+) -> tuple[Array, Array]:
+    """Finds the k largest values along an axis, in descending order.
 
     The two zeros are equal. NaN, of either sign, ranks below every number, -inf
     included, as in LiteRT. Gradients flow to the chosen elements.
 
     Args:
-        x: Floats or integers, `[..., N]`.
-        k: How many to keep, from 1 to N. Static.
+        x: Floats or integers.
+        k: How many to keep, from 1 to the length of the axis. Static.
+        axis: The axis to search. Static.
         ties: Which of equal values comes first, and so makes the cut: `"first"` for the
             lowest index, as in TFLite and JAX, or `"last"` for the highest, as in NNAPI.
 
     Returns:
-        The values and their int32 indices, both `[..., k]`.
+        The values and their int32 indices, both of x's shape with k in place of the axis.
     """
     x = checks.array("x", x)
     if not (checks.is_float(x) or jnp.issubdtype(x.dtype, jnp.integer)):
@@ -36,10 +40,19 @@ def top_k(x: ArrayLike, k: int, *, ties: Literal["first", "last"] = "first") -> 
     if x.ndim == 0:
         raise ValueError("x has shape (), but must have an axis to search.")
     k = checks.count("k", k)
-    if k > x.shape[-1]:
-        raise ValueError(f"k is {k}, but must be at most {x.shape[-1]}: x has shape {x.shape}.")
+    if isinstance(axis, numbers.Integral) and not -x.ndim <= axis < x.ndim:
+        raise ValueError(
+            f"axis is {axis}, but must be from {-x.ndim} to {x.ndim - 1}: x has shape {x.shape}."
+        )
+    axis = checks.count("axis", axis, minimum=-x.ndim)
+    if k > x.shape[axis]:
+        raise ValueError(f"k is {k}, but must be at most {x.shape[axis]}: x has shape {x.shape}.")
     checks.choice("ties", ties, ("first", "last"))
-    return _top_k(x, k=k, last=ties == "last", policy=current_policy())
+    search = functools.partial(_top_k, k=k, last=ties == "last", policy=current_policy())
+    if axis in (-1, x.ndim - 1):
+        return search(x)
+    values, indices = search(x.swapaxes(axis, -1))
+    return values.swapaxes(axis, -1), indices.swapaxes(axis, -1)
 
 
 @interceptable("top_k")

@@ -1,5 +1,6 @@
 import math
 
+import exporting
 import helpers
 import jax
 import jax.numpy as jnp
@@ -86,6 +87,42 @@ def test_gradients_reach_the_chosen_elements(size):
     np.put_along_axis(expected, np.argsort(-x)[..., :2], weights, -1)
     assert_close(jax.grad(lambda x: (nnjax.top_k(x, 2)[0] * weights).sum())(x), expected)
     assert_close(jax.vmap(lambda x: nnjax.top_k(x, 2))(x), nnjax.top_k(x, 2))
+
+
+@pytest.mark.parametrize("axis", helpers.sweep(range(-3, 3), -3, 1))
+@pytest.mark.parametrize("ties", ["first", "last"])
+def test_any_axis(axis, ties):
+    x = normal(0, 4, 5, 3).round()
+    expected = np.apply_along_axis(by_sorting, axis, x, 3, ties).astype(np.int32)
+    values, indices = nnjax.top_k(x, 3, axis=axis, ties=ties)
+    np.testing.assert_array_equal(indices, expected, strict=True)
+    np.testing.assert_array_equal(values, np.take_along_axis(x, expected, axis), strict=True)
+
+
+def test_gradients_along_another_axis():
+    x = normal(0, 4, 5, 3)
+    gradient = jax.jit(jax.grad(lambda x: nnjax.top_k(x, 2, axis=0)[0].sum()))(x)
+    assert_close(gradient, x >= np.sort(x, axis=0)[-2])
+
+
+def test_another_axis_exports():
+    file = exporting.check(lambda x: nnjax.top_k(x, 2, axis=0, ties="last"), normal(0, 4, 5, 3))
+    assert "TOPK_V2" in file.kinds
+
+
+@pytest.mark.parametrize(
+    ("axis", "error", "message"),
+    [
+        (2, ValueError, r"axis is 2, but must be from -2 to 1: x has shape \(2, 5\)"),
+        (-3, ValueError, "axis is -3, but must be from -2 to 1"),
+        (None, TypeError, "axis must be an int, got None"),
+        (1.0, TypeError, "axis must be an int, got 1.0"),
+        (0, ValueError, "k is 3, but must be at most 2"),
+    ],
+)
+def test_a_bad_axis_is_refused(axis, error, message):
+    with pytest.raises(error, match=message):
+        nnjax.top_k(normal(0, 2, 5), 3, axis=axis)
 
 
 @pytest.mark.parametrize("size", [5, 2000])
