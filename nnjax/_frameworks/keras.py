@@ -27,7 +27,8 @@ _KERAS = Framework(
 )
 _CELLS = {"SimpleRNNCell": RNNParams, "GRUCell": GRUParams, "LSTMCell": LSTMParams}
 _RNNS = "SimpleRNN", "GRU", "LSTM", "RNN"
-_KINDS = (*_RNNS, "Bidirectional", *_CELLS, "StackedRNNCells", "Sequential")
+_DROPOUTS = "Dropout", "SpatialDropout1D"
+_KINDS = (*_RNNS, "Bidirectional", *_CELLS, "StackedRNNCells", "Sequential", *_DROPOUTS)
 _ACTIVATIONS: dict[str, Activation] = {
     "tanh": "tanh",
     "sigmoid": "sigmoid",
@@ -47,6 +48,7 @@ def from_keras(module: Any) -> list[Any]:
     Args:
         module: A `SimpleRNN`, `GRU`, `LSTM`, `RNN` or `Bidirectional` layer, a cell,
             `StackedRNNCells`, or a list or `Sequential` of these, in which each feeds the next.
+            `Dropout` layers among them are skipped, as they are in inference.
 
     Returns:
         For each layer, a cell's parameters, or `(fw, bw)` if it is bidirectional.
@@ -56,13 +58,17 @@ def from_keras(module: Any) -> list[Any]:
         ValueError: If a layer is not built, or has an option that `stack` cannot reproduce,
             such as `go_backwards`, `merge_mode="sum"` or an activation that nnjax lacks.
     """
-    return _layers("module", module)
+    if not (layers := _layers("module", module)):
+        raise ValueError("module is empty of recurrent layers, but must hold at least one.")
+    return layers
 
 
 def _layers(name: str, layer: Any) -> list[Layer]:
     if isinstance(layer, list):
         return _chain(name, layer)
     kind = _KERAS.kind(name, layer, _KINDS, "Pass the recurrent layers alone or in a list.")
+    if kind in _DROPOUTS:
+        return []
     if kind == "Sequential":
         return _chain(f"{name}.layers", layer.layers)
     if kind == "Bidirectional":
@@ -78,14 +84,14 @@ def _layers(name: str, layer: Any) -> list[Layer]:
 
 
 def _chain(name: str, layers: list[Any]) -> list[Layer]:
-    result = common.chain(name, layers, _layers)
-    for i, layer in enumerate(layers[:-1]):
-        if not getattr(layer, "return_sequences", True):
+    parts = [_layers(f"{name}[{i}]", layer) for i, layer in enumerate(layers)]
+    for i, layer in enumerate(layers):
+        if any(parts[i + 1 :]) and not getattr(layer, "return_sequences", True):
             raise ValueError(
                 f"{name}[{i}].return_sequences is False, but stack feeds the next layer every "
                 "step. Import the layers that follow it separately."
             )
-    return result
+    return [layer for part in parts for layer in part]
 
 
 def _pair(name: str, layer: Any) -> tuple[Params, Params]:

@@ -79,6 +79,14 @@ def test_a_sequential_and_its_list_of_layers_match():
         assert_close(nnjax.stack(nnjax.from_keras(module), X)[0][:, -1], expected, rtol=0)
 
 
+def test_dropout_layers_are_skipped():
+    first, last = kl.SimpleRNN(5, return_sequences=True, **ZEROS), kl.SimpleRNN(5, **ZEROS)
+    model = built(
+        keras.Sequential([kl.SpatialDropout1D(0.5), first, kl.Dropout(0.5), last, kl.Dropout(0.5)])
+    )
+    assert_close(nnjax.stack(nnjax.from_keras(model), X)[0][:, -1], arrays(model(X)), rtol=0)
+
+
 def test_stacked_cells_match():
     layer = built(kl.RNN([kl.LSTMCell(5, **ZEROS), kl.SimpleRNNCell(5, **ZEROS)], **OUTPUTS))
     expected = arrays(layer(X))
@@ -174,6 +182,13 @@ def swapped():
             r"module\[0\].return_sequences is False",
         ),
         (lambda: keras.Sequential([kl.Dense(3)]), TypeError, r"layers\[0\] must be .*Dense"),
+        (lambda: keras.Sequential([kl.Dropout(0.5)]), ValueError, "empty of recurrent layers"),
+        (
+            lambda: [built(kl.GRU(5, **ZEROS)), kl.Dropout(0.5), built(kl.GRU(5, **ZEROS))],
+            ValueError,
+            r"module\[0\].return_sequences is False",
+        ),
+        (lambda: [kl.Dropout(0.5), kl.Dense(3)], TypeError, r"module\[1\] must be .*Dense"),
         (lambda: kl.ConvLSTM1D(5, 2), TypeError, "ConvLSTM1D"),
         (lambda: Doubled(5), TypeError, "Doubled that overrides call"),
         (lambda: kl.RNN(DoubledCell(5)), TypeError, "module.cell is .* that overrides call"),
