@@ -1,80 +1,126 @@
 """PyTorch's recurrent modules, whose layout and gate order are ours."""
 
 import copy
+import re
 import sys
-from typing import Any
+from collections.abc import Mapping
+from typing import Any, Literal
 
 from jax import Array
 
 from nnjax._base import checks
-from nnjax._cells.gru import GRUParams
-from nnjax._cells.lstm import LSTMParams
-from nnjax._cells.rnn import RNNParams
-from nnjax._cells.table import Params
-from nnjax._frameworks import common
+from nnjax._frameworks import common, torch_weights
 from nnjax._frameworks.common import Framework, Layer
+from nnjax._frameworks.torch_weights import ACTIVATIONS, CLASSES
 
 _TORCH = Framework(("torch.nn",), ("__call__", "forward", "permute_hidden"))
-_CELLS = {"RNN": RNNParams, "GRU": GRUParams, "LSTM": LSTMParams}
-_KINDS = (*_CELLS, *(f"{kind}Cell" for kind in _CELLS), "ModuleList")
-_HINT = "Pass the recurrent modules alone or in a list, as before any quantizing or compiling."
+_KINDS = (*CLASSES, *(f"{kind}Cell" for kind in CLASSES), "ModuleList")
+_HINT = (
+    "Pass a state dict, or the recurrent modules alone or in a list, as before any quantizing "
+    "or torch.compile."
+)
 
 
-def from_torch(module: Any) -> list[Any]:
-    """Copies the weights of a PyTorch module into layers for `stack`.
+def from_torch(
+    module: Any, *, prefix: str = "", activation: Literal["tanh", "relu"] = "tanh"
+) -> list[Any]:
+    """Copies the weights of a PyTorch module or state dict into layers for `stack`.
 
-    Pruned, normalized and parametrized weights are taken as they act in evaluation mode.
-    `batch_first` and `dropout` belong to the call: `stack` needs `time_major=True` to
+    A module's pruned, normalized and parametrized weights are taken as they act in evaluation
+    mode. `batch_first` and `dropout` belong to the call: `stack` needs `time_major=True` to
     match PyTorch's default layout.
 
     Args:
         module: An `nn.RNN`, `nn.GRU` or `nn.LSTM`, one of their cells, or a list or
-            `nn.ModuleList` of these, in which each feeds the next.
+            `nn.ModuleList` of these, in which each feeds the next. They may be TorchScript.
+            Or a state dict, whose keys and shapes tell the kind, the layers, the directions,
+            the projection and the biases. With NumPy arrays for values, it needs no PyTorch.
+        prefix: Where the recurrent module is in a whole model's state dict: `"encoder.lstm."`.
+        activation: The `nonlinearity` of an `nn.RNN`, which its state dict does not record.
 
     Returns:
         For each layer, a cell's parameters, or `(fw, bw)` if it is bidirectional.
 
     Raises:
         TypeError: If the module is of another class, or overrides `forward`.
-        ValueError: If it has a forward hook that may change its result, or holds no values.
+        ValueError: If it has a forward hook that may change its result, or holds no values;
+            or if the keys and shapes under `prefix` are not those of one recurrent module.
     """
+    checks.choice("activation", activation, ACTIVATIONS)
+    if not isinstance(prefix, str):
+        raise TypeError(f"prefix must be a string, got {checks.describe(prefix)}.")
+    if isinstance(module, Mapping):
+        return torch_weights.from_state_dict("state_dict", module, prefix, activation)
+    if prefix or activation != "tanh":
+        raise TypeError(
+            f"prefix and activation are for a state dict, but module is {common.describe(module)}. "
+            "Pass its state_dict(), or the recurrent module without them."
+        )
     return _layers("module", module)
 
 
 def _layers(name: str, module: Any) -> list[Layer]:
-    kind = "ModuleList" if isinstance(module, list) else _TORCH.kind(name, module, _KINDS, _HINT)
+    if isinstance(module, list):
+        return _chain(name, module)
+    if isinstance(module, getattr(sys.modules.get("torch.jit"), "ScriptModule", ())):
+        return _script_layers(name, module)
+    kind = _TORCH.kind(name, module, _KINDS, _HINT)
     if kind == "ModuleList":
-        layers = common.chain(name, module, _layers)
-        if len({each.batch_first for each in module if hasattr(each, "batch_first")}) > 1:
-            raise ValueError(
-                f"The modules in {name} differ in batch_first, but a stack has one layout. "
-                "Import them separately."
-            )
-        return layers
-    cls, options = _CELLS[kind.removesuffix("Cell")], {}
-    if cls is RNNParams:
-        # nn.RNN reads its nonlinearity only when it is made, to set its mode.
-        activation = module.mode[4:].lower() if kind == "RNN" else module.nonlinearity
-        checks.choice(f"{name}.nonlinearity", activation, ("tanh", "relu"))
-        options["activation"] = activation
-    derived = _derived_weights(name, module)
+        return _chain(name, list(module))
+    activation, derived = _activation(name, module, kind), _derived_weights(name, module)
 
     def array(key: str) -> Array | None:
         tensor = derived[key] if key in derived else getattr(module, key, None)
-        return None if tensor is None else _array(f"{name}.{key}", tensor)
-
-    def cell(suffix: str) -> Params:
-        keys = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
-        arrays: list[Any] = [array(key + suffix) for key in keys]
-        projection = {"projection_weights": arrays.pop()}
-        return common.cell(cls, *arrays, **(projection if cls is LSTMParams else options))
+        return None if tensor is None else torch_weights.to_array(f"{name}.{key}", tensor)
 
     if kind.endswith("Cell"):
-        return [cell("")]
-    return [
-        (cell(f"_l{i}"), cell(f"_l{i}_reverse")) if module.bidirectional else cell(f"_l{i}")
-        for i in range(module.num_layers)
-    ]
+        suffixes = torch_weights.CELL_SUFFIXES
+    else:
+        suffixes = torch_weights.layer_suffixes(module.num_layers, module.bidirectional)
+    return torch_weights.assemble(kind.removesuffix("Cell"), suffixes, array, activation)
+
+
+def _chain(name: str, modules: list[Any]) -> list[Layer]:
+    layers = common.chain(name, modules, _layers)
+    if len({each.batch_first for each in modules if hasattr(each, "batch_first")}) > 1:
+        raise ValueError(
+            f"The modules in {name} differ in batch_first, but a stack has one layout. "
+            "Import them separately."
+        )
+    return layers
+
+
+def _script_layers(name: str, module: Any) -> list[Layer]:
+    """TorchScript keeps the name of a module's class, and its state dict."""
+    origin = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", module._c.qualified_name)
+    package, _, kind = origin.rpartition(".")
+    if not package.startswith("torch.nn.modules.") or kind not in _KINDS:
+        raise TypeError(
+            f"{name} is TorchScript of {origin}, but must be of one of {', '.join(_KINDS)} from "
+            "torch.nn. Pass its recurrent submodule, or its state_dict() with a prefix."
+        )
+    if kind == "ModuleList":
+        return _chain(name, list(module.children()))
+    if not (state_dict := module.state_dict() | _derived_weights(name, module)):
+        raise ValueError(f"{name} is frozen, so it has no parameters. Import it before freezing.")
+    activation = _activation(name, module, kind)
+    return torch_weights.from_state_dict(f"{name}.state_dict()", state_dict, "", activation)
+
+
+def _activation(name: str, module: Any, kind: str) -> str:
+    if not kind.startswith("RNN"):
+        return "tanh"
+    if not hasattr(module, "nonlinearity"):  # A trace keeps the operations, and no option.
+        if "forward" not in module._c._method_names():
+            raise ValueError(
+                f"{name} did not run when it was traced, so its nonlinearity is unknown. "
+                "Pass its state_dict() and the activation."
+            )
+        return "relu" if re.search(r"aten::(rnn_)?relu", str(module.inlined_graph)) else "tanh"
+    # nn.RNN reads its nonlinearity only when it is made, to set its mode.
+    activation = module.mode[4:].lower() if kind == "RNN" else module.nonlinearity
+    checks.choice(f"{name}.nonlinearity", activation, ACTIVATIONS)
+    return activation
 
 
 def _derived_weights(name: str, module: Any) -> dict[str, Any]:
@@ -103,18 +149,3 @@ def _derived_weights(name: str, module: Any) -> dict[str, Any]:
 
 def _is(hook: object, utility: str, cls: str) -> bool:
     return isinstance(hook, getattr(sys.modules.get(f"torch.nn.utils.{utility}"), cls, ()))
-
-
-def _array(name: str, tensor: Any) -> Array:
-    if tensor.is_meta:
-        raise ValueError(f"{name} is on the meta device and has no values. Load the weights first.")
-    try:
-        if str(tensor.dtype) == "torch.bfloat16":  # NumPy has no such type of its own
-            return _array(name, tensor.float()).astype("bfloat16")
-        values = tensor.numpy(force=True)
-    except (TypeError, RuntimeError) as error:
-        raise TypeError(
-            f"{name} must be a plain dense tensor of floats, got {common.describe(tensor)} "
-            f"of {tensor.dtype} with layout {tensor.layout}."
-        ) from error
-    return common.copied(name, values)

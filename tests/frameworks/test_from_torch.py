@@ -1,11 +1,12 @@
 import copy
+import io
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import linen
-from helpers import assert_close, normal
+from helpers import assert_close, normal, sweep
 
 import nnjax
 
@@ -26,7 +27,11 @@ MODULES = {
     "lstm_projected_no_bias": lambda: nn.LSTM(3, 5, proj_size=2, bias=False),
 }
 
-pytestmark = pytest.mark.filterwarnings("ignore:LSTM with projections is not supported with oneDNN")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:LSTM with projections is not supported with oneDNN",
+    "ignore:`torch.jit.* is deprecated",
+    "ignore::torch.jit.TracerWarning",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -121,6 +126,91 @@ def test_arrays_are_copies_in_the_same_dtype(dtype):
     assert_close(params.recurrent_weights, before, atol=0, rtol=0)
 
 
+def assert_same_layers(actual, expected):
+    assert jax.tree.structure(actual) == jax.tree.structure(expected)
+    assert_close(actual, expected, atol=0, rtol=0)
+
+
+CELLS = {
+    "rnn_cell": lambda: nn.RNNCell(3, 5),
+    "rnn_cell_relu": lambda: nn.RNNCell(3, 5, nonlinearity="relu"),
+    "gru_cell": lambda: nn.GRUCell(3, 5, bias=False),
+    "lstm_cell": lambda: nn.LSTMCell(3, 5),
+}
+
+
+@pytest.mark.parametrize("name", MODULES | CELLS)
+def test_a_state_dict_gives_the_layers_of_its_module(name):
+    module = (MODULES | CELLS)[name]()
+    model = nn.ModuleDict({"rnn": module, "rnn2": nn.GRU(2, 2), "head": nn.Linear(2, 2)})
+    options = {"activation": getattr(module, "nonlinearity", "tanh")}
+    expected = nnjax.from_torch(module=module)
+    assert_same_layers(nnjax.from_torch(module.state_dict(), **options), expected)
+    for prefix in "rnn.", "rnn":
+        layers = nnjax.from_torch(arrays(model.state_dict()), prefix=prefix, **options)
+        assert_same_layers(layers, expected)
+
+
+@pytest.mark.parametrize(
+    "derive",
+    [
+        lambda module, name: prune.l1_unstructured(module, name, 0.5),
+        nn.utils.parametrizations.weight_norm,
+    ],
+)
+def test_a_state_dict_with_derived_weights_is_refused(derive):
+    module = nn.GRU(3, 5)
+    derive(module, "weight_hh_l0")
+    with pytest.raises(ValueError, match=r"weight_hh_l0.orig.*pass the module itself"):
+        nnjax.from_torch(module.state_dict())
+
+
+@pytest.mark.parametrize("options", [{"prefix": "rnn."}, {"activation": "relu"}])
+def test_a_module_takes_no_option_of_state_dicts(options):
+    with pytest.raises(TypeError, match="are for a state dict"):
+        nnjax.from_torch(nn.RNN(3, 5), **options)
+
+
+def traced(module):
+    return torch.jit.trace(module, torch.tensor(X[0]), check_trace=False)
+
+
+def reloaded(module):
+    file = io.BytesIO()
+    torch.jit.save(module, file)
+    return torch.jit.load(io.BytesIO(file.getvalue()))
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, traced])
+@pytest.mark.parametrize(
+    "name", sweep(MODULES | CELLS, "rnn_relu_no_bias", "lstm_projected", "rnn_cell_relu")
+)
+def test_torchscript_gives_the_layers_of_its_module(name, convert):
+    module = (MODULES | CELLS)[name]()
+    script, expected = convert(module), nnjax.from_torch(module)
+    assert_same_layers(nnjax.from_torch(script), expected)
+    assert_same_layers(nnjax.from_torch(reloaded(script)), expected)
+
+
+class Model(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cells = nn.ModuleList([nn.RNNCell(3, 5), nn.RNNCell(5, 4, nonlinearity="relu")])
+        self.unused = nn.RNNCell(3, 5)
+
+    def forward(self, x):
+        for cell in self.cells:
+            x = cell(x).relu()
+        return x
+
+
+@pytest.mark.parametrize("convert", [torch.jit.script, traced])
+def test_a_part_of_a_torchscript_model(convert):
+    model = Model()
+    loaded = reloaded(convert(model))
+    assert_same_layers(nnjax.from_torch(loaded.cells), nnjax.from_torch(model.cells))
+
+
 def weight_dropout(module, name):
     nn.utils.parametrize.register_parametrization(module, name, nn.Dropout(0.5))
 
@@ -163,6 +253,20 @@ class Doubled(nn.GRU):
         return super().forward(2 * x)
 
 
+class GRU(Doubled):
+    """Has the name of PyTorch's class, and computes something else."""
+
+
+def double(module, inputs: tuple[torch.Tensor, torch.Tensor | None], output: torch.Tensor):
+    return 2 * output
+
+
+def hooked_cell():
+    cell = nn.GRUCell(3, 5)
+    cell.register_forward_hook(double)
+    return cell
+
+
 def changed(change):
     module = nn.GRU(3, 5)
     change(module)
@@ -179,7 +283,11 @@ def sparsen(module):
     [
         (lambda: [nn.GRU(3, 5), nn.Linear(5, 2)], TypeError, r"module\[1\] must be .*Linear"),
         (lambda: (nn.GRU(3, 5), nn.GRU(3, 5)), TypeError, "got a tuple .* in a list"),
-        (lambda: nn.GRU(3, 5).state_dict(), TypeError, "got a collections.OrderedDict"),
+        (lambda: torch.jit.script(nn.Linear(3, 5)), TypeError, "TorchScript of .*Linear"),
+        (lambda: traced(GRU(3, 5)), TypeError, r"TorchScript of .*test_from_torch\.GRU"),
+        (lambda: torch.jit.freeze(traced(nn.GRU(3, 5).eval())), ValueError, "module is frozen"),
+        (lambda: traced(Model()).unused, ValueError, "nonlinearity is unknown"),
+        (lambda: torch.jit.script(hooked_cell()), ValueError, "has the forward hook"),
         (lambda: linen.GRUCell(5), TypeError, "Use nnjax.from_flax"),
         (lambda: torch.ao.nn.quantized.dynamic.GRUCell(3, 5), TypeError, r"quantized\.dynamic"),
         (lambda: [], ValueError, "module is empty"),
