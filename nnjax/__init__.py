@@ -10,6 +10,7 @@ from nnjax._cells.svdf import SVDFParams, init_svdf
 from nnjax._cells.uint8_lstm import Uint8LSTMParams
 from nnjax._frameworks.flax import from_flax
 from nnjax._frameworks.keras import from_keras
+from nnjax._frameworks.to_torch import to_torch
 from nnjax._frameworks.torch import from_torch
 from nnjax._kernel.lowering import implementation
 from nnjax._numerics.policy import with_policy
@@ -64,6 +65,7 @@ __all__ = [
     "svdf",
     "svdf_cell",
     "tflite",
+    "to_torch",
     "top_k",
     "with_policy",
     "zero_state",

@@ -1,4 +1,4 @@
-"""Importers of other frameworks' recurrent layers.
+"""Conversions from and to other frameworks' recurrent layers.
 
-None of them imports its framework: an object can only come from one that is loaded already.
+No importer imports its framework: an object can only come from one that is loaded already.
 """
