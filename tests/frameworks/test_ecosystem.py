@@ -10,11 +10,15 @@ import equinox as eqx
 import jax
 import numpy as np
 import optax
+import orbax.checkpoint as ocp
 import pytest
+from flax import linen
+from flax.training.train_state import TrainState
 from flax_nnx import needs_nnx, nnx
 from helpers import assert_close, layer, normal
 
 import nnjax
+import nnjax.flax
 
 X = normal(0, 16, 6, 3)
 TARGET = np.roll(np.tanh(X) / 2, 1, axis=1)[:, 1:]  # the input of the step before
@@ -41,17 +45,36 @@ def train_with_optax():
 def train_with_nnx():
     class Model(nnx.Module):
         def __init__(self):
-            self.lstm = nnx.data(jax.tree.map(nnx.Param, START))
+            self.lstm = nnjax.flax.nnx_param(START)
 
     @nnx.jit
     def update(model, optimizer):
-        optimizer.update(model, nnx.grad(lambda model: loss(nnx.as_pure(model.lstm)))(model))
+        optimizer.update(model, nnx.grad(lambda model: loss(model.lstm[...]))(model))
 
     model = Model()
     optimizer = nnx.Optimizer(model, OPTIMIZER, wrt=nnx.Param)
     for _ in range(100):
         update(model, optimizer)
-    return nnx.as_pure(model.lstm)
+    return model.lstm[...]
+
+
+def train_with_linen():
+    class Model(linen.Module):
+        @linen.compact
+        def __call__(self):
+            return nnjax.flax.linen_param(self, "lstm", lambda key: START)
+
+    @jax.jit
+    def update(state):
+        grads = jax.grad(lambda params: loss(state.apply_fn(params)))(state.params)
+        return state.apply_gradients(grads=grads)
+
+    model = Model()
+    params = model.init(jax.random.key(0))
+    state = TrainState.create(apply_fn=model.apply, params=params, tx=OPTIMIZER)
+    for _ in range(100):
+        state = update(state)
+    return model.apply(state.params)
 
 
 def train_with_equinox():
@@ -72,10 +95,45 @@ def train_with_equinox():
 
 @pytest.mark.usefixtures("standard_promotion")
 @pytest.mark.parametrize(
-    "train", [train_with_optax, pytest.param(train_with_nnx, marks=needs_nnx), train_with_equinox]
+    "train",
+    [
+        train_with_optax,
+        train_with_linen,
+        pytest.param(train_with_nnx, marks=needs_nnx),
+        train_with_equinox,
+    ],
 )
 def test_training_learns_to_delay_the_input(train):
     assert loss(train()) < 0.05 * loss(START)
+
+
+def through_orbax(path, tree, target):
+    with ocp.StandardCheckpointer() as checkpointer:
+        checkpointer.save(path, tree)
+        checkpointer.wait_until_finished()
+        return checkpointer.restore(path, target)
+
+
+def through_equinox(path, tree, target):
+    eqx.tree_serialise_leaves(path, tree)
+    return eqx.tree_deserialise_leaves(path, target)
+
+
+@pytest.mark.parametrize("through", [through_orbax, through_equinox])
+def test_checkpoints_restore_layers(through, tmp_path):
+    weights = nnjax.QuantizedWeights(np.arange(12, dtype=np.int8).reshape(4, 3), normal(0, 1))
+    hybrid = dataclasses.replace(layer("rnn"), input_weights=weights)
+    layers = [(layer("lstm_everything"), layer("gru_reset_before")), hybrid]
+    restored = through(tmp_path / "checkpoint", layers, jax.tree.map(np.zeros_like, layers))
+    assert jax.tree.structure(restored) == jax.tree.structure(layers)
+    assert_close(restored, layers, atol=0, rtol=0)
+
+
+@needs_nnx
+def test_orbax_restores_an_nnx_model(tmp_path):
+    saved, model = (nnjax.flax.nnx_param([layer("gru", seed=seed)]) for seed in (1, 2))
+    nnx.update(model, through_orbax(tmp_path / "checkpoint", nnx.state(saved), nnx.state(model)))
+    assert_close(model[...], [layer("gru", seed=1)], atol=0, rtol=0)
 
 
 def test_the_treedefs_of_all_classes_differ():
