@@ -49,8 +49,11 @@ def from_flax(module: Any, variables: Any = None) -> list[Any]:
     """Copies the weights of a Flax module, linen or nnx, into layers for `stack`.
 
     It works on traced weights too, under `jit` and `grad`. `time_major`, `return_carry`
-    and the computation's `dtype` belong to the call. An LSTM's carry is `(c, h)` in Flax
-    and `LSTMState(h, c)` here.
+    and the computation's `dtype` belong to the call.
+
+    An LSTM's carry is `(c, h)` in Flax, but nnjax reads a plain tuple as `(h, c)`. Flax's
+    carry passed as `state` therefore gives wrong results, and no error. Unpack it, and pass
+    `LSTMState(h=h, c=c)`.
 
     Args:
         module: A `SimpleCell`, `GRUCell`, `LSTMCell` or `OptimizedLSTMCell`, an `RNN` or
