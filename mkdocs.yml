@@ -5,6 +5,7 @@ theme: readthedocs
 nav:
   - index.md
   - operators.md
+  - own-cell.md
   - padding.md
   - frameworks.md
   - training.md
@@ -13,6 +14,7 @@ nav:
   - export.md
   - tflite.md
   - nnapi.md
+  - kernel.md
   - performance.md
   - api.md
   - development.md

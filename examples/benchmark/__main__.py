@@ -17,6 +17,7 @@ from matplotlib.figure import Figure
 SECTIONS = {
     "lstm": against_peers.lstm,
     "cells": against_peers.cells,
+    "own_cell": against_peers.own_cell,
     "hybrid": against_peers.hybrid,
     "top_k": against_peers.top_k,
     "speakers": against_peers.speaker_model,

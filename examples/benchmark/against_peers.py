@@ -89,6 +89,32 @@ def cells(bench: Bench) -> None:
                 bench.compare(f"{name} {wrap.__name__}", cases(build, wrap), ["Flax"])
 
 
+def own_cell(bench: Bench) -> None:
+    if not installed("ai_edge_litert", "optax", "sktime", "tqdm"):
+        return
+    import own_cell
+
+    cell = own_cell.CELLS["sLSTM"]
+
+    def calls(shape: Shape, wrap: Any) -> dict[str, Call]:
+        state = (jnp.zeros((shape.batch, shape.units)),) * cell.states
+
+        def ours(p: Any, x: Array) -> Array:
+            return nnjax.scan(functools.partial(cell.step, p), x, state, time_major=True)[0]
+
+        def plain(p: Any, x: Array) -> Array:
+            step = jax.vmap(functools.partial(cell.step, p))
+            return jax.lax.scan(lambda state, x: step(x, state)[::-1], state, x)[1]
+
+        p, x = own_cell.init_weights(KEY, cell, shape.inputs, shape.units), shape.data()
+        found = {"nnjax": wrap(ours, p, x), "lax.scan": wrap(plain, p, x)}
+        return agreeing(found) if wrap is measure.forward else found
+
+    for wrap in measure.forward, measure.training:
+        cases = ((shape, calls(shape, wrap)) for shape in bench.shapes)
+        bench.compare(f"A user's sLSTM {wrap.__name__}", cases, ["lax.scan"])
+
+
 def hybrid(bench: Bench) -> None:
     def calls(shape: Shape) -> dict[str, Call]:
         q, x = nnjax.quantize(nnjax.init_lstm(KEY, shape.inputs, shape.units)), shape.data()

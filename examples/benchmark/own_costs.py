@@ -17,6 +17,20 @@ import nnjax
 from nnjax import nnapi
 
 
+def padded(p: Any, x: Array, lengths: Array) -> Array:
+    return nnjax.lstm(p, x, lengths=lengths, time_major=True)[0]
+
+
+def spread_lengths(shape: Shape) -> Array:
+    middles = (np.arange(shape.batch) + 0.5) / shape.batch
+    return jax.random.permutation(KEY, np.ceil(middles * shape.time).astype(np.int32))
+
+
+def as_scan(p: Any, x: Array) -> Array:
+    with nnjax.implementation("scan"):
+        return sequence(p, x)
+
+
 def variants(bench: Bench) -> None:
     def calls(shape: Shape, wrap: Any) -> dict[str, Call]:
         init = functools.partial(nnjax.init_lstm, KEY, shape.inputs, shape.units)
@@ -28,6 +42,9 @@ def variants(bench: Bench) -> None:
             "projected to half": wrap(sequence, init(projection=-(-shape.units // 2)), x),
             "vmap over the batch": wrap(jax.vmap(sequence, (None, 1), 1), p, x),
         }
+        found["batch-major"] = wrap(lambda p, x: nnjax.lstm(p, x)[0], p, x.swapaxes(0, 1))
+        found["lengths spread evenly from 1 to T"] = wrap(padded, p, x, spread_lengths(shape))
+        found['implementation("scan")'] = wrap(as_scan, p, x)
         for policy in "float32", "relaxed", "float16", "bfloat16":
             found[f"{policy} policy"] = wrap(nnjax.with_policy(sequence, policy), p, x)
         if wrap is forward:

@@ -6,6 +6,7 @@ import gzip
 import json
 
 import chex
+import jax
 import numpy as np
 import pytest
 from absl.testing import parameterized
@@ -39,7 +40,15 @@ def time_major(a):
     return np.swapaxes(a, 0, 1)
 
 
-class RNNTest(chex.TestCase):
+class Golden(chex.TestCase):
+    implementation = "kernel" if jax.default_backend() == "cpu" else "auto"
+
+    def setUp(self):
+        super().setUp()
+        self.enter_context(nnjax.implementation(self.implementation))
+
+
+class RNNTest(Golden):
     def setUp(self):
         super().setUp()
         data = floats(golden("rnn"))
@@ -104,7 +113,7 @@ class RNNTest(chex.TestCase):
         assert_golden(y, time_major(self.fw_y), policy)
 
 
-class LSTMTest(chex.TestCase):
+class LSTMTest(Golden):
     cases = parameterized.product(name=list(golden("lstm")), policy=POLICIES)
 
     def load(self, name):
@@ -142,7 +151,7 @@ class TopKTest(chex.TestCase):
             np.testing.assert_array_equal(values, expected, strict=True)
 
 
-class LayerNormTest(chex.TestCase):
+class LayerNormTest(Golden):
     @pytest.fixture(autouse=True)
     def _operands(self, shared_data):
         name = "V1_2__bidirectional_sequence_lstm_norm_fw_output.json.gz"
@@ -181,3 +190,18 @@ class LayerNormTest(chex.TestCase):
             self.direction(1, 53), self.direction(18, 57), self.inputs[0], state
         )
         assert_golden(fw_y, self.fw_y, policy)
+
+
+@pytest.mark.thorough
+class RNNScanTest(RNNTest):
+    implementation = "scan"
+
+
+@pytest.mark.thorough
+class LSTMScanTest(LSTMTest):
+    implementation = "scan"
+
+
+@pytest.mark.thorough
+class LayerNormScanTest(LayerNormTest):
+    implementation = "scan"

@@ -71,6 +71,7 @@ def conform(tmp_path, capsys):
     [("nnapi-cases/recurrent", 259), ("reference", 69)],
 )
 @pytest.mark.optimized
+@pytest.mark.usefixtures("implementation")
 def test_aosps_cases(folder, count, shared_data, capsys):
     assert main(["conform", str(shared_data / folder)]) == 0
     assert capsys.readouterr().out == f"{count} passed, 0 failed, 0 skipped\n"

@@ -152,9 +152,7 @@ def straight_through_lstm(params, x, lengths, reset):
 
 @pytest.mark.parametrize("order", [1, *helpers.thorough(2)])
 @pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(3)])
-def test_fake_quantize_has_straight_through_gradients(checkpoint, order, request):
-    if checkpoint and order == 2 and jax.__version_info__ < (0, 11):
-        request.applymarker(pytest.mark.xfail(reason="this JAX drops custom rules inside a scan"))
+def test_fake_quantize_has_straight_through_gradients(checkpoint, order):
     timing = {"lengths": np.array([4, 2, 0], np.int32), "reset": normal(1, 3, 4) > 0.5}
 
     def ours(params, x):

@@ -1,9 +1,13 @@
+import importlib
 import re
 import subprocess
 import sys
 
+import jax
 import pytest
 from helpers import ROOT
+
+import nnjax
 
 pytestmark = pytest.mark.thorough
 
@@ -25,6 +29,25 @@ def test_speakers(tmp_path):
     assert (tmp_path / "speakers.png").read_bytes().startswith(b"\x89PNG")
 
 
+def test_the_speaker_model_trains_on_the_kernel(monkeypatch, standard_promotion):
+    pytest.importorskip("sktime", reason="needs the examples extra")
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    speakers = importlib.import_module("speakers")
+    training, test = speakers.vowels.load()
+    with nnjax.implementation("kernel" if jax.default_backend() == "cpu" else "auto"):
+        model, _ = speakers.train(speakers.init_model(jax.random.key(0)), training)
+    assert speakers.accuracy(speakers.logits(model, test.x, test.lengths), test) >= 0.97
+
+
+def test_own_cells(tmp_path):
+    pytest.importorskip("sktime", reason="needs the examples extra")
+    rows = re.findall(
+        r"^(\w+) +([\d.]+)% .*x$", run_example("own_cell.py", cwd=tmp_path), re.MULTILINE
+    )
+    assert [name for name, _ in rows] == ["LSTM", "sLSTM", "minGRU"]
+    assert min(float(accuracy) for _, accuracy in rows) >= 93
+
+
 def test_two_processes_equal_one(tmp_path):
     one, two = (
         [float(loss) for loss in re.findall(r"loss (\S+)", output)]
@@ -39,7 +62,16 @@ def test_two_processes_equal_one(tmp_path):
 
 def test_the_benchmark_runs_and_its_peers_agree(tmp_path):
     pytest.importorskip("matplotlib", reason="needs the examples extra")
-    options = "--seconds=0.001", "--shapes=5,2,3,4", "--only", "lstm", "cells", "hybrid", "nnapi"
+    options = (
+        "--seconds=0.001",
+        "--shapes=5,2,3,4",
+        "--only",
+        "lstm",
+        "cells",
+        "own_cell",
+        "hybrid",
+        "nnapi",
+    )
     assert "GRU training, over Flax" in run_example("benchmark", *options, cwd=tmp_path)
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 

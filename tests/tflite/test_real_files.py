@@ -50,6 +50,7 @@ def test_the_folder_is_whole():
 
 @pytest.mark.parametrize("name", [name for name in FILES if name not in REFUSED])
 @pytest.mark.filterwarnings("ignore:.*cell scale below")
+@pytest.mark.usefixtures("implementation")
 def test_two_calls_equal_two_invocations(name):
     path = FILES[name]
     model = nnjax.tflite.load(path)
