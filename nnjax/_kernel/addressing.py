@@ -16,7 +16,7 @@ class Block:
     i's scratch holds the number of the i-th included row.
     """
 
-    def __init__(self, w: Writer, program: Program) -> None:
+    def __init__(self, w: Writer, program: Program, thread: Index, number: Index) -> None:
         self.w, self.row_bytes = w, program.row_bytes
         count = len(program.operands)
         self.sizes = runtime.read_sizes(w)
@@ -25,11 +25,12 @@ class Block:
         self.pointers += [runtime.result(w, 1 + i) for i in range(program.results)]
 
         size = self.sizes.block
-        self.first = w.linear(("%block", size))
+        self.first = w.linear((number, size))
         self.rows = w.minimum(size, w.linear((self.sizes.rows, 1), (self.first, -1)))
         unaligned = w.at(runtime.result(w, 0), (CACHE_LINE - 1, 1))
-        scratch = w.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", unaligned), ("i64", -CACHE_LINE))
-        self.scratch = w.at(scratch, (w.linear(("%thread", size)), self.row_bytes))
+        self.board = w.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", unaligned), ("i64", -CACHE_LINE))
+        own = w.linear((thread, size)), self.row_bytes
+        self.scratch = w.at(self.board, (self.sizes.threads, runtime.BOARD_LINE), own)
         self.time: Index = 0
         self.included: Index | None = None  # how many rows, at a masked step
 

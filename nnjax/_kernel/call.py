@@ -13,7 +13,7 @@ from nnjax._kernel.codegen import generate
 from nnjax._kernel.hoisting import hoist
 from nnjax._kernel.loop import Loop, Operands, for_each_member
 from nnjax._kernel.program import obstacle, translate
-from nnjax._kernel.runtime import Sizes
+from nnjax._kernel.runtime import BOARD_LINE, Sizes
 from nnjax._kernel.simplify import simplify
 from nnjax._kernel.stages import CACHE_LINE
 from nnjax._kernel.step import Step, Unsupported, assign
@@ -33,14 +33,16 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         return bool(obstacle(equation)) or schedule.is_worth_hoisting(equation, rows)
 
     step = simplify(Step.read(body, loop.consts, loop.carry, ALL_CALLS))
-    step, consts, xs = hoist(step, mask, consts, xs, early, kept={"broadcast_in_dim"})
+    step, consts, xs = hoist(step, mask, consts, xs, early)
+    if loop.implementation == "auto" and not schedule.repays_packing(step, steps, rows):
+        raise Unsupported("the sequence is too short")
     plan = schedule.choose(step, steps, rows, machine.host())
     program = translate(step, plan)
     name = compiler.register(generate(program, plan, masked=loop.masked), plan.machine)
 
     sizes = Sizes(
         threads=plan.threads,
-        blocks=-(-rows // plan.block),
+        blocks=plan.threads if plan.team else -(-rows // plan.block),
         block=plan.block,
         rows=rows,
         steps=steps,
@@ -49,7 +51,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         step_stride=rows if loop.time_major else 1,
         row_stride=1 if loop.time_major else steps,
     )
-    scratch = plan.threads * plan.block * program.row_bytes + CACHE_LINE
+    scratch = CACHE_LINE + plan.threads * (BOARD_LINE + plan.block * program.row_bytes)
     ys = (y.aval for y in body.outvars[loop.carry :])
     results = [
         jax.ShapeDtypeStruct((scratch,), np.uint8),

@@ -1,6 +1,7 @@
 """A program as LLVM IR: the whole loop over time, for a block of rows."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from nnjax._kernel import runtime
 from nnjax._kernel.addressing import Block
@@ -10,7 +11,8 @@ from nnjax._kernel.memory import Shape, View, merged_axes
 from nnjax._kernel.product import write_product
 from nnjax._kernel.program import Program
 from nnjax._kernel.schedule import Schedule
-from nnjax._kernel.stages import Map, Operand, Operation, Reduce, Stage
+from nnjax._kernel.stages import Map, Operand, Operation, Product, Reduce, Stage
+from nnjax._kernel.team import Team, share_function
 
 Axis = tuple[int, Shape]  # a size, and a stride for each of several views
 
@@ -18,15 +20,42 @@ Axis = tuple[int, Shape]  # a size, and a stride for each of several views
 def generate(program: Program, schedule: Schedule, *, masked: bool) -> str:
     """The text holds no number of steps or of rows, no direction and no layout."""
     w = Writer()
-    block = Block(w, program)
+    shared = [
+        s for s in program.stages if isinstance(s, Product) and schedule.is_shared(s.weight_bytes)
+    ]
+    if not schedule.team:
+        _write_loop(Block(w, program, "%thread", "%block"), program, schedule, masked, {})
+        return w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
+    share = share_function(w, shared, program, schedule, masked)
+    team = Team(Block(w, program, 0, 0), schedule)
+    with w.only_if(w("icmp eq i64 %block, 0")):
+        leads = {stage: functools.partial(team.lead, i) for i, stage in enumerate(shared)}
+        _write_loop(team.block, program, schedule, masked, leads)
+        team.finish()
+    with w.only_if(w("icmp ne i64 %block, 0")):
+        team.help()
+    return share + w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
+
+
+def _write_loop(
+    block: Block,
+    program: Program,
+    schedule: Schedule,
+    masked: bool,
+    leads: Mapping[Product, Callable[[], None]],
+) -> None:
+    """`leads` writes the products that a team shares."""
+    w = block.w
 
     def write(stages: Sequence[Stage]) -> None:
         for stage in stages:
             if isinstance(stage, Map | Reduce):
                 for row in block.each_row():
                     _write_row(block, stage, row, schedule.machine.lanes)
+            elif stage in leads:
+                leads[stage]()
             else:
-                write_product(block, stage, schedule)
+                write_product(block, stage, schedule, 0, stage.panels)
 
     write(program.first)
     for step in w.range(block.sizes.steps):
@@ -36,7 +65,6 @@ def generate(program: Program, schedule: Schedule, *, masked: bool) -> str:
         write(program.stages)
     block.included = None
     write(program.last)
-    return w.function(runtime.BLOCK) + runtime.TEXT
 
 
 def _list_included_rows(block: Block, program: Program, schedule: Schedule) -> Index:

@@ -4,6 +4,7 @@ The generator traces each once, and writes its equations out for whole vectors. 
 float32's normal range may be anything down to zero: XLA's threads flush them anyway.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -20,6 +21,7 @@ _multiply_add_p.def_abstract_eval(lambda a, b, c: a)
 _SIGN = np.int32(-(2**31))
 _LN2_HIGH = 0.693359375  # it has so few bits that its product with an exponent is exact
 _LN2_LOW = math.log(2) - _LN2_HIGH
+_ROUNDER = 1.5 * 2**23 + 127  # adding it rounds to a whole number
 
 
 def _fma(*operands: Array | float) -> Array:
@@ -52,22 +54,33 @@ def _polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return terms[0]
 
 
+def _reduced_exp(r: Array) -> Array:
+    """exp(r) - 1, for r within log(2) / 2 of zero."""
+    return _fma(r * r, _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)]), r)
+
+
 def _exp_parts(x: Array) -> tuple[Array, Array]:
     """(e, p) with exp(x) = 2**n * (1 + p), where the low bits of e hold n + 127."""
-    magic = 1.5 * 2**23 + 127  # adding it rounds to a whole number
-    shifted = _fma(x, 1 / math.log(2), magic)
-    n = shifted - magic
-    r = _fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x))
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, 8)])
-    return _bits(shifted), _fma(r * r, series, r)
+    shifted = _fma(x, 1 / math.log(2), _ROUNDER)
+    n = shifted - _ROUNDER
+    return _bits(shifted), _reduced_exp(_fma(n, -_LN2_LOW, _fma(n, -_LN2_HIGH, x)))
 
 
-def _exp(x: Array) -> Array:
-    e, p = _exp_parts(_at_least(_at_most(x, 89.0), -88.0))
-    # 2**n alone may be out of range, so it is applied in two halves.
+def _scaled(e: Array, p: Array) -> Array:
+    """From such parts. 2**n alone may be out of range, so it is applied in two halves."""
     n = (e & 511 ^ 256) - 256 - 127
     half = _float((n >> 1) + 127 << 23)
     return _fma(half, p, half) * _float(n - (n >> 1) + 127 << 23)
+
+
+def _exp(x: Array) -> Array:
+    return _scaled(*_exp_parts(_at_least(_at_most(x, 89.0), -88.0)))
+
+
+def _exp2(x: Array) -> Array:
+    x = _at_least(_at_most(x, 128.0), -127.0)
+    shifted = x + _ROUNDER
+    return _scaled(_bits(shifted), _reduced_exp((x - (shifted - _ROUNDER)) * math.log(2)))
 
 
 def _expm1_within_range(x: Array) -> Array:
@@ -92,14 +105,17 @@ def _tanh(x: Array) -> Array:
     return _float(_bits(grown / (grown + 2)) | _bits(x) & _SIGN)
 
 
-def _log(x: Array) -> Array:
+def _log(x: Array, base_two: bool = False) -> Array:
     # x = 2**n * m, with m between the roots of 1/2 and of 2.
     n = _bits(x) - np.float32(math.sqrt(0.5)).view(np.int32) >> 23
     f = _float(_bits(x) - (n << 23)) - 1
     s = f / (f + 2)  # log(m) = 2 * atanh(s)
     tail = s * s * _polynomial(s * s, [2 / k for k in (3, 5, 7, 9)])
-    whole = n.astype(jnp.float32)
-    result = _fma(whole, _LN2_HIGH, _fma(whole, _LN2_LOW, _fma(s, tail - f, f)))
+    whole, rest = n.astype(jnp.float32), _fma(s, tail - f, f)
+    if base_two:
+        result = _fma(rest, 1 / math.log(2), whole)
+    else:
+        result = _fma(whole, _LN2_HIGH, _fma(whole, _LN2_LOW, rest))
     edge = jnp.where(x == 0, np.float32(-np.inf), jnp.where(x < 0, np.float32(np.nan), x))
     return jnp.where((x > 0) & (x < np.inf), result, edge)
 
@@ -150,13 +166,13 @@ def narrow(x: Array, *, dtype: np.dtype) -> Array:
 
 FOR_FLOATS: dict[str, Callable[..., Array]] = {
     "exp": _exp,
-    "exp2": lambda x: _exp(x * math.log(2)),
+    "exp2": _exp2,
     "expm1": _expm1,
     "logistic": _logistic,
     "tanh": _tanh,
     "log": _log,
     "log1p": _log1p,
-    "log2": lambda x: _log(x) * (1 / math.log(2)),
+    "log2": functools.partial(_log, base_two=True),
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
     "is_finite": lambda x: lax.abs(x) < np.inf,

@@ -1,6 +1,6 @@
 """Taking out of the loop what does not depend on the carry."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
 from jax import Array
 
@@ -14,13 +14,11 @@ def hoist(
     consts: list[Array],
     xs: list[Array],
     early: Callable[[Equation], bool],
-    kept: Collection[str] = (),
 ) -> tuple[Step, list[Array], list[Array]]:
     """Computes parts of a step ahead. Returns the rest of it, with its consts and xs.
 
-    What depends on the consts alone is computed once, except for the primitives named in
-    `kept`. An equation that depends on the xs too is computed for all steps at once, if
-    it is `early`.
+    What depends on the consts alone is computed once. An equation that depends on the xs too
+    is computed for all steps at once, if it is `early`.
     """
     per_row = step.dependents(step.carry + step.xs)
     stateful = step.dependents(step.carry)
@@ -28,9 +26,7 @@ def hoist(
     def leaves(equation: Equation) -> bool:
         if equation.original.effects or not stateful.isdisjoint(equation.outputs):
             return False
-        if per_row.isdisjoint(equation.outputs):
-            return equation.name not in kept
-        return early(equation)
+        return per_row.isdisjoint(equation.outputs) or early(equation)
 
     ahead = variables(v for e in step.equations if leaves(e) for v in e.outputs)
     effects = [e for e in step.equations if e.original.effects]

@@ -282,6 +282,8 @@ def has(name: str, operands: Sequence[np.dtype], results: Sequence[np.dtype]) ->
         return True
     if name == "bitcast_convert_type":
         return operands[0].itemsize == results[0].itemsize
+    if name == "nextafter" and results[0] in _HALVES:  # it would step in float32
+        return False
     if not operands or results[0] not in (operands[0], _BOOL):
         return False
     dtype = _FLOAT32 if operands[0] in _HALVES else operands[0]

@@ -1,8 +1,8 @@
-"""Writing one function of LLVM IR as text."""
+"""Writing functions of LLVM IR as text."""
 
 import contextlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 Index = int | str  # a constant, or the name of an i64
 
@@ -96,10 +96,24 @@ class Writer:
         yield
         self.do(f"br label %{label}.end\n{label}.end:")
 
+    @contextlib.contextmanager
+    def repeat(self) -> Iterator[Callable[[str], None]]:
+        """A loop, with a function that leaves it if a condition holds. Call that once."""
+        label = f"repeat{next(self._numbers)}"
+        self.do(f"br label %{label}\n{label}:")
+        yield lambda condition: self._branch(
+            condition, f"{label}.end", f"{label}.on", f"{label}.on"
+        )
+        self.do(f"br label %{label}\n{label}.end:")
+
     def function(self, header: str) -> str:
-        attributes = " ".join(_ATTRIBUTES)
+        """Ends a function, and starts another."""
         body = [*self._slots, *self._lines, "ret void"]
-        return "\n".join([*self._declarations, f"define {header} {attributes} {{", *body, "}"])
+        self._slots, self._lines = [], []
+        return "\n".join([f"define {header} {' '.join(_ATTRIBUTES)} {{", *body, "}\n"])
+
+    def declarations(self) -> str:
+        return "\n".join(self._declarations)
 
     def _branch(self, condition: str, yes: str, no: str, following: str) -> None:
         self.do(f"br i1 {condition}, label %{yes}, label %{no}\n{following}:")

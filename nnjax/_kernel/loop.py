@@ -54,11 +54,11 @@ def for_each_member(f: Callable[..., Any]) -> Callable[..., Any]:
     """Lets `f(body, loop, *pytrees)` ignore `loop.members`."""
 
     @functools.wraps(f)
-    def mapped(body: Any, loop: Loop, *arguments: Any) -> Any:
+    def mapped(body: Any, loop: Loop, *arguments: Any, **static: Any) -> Any:
         if not loop.members:
-            return f(body, loop, *arguments)
+            return f(body, loop, *arguments, **static)
         inner = dataclasses.replace(loop, members=loop.members - 1)
-        return jax.vmap(functools.partial(mapped, body, inner))(*arguments)
+        return jax.vmap(functools.partial(mapped, body, inner, **static))(*arguments)
 
     return mapped
 
@@ -85,8 +85,6 @@ def definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     costs a launch at every step.
     """
     mask, consts, carry, xs = operands
-    if loop.masked:  # 0 * NaN would spoil the gradients of the scan
-        xs = where_rows(mask, xs)
     axis = loop.time_axis(mask)
     mask, xs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, 0), (mask, xs))
     step, consts, xs = hoist(
@@ -107,3 +105,26 @@ def definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
 
     carry, ys = lax.scan(advance, carry, (mask, xs), reverse=loop.reverse)
     return [*carry, *(jnp.moveaxis(y, 0, axis) for y in ys)]
+
+
+@for_each_member
+def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """`definition`, for JAX to differentiate in its ordinary way.
+
+    The scan computes excluded steps too, and 0 * NaN there would spoil the weights' gradients.
+    Padding may hold NaN, and a step may be singular at zero, so those steps read the input of an
+    included one instead. If there is none, they read ones.
+    """
+    mask = operands.mask
+    positions = jnp.zeros_like(mask, jnp.int32)
+    for axis, size in enumerate(mask.shape):
+        positions = positions * size + lax.broadcasted_iota(jnp.int32, mask.shape, axis)
+    chosen = mask & (positions == jnp.where(mask, positions, 0).max(initial=0))
+
+    def filled(x: Array) -> Array:
+        if not loop.masked or not jnp.issubdtype(x.dtype, jnp.inexact):
+            return x
+        example = where_rows(chosen, lax.stop_gradient(x)).sum(range(mask.ndim), keepdims=True)
+        return where_rows(mask, x, jnp.where(mask.any(), example, 1))
+
+    return definition(body, loop, operands._replace(xs=[*map(filled, operands.xs)]))

@@ -17,8 +17,8 @@ from jax.interpreters import batching, mlir, partial_eval
 from nnjax._base.equations import ALL_CALLS
 from nnjax._base.placement import retyped, sharded_as, varying_like
 from nnjax._kernel import lowering
-from nnjax._kernel.loop import Loop, Operands, definition
-from nnjax._kernel.step import Step, open_closure
+from nnjax._kernel.loop import Loop, Operands, differentiable_definition
+from nnjax._kernel.step import Step, assign, inputs_of, open_closure, run, variables
 
 row_scan_p = Primitive("row_scan")
 row_scan_p.multiple_results = True
@@ -48,6 +48,23 @@ def trace_step(step: Callable[..., Any], mask: Array, carry: Any, xs: Any) -> Tr
     return Traced(open_closure(closed), list(closed.consts), results)
 
 
+def with_weights_prepared(traced: Traced, mask: Array, carry: Any, xs: Any) -> Traced:
+    """Computes here and now what depends on the consts alone, for JAX to transform as usual."""
+    step = Step.read(traced.body, len(traced.consts), 0)
+    per_row = step.dependents(step.xs)
+    inside = [e for e in step.equations if e.original.effects or not per_row.isdisjoint(e.outputs)]
+    if len(inside) == len(step.equations):
+        return traced
+    shared = [v for v in variables([*inputs_of(inside), *step.results]) if v not in per_row]
+    known = assign(shared, step.evaluate(shared, assign(step.consts, traced.consts)))
+
+    def rest(*row: Any) -> Any:
+        results = run(inside, step.results, known | assign(step.xs, jax.tree.leaves(row)))
+        return jax.tree.unflatten(jax.tree.structure(traced.results), results)
+
+    return trace_step(rest, mask, carry, xs)
+
+
 def row_types(tree: Any, axes: int) -> Any:
     """The types of a pytree's leaves, without their leading axes."""
 
@@ -71,7 +88,8 @@ def scan_traced(traced: Traced, loop: Loop, mask: Array, carry: Any, xs: Any) ->
     body, loop, used = _pruned(body, loop, [True] * len(body.outvars))
     if body.effects:
         lowering.refuse_or_fall_back(loop, "the step has side effects")
-        outputs = definition(body, loop, loop.split([*itertools.compress(operands.flat(), used)]))
+        kept = loop.split([*itertools.compress(operands.flat(), used)])
+        outputs = differentiable_definition(body, loop, kept)
     else:
         outputs = row_scan_p.bind(*itertools.compress(operands.flat(), used), body=body, loop=loop)
     stored = dict(zip(distinct, outputs[loop.carry :], strict=True))

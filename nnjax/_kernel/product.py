@@ -11,15 +11,19 @@ from nnjax._kernel.stages import Product
 _UNROLL = 4  # depths in one turn of the inner loop
 
 
-def write_product(block: Block, stage: Product, schedule: Schedule) -> None:
-    """Each panel of weights serves all the block's rows while it is in the cache."""
+def write_product(
+    block: Block, stage: Product, schedule: Schedule, first: Index, end: Index
+) -> None:
+    """Writes a range of panels. Each serves all the block's rows while it is in the cache."""
     w, height = block.w, schedule.height
     groups, count, _ = stage.target.shape
-    panels = stage.terms[0][1].shape[1]
     for group in w.range(groups):
-        for turn in w.range(panels):
+        for turn in w.range(end, start=first):
             # Odd steps walk the panels backwards, to meet first those that are still cached.
-            odd, back = w(f"trunc i64 {block.time} to i1"), w.linear((panels - 1, 1), (turn, -1))
+            odd, back = (
+                w(f"trunc i64 {block.time} to i1"),
+                w.linear((first, 1), (end, 1), (turn, -1), (-1, 1)),
+            )
             panel = w(f"select i1 {odd}, i64 {back}, i64 {turn}")
             for vector in w.range(count):
                 for top in w.range(block.count, height):

@@ -51,11 +51,10 @@ def obstacle(equation: Equation) -> str | None:
         known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
         known &= not isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
     elif name == "gather":  # only a look-up of single entries in a vector
-        known = params["slice_sizes"] == (1,) and params["dimension_numbers"][:3] == (
-            (),
-            (0,),
-            (0,),
-        )
+        axes = params["dimension_numbers"]
+        known = params["slice_sizes"] == (
+            1,
+        ) and axes.collapsed_slice_dims == axes.start_index_map == (0,)
         known &= params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS")
     elif name == "reshape":
         known = params["dimensions"] is None
@@ -132,6 +131,8 @@ def _translate_equation(values: Values, sums: Sums, equation: Equation) -> Seque
     if name == "pad":
         return [_padded(values, *inputs, config=params["padding_config"], aval=aval)]
     if name == "dot_general":
+        if not any(map(values.is_shared, inputs)):
+            raise Unsupported("it has no product of two large matrices of a row", equation.source)
         return [sums.product(inputs, params["dimension_numbers"], aval)]
     if name in ("add", "add_any") and (total := sums.joined(inputs, aval.shape)):
         return [total]

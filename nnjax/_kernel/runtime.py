@@ -8,6 +8,7 @@ from string import Template
 from typing import Any, NamedTuple
 
 from nnjax._kernel.ir import Writer
+from nnjax._kernel.stages import CACHE_LINE
 
 # From jaxlib's xla/ffi/api/c_api.h. XLA supports an FFI version for at least twelve months.
 FFI_VERSION = 0, 3
@@ -46,6 +47,10 @@ class Sizes(NamedTuple):
     step_stride: Any  # in rows
     row_stride: Any
 
+
+# The scratch starts with so many bytes of zeros for each thread, through which a team meets.
+# Two cache lines, since CPUs fetch them in pairs.
+BOARD_LINE = 128
 
 # The function that the generator writes. `%thread` picks the part of the scratch to use.
 BLOCK = "internal void @block(ptr %frame, i64 %thread, i64 %block)"
@@ -173,6 +178,14 @@ entry:
   %counted = insertvalue %Job zeroinitializer, i64 %threads, 2
   %sized = insertvalue %Job %counted, i64 %blocks, 4
   %fresh = insertvalue %Job %sized, ptr %frame, 5
+  %results.at = getelementptr i8, ptr %frame, i64 $CallFrame.rets.rets
+  %results = load ptr, ptr %results.at
+  %result = load ptr, ptr %results
+  %scratch.at = getelementptr i8, ptr %result, i64 $Buffer.data
+  %scratch = load ptr, ptr %scratch.at
+  %lines = mul i64 %threads, $BOARD_LINE
+  %board = add i64 %lines, $CACHE_LINE
+  call void @llvm.memset.p0.i64(ptr %scratch, i8 0, i64 %board, i1 false)
   %several = icmp sgt i64 %threads, 1
   br i1 %several, label %allocate, label %alone
 allocate:
@@ -233,5 +246,10 @@ execute:
   ret ptr null
 }
 """).substitute(
-    OFFSETS, METADATA_EXTENSION=METADATA_EXTENSION, MAJOR=FFI_VERSION[0], MINOR=FFI_VERSION[1]
+    OFFSETS,
+    BOARD_LINE=BOARD_LINE,
+    CACHE_LINE=CACHE_LINE,
+    METADATA_EXTENSION=METADATA_EXTENSION,
+    MAJOR=FFI_VERSION[0],
+    MINOR=FFI_VERSION[1],
 )

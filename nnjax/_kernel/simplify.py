@@ -13,10 +13,11 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from nnjax._base.equations import Equation, Variable, flatten
-from nnjax._kernel.step import Step, variables
+from nnjax._kernel.step import Step, multiplications, variables
 from nnjax._numerics.cumulative import cumulative
 
 _MOST_UNROLLED = 8
+_MOST_TERMS = 2**14
 
 
 def simplify(step: Step) -> Step:
@@ -63,7 +64,11 @@ def _applies(equation: Equation, shared: list[bool]) -> bool:
     original, params = equation.original, equation.original.params
     if equation.name == "dot_general":  # a product with weights has a stage of its own
         sides = zip(original.invars, shared, *params["dimension_numbers"], strict=True)
-        return not any(is_shared and v.aval.ndim > len(a) + len(b) for v, is_shared, a, b in sides)
+        if any(is_shared and v.aval.ndim > len(a) + len(b) for v, is_shared, a, b in sides):
+            return False
+        # The element-wise products are stored, and two matrices would make far too many.
+        sizes = [v.aval.size for v in (*original.invars, *original.outvars)]
+        return multiplications(equation) <= max(*sizes, _MOST_TERMS)
     if equation.name == "scan":  # only a short `fori_loop`, which slices and stacks nothing
         outer = [v.aval.ndim for v in (*original.invars, *original.outvars)]
         inner = [aval.ndim for aval in (*params["jaxpr"].in_avals, *params["jaxpr"].out_avals)]

@@ -67,6 +67,14 @@ class Product:
     addend: View | None
     target: View
 
+    @property
+    def panels(self) -> int:
+        return self.terms[0][1].shape[1]
+
+    @property
+    def weight_bytes(self) -> int:
+        return sum(4 * matrix.buffer.size for _, matrix in self.terms)
+
     def reads(self) -> list[View]:
         return [vector for vector, _ in self.terms] + ([self.addend] if self.addend else [])
 

@@ -1,6 +1,7 @@
 """One row's step as a flat list of equations, which can be evaluated in parts."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, Self
 
@@ -138,6 +139,14 @@ def has_product(equation: Equation) -> bool:
         return original.primitive.name in PRODUCTS or any(map(search, called))
 
     return search(equation.original)
+
+
+def multiplications(equation: Equation) -> int:
+    """Those of a `dot_general`."""
+    original = equation.original
+    (summed, _), _ = original.params["dimension_numbers"]
+    depth = math.prod(original.invars[0].aval.shape[axis] for axis in summed)
+    return depth * original.outvars[0].aval.size
 
 
 def contracts(equation: Equation, operand: Any) -> bool:

@@ -14,6 +14,7 @@ both modes and every order, and the kernel runs them all.
 
 import dataclasses
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,10 +24,17 @@ from jax import Array
 from jax.interpreters import ad
 
 from nnjax._base.equations import Equation, Variable
-from nnjax._kernel.loop import Loop, Operands, definition, for_each_member, where_rows
+from nnjax._kernel.loop import (
+    Loop,
+    Operands,
+    differentiable_definition,
+    for_each_member,
+    where_rows,
+)
 from nnjax._kernel.lowering import refuse_or_fall_back
 from nnjax._kernel.primitive import row_scan, row_scan_p, row_types
 from nnjax._kernel.step import (
+    PRODUCTS,
     Step,
     assign,
     contracts,
@@ -39,16 +47,27 @@ from nnjax._kernel.step import (
 
 # The result of one of these takes no more room than its costly operand, and saves more work.
 _WORTH_FOLLOWING = {"add", "add_any", "split", "slice", "logistic", "tanh"}
+# These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
+_LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
+_ON_THE_WAY = {
+    "convert_element_type",
+    "reshape",
+    "squeeze",
+    "transpose",
+    "broadcast_in_dim",
+    "slice",
+    "split",
+}
 
 
 class Linearized:
     """A step together with its derivative.
 
     The inputs of `step` are the original's, and `d_consts`, `d_carry` and `d_xs` hold the
-    tangents of those that have one. `d_results` has those of the float results.
+    tangents of those that have one. `d_results` has those of the results that `move`.
     """
 
-    def __init__(self, body: Any, loop: Loop, moves: Sequence[bool]) -> None:
+    def __init__(self, body: Any, loop: Loop, moves: Sequence[bool], move: Sequence[bool]) -> None:
         original = Step.read(body, loop.consts, loop.carry)
         inputs = original.consts + original.carry + original.xs
         moving = [v for v, does in zip(inputs, moves, strict=True) if does]
@@ -56,11 +75,13 @@ class Linearized:
         def both(primals: list[Array], tangents: list[Array]) -> tuple[Any, Any]:
             known = assign(inputs, primals)
 
-            def floats(*moved: Array) -> tuple[list[Array], list[Array]]:
+            def moving_results(*moved: Array) -> tuple[list[Array], list[Array]]:
                 results = run(original.equations, original.results, known | assign(moving, moved))
-                return [result for result in results if _is_inexact(result)], results
+                return [*itertools.compress(results, move)], results
 
-            _, linear, results = jax.linearize(floats, *map(known.get, moving), has_aux=True)
+            _, linear, results = jax.linearize(
+                moving_results, *map(known.get, moving), has_aux=True
+            )
             return results, linear(*tangents)
 
         types = [v.aval for v in inputs], [v.aval.to_tangent_aval() for v in moving]
@@ -83,9 +104,9 @@ class Linearized:
         for equation in self.step.equations:
             moving = self.tangents.intersection(variables(equation.inputs))
             if moving and moving <= early and not self.per_row.isdisjoint(equation.outputs):
-                if len(equation.inputs) == 1:  # a cast, say, on the way to a product
+                if equation.name in _ON_THE_WAY:
                     early.update(variables(equation.outputs))
-                if has_product(equation) or self._contracts_weights(equation):
+                if equation.name in _LARGE:
                     found += variables(equation.outputs)
         read = self._read_by_linear_loop(found)
         return [v for v in found if v in read]
@@ -102,7 +123,7 @@ class Linearized:
         return [v for v in read if v in self.tangents and v not in self.per_row]
 
     def would_carry_a_matrix(self) -> Equation | None:
-        """A call that hides a product, such as a `cond`, with the carry's tangent in it."""
+        """A call, such as a `cond`, that hides a product with a weight's tangent."""
         inside = self.step.needed(self.d_results, self.streams + self.riders)
         return next(filter(self._contracts_weights, inside), None)
 
@@ -138,14 +159,16 @@ class Linearized:
 
 
 @for_each_member
-def _jvp(body: Any, loop: Loop, primals: Operands, tangents: Operands) -> tuple[Any, Any]:
-    """Returns the results, and the tangents of the float ones. None stands for a zero tangent."""
+def _jvp(
+    body: Any, loop: Loop, primals: Operands, tangents: Operands, *, move: Sequence[bool]
+) -> tuple[Any, Any]:
+    """Returns the results, and the tangents of those that `move`. None stands for zero."""
     mask, consts, carry, xs = primals
-    parts = Linearized(body, loop, [t is not None for t in tangents.flat()[1:]])
+    parts = Linearized(body, loop, [t is not None for t in tangents.flat()[1:]], move)
     if equation := parts.would_carry_a_matrix():
         cause = f"a weight's gradient is formed inside {equation.name}"
         refuse_or_fall_back(loop, cause, equation.source)
-        return _jvp_of_definition(body, loop, primals, tangents)
+        return _jvp_of_definition(body, loop, primals, tangents, move)
     step, (_, d_consts, d_carry, d_xs) = parts.step, map(jax.tree.leaves, tangents)
     weights = assign(step.consts, consts)
     d_weights = weights | assign(parts.d_consts, d_consts)
@@ -181,16 +204,18 @@ def _jvp(body: Any, loop: Loop, primals: Operands, tangents: Operands) -> tuple[
     return last + ys, d_last + d_ys
 
 
-def _jvp_of_definition(body: Any, loop: Loop, primals: Operands, tangents: Operands) -> Any:
+def _jvp_of_definition(
+    body: Any, loop: Loop, primals: Operands, tangents: Operands, move: Sequence[bool]
+) -> Any:
     moving = {i: t for i, t in enumerate(tangents.flat()) if t is not None}
 
-    def floats(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
+    def moving_results(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
         operands = [moved.get(i, a) for i, a in enumerate(primals.flat())]
-        results = definition(body, loop, loop.split(operands))
-        return [result for result in results if _is_inexact(result)], results
+        results = differentiable_definition(body, loop, loop.split(operands))
+        return [*itertools.compress(results, move)], results
 
     at = {i: primals.flat()[i] for i in moving}
-    _, d_results, results = jax.jvp(floats, (at,), (moving,), has_aux=True)
+    _, d_results, results = jax.jvp(moving_results, (at,), (moving,), has_aux=True)
     return results, d_results
 
 
@@ -218,26 +243,46 @@ def _transpose(
     return row_scan(transposed, backward, mask, d_last, (xs, jax.tree.leaves(d_ys)))
 
 
-def _is_inexact(a: Any) -> bool:
-    return bool(jnp.issubdtype(jax.typeof(a).dtype, jnp.inexact))
+def _moving_results(body: Any, loop: Loop, tangents: Operands) -> list[bool]:
+    """Which results get a tangent. One of zeros is not harmless: it meets infinite slopes."""
+    step = Step.read(body, loop.consts, loop.carry)
+    inputs = step.consts + step.carry + step.xs
+    moving = {v for v, t in zip(inputs, tangents.flat()[1:], strict=True) if t is not None}
+    while True:
+        for equation in step.equations:
+            if equation.name != "stop_gradient" and moving & {*variables(equation.inputs)}:
+                moving.update(v for v in variables(equation.outputs) if _is_inexact(v.aval))
+        move = [isinstance(result, Variable) and result in moving for result in step.results]
+        if moving.issuperset(carried := [*itertools.compress(step.carry, move)]):
+            return [v in moving for v in step.carry] + move[loop.carry :]
+        moving.update(carried)
+
+
+def _is_inexact(aval: Any) -> bool:
+    return bool(jnp.issubdtype(aval.dtype, jnp.inexact))
 
 
 def _jvp_rule(primals: Any, tangents: Any, *, body: Any, loop: Loop) -> tuple[Any, Any]:
     operands = loop.split(primals)
-    moving = loop.split(
+    given = loop.split(
         [
-            t if _is_inexact(a) and not isinstance(t, ad.Zero) else None
+            t if _is_inexact(jax.typeof(a)) and not isinstance(t, ad.Zero) else None
             for a, t in zip(primals, tangents, strict=True)
         ]
     )
-    d_carry = [
-        jnp.zeros_like(a) if t is None and _is_inexact(a) else t
-        for a, t in zip(operands.carry, moving.carry, strict=True)
-    ]
-    results, d_floats = _jvp(body, loop, operands, moving._replace(carry=d_carry))
-    found = iter(d_floats)
+    move = _moving_results(body, loop, given)
+    if any(move):
+        d_carry = [
+            jnp.zeros_like(a) if t is None and moves else t
+            for a, t, moves in zip(operands.carry, given.carry, move, strict=False)
+        ]
+        results, found = _jvp(body, loop, operands, given._replace(carry=d_carry), move=move)
+    else:
+        results, found = row_scan_p.bind(*primals, body=body, loop=loop), []
+    found = iter(found)
     return results, [
-        next(found) if _is_inexact(a) else ad.Zero(jax.typeof(a).to_tangent_aval()) for a in results
+        next(found) if moves else ad.Zero(jax.typeof(a).to_tangent_aval())
+        for a, moves in zip(results, move, strict=True)
     ]
 
 

@@ -12,7 +12,7 @@ from nnjax._base.pytree import pytree, static
 from nnjax._cells.base import State
 from nnjax._kernel.loop import where_rows
 from nnjax._kernel.lowering import new_loop
-from nnjax._kernel.primitive import scan_traced, trace_step
+from nnjax._kernel.primitive import scan_traced, trace_step, with_weights_prepared
 from nnjax._kernel.step import over_rows
 from nnjax._sequence import derivative  # noqa: F401 (it registers the loop's derivative rules)
 from nnjax._sequence.checkpoints import scan_in_chunks
@@ -84,6 +84,7 @@ def drive_sequence(
     if not varying_axes(traced.consts) <= varying_axes(mask):  # weights that differ by device
         mask, state, inputs = _placed(varying_like(traced.consts, mask), state, inputs, axis)
         traced = trace_step(step, mask, state, inputs)
+    traced = with_weights_prepared(traced, mask, state, inputs)
 
     loop = new_loop(masked=included is not None, reverse=reverse, time_major=timing.time_major)
     if timing.checkpoint is None:

@@ -15,7 +15,15 @@ from nnjax._cells.base import Port, State
 from nnjax._cells.table import cell_of, is_own_cell
 from nnjax._cells.weights import split_key
 from nnjax._numerics.policy import current_policy
-from nnjax._sequence.arguments import Names, beside, items, same_codes, sequence_frame, step_frame
+from nnjax._sequence.arguments import (
+    Frame,
+    Names,
+    beside,
+    items,
+    same_codes,
+    sequence_frame,
+    step_frame,
+)
 from nnjax._sequence.dropout import dropped, is_active, recurrent_factors
 from nnjax._sequence.operators import one_step, over_sequence
 from nnjax._sequence.own_cell import zero_state_of
@@ -28,6 +36,9 @@ class _Member(NamedTuple):
     state: State
     reset_state: State
     names: Names
+
+    def run(self, frame: Frame, **options: Any) -> tuple[Any, State]:
+        return over_sequence(self.cell, frame, self.state, self.reset_state, self.names, **options)
 
     def port(self, side: str) -> tuple[str, Port]:
         """Its named "input" or "output". A user's cell has no scale, like a float one."""
@@ -77,8 +88,8 @@ def bidirectional(
         second = beside("backward_x", backward_x, frame, is_own_cell(bw, "bw"))
         back_frame = frame._replace(x=second)
         backward = backward._replace(names=backward.names._replace(x="backward_x"))
-    fw_y, fw_state = over_sequence(fw, frame, *forward[1:], reverse=False, aux=aux)
-    bw_y, bw_state = over_sequence(bw, back_frame, *backward[1:], reverse=True, aux=aux)
+    fw_y, fw_state = forward.run(frame, reverse=False, aux=aux)
+    bw_y, bw_state = backward.run(back_frame, reverse=True, aux=aux)
     if backward_x is None:
         same_codes(forward.port("input"), backward.port("input"), "Give bw its own backward_x.")
     if not merge_outputs:
@@ -145,17 +156,15 @@ def stack(
         if between and i > 0:
             frame = frame._replace(x=dropped(frame.x, dropout, keys[i]))
         results = []
-        for j, (cell, *arguments) in enumerate(members):
-            options: dict[str, Any] = {
-                "reverse": reverse != bool(j),
-                "aux": aux if _takes_aux(cell) else None,
-            }
+        for j, member in enumerate(members):
+            factors = None
             if within:
-                name, own_key = members[j].names.params, jax.random.fold_in(keys[i], j)
-                options["dropout"] = recurrent_factors(
-                    cell, name, frame, recurrent_dropout, own_key
-                )
-            results.append(over_sequence(cell, frame, *arguments, **options))
+                name, own_key = member.names.params, jax.random.fold_in(keys[i], j)
+                factors = recurrent_factors(member.cell, name, frame, recurrent_dropout, own_key)
+            second = aux if _takes_aux(member.cell) else None
+            results.append(
+                member.run(frame, reverse=reverse != bool(j), aux=second, dropout=factors)
+            )
         ys, after = zip(*results, strict=True)
         frame = frame._replace(x=_merged(*ys, len(frame.leading)) if len(ys) == 2 else ys[0])
         states.append(after if len(after) == 2 else after[0])
@@ -187,13 +196,13 @@ def step(
     entries = list(_entries(layers, state, reset_state))
     frame = step_frame(x, _starts_with_own_cell(entries), mask, reset)
     states = []
-    for i, ((cell, *arguments), *others) in enumerate(entries):
+    for i, (member, *others) in enumerate(entries):
         if others:
             raise ValueError(
                 f"layers[{i}] is bidirectional, but step needs one-way layers: "
                 "a backward cell reads the future. Use stack on the whole sequence."
             )
-        y, after = one_step(cell, frame, *arguments)
+        y, after = one_step(member.cell, frame, member.state, member.reset_state, member.names)
         frame = frame._replace(x=y)
         states.append(after)
     return frame.x, states

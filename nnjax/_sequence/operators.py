@@ -115,7 +115,7 @@ class Options(TypedDict, total=False):
     checkpoint: int | None
 
 
-def _scan_one_of(
+def _sequence_operator(
     kinds: tuple[type, ...],
     params: Any,
     x: ArrayLike,
@@ -137,7 +137,7 @@ def _scan_one_of(
 
 def _listing_options(f: F) -> F:
     """Spells `**options` out in the signature, for `help` and for jit's `static_argnames`."""
-    own, shared = inspect.signature(f), inspect.signature(_scan_one_of).parameters.values()
+    own, shared = inspect.signature(f), inspect.signature(_sequence_operator).parameters.values()
     options = (option for option in shared if option.kind is option.KEYWORD_ONLY)
     vars(f)["__signature__"] = own.replace(parameters=[*[*own.parameters.values()][:-1], *options])
     return f
@@ -159,7 +159,7 @@ def lstm(
     Returns:
         y, laid out like x and of its dtype, and the state after the last step taken.
     """
-    return _scan_one_of(get_args(AnyLSTMParams), params, x, state, **options)
+    return _sequence_operator(get_args(AnyLSTMParams), params, x, state, **options)
 
 
 @_listing_options
@@ -167,7 +167,7 @@ def rnn(
     params: RNNParams, x: ArrayLike, state: ArrayLike | None = None, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
     """`scan` for a plain RNN. See `RNNParams`, and `lstm` for the arguments."""
-    return _scan_one_of((RNNParams,), params, x, state, **options)
+    return _sequence_operator((RNNParams,), params, x, state, **options)
 
 
 @_listing_options
@@ -175,7 +175,7 @@ def gru(
     params: GRUParams, x: ArrayLike, state: ArrayLike | None = None, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
     """`scan` for a GRU. See `GRUParams`, and `lstm` for the arguments."""
-    return _scan_one_of((GRUParams,), params, x, state, **options)
+    return _sequence_operator((GRUParams,), params, x, state, **options)
 
 
 @_listing_options
@@ -183,10 +183,10 @@ def svdf(
     params: SVDFParams, x: ArrayLike, state: ArrayLike | None = None, **options: Unpack[Options]
 ) -> tuple[Array, Array]:
     """`scan` for an SVDF. See `SVDFParams`, and `lstm` for the arguments."""
-    return _scan_one_of((SVDFParams,), params, x, state, **options)
+    return _sequence_operator((SVDFParams,), params, x, state, **options)
 
 
-def _step_one_of(
+def _step_operator(
     kinds: tuple[type, ...], params: Any, x: ArrayLike, state: State, aux: ArrayLike | None
 ) -> tuple[Array, State]:
     cell_of(params, kinds=kinds)
@@ -201,25 +201,25 @@ def lstm_cell(
     aux: ArrayLike | None = None,
 ) -> tuple[Array, LSTMState]:
     """Takes one step of an LSTM on x, `[..., I]`. Returns the output and the new state."""
-    return _step_one_of(get_args(AnyLSTMParams), params, x, state, aux)
+    return _step_operator(get_args(AnyLSTMParams), params, x, state, aux)
 
 
 def rnn_cell(
     params: RNNParams, x: ArrayLike, state: ArrayLike | None = None, *, aux: ArrayLike | None = None
 ) -> tuple[Array, Array]:
     """Takes one step of an RNN on x, `[..., I]`. Returns the output and the new state."""
-    return _step_one_of((RNNParams,), params, x, state, aux)
+    return _step_operator((RNNParams,), params, x, state, aux)
 
 
 def gru_cell(
     params: GRUParams, x: ArrayLike, state: ArrayLike | None = None, *, aux: ArrayLike | None = None
 ) -> tuple[Array, Array]:
     """Takes one step of a GRU on x, `[..., I]`. Returns the output and the new state."""
-    return _step_one_of((GRUParams,), params, x, state, aux)
+    return _step_operator((GRUParams,), params, x, state, aux)
 
 
 def svdf_cell(
     params: SVDFParams, x: ArrayLike, state: ArrayLike | None = None
 ) -> tuple[Array, Array]:
     """Takes one step of an SVDF on x, `[..., I]`. Returns the output and the new state."""
-    return _step_one_of((SVDFParams,), params, x, state, None)
+    return _step_operator((SVDFParams,), params, x, state, None)

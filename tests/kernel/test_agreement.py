@@ -93,11 +93,12 @@ def test_a_size_of_zero(empty):
     assert_agree(with_gradients(f), params, normal(3, batch, time, inputs), normal(4, batch, units))
 
 
-@pytest.mark.parametrize("rows", [1, 3])
-def test_few_rows_whose_input_products_come_first(rows):
-    params = jax.tree.map(lambda a: a / 8, layer("gru", 70, 40))
+@pytest.mark.parametrize("rows", helpers.sweep([1, 3], 3))
+def test_few_rows_whose_products_come_first_or_are_shared(rows):
+    params = jax.tree.map(lambda a: a / 8, layer("gru_reset_before", 70, 150))
     f = functools.partial(nnjax.gru, lengths=np.arange(rows) + 2)
-    assert_agree(with_gradients(f), params, normal(0, rows, 4, 70))
+    with kernels.threads(3):
+        assert_agree(with_gradients(f), params, normal(0, rows, 4, 70))
 
 
 @pytest.mark.optimized

@@ -65,6 +65,11 @@ def test_auto_takes_the_kernel_only_where_it_was_tested(system, machine, expecte
     assert loops(jax.jit(lambda params: nnjax.rnn(params, X)), layer("rnn")) == expected
 
 
+@pytest.mark.parametrize(("time", "expected"), [(1, 0), (50, 1)])
+def test_auto_does_not_pack_large_weights_for_a_few_steps(time, expected):
+    assert loops(jax.jit(nnjax.lstm), layer("lstm", 3, 128), normal(0, time, 3))[0] == expected
+
+
 def test_an_unknown_primitive_is_named_with_its_line():
     def cell(x, h):
         return x, jnp.sort(h + x)
@@ -81,6 +86,7 @@ def in_float64():
 
 
 def exported():
+    jax.clear_caches()  # or the line would be that of an earlier call with these types
     return jax.export.export(jax.jit(nnjax.rnn))(layer("rnn"), X).call(layer("rnn"), X)
 
 

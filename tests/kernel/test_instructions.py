@@ -21,6 +21,7 @@ EXACT = {
     lax.tanh: np.tanh,
     lax.logistic: lambda x: 1 / (1 + np.exp(-x)),
     lax.expm1: np.expm1,
+    lax.exp2: np.exp2,
     lax.log: np.log,
     lax.log1p: np.log1p,
 }

@@ -64,7 +64,8 @@ os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: int(sys.argv[1])])
 import jax, kernels, nnjax, numpy as np
 from helpers import layer, normal
 
-params, xs = layer("gru", 9, 24), [normal(i, 21, 30, 9) for i in range(8)]
+params, xs = layer("gru", 9, 96), [normal(i, int(sys.argv[2]), 30, 9) for i in range(8)]
+params = params.replace(recurrent_weights=params.recurrent_weights / 8)
 with nnjax.implementation("kernel"):
     with kernels.threads(1):
         alone = jax.jit(lambda x: nnjax.gru(params, x)[0]).lower(xs[0]).compile()
@@ -79,9 +80,12 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
 """
 
 
-@pytest.mark.parametrize("cores", helpers.sweep([1, 64], 1))
-def test_many_callers_get_the_same_bits_and_no_deadlock(cores):
-    assert python("-c", MANY_CALLERS, str(cores)) == "800\n"
+@pytest.mark.parametrize(
+    ("cores", "rows"), helpers.sweep_product([1, 64], [2, 21], plain=[(1, 2), (64, 21)])
+)
+def test_many_callers_get_the_same_bits_and_no_deadlock(cores, rows):
+    """Threads share the rows between them, or with few rows each product."""
+    assert python("-c", MANY_CALLERS, str(cores), str(rows)) == "800\n"
 
 
 def test_threads_can_compile_at_once():

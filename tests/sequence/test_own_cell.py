@@ -41,7 +41,14 @@ def by_hand(cell, x, state, *, mask, reset, fresh, reverse=False):
     return jax.tree.map(lambda *a: jnp.stack(a), *rows)
 
 
-QUICK = "a_matrix_used_twice", "operands_made_in_the_step", "custom_jvp", "singular_at_zero", "cond"
+QUICK = (
+    "a_matrix_used_twice",
+    "operands_made_in_the_step",
+    "custom_jvp",
+    "broadcast_matrices",
+    "singular_at_zero",
+    "singular_with_a_cond",
+)
 
 
 @pytest.mark.parametrize(
@@ -90,6 +97,38 @@ def test_second_derivatives(name):
 
     plain = functools.partial(by_hand, mask=everywhere, reset=~everywhere, fresh=None)
     assert_same(second(nnjax.scan), second(plain))
+
+
+def test_a_state_that_does_not_move_gets_no_tangent():
+    def cell(w, x, state):
+        h, moment = state
+        h = jnp.tanh(w @ (x / (jnp.sqrt(moment) + 1)) + h)
+        return h, (h, 0.9 * moment + x * x)
+
+    w, state = normal(0, 4, 3), (np.zeros(4, np.float32), np.zeros(3, np.float32))
+
+    def tangent(scan):
+        return jax.jit(lambda w: jax.jvp(lambda w: scan(functools.partial(cell, w)), (w,), (w,)))(w)
+
+    ours = tangent(lambda cell: nnjax.scan(cell, X[0], state))
+    assert_same(
+        ours, tangent(lambda cell: jax.lax.scan(lambda s, x: cell(x, s)[::-1], state, X[0])[::-1])
+    )
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["custom_vjp_of_weights_and_input", "singular_with_a_cond"])
+def test_the_gradient_of_a_vmap_over_weights(name):
+    case = cells.CASES[name]
+    weights, x, state = case.arguments(2, 5, batch=(2,))
+    members = jax.tree.map(lambda a: np.stack([a, a / 2]), weights)
+
+    def f(weights):
+        return nnjax.scan(functools.partial(case.cell, weights), x, state, mask=MASK)
+
+    assert_same(
+        jax.jit(with_gradients(jax.vmap(f)))(members), jax.jit(jax.vmap(with_gradients(f)))(members)
+    )
 
 
 class Leaky(eqx.Module):

@@ -142,6 +142,48 @@ def checkpointed(p, x, state):
     return h, (h,)
 
 
+@case(ON_THE_KERNEL)
+def broadcast_matrices(p, x, state):
+    h = jnp.tanh(
+        p["w"] @ x + state[0] @ jnp.full((UNITS, UNITS), 0.25) + state[0] @ p["b"][:, None]
+    )
+    return h @ p["r"][None], (h,)
+
+
+@jax.custom_vjp
+def reversed_gradient(x):
+    return x
+
+
+reversed_gradient.defvjp(lambda x: (x, None), lambda _, g: (-g,))
+
+
+@case(ON_THE_KERNEL)
+def custom_vjp_of_weights_and_input(p, x, state):
+    h = jnp.tanh(p["w"] @ clipped_gradient(x) + reversed_gradient(p["r"]) @ state[0] + p["b"])
+    return h, (h,)
+
+
+@case(AS_A_SCAN)
+def singular_with_a_cond(p, x, state):
+    unit = x / jnp.linalg.norm(x)
+    h = lax.cond(x[0] > 0, lambda: p["w"] @ unit, lambda: p["b"]) + state[0]
+    h = lax.cond(x[1] > 0, lambda: jnp.tanh(p["r"] @ h), lambda: h)
+    return h, (h,)
+
+
+@case(AS_A_SCAN)
+def the_inputs_product_in_custom_vjp(p, x, state):
+    h = jnp.tanh(sign_feedback(p["w"], x) + p["r"] @ state[0] + p["b"])
+    return h, (h,)
+
+
+@case(AS_A_SCAN, {"b": (30,)}, x=(30,), state=[(30, 30)])
+def two_large_matrices_of_a_row(p, x, state):
+    memory = jnp.tanh(state[0] @ state[0] / 30 + jnp.outer(x, p["b"]))
+    return memory[0], (memory,)
+
+
 @case(AS_A_SCAN)
 def cond(p, x, state):
     h = lax.cond(state[0][0] > 0, lambda h: jnp.tanh(p["r"] @ h), lambda h: p["b"] * h, state[0])

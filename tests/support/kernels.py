@@ -53,7 +53,7 @@ def target(name):
 @contextlib.contextmanager
 def threads(count):
     """Shares even the smallest loop between so many threads."""
-    with mock.patch.multiple(schedule, cores=lambda: count, _WORTH_A_THREAD=1):
+    with mock.patch.multiple(schedule, cores=lambda: count, _WORTH_A_THREAD=1, _WORTH_A_SHARE=1):
         yield
 
 
