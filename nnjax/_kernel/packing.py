@@ -4,7 +4,7 @@ XLA does the packing, before the kernel is called.
 """
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +32,12 @@ class Packing(NamedTuple):
     def packed_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
         groups, depth, columns = self.sizes(shape)
         return groups, -(-columns // self.width), -(-depth // self._per_word), self.width
+
+    def is_in_place(self, matrix: Any) -> bool:
+        """Whether the panels can be read from the matrix as it is, with a stride."""
+        order = [axis for axes in self.axes for axis in axes]
+        whole = self.sizes(matrix.shape)[2] % self.width == 0
+        return whole and order == sorted(order) and matrix.dtype == np.float32
 
     def pack(self, matrix: Array) -> Array:
         groups, panels, words, width = self.packed_shape(matrix.shape)

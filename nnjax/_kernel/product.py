@@ -56,9 +56,11 @@ def _write_tile(
         word = 4 * vector.strides[2]  # bytes from one depth's factor to the next
         for first, length in w.chunks(matrix.shape[2], _UNROLL):
             factors = [w.at(start, (first, word)) for start in starts]
-            line = w.at(weights, (first, 4 * width))
+            line = w.at(weights, (first, 4 * matrix.strides[2]))
             for k in range(length):
-                loaded = [lanes.load(w.at(line, (k * width + at, 4)), dtype) for at in columns]
+                loaded = [
+                    lanes.load(w.at(line, (k * matrix.strides[2] + at, 4)), dtype) for at in columns
+                ]
                 for pointer, slots in zip(factors, sums[k % sets], strict=True):
                     factor = lanes.load(w.at(pointer, (k, word)), dtype, stride=0)
                     for slot, weight in zip(slots, loaded, strict=True):

@@ -70,11 +70,16 @@ class Sums:
     def _term(self, vector: View, matrix: Any, packing: Packing) -> Sum:
         word = np.dtype(np.float32 if packing.operand == np.float32 else np.int32)
         shape, key = type_of(matrix).shape, (id(matrix), packing)
-        groups, panels, _, width = packed = packing.packed_shape(shape)
+        groups, panels, depth, width = packed = packing.packed_shape(shape)
         if key not in self._packed:
-            self._packed[key] = self.values.operand(
-                "shared", packed, word, lambda known: packing.pack(array_of(matrix, known))
-            )
+            # A single row reads each weight once a step, so it gains little from packing.
+            if self.schedule.height == 1 and packing.is_in_place(type_of(matrix)):
+                whole = View.dense(self.values.view(matrix).buffer, (groups, depth, panels, width))
+                self._packed[key] = whole.transposed((0, 2, 1, 3))
+            else:
+                self._packed[key] = self.values.operand(
+                    "shared", packed, word, lambda known: packing.pack(array_of(matrix, known))
+                )
         addend = None
         if packing.operand == np.uint8:
             addend = self.values.operand(

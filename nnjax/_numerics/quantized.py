@@ -83,7 +83,7 @@ class Codes(NamedTuple):
 def symmetric(v: Array) -> Codes:
     """Quantizes each row to -127..127. Like all rounding here, halves go away from zero."""
     v = v.astype(jnp.float32)
-    reach = jnp.maximum(*_extent(v))
+    reach = _reach(abs(v))
     reach = jnp.where(reach == 0, 127, reach)
     codes = jnp.clip(lax.round(v * (127 / reach)), -127, 127)
     return Codes(codes.astype(jnp.int8), _divide(reach, jnp.zeros_like(reach), 127))
@@ -92,7 +92,7 @@ def symmetric(v: Array) -> Codes:
 def asymmetric(v: Array) -> Codes:
     """Quantizes each row to -128..127, over a range that includes zero."""
     v = v.astype(jnp.float32)
-    below, above = _extent(v)
+    below, above = _reach(-v), _reach(v)
     above = jnp.where(below + above == 0, 255, above)
     scale = _divide(jnp.maximum(below, above), jnp.minimum(below, above), 255)
     zero_point = lax.round(255 * below / (below + above) - 128)
@@ -114,9 +114,9 @@ def float_codes(codes: Array, weights: Array, scale: Array) -> Array:
     return codes.astype(jnp.float32) + (weights - lax.stop_gradient(weights)) / scale
 
 
-def _extent(v: Array) -> tuple[Array, Array]:
-    """How far each row reaches below zero, and above it."""
-    return (-v).max(-1, keepdims=True, initial=0), v.max(-1, keepdims=True, initial=0)
+def _reach(v: Array) -> Array:
+    """How far each row reaches above zero."""
+    return v.max(-1, keepdims=True, initial=0)
 
 
 def _divide(large: Array, small: Array, divisor: int) -> Array:
