@@ -15,6 +15,7 @@ import own_costs
 from matplotlib.figure import Figure
 
 SECTIONS = {
+    "scale": own_costs.scale,  # first, or it would find its kernels compiled already
     "lstm": against_peers.lstm,
     "cells": against_peers.cells,
     "own_cell": against_peers.own_cell,
@@ -23,7 +24,6 @@ SECTIONS = {
     "speakers": against_peers.speaker_model,
     "tflite": against_peers.tflite_models,
     "variants": own_costs.variants,
-    "scale": own_costs.scale,
     "checkpoint": own_costs.checkpoint,
     "nnapi": own_costs.nnapi_overhead,
     "export": own_costs.export,

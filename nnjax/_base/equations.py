@@ -50,8 +50,6 @@ def flatten(
 
 def constant(value: Any, aval: Any) -> Any:
     """A NumPy array, unless it is a PRNG key or a mutable reference."""
-    if isinstance(value, jax.core.Tracer):
-        raise TypeError("fn closes over a traced value. Call export outside jit, vmap and grad.")
     plain = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
     return np.asarray(value, aval.dtype) if plain else value
 

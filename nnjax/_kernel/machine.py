@@ -9,7 +9,7 @@ from typing import Self
 from nnjax._kernel.step import Unsupported
 
 # The systems and architectures on which the kernel's tests have run.
-_TESTED = {("Linux", "x86_64")}
+_TESTED = {("Linux", "x86_64"), ("Linux", "aarch64")}
 _ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}
 
 

@@ -43,7 +43,7 @@ def _write_tile(
     panel: Index,
 ) -> None:
     w, dtype, size = block.w, stage.target.dtype, schedule.machine.lanes
-    lanes, width = Lanes(w, size), stage.terms[0][1].shape[3]
+    lanes, width = Lanes(w, size), stage.terms[0].width
     columns, zeros = range(0, width, size), lanes.constant(0, dtype).name
     sets = schedule.sets(len(columns))
     sums: list[list[list[Slot]]] = [

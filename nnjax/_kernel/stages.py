@@ -4,7 +4,7 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -55,21 +55,34 @@ class Reduce:
         return [self.source]
 
 
+class Term(NamedTuple):
+    vector: View
+    matrix: View  # packed, as [groups, panels, depth, width]
+
+    @property
+    def panels(self) -> int:
+        return self.matrix.shape[1]
+
+    @property
+    def width(self) -> int:
+        return self.matrix.shape[3]
+
+
 @dataclasses.dataclass(eq=False)
 class Product:
     """target = addend + the sum of matrix·vector over the terms.
 
     The first two axes of target, addend and vectors are `[groups, vectors]`, and each group
-    has its own matrix, packed as `[groups, panels, depth, width]`.
+    has its own matrix.
     """
 
-    terms: list[tuple[View, View]]  # (vector, matrix)
+    terms: list[Term]
     addend: View | None
     target: View
 
     @property
     def panels(self) -> int:
-        return self.terms[0][1].shape[1]
+        return self.terms[0].panels
 
     @property
     def weight_bytes(self) -> int:

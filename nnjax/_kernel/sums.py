@@ -12,7 +12,7 @@ from nnjax._base.equations import Variable
 from nnjax._kernel.memory import Shape, View, squeezed
 from nnjax._kernel.packing import BYTE_OFFSET, Packing, operand_type
 from nnjax._kernel.schedule import Schedule
-from nnjax._kernel.stages import Operand
+from nnjax._kernel.stages import Operand, Term
 from nnjax._kernel.values import Sum, Values, array_of, type_of
 
 
@@ -62,7 +62,7 @@ class Sums:
                     addend = total.addend or other.addend
                     return Sum(total.terms + other.terms, addend, total.shape, total.dtype)
             # A tile loads the addend for its whole width, so the last panel must be full.
-            elif total.addend is None and total.shape[2] % total.terms[0][1].shape[3] == 0:
+            elif total.addend is None and total.shape[2] % total.terms[0].width == 0:
                 addend = self.values.reshaped(self.values.view(value), total.shape)
                 return dataclasses.replace(total, addend=addend)
         return None
@@ -89,7 +89,7 @@ class Sums:
                 lambda known: packing.correction(array_of(matrix, known)),
             ).broadcast((*vector.shape[:2], panels * width), (0, 2))
         columns = packing.sizes(shape)[2]
-        return Sum([(vector, self._packed[key])], addend, (*vector.shape[:2], columns), word)
+        return Sum([Term(vector, self._packed[key])], addend, (*vector.shape[:2], columns), word)
 
     def _as_operand(self, vector: View, dtype: np.dtype) -> View:
         """The inner loop reads whole words, so integers always go to the padded scratch."""

@@ -13,7 +13,7 @@ from jax import Array
 
 from nnjax._base.equations import Variable
 from nnjax._kernel.memory import Buffer, Kind, Shape, View, squeezed
-from nnjax._kernel.stages import CACHE_LINE, Operand, Operation, Product, Stages
+from nnjax._kernel.stages import CACHE_LINE, Operand, Operation, Product, Stages, Term
 from nnjax._kernel.step import Known, Step
 
 
@@ -21,7 +21,7 @@ from nnjax._kernel.step import Known, Step
 class Sum:
     """A product that has no stage yet, so that terms can still be added to it."""
 
-    terms: list[tuple[View, View]]
+    terms: list[Term]
     addend: View | None
     shape: Shape  # [groups, vectors, columns]
     dtype: np.dtype
@@ -99,7 +99,7 @@ class Values:
         return self.computed(form) if isinstance(form, Sum) else form
 
     def computed(self, total: Sum) -> View:
-        _, panels, _, width = total.terms[0][1].shape
+        panels, width = total.terms[0].panels, total.terms[0].width
         target = self.stages.allocate((*total.shape[:2], panels * width), total.dtype)
         self.stages.append(Product(total.terms, total.addend, target))
         return target.sliced((0, 0, 0), total.shape, (1, 1, 1))

@@ -13,7 +13,6 @@ both modes and every order, and the kernel runs them all.
 """
 
 import dataclasses
-import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -23,7 +22,6 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad
 
-from nnjax._base.equations import Equation, Variable
 from nnjax._kernel.loop import (
     Loop,
     Operands,
@@ -34,141 +32,24 @@ from nnjax._kernel.loop import (
 from nnjax._kernel.lowering import refuse_or_fall_back
 from nnjax._kernel.primitive import row_scan, row_scan_p, row_types
 from nnjax._kernel.step import (
-    PRODUCTS,
     Step,
     assign,
-    contracts,
-    has_product,
-    inputs_of,
     over_rows,
-    run,
-    variables,
 )
-
-# The result of one of these takes no more room than its costly operand, and saves more work.
-_WORTH_FOLLOWING = {"add", "add_any", "split", "slice", "logistic", "tanh"}
-# These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
-_LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
-_ON_THE_WAY = {
-    "convert_element_type",
-    "reshape",
-    "squeeze",
-    "transpose",
-    "broadcast_in_dim",
-    "slice",
-    "split",
-}
-
-
-class Linearized:
-    """A step together with its derivative.
-
-    The inputs of `step` are the original's, and `d_consts`, `d_carry` and `d_xs` hold the
-    tangents of those that have one. `d_results` has those of the results that `move`.
-    """
-
-    def __init__(self, body: Any, loop: Loop, moves: Sequence[bool], move: Sequence[bool]) -> None:
-        original = Step.read(body, loop.consts, loop.carry)
-        inputs = original.consts + original.carry + original.xs
-        moving = [v for v, does in zip(inputs, moves, strict=True) if does]
-
-        def both(primals: list[Array], tangents: list[Array]) -> tuple[Any, Any]:
-            known = assign(inputs, primals)
-
-            def moving_results(*moved: Array) -> tuple[list[Array], list[Array]]:
-                results = run(original.equations, original.results, known | assign(moving, moved))
-                return [*itertools.compress(results, move)], results
-
-            _, linear, results = jax.linearize(
-                moving_results, *map(known.get, moving), has_aux=True
-            )
-            return results, linear(*tangents)
-
-        types = [v.aval for v in inputs], [v.aval.to_tangent_aval() for v in moving]
-        step = Step.read(jax.make_jaxpr(both)(*types), loop.consts, loop.carry)
-        count, known = len(original.xs), len(original.results)
-        tangent = dict(zip(moving, step.xs[count:], strict=True))
-        self.step = dataclasses.replace(step, xs=step.xs[:count], results=step.results[:known])
-        self.d_results = step.results[known:]
-        self.d_consts, self.d_carry, self.d_xs = (
-            [tangent[v] for v in group if v in tangent]
-            for group in (original.consts, original.carry, original.xs)
-        )
-        self.tangents = step.dependents(tangent.values())
-        self.per_row = step.dependents(self.step.carry + self.step.xs + self.d_carry + self.d_xs)
-
-    @functools.cached_property
-    def streams(self) -> list[Variable]:
-        """The tangents that are computed for all steps at once, and that the linear loop reads."""
-        early, found = (self.tangents - self.per_row) | set(self.d_xs), list(self.d_xs)
-        for equation in self.step.equations:
-            moving = self.tangents.intersection(variables(equation.inputs))
-            if moving and moving <= early and not self.per_row.isdisjoint(equation.outputs):
-                if equation.name in _ON_THE_WAY:
-                    early.update(variables(equation.outputs))
-                if equation.name in _LARGE:
-                    found += variables(equation.outputs)
-        read = self._read_by_linear_loop(found)
-        return [v for v in found if v in read]
-
-    @functools.cached_property
-    def riders(self) -> list[Variable]:
-        """The tangents of weights that act element by element, such as biases.
-
-        Each row carries a copy. In reverse mode their gradients add up there, and are summed
-        over the batch once, so a sharded batch needs no collective at each step.
-        """
-        shared = [v for v in inputs_of(self.step.equations) if v not in self.per_row]
-        read = self._read_by_linear_loop([*self.streams, *shared])
-        return [v for v in read if v in self.tangents and v not in self.per_row]
-
-    def would_carry_a_matrix(self) -> Equation | None:
-        """A call, such as a `cond`, that hides a product with a weight's tangent."""
-        inside = self.step.needed(self.d_results, self.streams + self.riders)
-        return next(filter(self._contracts_weights, inside), None)
-
-    @functools.cached_property
-    def operands(self) -> list[Variable]:
-        """The values of each step that the streams are computed from."""
-        equations = [e for e in self.step.needed(self.streams) if self._is_linear(e)]
-        return [v for v in inputs_of(equations) if v in self.per_row and v not in self.tangents]
-
-    @functools.cached_property
-    def records(self) -> list[Variable]:
-        """What the first loop keeps of each step. The rest is computed again from it."""
-        step, costly = self.step, set[Variable]()
-        for equation in step.equations:
-            follows = equation.name in _WORTH_FOLLOWING
-            if has_product(equation) or (follows and costly & {*variables(equation.inputs)}):
-                costly.update(self.per_row.intersection(equation.outputs) - self.tangents)
-        remembered = step.dependents([*step.carry, *costly])
-        operands = [v for v in self.operands if v in remembered]
-        kept = {*step.carry, *costly, *operands}
-        read = self._read_by_linear_loop([*self.streams, *self.riders, *kept])
-        return variables([*operands, *(v for v in read if v in kept)])
-
-    def _read_by_linear_loop(self, given: Sequence[Variable]) -> list[Variable]:
-        return variables([*inputs_of(self.step.needed(self.d_results, given)), *self.d_results])
-
-    def _is_linear(self, equation: Equation) -> bool:
-        return not self.tangents.isdisjoint(equation.outputs)
-
-    def _contracts_weights(self, equation: Equation) -> bool:
-        tangents = self.tangents.intersection(variables(equation.inputs))
-        return any(contracts(equation, v) for v in tangents - self.per_row)
+from nnjax._sequence.linearized import Linearized, find_moving_results, is_inexact
 
 
 @for_each_member
 def _jvp(
-    body: Any, loop: Loop, primals: Operands, tangents: Operands, *, move: Sequence[bool]
+    body: Any, loop: Loop, primals: Operands, tangents: Operands, *, moving_results: Sequence[bool]
 ) -> tuple[Any, Any]:
-    """Returns the results, and the tangents of those that `move`. None stands for zero."""
+    """Returns the results, and the tangents of the moving ones. None stands for zero."""
     mask, consts, carry, xs = primals
-    parts = Linearized(body, loop, [t is not None for t in tangents.flat()[1:]], move)
+    parts = Linearized(body, loop, _moving(tangents), moving_results)
     if equation := parts.would_carry_a_matrix():
         cause = f"a weight's gradient is formed inside {equation.name}"
         refuse_or_fall_back(loop, cause, equation.source)
-        return _jvp_of_definition(body, loop, primals, tangents, move)
+        return _jvp_of_definition(body, loop, primals, tangents, moving_results)
     step, (_, d_consts, d_carry, d_xs) = parts.step, map(jax.tree.leaves, tangents)
     weights = assign(step.consts, consts)
     d_weights = weights | assign(parts.d_consts, d_consts)
@@ -205,17 +86,17 @@ def _jvp(
 
 
 def _jvp_of_definition(
-    body: Any, loop: Loop, primals: Operands, tangents: Operands, move: Sequence[bool]
+    body: Any, loop: Loop, primals: Operands, tangents: Operands, moving_results: Sequence[bool]
 ) -> Any:
     moving = {i: t for i, t in enumerate(tangents.flat()) if t is not None}
 
-    def moving_results(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
+    def differentiated(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
         operands = [moved.get(i, a) for i, a in enumerate(primals.flat())]
         results = differentiable_definition(body, loop, loop.split(operands))
-        return [*itertools.compress(results, move)], results
+        return [*itertools.compress(results, moving_results)], results
 
     at = {i: primals.flat()[i] for i in moving}
-    _, d_results, results = jax.jvp(moving_results, (at,), (moving,), has_aux=True)
+    _, d_results, results = jax.jvp(differentiated, (at,), (moving,), has_aux=True)
     return results, d_results
 
 
@@ -243,46 +124,33 @@ def _transpose(
     return row_scan(transposed, backward, mask, d_last, (xs, jax.tree.leaves(d_ys)))
 
 
-def _moving_results(body: Any, loop: Loop, tangents: Operands) -> list[bool]:
-    """Which results get a tangent. One of zeros is not harmless: it meets infinite slopes."""
-    step = Step.read(body, loop.consts, loop.carry)
-    inputs = step.consts + step.carry + step.xs
-    moving = {v for v, t in zip(inputs, tangents.flat()[1:], strict=True) if t is not None}
-    while True:
-        for equation in step.equations:
-            if equation.name != "stop_gradient" and moving & {*variables(equation.inputs)}:
-                moving.update(v for v in variables(equation.outputs) if _is_inexact(v.aval))
-        move = [isinstance(result, Variable) and result in moving for result in step.results]
-        if moving.issuperset(carried := [*itertools.compress(step.carry, move)]):
-            return [v in moving for v in step.carry] + move[loop.carry :]
-        moving.update(carried)
-
-
-def _is_inexact(aval: Any) -> bool:
-    return bool(jnp.issubdtype(aval.dtype, jnp.inexact))
+def _moving(tangents: Operands) -> list[bool]:
+    return [t is not None for t in tangents.flat()[1:]]
 
 
 def _jvp_rule(primals: Any, tangents: Any, *, body: Any, loop: Loop) -> tuple[Any, Any]:
     operands = loop.split(primals)
     given = loop.split(
         [
-            t if _is_inexact(jax.typeof(a)) and not isinstance(t, ad.Zero) else None
+            t if is_inexact(jax.typeof(a)) and not isinstance(t, ad.Zero) else None
             for a, t in zip(primals, tangents, strict=True)
         ]
     )
-    move = _moving_results(body, loop, given)
-    if any(move):
+    moving_results = find_moving_results(body, loop, _moving(given))
+    if any(moving_results):
         d_carry = [
             jnp.zeros_like(a) if t is None and moves else t
-            for a, t, moves in zip(operands.carry, given.carry, move, strict=False)
+            for a, t, moves in zip(operands.carry, given.carry, moving_results, strict=False)
         ]
-        results, found = _jvp(body, loop, operands, given._replace(carry=d_carry), move=move)
+        results, found = _jvp(
+            body, loop, operands, given._replace(carry=d_carry), moving_results=moving_results
+        )
     else:
         results, found = row_scan_p.bind(*primals, body=body, loop=loop), []
     found = iter(found)
     return results, [
         next(found) if moves else ad.Zero(jax.typeof(a).to_tangent_aval())
-        for a, moves in zip(results, move, strict=True)
+        for a, moves in zip(results, moving_results, strict=True)
     ]
 
 

@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.equations import Equation
@@ -54,15 +55,8 @@ def prepare(
 
 
 def _state_arrays(name: str, state: State) -> State:
-    """As arrays with no weak types, which under a policy are float32."""
-    widen = current_policy().storage is not None
-
-    def settle(a: Array) -> Array:
-        if _is_key(a):
-            return a
-        return jnp.asarray(a).astype(jnp.float32 if widen and checks.is_float(a) else _dtype(a))
-
-    return jax.tree.map(settle, arrays(name, state))
+    state = jax.tree.map(_strong, arrays(name, state))
+    return state if current_policy().storage is None else _floats_as(jnp.float32, state)
 
 
 def _batched(name: str, state: State, source: str, row: State, frame: Frame) -> State:
@@ -111,9 +105,9 @@ def _checked(cell: Any, frame: Frame, names: Names) -> RowCell:
             )
         y, after = result[order]
         name = f"the {names.state} that {names.params} returns"
-        after = arrays(names.state, after)
+        after = jax.tree.map(_strong, arrays(names.state, after))
         _check_alike(names.state, after, "the one that it was given", state, whole=name)
-        return arrays("y", y), jax.tree.map(_strong, after)
+        return arrays("y", y), after
 
     return call
 
@@ -134,10 +128,10 @@ def _check_alike(name: str, tree: Any, source: str, expected: Any, whole: str = 
     _check_structure(whole or name, tree, source, expected)
     pairs = zip(leaves_by_name(name, tree).items(), jax.tree.leaves(expected), strict=True)
     for (leaf_name, a), b in pairs:
-        if (a.shape, _dtype(a)) != (b.shape, b.dtype):
+        if (a.shape, a.dtype) != (b.shape, b.dtype):
             error = TypeError if a.shape == b.shape else ValueError
             raise error(
-                f"{f'In {whole}, ' if whole else ''}{leaf_name} is {_dtype(a)}{list(a.shape)}, "
+                f"{f'In {whole}, ' if whole else ''}{leaf_name} is {a.dtype}{list(a.shape)}, "
                 f"but in {source} it is {b.dtype}{list(b.shape)}."
             )
 
@@ -147,19 +141,12 @@ def _under(policy: Policy, cell: RowCell) -> RowCell:
     if policy.storage is None:
         return cell
 
-    def rounded(tree: Any) -> Any:
-        return jax.tree.map(
-            lambda a, b: a.astype(b.dtype) if checks.is_float(a) else a, policy.cast(tree), tree
-        )
-
     def call(x: Any, state: State) -> tuple[Any, State]:
-        x = jax.tree.map(
-            lambda a: a.astype(jnp.float32) if checks.is_float(a) else a, policy.cast(x)
-        )
+        x = _floats_as(jnp.float32, policy.cast(x))
         with without_policy(), jax.default_matmul_precision(policy.precision):
             closed, shapes = jax.make_jaxpr(cell, return_shape=True)(x, state)
         step = Step.read(open_closure(closed), len(closed.consts), 0)
-        weights = rounded([*map(jnp.asarray, closed.consts)])
+        weights = [_floats_as(a.dtype, policy.cast(jnp.asarray(a))) for a in closed.consts]
         known = assign(step.consts + step.xs, jax.tree.leaves((weights, x, state)))
         results = run(step.equations, step.results, known, _with_operands(policy))
         y, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
@@ -191,9 +178,10 @@ def _is_key(a: Array) -> bool:
     return bool(jnp.issubdtype(a.dtype, jax.dtypes.prng_key))
 
 
-def _dtype(a: Array) -> Any:
-    return jax.typeof(a).dtype
+def _floats_as(dtype: DTypeLike, tree: Any) -> Any:
+    return jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, tree)
 
 
 def _strong(a: Array) -> Array:
-    return a if _is_key(a) else jnp.asarray(a, _dtype(a))
+    """As a JAX array with no weak type, since a carry's type may not change."""
+    return a if _is_key(a) else jnp.asarray(a, jax.typeof(a).dtype)

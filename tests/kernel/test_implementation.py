@@ -15,6 +15,7 @@ from helpers import assert_close, layer, normal, run
 from kernels import with_gradients
 
 import nnjax
+from nnjax._kernel.machine import host
 
 pytestmark = kernels.on_cpu
 X = normal(0, 2, 5, 3)
@@ -57,9 +58,15 @@ def test_the_choice_holds_for_a_derivative_that_is_taken_outside():
 
 @pytest.mark.parametrize(
     ("system", "machine", "expected"),
-    [("Linux", "x86_64", (1, 0)), ("Darwin", "arm64", (0, 1)), ("Windows", "AMD64", (0, 1))],
+    [
+        ("Linux", "x86_64", (1, 0)),
+        ("Linux", "aarch64", (1, 0)),
+        ("Darwin", "arm64", (0, 1)),
+        ("Windows", "AMD64", (0, 1)),
+    ],
 )
 def test_auto_takes_the_kernel_only_where_it_was_tested(system, machine, expected, monkeypatch):
+    host()  # the real one, for the generator to remember
     monkeypatch.setattr(platform, "system", lambda: system)
     monkeypatch.setattr(platform, "machine", lambda: machine)
     assert loops(jax.jit(lambda params: nnjax.rnn(params, X)), layer("rnn")) == expected

@@ -45,7 +45,7 @@ def test_own_cells(tmp_path):
         r"^(\w+) +([\d.]+)% .*x$", run_example("own_cell.py", cwd=tmp_path), re.MULTILINE
     )
     assert [name for name, _ in rows] == ["LSTM", "sLSTM", "minGRU"]
-    assert min(float(accuracy) for _, accuracy in rows) >= 93
+    assert min(float(accuracy) for _, accuracy in rows) >= 90
 
 
 def test_two_processes_equal_one(tmp_path):

@@ -42,7 +42,9 @@ TARGETS = list(_NEWER)
 def target(name):
     """Generates code for an instruction set. It is not in jit's key, so jit a new function."""
     host = machine.host()
-    if name != "host" and (host.architecture != "x86" or host.lanes < _LANES[name]):
+    if host.architecture != "x86":  # which alone has several widths
+        name = "host"
+    if host.lanes < _LANES.get(name, 0):
         pytest.skip(f"this CPU has no {name}")
     plainer = host if name == "host" else host.without(*_NEWER[name])
     assert plainer.lanes == _LANES.get(name, host.lanes)

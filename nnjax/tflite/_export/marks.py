@@ -57,7 +57,10 @@ def trace(f: Callable[..., Any], *arguments: Any) -> tuple[Any, Any]:
     """Returns the jaxpr, and the types of the results."""
     with interceptor(_intercept):
         # A new function each time, or JAX would reuse the weights that `f` saw last time.
-        return jax.make_jaxpr(lambda *arguments: f(*arguments), return_shape=True)(*arguments)
+        jaxpr, results = jax.make_jaxpr(lambda *a: f(*a), return_shape=True)(*arguments)
+    if any(isinstance(value, jax.core.Tracer) for value in jaxpr.consts):
+        raise TypeError("fn closes over a traced value. Call export outside jit, vmap and grad.")
+    return jaxpr, results
 
 
 def _intercept(
