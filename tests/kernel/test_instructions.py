@@ -107,7 +107,7 @@ def test_floats_at_their_edges(target):
     for name, actual, expected in results:
         # Whether a subnormal that is only passed on becomes zero depends on the instructions.
         actual, expected = (
-            np.where(abs(r) < TINY, 0 * r, r) if r.dtype.kind == "f" else r
+            np.where(abs(r) < TINY, np.copysign(0, r), r) if r.dtype.kind == "f" else r
             for r in (actual, expected)
         )
         np.testing.assert_allclose(actual, expected, 1e-6, equal_nan=True, err_msg=name)
