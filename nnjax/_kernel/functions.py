@@ -135,6 +135,11 @@ def _integer_pow(x: Array, *, y: int) -> Array:
     return x * even if y % 2 else even
 
 
+def _horner(x: Array, *coefficients: Array) -> Array:
+    """`lax.polynomial`, which fixes the order of the roundings."""
+    return functools.reduce(lambda total, low: _fma(x, total, low), reversed(coefficients))
+
+
 def _sign(x: Array) -> Array:
     one = jnp.ones_like(x)
     return lax.select(x > 0, one, lax.select(x < 0, -one, x))
@@ -175,6 +180,8 @@ FOR_FLOATS: dict[str, Callable[..., Array]] = {
     "log2": functools.partial(_log, base_two=True),
     "rsqrt": lambda x: 1 / lax.sqrt(x),
     "one_minus_square": lambda x: (1 + x) * (1 - x),
+    "polynomial": _horner,
+    "fmuladd": _fma,
     "is_finite": lambda x: lax.abs(x) < np.inf,
 }
 FOR_NUMBERS: dict[str, Callable[..., Array]] = {

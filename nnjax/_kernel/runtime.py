@@ -20,7 +20,7 @@ OFFSETS = {
     "CallFrame.args.args": 72,
     "CallFrame.rets.rets": 112,
     "Buffer.data": 24,
-    "Extension_Base.type": 8,
+    "Metadata_Extension.extension_base.type": 8,
     "Metadata_Extension.metadata": 24,
     "Metadata.api_version.major_version": 24,
     "Metadata.api_version.minor_version": 28,
@@ -227,7 +227,7 @@ define ptr @handler(ptr %frame) nounwind {
   %plain = icmp eq ptr %extension, null
   br i1 %plain, label %execute, label %extended
 extended:
-  %type.at = getelementptr i8, ptr %extension, i64 $Extension_Base.type
+  %type.at = getelementptr i8, ptr %extension, i64 $Metadata_Extension.extension_base.type
   %type = load i32, ptr %type.at
   %asked = icmp eq i32 %type, $METADATA_EXTENSION
   br i1 %asked, label %describe, label %execute

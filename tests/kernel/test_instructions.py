@@ -24,6 +24,7 @@ EXACT = {
     lax.exp2: np.exp2,
     lax.log: np.log,
     lax.log1p: np.log1p,
+    jnp.log2: np.log2,
 }
 
 
@@ -81,7 +82,9 @@ EDGES = [
 FLOATS = np.concatenate([EDGES, 3 * normal(0, 6)], dtype=np.float32)
 UNARY = [
     *(lax.neg, lax.abs, lax.sign, lax.floor, lax.ceil, lax.round, jnp.round, lax.is_finite),
-    *(lax.sqrt, lax.rsqrt, lax.square, lax.exp2, jnp.log2, *EXACT),
+    *(lax.sqrt, lax.rsqrt, lax.square),
+    # NumPy alone judges log2: for a subnormal, newer versions of XLA return -150.
+    *(f for f in EXACT if f is not jnp.log2),
     *(functools.partial(lax.integer_pow, y=y) for y in (0, 3, -2)),
     *(cast_to(t) for t in (bool, "int8", "uint8", "int32", "uint32")),
 ]
