@@ -67,7 +67,7 @@ def to_torch(layers: Params | Sequence[Any]) -> Any:
     dtypes = {getattr(torch, array.dtype.name) for _, array in arrays}
     bidirectional = len(named[0]) == 2
     module = getattr(torch.nn, first.kind)(
-        cells[first_name].input_weights.shape[1],
+        cells[first_name].input_size,
         first.units,
         num_layers=len(named),
         bias=any("bias" in field for field, _ in arrays),
@@ -140,9 +140,8 @@ def _form(name: str, cell: Any) -> _Form:
         if "weights" in field and array.ndim != 2:
             raise ValueError(f"{name}.{field} has shape {array.shape}, but must be [out, in].")
 
-    rows, outputs = cell.recurrent_weights.shape
+    rows, units, outputs = len(cell.recurrent_weights), cell.units, cell.output_size
     projection = getattr(cell, "projection_weights", None)
-    units = outputs if projection is None else projection.shape[1]
     lacking = _other_options(cell)
     if cell.activation not in (torch_weights.ACTIVATIONS if kind == "RNN" else ("tanh",)):
         lacking.append(f"activation={cell.activation!r}")

@@ -115,6 +115,8 @@ def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list
     Padding may hold NaN, and a step may be singular at zero, so those steps read the input of an
     included one instead. If there is none, they read ones.
     """
+    if not loop.masked:
+        return definition(body, loop, operands)
     mask = operands.mask
     positions = jnp.zeros_like(mask, jnp.int32)
     for axis, size in enumerate(mask.shape):
@@ -122,7 +124,7 @@ def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list
     chosen = mask & (positions == jnp.where(mask, positions, 0).max(initial=0))
 
     def filled(x: Array) -> Array:
-        if not loop.masked or not jnp.issubdtype(x.dtype, jnp.inexact):
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
             return x
         example = where_rows(chosen, lax.stop_gradient(x)).sum(range(mask.ndim), keepdims=True)
         return where_rows(mask, x, jnp.where(mask.any(), example, 1))

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import os
 import platform
-from typing import Self
 
 from nnjax._kernel.step import Unsupported
 
@@ -34,11 +33,6 @@ class Machine:
     def sums_bytes(self) -> bool:
         """Whether one instruction adds four products of bytes to each lane (VNNI)."""
         return {16: "avx512vnni", 8: "avxvnni"}.get(self.lanes) in self.features
-
-    def without(self, *prefixes: str) -> Self:
-        """A plainer CPU, whose code this one can run too."""
-        kept = frozenset(name for name in self.features if not name.startswith(prefixes))
-        return dataclasses.replace(self, cpu="", features=kept)
 
 
 def is_tested() -> bool:

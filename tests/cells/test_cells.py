@@ -25,7 +25,7 @@ def test_sequence(kind, data, seed, reverse, time_major):
     checkpoint = data.draw(st.none() | st.integers(1, 7))
 
     rng = np.random.default_rng(seed)
-    x = normal(seed, *batch, time, helpers.input_size(params))
+    x = normal(seed, *batch, time, params.input_size)
     per_step = helpers.aux_for(params, x)
     if "mask" in used:
         per_step["mask"] = rng.random((*batch, time)) < 0.7
@@ -58,7 +58,7 @@ def test_sequence(kind, data, seed, reverse, time_major):
 @given(data=st.data(), batch=st.sampled_from([(), (2,), (2, 3)]))
 def test_one_step(kind, data, batch):
     params = data.draw(helpers.layers(kind))
-    x, state = normal(0, *batch, helpers.input_size(params)), random_state(params, batch)
+    x, state = normal(0, *batch, params.input_size), random_state(params, batch)
     aux = helpers.aux_for(params, x)
     actual = helpers.ONE_STEP[type(params)](params, x, state, **aux)
     timed = jax.tree.map(lambda a: a[..., None, :], aux)

@@ -41,7 +41,7 @@ def test_tflites_own_hybrid_tests(time_major, asymmetric):
 def test_every_variant_against_numpy(kind, data, asymmetric, reverse):
     # Sigmoid and sign_bit give rows such as [0.5, 1], where the last bit decides a code.
     params = data.draw(helpers.layers(kind, ("tanh", "relu", "relu6", "identity")))
-    x, state = normal(0, 2, 4, helpers.input_size(params)), random_state(params, 2)
+    x, state = normal(0, 2, 4, params.input_size), random_state(params, 2)
     x[0, 1] = 0
     options = {"mask": normal(1, 2, 4) > -1, "reset": normal(2, 2, 4) > 1, "reverse": reverse}
     options |= helpers.aux_for(params, x)

@@ -141,11 +141,6 @@ def layers(draw, kind, activations=tuple(ACTIVATIONS)):
     return type(params)(**vars(params) | dict.fromkeys(absent))
 
 
-def input_size(params):
-    weights = params.feature_weights if type(params) is nnjax.SVDFParams else params.input_weights
-    return weights.shape[1]
-
-
 def aux_for(params, x, seed=2):
     """The `aux` argument, if the layer takes one."""
     weights = getattr(params, "aux_weights", None)

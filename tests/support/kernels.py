@@ -1,6 +1,7 @@
 """Comparing the kernel with the scan, and running it as a plainer CPU would."""
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import jax
@@ -46,7 +47,8 @@ def target(name):
         name = "host"
     if host.lanes < _LANES.get(name, 0):
         pytest.skip(f"this CPU has no {name}")
-    plainer = host if name == "host" else host.without(*_NEWER[name])
+    kept = frozenset(feature for feature in host.features if not feature.startswith(_NEWER[name]))
+    plainer = host if name == "host" else dataclasses.replace(host, cpu="", features=kept)
     assert plainer.lanes == _LANES.get(name, host.lanes)
     with mock.patch.object(machine, "host", return_value=plainer):
         yield

@@ -11,7 +11,6 @@ from helpers import (
     assert_close,
     aux_for,
     costly,
-    input_size,
     layer,
     layers,
     normal,
@@ -45,7 +44,7 @@ def in_form(params, form):
 
 
 def sequence_for(params, batch, time_major):
-    return normal(1, *((4, *batch) if time_major else (*batch, 4)), input_size(params))
+    return normal(1, *((4, *batch) if time_major else (*batch, 4)), params.input_size)
 
 
 @pytest.mark.parametrize(
