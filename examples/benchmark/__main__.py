@@ -17,7 +17,9 @@ from matplotlib.figure import Figure
 SECTIONS = {
     "scale": own_costs.scale,  # first, or it would find its kernels compiled already
     "lstm": against_peers.lstm,
-    "cells": against_peers.cells,
+    "gru": against_peers.gru,
+    "rnn": against_peers.rnn,
+    "padded": against_peers.padded_stack,
     "own_cell": against_peers.own_cell,
     "hybrid": against_peers.hybrid,
     "top_k": against_peers.top_k,

@@ -3,7 +3,7 @@
 import functools
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -33,60 +33,64 @@ def exported(params: Any, x: Array) -> bytes:
         return path.read_bytes()
 
 
-def lstm(bench: Bench) -> None:
+def _one_cell(name: str, init: Callable[..., Any], bench: Bench) -> None:
     def calls(shape: Shape, train: bool) -> dict[str, Call]:
-        p, x = nnjax.init_lstm(KEY, shape.inputs, shape.units), shape.data()
+        p, x = init(KEY, shape.inputs, shape.units), shape.data()
+        if name == "RNN":  # contracting, so that rounding differences die away
+            p = p.replace(recurrent_weights=0.9 * p.recurrent_weights)
         wrap = measure.training if train else measure.forward
         found = {"nnjax": wrap(sequence, p, x)}
         if installed("flax"):
             found["Flax"] = wrap(*jax_peers.flax(p), x)
-        if installed("equinox"):
+        if name == "LSTM" and installed("equinox"):
             found["Equinox"] = wrap(*jax_peers.equinox(p), x)
         if installed("torch"):
-            found["PyTorch"] = native_peers.pytorch(p, x, train=train)
-        if not train and installed("onnx", "onnxruntime"):
+            found["PyTorch"] = native_peers.pytorch([p], x, train=train)
+        if not train and measure.on_cpu() and installed("onnx", "onnxruntime"):
             found["ONNX Runtime"] = native_peers.onnx_runtime(p, x)
         return found if train else agreeing(found)
 
-    for title, train in ("LSTM forward", False), ("LSTM training", True):
+    def operations(shape: Shape, train: bool) -> int:
+        """Training adds the products for the gradients of h and of both matrices."""
+        p = jax.eval_shape(lambda: init(KEY, shape.inputs, shape.units))
+        weights = (1 + train) * p.input_weights.size + (1 + 2 * train) * p.recurrent_weights.size
+        return 2 * shape.time * shape.batch * weights
+
+    for title, train in (f"{name} forward", False), (f"{name} training", True):
         cases = ((shape, calls(shape, train)) for shape in bench.shapes)
-        bench.compare(title, cases, ["Flax", "Equinox"], ["PyTorch", "ONNX Runtime"])
+        groups = ["Flax", "Equinox"], ["PyTorch", "ONNX Runtime"]
+        bench.compare(
+            title, cases, *groups, operations=[operations(s, train) for s in bench.shapes]
+        )
 
 
-def cells(bench: Bench) -> None:
-    def one_cell(init: Callable[..., Any], shape: Shape) -> tuple[Any, Any, tuple[Array, ...]]:
-        p = init(KEY, shape.inputs, shape.units)
-        # Contracting, so that rounding differences die away and the outputs can be compared.
-        p = type(p)(**vars(p) | {"recurrent_weights": 0.9 * p.recurrent_weights})
-        return (sequence, p), jax_peers.flax(p), (shape.data(),)
+lstm = functools.partial(_one_cell, "LSTM", nnjax.init_lstm)
+gru = functools.partial(_one_cell, "GRU", nnjax.init_gru)
+rnn = functools.partial(_one_cell, "RNN", nnjax.init_rnn)
 
-    def padded_stack(shape: Shape) -> tuple[Any, Any, tuple[Array, ...]]:
+
+def padded_stack(bench: Bench) -> None:
+    def ours(layers: Any, x: Array, lengths: Array) -> Array:
+        return nnjax.stack(layers, x, lengths=lengths, time_major=True)[0]
+
+    def calls(shape: Shape, train: bool) -> dict[str, Call]:
         keys = iter(jax.random.split(KEY, 4))
         layers = [
             tuple(nnjax.init_lstm(next(keys), width, shape.units) for _ in range(2))
             for width in (shape.inputs, 2 * shape.units)
         ]
-        lengths = jax.random.randint(KEY, (shape.batch,), shape.time // 2, shape.time + 1)
+        lengths = jax.random.randint(KEY, (shape.batch,), -(-shape.time // 2), shape.time + 1)
+        wrap, x = measure.training if train else measure.forward, shape.data()
+        found = {"nnjax": wrap(ours, layers, x, lengths)}
+        if installed("flax"):
+            found["Flax"] = wrap(*jax_peers.flax_bidirectional(layers), x, lengths)
+        if installed("torch"):
+            found["PyTorch"] = native_peers.pytorch(layers, x, lengths, train=train)
+        return found if train else agreeing(found)
 
-        def ours(layers: Any, x: Array, lengths: Array) -> Array:
-            return nnjax.stack(layers, x, lengths=lengths, time_major=True)[0]
-
-        return (ours, layers), jax_peers.flax_bidirectional(layers), (shape.data(), lengths)
-
-    def cases(build: Any, wrap: Any) -> Iterator[tuple[Shape, dict[str, Call]]]:
-        for shape in bench.shapes:
-            ours, theirs, inputs = build(shape)
-            calls = {"nnjax": wrap(*ours, *inputs), "Flax": wrap(*theirs, *inputs)}
-            yield shape, agreeing(calls) if wrap is measure.forward else calls
-
-    if installed("flax"):
-        for name, build in {
-            "GRU": functools.partial(one_cell, nnjax.init_gru),
-            "RNN": functools.partial(one_cell, nnjax.init_rnn),
-            "Padded two-layer BiLSTM": padded_stack,
-        }.items():
-            for wrap in measure.forward, measure.training:
-                bench.compare(f"{name} {wrap.__name__}", cases(build, wrap), ["Flax"])
+    for title, train in ("forward", False), ("training", True):
+        cases = ((shape, calls(shape, train)) for shape in bench.shapes)
+        bench.compare(f"Padded two-layer BiLSTM {title}", cases, ["Flax"], ["PyTorch"])
 
 
 def own_cell(bench: Bench) -> None:

@@ -72,10 +72,26 @@ class Bench:
                     best[name] = min(best[name], 1e3 * (end - start))
         return best
 
+    @functools.cached_property
+    def matrix_rate(self) -> float:
+        """Operations in a millisecond of XLA's large float32 products."""
+        sizes = (768, 1024, 1536) if on_cpu() else (8192,)
+        times = self.race({str(n): forward(jnp.matmul, *jnp.ones((2, n, n))) for n in sizes})
+        rate = max(2 * int(n) ** 3 / time for n, time in times.items())
+        print(f"\nA large matrix product runs at {rate / 1e6:.0f} GFLOP/s.")
+        return rate
+
     def compare(
-        self, title: str, cases: Iterable[tuple[Any, dict[str, Call]]], *groups: Any
+        self,
+        title: str,
+        cases: Iterable[tuple[Any, dict[str, Call]]],
+        *groups: Any,
+        operations: Sequence[int] = (),
     ) -> None:
-        """Prints each case's times, and nnjax's speed over the fastest of each group of peers."""
+        """Prints each case's times, and nnjax's speed over the fastest of each group of peers.
+
+        With the `operations` in each case's products, it adds nnjax's share of the matrix rate.
+        """
         times = {str(case): self.race(calls) for case, calls in cases}
         names = list(next(iter(times.values())))
         rows = [
@@ -89,6 +105,10 @@ class Bench:
                 names.append(f"over {', '.join(peers)}")
                 for row, ratio in zip(rows, ratios, strict=True):
                     row.append(f"{ratio:.2f}")
+        if operations:
+            names.append("of the matrix rate")
+            for row, count, case in zip(rows, operations, times.values(), strict=True):
+                row.append(f"{count / case['nnjax'] / self.matrix_rate:.0%}")
         table(title, ["", *names], rows)
 
 
@@ -97,6 +117,10 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> N
     print(f"\n{title}\n")
     for row in header, ["-" * width for width in widths], *rows:
         print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
+
+
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
 
 
 @functools.cache
@@ -122,7 +146,7 @@ def training(f: Callable[..., Any], weights: Any, *inputs: Any) -> Call:
 
 def agreeing(calls: dict[str, Call], tolerance: float = 1e-4) -> dict[str, Call]:
     """Checks that every call gives the first one's output."""
-    if jax.default_backend() != "cpu":  # where the default products keep fewer bits
+    if not on_cpu():  # where the default products keep fewer bits
         tolerance = max(tolerance, 0.05)
     expected, *others = (np.asarray(jax.device_get(_on_host(call()))) for call in calls.values())
     for name, actual in zip(list(calls)[1:], others, strict=True):

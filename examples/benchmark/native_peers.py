@@ -27,47 +27,64 @@ def waited_for(tensor: Any) -> Any:
     return tensor
 
 
-def pytorch(p: nnjax.LSTMParams, x: Any, *, train: bool) -> Call:
+def pytorch(layers: list[Any], x: Any, lengths: Any = None, *, train: bool) -> Call:
+    """With `lengths`, on a packed sequence. Packing and unpacking count in the time."""
     import torch
+    from torch.nn.utils import rnn
 
     x = to_torch(x)
-    module = torch.nn.LSTM(x.shape[-1], p.recurrent_weights.shape[1], device=x.device)
-    arrays = p.input_weights, p.recurrent_weights, p.bias, 0 * p.bias
-    module.load_state_dict(dict(zip(module.state_dict(), map(to_torch, arrays), strict=True)))
+    module = nnjax.to_torch(layers).to(x.device)
+    module.batch_first = False
+    on_host = None if lengths is None else torch.tensor(np.asarray(lengths))
+
+    def outputs() -> Any:
+        if on_host is None:
+            return module(x)[0]
+        packed = module(rnn.pack_padded_sequence(x, on_host, enforce_sorted=False))[0]
+        return rnn.pad_packed_sequence(packed, total_length=len(x))[0]
 
     def forward() -> Any:
         with torch.inference_mode():
-            return waited_for(module(x)[0])
+            return waited_for(outputs())
 
     def training() -> Any:
-        loss = module(x)[0].square().sum()
+        loss = outputs().square().sum()
         return waited_for(torch.autograd.grad(loss, list(module.parameters()))[0])
 
     return training if train else forward
 
 
-def onnx_runtime(p: nnjax.LSTMParams, x: Any) -> Call:
+def onnx_runtime(p: Any, x: Any) -> Call:
     import onnxruntime
     from onnx import TensorProto, helper, numpy_helper
 
-    def reordered(array: Any) -> np.ndarray:
-        i, f, g, o = np.split(np.asarray(array), 4)
-        return np.concatenate([i, o, f, g])[None]
+    operator, order, options = {
+        nnjax.RNNParams: ("RNN", [0], {}),
+        nnjax.GRUParams: ("GRU", [1, 0, 2], {"linear_before_reset": 1}),
+        nnjax.LSTMParams: ("LSTM", [0, 3, 1, 2], {}),
+    }[type(p)]
 
-    bias = np.concatenate([reordered(p.bias), 0 * reordered(p.bias)], 1)
+    def reordered(array: Any) -> np.ndarray:
+        gates = np.split(np.asarray(array), len(order))
+        return np.concatenate([gates[i] for i in order])[None]
+
+    late = np.zeros_like(p.bias)
+    if operator == "GRU":
+        late[-p.units :] = p.recurrent_bias
+    bias = np.concatenate([reordered(p.bias), reordered(late)], 1)
     weights = {"w": reordered(p.input_weights), "r": reordered(p.recurrent_weights), "b": bias}
     graph = helper.make_graph(
-        [helper.make_node("LSTM", ["x", *weights], ["y"], hidden_size=weights["r"].shape[-1])],
-        "lstm",
+        [helper.make_node(operator, ["x", *weights], ["y"], hidden_size=p.units, **options)],
+        operator,
         [helper.make_tensor_value_info("x", TensorProto.FLOAT, x.shape)],
         [helper.make_tensor_value_info("y", TensorProto.FLOAT, None)],
         [numpy_helper.from_array(array, name) for name, array in weights.items()],
     )
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads = THREADS
-    options.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options)
+    settings = onnxruntime.SessionOptions()
+    settings.intra_op_num_threads = THREADS
+    settings.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
+    session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
     feed = {"x": np.asarray(x)}
     return lambda: session.run(None, feed)[0][:, 0]
 

@@ -6,7 +6,6 @@ from nnjax._kernel import runtime
 from nnjax._kernel.ir import Index, Writer
 from nnjax._kernel.memory import Buffer, View
 from nnjax._kernel.program import Program
-from nnjax._kernel.stages import CACHE_LINE
 
 
 class Block:
@@ -16,21 +15,23 @@ class Block:
     i's scratch holds the number of the i-th included row.
     """
 
-    def __init__(self, w: Writer, program: Program, thread: Index, number: Index) -> None:
+    def __init__(
+        self, w: Writer, program: Program, thread: Index, number: Index, masked: bool
+    ) -> None:
         self.w, self.row_bytes = w, program.row_bytes
         count = len(program.operands)
-        self.sizes = runtime.read_sizes(w)
-        self.mask = runtime.operand(w, 1)
-        self.pointers = [runtime.operand(w, 2 + i) for i in range(count)]
+        self.sizes = runtime.read_sizes(w, runtime.Sizes)
+        self.mask, self.order = (runtime.operand(w, i) if masked else None for i in (1, 2))
+        self.pointers = [runtime.operand(w, 3 + i) for i in range(count)]
         self.pointers += [runtime.result(w, 1 + i) for i in range(program.results)]
 
         size = self.sizes.block
         self.first = w.linear((number, size))
         self.rows = w.minimum(size, w.linear((self.sizes.rows, 1), (self.first, -1)))
-        unaligned = w.at(runtime.result(w, 0), (CACHE_LINE - 1, 1))
-        self.board = w.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", unaligned), ("i64", -CACHE_LINE))
+        self.board = runtime.board(w)
+        self.packed = w.at(self.board, (self.sizes.threads, runtime.BOARD_LINE))
         own = w.linear((thread, size)), self.row_bytes
-        self.scratch = w.at(self.board, (self.sizes.threads, runtime.BOARD_LINE), own)
+        self.scratch = w.at(self.packed, (program.packed_bytes, 1), own)
         self.time: Index = 0
         self.included: Index | None = None  # how many rows, at a masked step
 
@@ -50,10 +51,18 @@ class Block:
     def own(self, row: Index) -> str:
         return self.w.at(self.scratch, (row, self.row_bytes))
 
+    def number(self, row: Index) -> Index:
+        """The number of a row in the whole batch."""
+        w, place = self.w, self.w.linear((self.first, 1), (row, 1))
+        if self.order is None:
+            return place
+        word = w(f"load i32, ptr {w.at(self.order, (place, 4))}")
+        return w(f"zext i32 {word} to i64")
+
     def position(self, row: Index) -> Index:
         """The number of a row at the present step, among those of all steps."""
-        sizes, number = self.sizes, self.w.linear((self.first, 1), (row, 1))
-        return self.w.linear((self.time, sizes.step_stride), (number, sizes.row_stride))
+        sizes = self.sizes
+        return self.w.linear((self.time, sizes.step_stride), (self.number(row), sizes.row_stride))
 
     def start(self, view: View, row: Index) -> str:
         """The address of a view's first element."""
@@ -67,9 +76,11 @@ class Block:
     def _base(self, buffer: Buffer, row: Index) -> str:
         if buffer.kind == "scratch":
             return self.w.at(self.own(row), (buffer.index, 1))
+        if buffer.kind == "packed":
+            return self.w.at(self.packed, (buffer.index, 1))
         pointer, size = self.pointers[buffer.index], buffer.size * buffer.dtype.itemsize
         if buffer.kind == "row":
-            return self.w.at(pointer, (self.first, size), (row, size))
+            return self.w.at(pointer, (self.number(row), size))
         return (
             pointer if buffer.kind == "shared" else self.w.at(pointer, (self.position(row), size))
         )

@@ -8,6 +8,7 @@ from nnjax._kernel.addressing import Block
 from nnjax._kernel.instructions import Lanes, Vector
 from nnjax._kernel.ir import Index, Writer
 from nnjax._kernel.memory import Shape, View, merged_axes
+from nnjax._kernel.panels import write_packing
 from nnjax._kernel.product import write_product
 from nnjax._kernel.program import Program
 from nnjax._kernel.schedule import Schedule
@@ -17,31 +18,42 @@ from nnjax._kernel.team import Team, share_function
 Axis = tuple[int, Shape]  # a size, and a stride for each of several views
 
 
-def generate(program: Program, schedule: Schedule, *, masked: bool) -> str:
+def generate(program: Program, schedule: Schedule) -> str:
     """The text holds no number of steps or of rows, no direction and no layout."""
     w = Writer()
+    if not schedule.team:
+        block = Block(w, program, "%thread", "%block", schedule.masked)
+        _write_start(block, program, schedule)
+        _write_loop(block, program, schedule, {})
+        return w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
     shared = [
         s for s in program.stages if isinstance(s, Product) and schedule.is_shared(s.weight_bytes)
     ]
-    if not schedule.team:
-        _write_loop(Block(w, program, "%thread", "%block"), program, schedule, masked, {})
-        return w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
-    share = share_function(w, shared, program, schedule, masked)
-    team = Team(Block(w, program, 0, 0), schedule)
+    share = share_function(w, shared, program, schedule)
+    team = Team(Block(w, program, 0, 0, schedule.masked), schedule)
+    _write_start(team.block, program, schedule)
     with w.only_if(w("icmp eq i64 %block, 0")):
         leads = {stage: functools.partial(team.lead, i) for i, stage in enumerate(shared)}
-        _write_loop(team.block, program, schedule, masked, leads)
+        _write_loop(team.block, program, schedule, leads)
         team.finish()
     with w.only_if(w("icmp ne i64 %block, 0")):
         team.help()
     return share + w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
 
 
+def _write_start(block: Block, program: Program, schedule: Schedule) -> None:
+    w = block.w
+    with w.only_if(w("icmp eq i64 %block, 0")):
+        positions = w.linear((block.sizes.rows, block.sizes.steps))
+        for index, size in program.step_bytes.items():
+            runtime.ask_for_huge_pages(w, block.pointers[index], w.linear((positions, size)))
+    write_packing(block, program.packs, schedule.machine)
+
+
 def _write_loop(
     block: Block,
     program: Program,
     schedule: Schedule,
-    masked: bool,
     leads: Mapping[Product, Callable[[], None]],
 ) -> None:
     """`leads` writes the products that a team shares."""
@@ -60,7 +72,7 @@ def _write_loop(
     write(program.first)
     for step in w.range(block.sizes.steps):
         block.time = w.linear((block.sizes.first_step, 1), (step, block.sizes.direction))
-        if masked:
+        if schedule.masked:
             block.included = _list_included_rows(block, program, schedule)
         write(program.stages)
     block.included = None
@@ -70,6 +82,7 @@ def _write_loop(
 def _list_included_rows(block: Block, program: Program, schedule: Schedule) -> Index:
     """Also writes the ys of the others. Returns the list's length."""
     w = block.w
+    assert block.mask is not None
     count = w.slot("i64", 0)
     for row in w.range(block.rows):
         flag = w(f"load i8, ptr {w.at(block.mask, (block.position(row), 1))}")

@@ -14,14 +14,14 @@ _lock = threading.Lock()
 _handlers: dict[str, int] = {}
 
 
-def register(text: str, machine: Machine) -> str:
+def register(kind: str, text: str, machine: Machine) -> str:
     """Compiles a module, unless an equal one has been. Returns the name of its target.
 
     The name depends only on the code and the CPU. A second process that finds an executable in
     JAX's persistent cache has lowered the function first, and so has registered that name.
     """
     content = "\n".join([machine.cpu, *sorted(machine.features), text])
-    name = f"nnjax_row_scan_{hashlib.sha256(content.encode()).hexdigest()[:24]}"
+    name = f"nnjax_{kind}_{hashlib.sha256(content.encode()).hexdigest()[:24]}"
     with _lock:
         if name not in _handlers:
             address = _load(name, _compile(text, machine))

@@ -8,17 +8,11 @@ from nnjax._base.equations import Equation
 from nnjax._kernel.step import Step, assign, inputs_of, over_rows, variables
 
 
-def hoist(
-    step: Step,
-    mask: Array,
-    consts: list[Array],
-    xs: list[Array],
-    early: Callable[[Equation], bool],
-) -> tuple[Step, list[Array], list[Array]]:
-    """Computes parts of a step ahead. Returns the rest of it, with its consts and xs.
+def remainder(step: Step, early: Callable[[Equation], bool]) -> Step:
+    """What is left of a step once parts of it are computed ahead, as more consts and xs.
 
-    What depends on the consts alone is computed once. An equation that depends on the xs too
-    is computed for all steps at once, if it is `early`.
+    What depends on the consts alone always leaves. An equation that depends on the xs too
+    leaves if it is `early`.
     """
     per_row = step.dependents(step.carry + step.xs)
     stateful = step.dependents(step.carry)
@@ -35,10 +29,21 @@ def hoist(
 
     read = {*inputs_of(rest), *variables(step.results)}
     given = [v for v in (*step.consts, *step.xs, *ahead) if v in read]
-    new_consts, new_xs = [v for v in given if v not in per_row], [v for v in given if v in per_row]
-    known = assign(step.consts, consts)
+    consts, xs = [v for v in given if v not in per_row], [v for v in given if v in per_row]
+    return Step(consts, step.carry, xs, rest, step.results)
+
+
+def hoist(
+    step: Step,
+    mask: Array,
+    consts: list[Array],
+    xs: list[Array],
+    early: Callable[[Equation], bool],
+) -> tuple[Step, list[Array], list[Array]]:
+    """Returns the `remainder`, with its consts and xs, which JAX computes for all steps at once."""
+    rest, known = remainder(step, early), assign(step.consts, consts)
     return (
-        Step(new_consts, step.carry, new_xs, rest, step.results),
-        step.evaluate(new_consts, known),
-        over_rows(lambda *xs: step.evaluate(new_xs, known | assign(step.xs, xs)), mask, *xs),
+        rest,
+        step.evaluate(rest.consts, known),
+        over_rows(lambda *xs: step.evaluate(rest.xs, known | assign(step.xs, xs)), mask, *xs),
     )

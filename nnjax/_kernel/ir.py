@@ -68,9 +68,23 @@ class Writer:
     def minimum(self, a: Index, b: Index) -> str:
         return self.call("i64", "llvm.smin.i64", ("i64", a), ("i64", b))
 
-    def range(self, stop: Index, step: int = 1, start: Index = 0) -> Iterator[Index]:
+    def copy(self, target: str, source: str, words: Index) -> None:
+        self.call(
+            "ptr", "memcpy", ("ptr", target), ("ptr", source), ("i64", self.linear((words, 4)))
+        )
+
+    def prefetch(self, pointer: str) -> None:
+        """For reading, into the second cache. Any address is safe."""
+        self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
+
+    def range(self, stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Index]:
         """What is written for the one index that this yields becomes a loop's body."""
-        if isinstance(start, int) and isinstance(stop, int) and stop - start <= step:
+        if (
+            isinstance(start, int)
+            and isinstance(stop, int)
+            and isinstance(step, int)
+            and stop - start <= step
+        ):
             yield from range(start, stop, step)
             return
         label, counter = f"loop{next(self._numbers)}", self.slot("i64", start)

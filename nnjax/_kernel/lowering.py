@@ -64,7 +64,7 @@ def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
     if loop.implementation == "kernel" or (loop.implementation == "auto" and machine.is_tested()):
         try:
-            _check_module(ctx.module_context)
+            check_module(ctx.module_context)
             return _lower(call_kernel, ctx, operands, body, loop)
         except Unsupported as reason:
             refuse_or_fall_back(loop, reason.cause, reason.source)
@@ -76,7 +76,7 @@ def _lower(f: Callable[..., Any], ctx: Any, operands: Any, body: Any, loop: Loop
     return rule(ctx, *operands)
 
 
-def _check_module(module: Any) -> None:
+def check_module(module: Any) -> None:
     if module.lowering_parameters.for_export:
         raise Unsupported("jax.export cannot store a kernel, which lives in this process only")
     axes = module.axis_context

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import os
 import platform
+from pathlib import Path
 
 from nnjax._kernel.step import Unsupported
 
@@ -19,6 +20,8 @@ class Machine:
     architecture: str
     cpu: str
     features: frozenset[str]
+    first_cache: int  # bytes of data
+    second_cache: int
 
     @property
     def lanes(self) -> int:
@@ -46,7 +49,18 @@ def host() -> Machine:
     from llvmlite import binding
 
     features = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
-    return Machine(_ARCHITECTURES[platform.machine()], binding.get_host_cpu_name(), features)
+    caches = {"1": 2**15, "2": 2**19} | _cache_sizes()  # the least that is common
+    architecture, cpu = _ARCHITECTURES[platform.machine()], binding.get_host_cpu_name()
+    return Machine(architecture, cpu, features, caches["1"], caches["2"])
+
+
+def _cache_sizes() -> dict[str, int]:
+    """By level, where Linux lists them."""
+    return {
+        size.with_name("level").read_text().strip(): 1024 * int(size.read_text().rstrip("K\n"))
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if size.with_name("type").read_text().strip() != "Instruction"
+    }
 
 
 def cores() -> int:

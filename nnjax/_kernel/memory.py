@@ -11,7 +11,8 @@ Shape = tuple[int, ...]
 
 # "shared": one array for all rows. "row": an array with the batch axes in front.
 # "step": one with the time axis too. "scratch": a part of the row's working memory.
-Kind = Literal["shared", "row", "step", "scratch"]
+# "packed": a part of the working memory that all rows share.
+Kind = Literal["shared", "row", "step", "scratch", "packed"]
 
 
 @dataclasses.dataclass(eq=False)
@@ -19,7 +20,7 @@ class Buffer:
     kind: Kind
     dtype: np.dtype
     size: int  # elements for each row
-    # The number of the kernel's operand or result. For scratch, the offset in bytes.
+    # The number of the kernel's operand or result. In working memory, the offset in bytes.
     index: int
 
 

@@ -1,6 +1,7 @@
 """A matrix in the form that the product's inner loop reads straight through.
 
-XLA does the packing, before the kernel is called.
+XLA brings the matrix to three axes and to whole words. The kernel cuts that into panels as it
+starts (`panels.py`), since XLA would transpose it one element at a time.
 """
 
 import math
@@ -25,42 +26,34 @@ class Packing(NamedTuple):
     width: int
     operand: np.dtype  # the type in which the vectors are given
 
-    def sizes(self, shape: tuple[int, ...]) -> list[int]:
-        """The numbers of groups, of depths and of columns."""
-        return [math.prod(shape[axis] for axis in axes) for axes in self.axes]
-
-    def packed_shape(self, shape: tuple[int, ...]) -> tuple[int, int, int, int]:
-        groups, depth, columns = self.sizes(shape)
-        return groups, -(-columns // self.width), -(-depth // self._per_word), self.width
-
-    def is_in_place(self, matrix: Any) -> bool:
-        """Whether the panels can be read from the matrix as it is, with a stride."""
+    @property
+    def is_depth_first(self) -> bool:
+        """Whether `arranged` has the depth before the columns. That saves it a transposition."""
         order = [axis for axes in self.axes for axis in axes]
-        whole = self.sizes(matrix.shape)[2] % self.width == 0
-        return whole and order == sorted(order) and matrix.dtype == np.float32
+        return order == sorted(order) and self.operand == np.float32
 
-    def pack(self, matrix: Array) -> Array:
-        groups, panels, words, width = self.packed_shape(matrix.shape)
-        stored = {"f": jnp.float32, "i": jnp.int16, "u": jnp.int8}[self.operand.kind]
+    def sizes(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """The numbers of groups, of words along the depth, and of columns."""
+        groups, depth, columns = (math.prod(shape[axis] for axis in axes) for axes in self.axes)
+        return groups, -(-depth // self._per_word), columns
+
+    def arranged(self, matrix: Array) -> Array:
+        """`[groups, depth, columns]`, or with the last two axes swapped."""
+        groups, depth, columns = self.axes
+        order = self.axes if self.is_depth_first else (groups, columns, depth)
+        sizes = [math.prod(matrix.shape[axis] for axis in axes) for axes in order]
+        matrix = matrix.transpose([axis for axes in order for axis in axes]).reshape(sizes)
         # The integers stay apart: XLA folds the bitcast of a transposed constant wrongly.
-        matrix = self._padded(matrix).astype(stored)
-        matrix = matrix.reshape(groups, words, self._per_word, panels, width)
-        return matrix.transpose(0, 3, 1, 4, 2)
+        stored: Any = {"f": jnp.float32, "i": jnp.int16, "u": jnp.int8}[self.operand.kind]
+        return _padded(matrix.astype(stored), self._per_word)
 
     def correction(self, matrix: Array) -> Array:
         """What to add to the sums of unsigned vectors, `[groups, panels * width]`."""
-        return -BYTE_OFFSET * self._padded(matrix).sum(1, dtype=jnp.int32)
+        return _padded(-BYTE_OFFSET * self.arranged(matrix).sum(2, dtype=jnp.int32), self.width)
 
     @property
     def _per_word(self) -> int:
         return 4 // self.operand.itemsize
-
-    def _padded(self, matrix: Array) -> Array:
-        _, panels, words, width = self.packed_shape(matrix.shape)
-        _, depth, columns = sizes = self.sizes(matrix.shape)
-        matrix = matrix.transpose([axis for axes in self.axes for axis in axes]).reshape(sizes)
-        ends = 0, words * self._per_word - depth, panels * width - columns
-        return jnp.pad(matrix, [(0, end) for end in ends]) if any(ends) else matrix
 
 
 def operand_type(vector: np.dtype, machine: Machine) -> np.dtype:
@@ -68,3 +61,9 @@ def operand_type(vector: np.dtype, machine: Machine) -> np.dtype:
     if vector != np.int8:
         return np.dtype(np.float32)
     return np.dtype(np.uint8 if machine.sums_bytes else np.int16)
+
+
+def _padded(a: Array, multiple: int) -> Array:
+    """With zeros at the end of the last axis."""
+    missing = -a.shape[-1] % multiple
+    return jnp.pad(a, [(0, 0)] * (a.ndim - 1) + [(0, missing)]) if missing else a

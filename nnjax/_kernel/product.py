@@ -1,5 +1,8 @@
 """The matrix product: a tile of sums in registers, and the loop over the depth that feeds it."""
 
+import itertools
+from collections.abc import Iterator
+
 import numpy as np
 
 from nnjax._kernel.addressing import Block
@@ -15,7 +18,7 @@ def write_product(
     block: Block, stage: Product, schedule: Schedule, first: Index, end: Index
 ) -> None:
     """Writes a range of panels. Each serves all the block's rows while it is in the cache."""
-    w, height = block.w, schedule.height
+    w = block.w
     groups, count, _ = stage.target.shape
     for group in w.range(groups):
         for turn in w.range(end, start=first):
@@ -26,12 +29,27 @@ def write_product(
             )
             panel = w(f"select i1 {odd}, i64 {back}, i64 {turn}")
             for vector in w.range(count):
-                for top in w.range(block.count, height):
-                    # Past the last row, the tile computes that row again.
-                    last = w.linear((block.count, 1), (-1, 1))
-                    below = (w.minimum(w.linear((top, 1), (i, 1)), last) for i in range(1, height))
-                    rows = [*map(block.row, [top, *below])]
+                for rows in _tiles(block, schedule):
                     _write_tile(block, stage, schedule, rows, (group, vector), panel)
+
+
+def _tiles(block: Block, schedule: Schedule) -> Iterator[list[Index]]:
+    """Yields the rows of a tile of each height, within the loop or the test that selects it."""
+    w, (tallest, *lower) = block.w, schedule.heights
+    last = w.linear((block.count, 1), (-1, 1))
+
+    def rows(top: Index, height: int) -> list[Index]:
+        # Past the last row, the tile computes that row again.
+        below = (w.minimum(w.linear((top, 1), (i, 1)), last) for i in range(1, height))
+        return [*map(block.row, [top, *below])]
+
+    for top in w.range(w.linear((block.count, 1), (max(lower, default=0), -1)), tallest):
+        yield rows(top, tallest)
+    for height, next_height in itertools.pairwise([*lower, 0]):
+        left = w(f"urem i64 {block.count}, {tallest}")
+        beyond = w.linear((left, 1), (next_height + 1, -1))
+        with w.only_if(w(f"icmp ult i64 {beyond}, {height - next_height}")):
+            yield rows(w.linear((block.count, 1), (left, -1)), height)
 
 
 def _write_tile(
@@ -58,14 +76,14 @@ def _write_tile(
             factors = [w.at(start, (first, word)) for start in starts]
             line = w.at(weights, (first, 4 * matrix.strides[2]))
             for k in range(length):
-                loaded = [
-                    lanes.load(w.at(line, (k * matrix.strides[2] + at, 4)), dtype) for at in columns
-                ]
-                for pointer, slots in zip(factors, sums[k % sets], strict=True):
-                    factor = lanes.load(w.at(pointer, (k, word)), dtype, stride=0)
-                    for slot, weight in zip(slots, loaded, strict=True):
-                        before = Vector(slot.get(), dtype)
-                        slot.set(_accumulate(lanes, vector.dtype, before, factor, weight).name)
+                pointers = [w.at(factor, (k, word)) for factor in factors]
+                add_depth(
+                    lanes,
+                    vector.dtype,
+                    sums[k % sets],
+                    pointers,
+                    w.at(line, (k, 4 * matrix.strides[2])),
+                )
 
     place = *outer, w.linear((panel, width))
     for i, row in enumerate(rows):
@@ -80,6 +98,20 @@ def _write_tile(
             for other in others:
                 total = lanes.apply("add", dtype, total, other)
             lanes.store(total, w.at(target, (at, 4)))
+
+
+def add_depth(
+    lanes: Lanes, operand: np.dtype, tile: list[list[Slot]], factors: list[str], weights: str
+) -> None:
+    """Adds to each row of a tile its factor times the weights, which are all at these addresses."""
+    dtype = np.dtype(np.float32 if operand == np.float32 else np.int32)
+    loaded = [
+        lanes.load(lanes.w.at(weights, (j, 4 * lanes.count)), dtype) for j in range(len(tile[0]))
+    ]
+    for pointer, slots in zip(factors, tile, strict=True):
+        factor = lanes.load(pointer, dtype, stride=0)
+        for slot, weight in zip(slots, loaded, strict=True):
+            slot.set(_accumulate(lanes, operand, Vector(slot.get(), dtype), factor, weight).name)
 
 
 def _accumulate(lanes: Lanes, operand: np.dtype, sums: Vector, a: Vector, b: Vector) -> Vector:

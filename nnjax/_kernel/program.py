@@ -12,7 +12,7 @@ from nnjax._base.equations import Equation
 from nnjax._kernel import instructions
 from nnjax._kernel.memory import Buffer, Kind, Shape, View, squeezed
 from nnjax._kernel.schedule import Schedule
-from nnjax._kernel.stages import CACHE_LINE, Operand, Reduce, Stage, Stages
+from nnjax._kernel.stages import CACHE_LINE, Operand, Pack, Reduce, Stage, Stages
 from nnjax._kernel.step import Known, Step, Unsupported
 from nnjax._kernel.sums import Sums
 from nnjax._kernel.values import Sum, Values, type_of
@@ -32,11 +32,14 @@ class Program(NamedTuple):
 
     operands: list[Callable[[Known], Array]]  # each makes one from the step's inputs
     results: int
+    packs: list[Pack]
     first: list[Stage]  # before the loop over time
     stages: list[Stage]
     excluded: list[Stage]  # for a row at a step that the mask excludes
     last: list[Stage]
     row_bytes: int  # of scratch
+    packed_bytes: int
+    step_bytes: dict[int, int]  # for a row at a step, by the buffer of each of the ys
 
 
 def obstacle(equation: Equation) -> str | None:
@@ -87,6 +90,7 @@ def translate(step: Step, schedule: Schedule) -> Program:
                 values.define(output, form)
     results = [*map(values.read, step.results)]
 
+    step_bytes = {}
     for i, aval in enumerate(map(type_of, step.results)):
         kind: Kind = "row" if i < len(carry) else "step"
         target = View.dense(
@@ -96,12 +100,15 @@ def translate(step: Step, schedule: Schedule) -> Program:
             last.store(carry[i], target)
         else:
             stages.store(results[i], target)
+            step_bytes[target.buffer.index] = aval.size * aval.dtype.itemsize
             excluded.store(np.zeros((), aval.dtype), target)
     _replace_carry(values, carry, results[: len(carry)])
     # An odd number of cache lines, or the rows would compete for the same cache sets.
     row_bytes = (stages.scratch_bytes // CACHE_LINE | 1) * CACHE_LINE
     parts = first.stages, stages.stages, excluded.stages, last.stages
-    return Program(values.operands, len(results), *parts, row_bytes)
+    return Program(
+        values.operands, len(results), sums.packs, *parts, row_bytes, sums.packed_bytes, step_bytes
+    )
 
 
 def _replace_carry(values: Values, carry: list[View], results: list[Operand]) -> None:

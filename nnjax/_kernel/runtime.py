@@ -1,13 +1,17 @@
 """The XLA FFI handler around a kernel, which shares its blocks between XLA's threads.
 
-The handler's operands are the `Sizes`, the mask and the program's. Its results are the scratch
-and the program's.
+The handler's first operand starts with the numbers of threads and of blocks, and its first result
+is the scratch. A loop's operands are the `Sizes`, the mask, the order of the rows, and the
+program's.
 """
 
+import mmap
+import sys
 from string import Template
 from typing import Any, NamedTuple
 
-from nnjax._kernel.ir import Writer
+from nnjax._kernel.ir import Index, Writer
+from nnjax._kernel.machine import Machine
 from nnjax._kernel.stages import CACHE_LINE
 
 # From jaxlib's xla/ffi/api/c_api.h. XLA supports an FFI version for at least twelve months.
@@ -51,6 +55,15 @@ class Sizes(NamedTuple):
 # The scratch starts with so many bytes of zeros for each thread, through which a team meets.
 # Two cache lines, since CPUs fetch them in pairs.
 BOARD_LINE = 128
+PANELS_CLAIMED, PANELS_DONE = 64, 72  # where the first line has two counters, for packing
+
+_SPINS = 1024  # before a waiting thread starts to offer its core to others
+_PAUSE = {
+    "x86": "call void @llvm.x86.sse2.pause()",
+    "arm": "call void @llvm.aarch64.hint(i32 1)",
+}
+_HUGE_PAGE = 2**21
+_MADV_HUGEPAGE = 14
 
 # The function that the generator writes. `%thread` picks the part of the scratch to use.
 BLOCK = "internal void @block(ptr %frame, i64 %thread, i64 %block)"
@@ -64,10 +77,42 @@ def result(w: Writer, index: int) -> str:
     return _data(w, "CallFrame.rets.rets", index)
 
 
-def read_sizes(w: Writer) -> Sizes:
+def read_sizes(w: Writer, kind: Any) -> Any:
+    """The first operand, as a named tuple that starts like `Sizes`."""
     pointer = operand(w, 0)
-    words = [w(f"load i32, ptr {w.at(pointer, (i, 4))}") for i in range(len(Sizes._fields))]
-    return Sizes(*(w(f"sext i32 {word} to i64") for word in words))
+    words = [w(f"load i32, ptr {w.at(pointer, (i, 4))}") for i in range(len(kind._fields))]
+    return kind(*(w(f"sext i32 {word} to i64") for word in words))
+
+
+def board(w: Writer) -> str:
+    """The first whole cache line of the scratch."""
+    unaligned = w.at(result(w, 0), (CACHE_LINE - 1, 1))
+    return w.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", unaligned), ("i64", -CACHE_LINE))
+
+
+def wait(w: Writer, pointer: str, comparison: str, other: Index, machine: Machine) -> str:
+    """Until the word at `pointer` compares so. Returns it."""
+    spins = w.slot("i64", 0)
+    with w.repeat() as stop_if:
+        value = w(f"load atomic i64, ptr {pointer} acquire, align 8")
+        stop_if(w(f"icmp {comparison} i64 {value}, {other}"))
+        w.do(_PAUSE[machine.architecture])
+        spins.set(w.linear((spins.get(), 1), (1, 1)))
+        with w.only_if(w(f"icmp sgt i64 {spins.get()}, {_SPINS}")):
+            w("call i32 @sched_yield()")
+    return value
+
+
+def ask_for_huge_pages(w: Writer, pointer: str, size: Index) -> None:
+    """For a large result, on Linux, as NumPy does for its arrays.
+
+    XLA gets large buffers fresh from the system at each call, and a fault for each small page
+    can take as long as the loop itself.
+    """
+    if sys.platform == "linux":
+        with w.only_if(w(f"icmp sge i64 {size}, {_HUGE_PAGE}")):
+            page = w.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", pointer), ("i64", -mmap.PAGESIZE))
+            w.call("i32", "madvise", ("ptr", page), ("i64", size), ("i32", _MADV_HUGEPAGE))
 
 
 def _data(w: Writer, field: str, index: int) -> str:

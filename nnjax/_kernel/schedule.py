@@ -1,6 +1,8 @@
 """The choice of threads, blocks of rows and register tiles, from the sizes and the CPU."""
 
 import dataclasses
+import math
+from typing import NamedTuple
 
 from nnjax._base.equations import Equation
 from nnjax._kernel.machine import Machine, cores
@@ -31,6 +33,12 @@ class Schedule:
     block: int  # rows
     height: int  # rows in a product's tile of sums
     team: bool
+    masked: bool
+
+    @property
+    def heights(self) -> list[int]:
+        """A mask leaves any number of rows, so a lower tile takes the last few."""
+        return [self.height, self.height // 2] if self.masked and self.height > 1 else [self.height]
 
     def is_shared(self, weight_bytes: int) -> bool:
         """Whether a product is shared out between the team."""
@@ -52,11 +60,14 @@ class Schedule:
         return max(1, min(4, _IN_FLIGHT // (self.height * vectors)))
 
 
-def choose(step: Step, time: int, rows: int, machine: Machine) -> Schedule:
+def choose(step: Step, time: int, rows: int, machine: Machine, *, masked: bool) -> Schedule:
     work = time * rows * sum(_instructions(e, machine) for e in step.equations)
     threads = max(1, min(cores(), work // _WORTH_A_THREAD))
-    members = min(threads, max(map(_weight_bytes, step.equations), default=0) // _WORTH_A_SHARE)
-    team = 0 < rows < _FEW_ROWS and members > 1
+    weights = [*map(_weight_bytes, step.equations)]
+    members = min(threads, max(weights, default=0) // _WORTH_A_SHARE)
+    # A thread with rows of its own reads all the weights, which is slow beyond the second cache.
+    few = _FEW_ROWS * (members if sum(weights) > machine.second_cache else 1)
+    team = 0 < rows < few and members > 1
     threads = members if team else max(1, min(threads, rows))
     blocks = 1 if team else threads * max(1, -(-rows // (threads * _MOST_ROWS)))
     block = max(1, -(-rows // blocks))
@@ -65,22 +76,52 @@ def choose(step: Step, time: int, rows: int, machine: Machine) -> Schedule:
         vectors = _widest(height, machine)
         return -(-block // height) * _tile_cycles(height, vectors) / vectors
 
-    return Schedule(machine, threads, block, min(range(1, _TALLEST + 1), key=cost), team)
+    return Schedule(machine, threads, block, min(range(1, _TALLEST + 1), key=cost), team, masked)
+
+
+class OuterSumSchedule(NamedTuple):
+    threads: int
+    tile: tuple[int, int]  # of the result, in registers
+    block: tuple[int, int]  # whole tiles
+    chunk: int  # rows of the operands
+
+
+def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) -> OuterSumSchedule:
+    """A block's sums fill a quarter of the second cache, and a tile's factors as much of the first."""
+    lanes = machine.lanes
+
+    def cost(tile: tuple[int, int]) -> float:
+        return (
+            -(-height // tile[0]) * -(-width // tile[1]) * _tile_cycles(tile[0], tile[1] // lanes)
+        )
+
+    tiles = (
+        (h, lanes * v) for h in range(1, _TALLEST + 1) for v in range(1, _widest(h, machine) + 1)
+    )
+    tile, side = min(tiles, key=cost), math.isqrt(machine.second_cache // 16)
+    threads = max(1, min(cores(), depth * height * width // lanes // _WORTH_A_THREAD))
+    across = -(-width // side)
+    down = -(-height // side)
+    while across * down % threads and down * tile[0] < height:
+        down += 1
+    block = tile[0] * -(-height // (down * tile[0])), tile[1] * -(-width // (across * tile[1]))
+    return OuterSumSchedule(threads, tile, block, min(depth, machine.first_cache // 256))
 
 
 def repays_packing(step: Step, time: int, rows: int) -> bool:
-    """Packing costs several passes over the weights, which matters unless they are tiny."""
+    """Packing costs as much as a few rows' products, which matters unless they are tiny."""
     weight_bytes = sum(map(_weight_bytes, step.equations))
-    return (time >= 4 and time * rows >= 32) or weight_bytes < 2**16
+    return (time >= 2 and time * rows >= 4) or weight_bytes < 2**16
 
 
-def is_worth_hoisting(equation: Equation, rows: int) -> bool:
+def is_worth_hoisting(equation: Equation, time: int, rows: int, machine: Machine) -> bool:
     """Whether to take a product of the inputs for all steps at once, before the loop.
 
     A few rows use each weight too seldom to keep the multipliers busy, unless the weights stay
     in the first cache. For more, writing the results and reading them back costs more.
     """
-    return rows < _FEW_ROWS and _weight_bytes(equation) > 2**14
+    few = rows < _FEW_ROWS and 1 < time < 2**31 // _FEW_ROWS
+    return few and _weight_bytes(equation) > machine.first_cache // 2
 
 
 def _weight_bytes(equation: Equation) -> int:

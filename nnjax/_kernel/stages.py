@@ -68,6 +68,13 @@ class Term(NamedTuple):
         return self.matrix.shape[3]
 
 
+class Pack(NamedTuple):
+    """Copies `[groups, depth, columns]` to `[groups, panels, depth, width]`, once in a call."""
+
+    source: View
+    target: View
+
+
 @dataclasses.dataclass(eq=False)
 class Product:
     """target = addend + the sum of matrix·vector over the terms.

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 
 from nnjax._base.equations import Variable
-from nnjax._kernel.memory import Shape, View, squeezed
+from nnjax._kernel.memory import Buffer, Shape, View, squeezed
 from nnjax._kernel.packing import BYTE_OFFSET, Packing, operand_type
 from nnjax._kernel.schedule import Schedule
-from nnjax._kernel.stages import Operand, Term
+from nnjax._kernel.stages import CACHE_LINE, Operand, Pack, Term
 from nnjax._kernel.values import Sum, Values, array_of, type_of
 
 
 class Sums:
     def __init__(self, values: Values, schedule: Schedule) -> None:
         self.values, self.schedule = values, schedule
+        self.packs: list[Pack] = []
+        self.packed_bytes = 0
         self._packed: dict[tuple[int, Packing], View] = {}
 
     def product(self, inputs: list[Any], dimension_numbers: Any, aval: Any) -> Operand | Sum:
@@ -69,17 +71,9 @@ class Sums:
 
     def _term(self, vector: View, matrix: Any, packing: Packing) -> Sum:
         word = np.dtype(np.float32 if packing.operand == np.float32 else np.int32)
-        shape, key = type_of(matrix).shape, (id(matrix), packing)
-        groups, panels, depth, width = packed = packing.packed_shape(shape)
-        if key not in self._packed:
-            # A single row reads each weight once a step, so it gains little from packing.
-            if self.schedule.height == 1 and packing.is_in_place(type_of(matrix)):
-                whole = View.dense(self.values.view(matrix).buffer, (groups, depth, panels, width))
-                self._packed[key] = whole.transposed((0, 2, 1, 3))
-            else:
-                self._packed[key] = self.values.operand(
-                    "shared", packed, word, lambda known: packing.pack(array_of(matrix, known))
-                )
+        if (key := (id(matrix), packing)) not in self._packed:
+            self._packed[key] = self._panels(matrix, packing, word)
+        groups, panels, _, width = self._packed[key].shape
         addend = None
         if packing.operand == np.uint8:
             addend = self.values.operand(
@@ -88,8 +82,26 @@ class Sums:
                 word,
                 lambda known: packing.correction(array_of(matrix, known)),
             ).broadcast((*vector.shape[:2], panels * width), (0, 2))
-        columns = packing.sizes(shape)[2]
+        columns = packing.sizes(type_of(matrix).shape)[2]
         return Sum([Term(vector, self._packed[key])], addend, (*vector.shape[:2], columns), word)
+
+    def _panels(self, matrix: Any, packing: Packing, word: np.dtype) -> View:
+        (groups, depth, columns), width = packing.sizes(type_of(matrix).shape), packing.width
+        panels = -(-columns // width)
+        shape = (groups, depth, columns) if packing.is_depth_first else (groups, columns, depth)
+        source = self.values.operand(
+            "shared", shape, word, lambda known: packing.arranged(array_of(matrix, known))
+        )
+        if not packing.is_depth_first:
+            source = source.transposed((0, 2, 1))
+        elif self.schedule.height == 1 and columns % width == 0:
+            # A single row reads each weight once a step, so it gains little from a copy.
+            whole = View.dense(source.buffer, (groups, depth, panels, width))
+            return whole.transposed((0, 2, 1, 3))
+        buffer = Buffer("packed", word, groups * panels * depth * width, self.packed_bytes)
+        self.packed_bytes += -(-4 * buffer.size // CACHE_LINE) * CACHE_LINE
+        self.packs.append(Pack(source, View.dense(buffer, (groups, panels, depth, width))))
+        return self.packs[-1].target
 
     def _as_operand(self, vector: View, dtype: np.dtype) -> View:
         """The inner loop reads whole words, so integers always go to the padded scratch."""

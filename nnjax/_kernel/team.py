@@ -15,24 +15,19 @@ from nnjax._kernel.addressing import Block
 from nnjax._kernel.ir import Index, Writer
 from nnjax._kernel.product import write_product
 from nnjax._kernel.program import Program
-from nnjax._kernel.runtime import BOARD_LINE
+from nnjax._kernel.runtime import BOARD_LINE, wait
 from nnjax._kernel.schedule import Schedule
 from nnjax._kernel.stages import Product
 
-_SPINS = 1024  # before a waiting thread starts to offer its core to others
-_PAUSE = {
-    "x86": "call void @llvm.x86.sse2.pause()",
-    "arm": "call void @llvm.aarch64.hint(i32 1)",
-}
 _SHARE = "internal void @share(ptr %frame, i64 %member, i64 %stage, i64 %time, i64 %count)"
 
 
 def share_function(
-    w: Writer, stages: Sequence[Product], program: Program, schedule: Schedule, masked: bool
+    w: Writer, stages: Sequence[Product], program: Program, schedule: Schedule
 ) -> str:
     """One member's panels of one of the stages."""
-    block = Block(w, program, 0, 0)
-    block.time, block.included = "%time", "%count" if masked else None
+    block = Block(w, program, 0, 0, schedule.masked)
+    block.time, block.included = "%time", "%count" if schedule.masked else None
     for number, stage in enumerate(stages):
         with w.only_if(w(f"icmp eq i64 %stage, {number}")):
             bounds = (w.linear(("%member", stage.panels), (i, stage.panels)) for i in (0, 1))
@@ -45,7 +40,7 @@ class Team:
     """Writes the leader's and the helpers' parts. A thread's number in the team is `%block`."""
 
     def __init__(self, block: Block, schedule: Schedule) -> None:
-        self.w, self.block, self.pause = block.w, block, _PAUSE[schedule.machine.architecture]
+        self.w, self.block, self.machine = block.w, block, schedule.machine
         self.ticket = self.w.slot("i64", 0)
 
     def lead(self, stage: int) -> None:
@@ -60,7 +55,7 @@ class Team:
             line, done = w.at(board, (member, BOARD_LINE)), w.linear((ticket, 2))
             with w.only_if(self._claim(line, ticket, done)):
                 self._share(member, arguments)
-            self._wait(line, "eq", done)
+            wait(w, line, "eq", done, self.machine)
 
     def finish(self) -> None:
         self._publish(self.block.board, -1)
@@ -69,7 +64,7 @@ class Team:
         w, board = self.w, self.block.board
         line = w.at(board, ("%block", BOARD_LINE))
         with w.repeat() as stop_if:
-            ticket = self._wait(board, "ne", self.ticket.get())
+            ticket = wait(w, board, "ne", self.ticket.get(), self.machine)
             self.ticket.set(ticket)
             stop_if(w(f"icmp slt i64 {ticket}, 0"))
             # The leader cannot go on until a claimed share is done, so the arguments stay.
@@ -90,16 +85,3 @@ class Team:
 
     def _publish(self, pointer: str, value: Index) -> None:
         self.w.do(f"store atomic i64 {value}, ptr {pointer} release, align 8")
-
-    def _wait(self, pointer: str, comparison: str, other: Index) -> str:
-        """Until the word at `pointer` compares so. Returns it."""
-        w = self.w
-        spins = w.slot("i64", 0)
-        with w.repeat() as stop_if:
-            value = w(f"load atomic i64, ptr {pointer} acquire, align 8")
-            stop_if(w(f"icmp {comparison} i64 {value}, {other}"))
-            w.do(self.pause)
-            spins.set(w.linear((spins.get(), 1), (1, 1)))
-            with w.only_if(w(f"icmp sgt i64 {spins.get()}, {_SPINS}")):
-                w("call i32 @sched_yield()")
-        return value

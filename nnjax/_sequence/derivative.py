@@ -31,11 +31,8 @@ from nnjax._kernel.loop import (
 )
 from nnjax._kernel.lowering import refuse_or_fall_back
 from nnjax._kernel.primitive import row_scan, row_scan_p, row_types
-from nnjax._kernel.step import (
-    Step,
-    assign,
-    over_rows,
-)
+from nnjax._kernel.step import Step, assign, over_rows
+from nnjax._sequence import large_products
 from nnjax._sequence.linearized import Linearized, find_moving_results, is_inexact
 
 
@@ -63,13 +60,16 @@ def _jvp(
     count = len(outputs) - len(parts.records)
     ys, seen, seen_names = outputs[:count], xs + outputs[count:], step.xs + parts.records
 
-    def large_products(included: Array, seen: list[Array], d_xs: list[Array]) -> list[Array]:
+    by_xla = loop.implementation == "scan" or any(jax.typeof(mask).sharding.spec)
+    plain = {} if by_xla else parts.plain_products
+
+    def streams_or_vectors(included: Array, seen: list[Array], d_xs: list[Array]) -> list[Array]:
         known = d_weights | assign(seen_names + parts.d_xs, seen + d_xs)
         if loop.masked:
             # Padding may hold NaN, and 0 * NaN would spoil the weights' gradients.
             inputs = [v for v in parts.operands if v not in parts.records]
             known |= assign(inputs, where_rows(included, step.evaluate(inputs, known)))
-        return step.evaluate(parts.streams, known)
+        return step.evaluate([plain[v][1] if v in plain else v for v in parts.streams], known)
 
     def linear(carried: tuple[Any, Any], now: tuple[Any, Any]) -> tuple[Any, Any]:
         (d_carry, riders), (seen, streams) = carried, now
@@ -78,7 +78,10 @@ def _jvp(
         d_results = step.evaluate(parts.d_results, known)
         return (d_results[: len(d_carry)], riders), d_results[len(d_carry) :]
 
-    streams = over_rows(large_products, mask, mask, seen, d_xs)
+    found = assign(parts.streams, over_rows(streams_or_vectors, mask, mask, seen, d_xs))
+    for v, (equation, _, matrix) in plain.items():
+        found[v] = large_products.multiply(equation, found[v], *step.evaluate([matrix], d_weights))
+    streams = [*found.values()]
     shared = step.evaluate(parts.riders, d_weights)
     riders = over_rows(lambda: shared, mask.any(loop.time_axis(mask)))
     (d_last, _), d_ys = row_scan(linear, loop, mask, (d_carry, riders), (seen, streams))

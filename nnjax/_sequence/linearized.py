@@ -11,9 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base.equations import Equation, Variable
-from nnjax._kernel.loop import (
-    Loop,
-)
+from nnjax._kernel.loop import Loop
 from nnjax._kernel.step import (
     PRODUCTS,
     Step,
@@ -24,6 +22,7 @@ from nnjax._kernel.step import (
     run,
     variables,
 )
+from nnjax._sequence.large_products import plain_side
 
 # The result of one of these takes no more room than its costly operand, and saves more work.
 _WORTH_FOLLOWING = {"add", "add_any", "split", "slice", "logistic", "tanh"}
@@ -88,6 +87,17 @@ class Linearized:
                     found += variables(equation.outputs)
         read = self._read_by_linear_loop(found)
         return [v for v in found if v in read]
+
+    @functools.cached_property
+    def plain_products(self) -> dict[Variable, tuple[Equation, Any, Any]]:
+        """The streams that are a row's vector times a shared matrix's tangent, with those two."""
+        found = {}
+        for equation in self.step.needed(self.streams):
+            if (side := plain_side(equation)) is not None and equation.outputs[0] in self.streams:
+                vector, matrix = equation.inputs[1 - side], equation.inputs[side]
+                if (self.tangents - self.per_row).intersection(variables([matrix])):
+                    found[equation.outputs[0]] = equation, vector, matrix
+        return found
 
     @functools.cached_property
     def riders(self) -> list[Variable]:
