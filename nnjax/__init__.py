@@ -1,6 +1,7 @@
 """Recurrent operators for JAX that compute what Android NNAPI and TFLite compute."""
 
 from nnjax import nnapi, tflite
+from nnjax._base.implementation import implementation
 from nnjax._cells.gru import GRUParams, init_gru
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMParams, LSTMState, init_lstm
@@ -12,7 +13,6 @@ from nnjax._frameworks.flax import from_flax
 from nnjax._frameworks.keras import from_keras
 from nnjax._frameworks.to_torch import to_torch
 from nnjax._frameworks.torch import from_torch
-from nnjax._kernel.lowering import implementation
 from nnjax._numerics.policy import with_policy
 from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._sequence.layers import bidirectional, stack, step, zero_state

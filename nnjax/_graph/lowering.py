@@ -10,6 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from nnjax._graph.fence import fenced
 from nnjax._graph.graph import Graph, GraphError, Operation, Read
 from nnjax._graph.tensor import Tensor
 from nnjax._numerics.policy import PolicyName, with_policy
@@ -17,6 +18,8 @@ from nnjax._numerics.quantized import is_quantized
 
 # NNAPI's own limit, which also stops a small file from asking for all memory.
 MAX_TENSOR_BYTES = 2**32 - 1
+# XLA fuses a chain of any length, and its time to compile one grows with the square.
+_LONGEST_CHAIN = 128
 
 # By operand. None is an omitted operand, and a NumPy array is known while tracing.
 Values = Mapping[int, Any]
@@ -24,12 +27,18 @@ Values = Mapping[int, Any]
 
 def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
     """Returns the value of every operand."""
-    values = dict(given)
+    values, depths = dict(given), dict[int, int]()
     for operation in graph.operations:
+        depth = 1 + max((depths.get(index, 0) for index in operation.sources()), default=0)
+        depths |= dict.fromkeys(operation.outputs, depth)
         try:
-            values.update(_apply(graph, operation, values))
+            results = _apply(graph, operation, values)
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise GraphError(f"{operation.name}: {error}") from error
+        if depth % _LONGEST_CHAIN == 0:
+            traced = {i: a for i, a in results.items() if isinstance(a, jax.core.Tracer)}
+            results |= fenced(traced)
+        values |= results
     return values
 
 

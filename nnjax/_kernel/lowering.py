@@ -3,46 +3,29 @@
 import contextlib
 import math
 from collections.abc import Callable
-from typing import Any, Literal, get_args
+from typing import Any
 
-import jax
+from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from nnjax._base import checks
+from nnjax._base.implementation import current_implementation
+from nnjax._base.primitives import DEFINITIONS
 from nnjax._base.source import Source, calling_line, user_line
 from nnjax._kernel import machine
 from nnjax._kernel.call import call_kernel
 from nnjax._kernel.loop import Loop, definition
 from nnjax._kernel.step import Unsupported
 
-Implementation = Literal["auto", "scan", "kernel"]
-
-_chosen = jax.make_user_context(default_value="auto")
-
-
-def implementation(name: Implementation) -> contextlib.AbstractContextManager[None]:
-    """A context that chooses how the sequence operators traced inside it run.
-
-    The choice is part of jit's cache key, and holds for the operators' derivatives too.
-
-    Args:
-        name: `"auto"`, the default, takes the compiled CPU kernel where it can, and
-            `lax.scan` elsewhere. `"scan"` always takes `lax.scan`. `"kernel"` takes the
-            kernel, or raises a `NotImplementedError` that names the cause and its source line.
-    """
-    checks.choice("implementation", name, get_args(Implementation))
-    return _chosen(name)
-
 
 def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
     """A loop with the implementation that is in force."""
-    caller = calling_line() if _chosen.value == "kernel" else None
+    chosen = current_implementation()
     return Loop(
         masked=masked,
         reverse=reverse,
         time_major=time_major,
-        implementation=_chosen.value,
-        caller=caller,
+        implementation=chosen,
+        caller=calling_line() if chosen == "kernel" else None,
     )
 
 
@@ -64,11 +47,25 @@ def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
     if loop.implementation == "kernel" or (loop.implementation == "auto" and machine.is_tested()):
         try:
-            check_module(ctx.module_context)
+            _check_module(ctx.module_context)
             return _lower(call_kernel, ctx, operands, body, loop)
         except Unsupported as reason:
             refuse_or_fall_back(loop, reason.cause, reason.source)
     return _lower(definition, ctx, operands, body, loop)
+
+
+def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
+    """On a CPU, `call(*operands)` replaces the definition, unless it is `Unsupported`."""
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        if machine.is_tested():
+            with contextlib.suppress(Unsupported):
+                _check_module(ctx.module_context)
+                return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)
+        rule = mlir.lower_fun(DEFINITIONS[primitive.name], multiple_results=False)
+        return rule(ctx, *operands, **params)
+
+    mlir.register_lowering(primitive, lower, platform="cpu")
 
 
 def _lower(f: Callable[..., Any], ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
@@ -76,7 +73,7 @@ def _lower(f: Callable[..., Any], ctx: Any, operands: Any, body: Any, loop: Loop
     return rule(ctx, *operands)
 
 
-def check_module(module: Any) -> None:
+def _check_module(module: Any) -> None:
     if module.lowering_parameters.for_export:
         raise Unsupported("jax.export cannot store a kernel, which lives in this process only")
     axes = module.axis_context

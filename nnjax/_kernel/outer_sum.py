@@ -95,7 +95,7 @@ def _generate(tile_height: int, tile_width: int, size: int) -> str:
 
 
 class _Block:
-    """The scratch holds a chunk of a by rows, one of b by panels of a tile's width, and the sums."""
+    """The scratch holds a chunk of a by rows, one of b by panels as wide as a tile, and sums."""
 
     def __init__(self, lanes: Lanes, tile_height: int, tile_width: int) -> None:
         self.lanes, self.tile_height, self.tile_width = lanes, tile_height, tile_width

@@ -37,10 +37,10 @@ def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
     matrix, first = block.start(source, 0), w.linear((panel, width))
     lines = block.moved(block.start(target, 0), target, (group, panel))
     if source.strides[2] == 1:
-        count = w.minimum(width, w.linear((columns, 1), (first, -1)))
+        left = w.minimum(width, w.linear((columns, 1), (first, -1)))
         for k in w.range(depth):
             w.copy(
-                w.at(lines, (k, 4 * width)), block.moved(matrix, source, (group, k, first)), count
+                w.at(lines, (k, 4 * width)), block.moved(matrix, source, (group, k, first)), left
             )
         return
     lanes = Lanes(w, size)
@@ -58,13 +58,16 @@ def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
 
 
 def _transposed(lanes: Lanes, square: list[Vector]) -> list[Vector]:
-    """Each round swaps one bit of a vector's number with that bit of a lane's."""
-    size = lanes.count
-    for bit in (1 << power for power in range(size.bit_length() - 1)):
-        low = [size + j - bit if j & bit else j for j in range(size)]
-        high = [size + j if j & bit else j + bit for j in range(size)]
-        square = [
-            lanes.shuffle(square[i & ~bit], high if i & bit else low, square[i | bit])
-            for i in range(size)
-        ]
+    square = list(square)
+    for bit in (1 << power for power in range(lanes.count.bit_length() - 1)):
+        for i in (i for i in range(lanes.count) if not i & bit):
+            square[i], square[i | bit] = exchanged(lanes, square[i], square[i | bit], bit)
     return square
+
+
+def exchanged(lanes: Lanes, a: Vector, b: Vector, bit: int) -> tuple[Vector, Vector]:
+    """The lanes of a whose numbers have this bit change places with those of b that lack it."""
+    size = lanes.count
+    low = [size + j - bit if j & bit else j for j in range(size)]
+    high = [size + j if j & bit else j + bit for j in range(size)]
+    return lanes.shuffle(a, low, b), lanes.shuffle(a, high, b)

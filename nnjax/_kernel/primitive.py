@@ -16,9 +16,10 @@ from jax.interpreters import batching, mlir, partial_eval
 
 from nnjax._base.equations import ALL_CALLS
 from nnjax._base.placement import retyped, sharded_as, varying_like
-from nnjax._kernel import lowering
+from nnjax._kernel import integer_product, lowering
 from nnjax._kernel.loop import Loop, Operands, differentiable_definition
 from nnjax._kernel.step import Step, assign, inputs_of, open_closure, run, variables
+from nnjax._numerics.integer_matrix import integer_product_p
 
 row_scan_p = Primitive("row_scan")
 row_scan_p.multiple_results = True
@@ -168,3 +169,4 @@ batching.primitive_batchers[row_scan_p] = _batch
 partial_eval.dce_rules[row_scan_p] = _eliminate_dead_code
 mlir.register_lowering(row_scan_p, lowering.lower_elsewhere)
 mlir.register_lowering(row_scan_p, lowering.lower_on_cpu, platform="cpu")
+lowering.offer_kernel(integer_product_p, integer_product.call_kernel)

@@ -111,10 +111,10 @@ def add_depth(
     for pointer, slots in zip(factors, tile, strict=True):
         factor = lanes.load(pointer, dtype, stride=0)
         for slot, weight in zip(slots, loaded, strict=True):
-            slot.set(_accumulate(lanes, operand, Vector(slot.get(), dtype), factor, weight).name)
+            slot.set(multiply_add(lanes, operand, Vector(slot.get(), dtype), factor, weight).name)
 
 
-def _accumulate(lanes: Lanes, operand: np.dtype, sums: Vector, a: Vector, b: Vector) -> Vector:
+def multiply_add(lanes: Lanes, operand: np.dtype, sums: Vector, a: Vector, b: Vector) -> Vector:
     """sums + a * b, where a lane of integers holds several depths."""
     w, count, words = lanes.w, lanes.count, lanes.type(sums.dtype)
     if operand == np.float32:

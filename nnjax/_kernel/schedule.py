@@ -13,7 +13,7 @@ _WORTH_A_THREAD = 2**17
 # Bytes of weights that take several times as long to read as threads take to meet.
 _WORTH_A_SHARE = 2**17
 # With fewer rows than this, a product's time goes on reading the weights.
-_FEW_ROWS = 4
+FEW_ROWS = 4
 # A block's rows share each pass over the weights. More than this gain nothing, and their
 # sums would leave the cache.
 _MOST_ROWS = 48
@@ -66,7 +66,7 @@ def choose(step: Step, time: int, rows: int, machine: Machine, *, masked: bool) 
     weights = [*map(_weight_bytes, step.equations)]
     members = min(threads, max(weights, default=0) // _WORTH_A_SHARE)
     # A thread with rows of its own reads all the weights, which is slow beyond the second cache.
-    few = _FEW_ROWS * (members if sum(weights) > machine.second_cache else 1)
+    few = FEW_ROWS * (members if sum(weights) > machine.second_cache else 1)
     team = 0 < rows < few and members > 1
     threads = members if team else max(1, min(threads, rows))
     blocks = 1 if team else threads * max(1, -(-rows // (threads * _MOST_ROWS)))
@@ -87,7 +87,7 @@ class OuterSumSchedule(NamedTuple):
 
 
 def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) -> OuterSumSchedule:
-    """A block's sums fill a quarter of the second cache, and a tile's factors as much of the first."""
+    """A block's sums fill a quarter of the second cache; a tile's factors, of the first."""
     lanes = machine.lanes
 
     def cost(tile: tuple[int, int]) -> float:
@@ -120,7 +120,7 @@ def is_worth_hoisting(equation: Equation, time: int, rows: int, machine: Machine
     A few rows use each weight too seldom to keep the multipliers busy, unless the weights stay
     in the first cache. For more, writing the results and reading them back costs more.
     """
-    few = rows < _FEW_ROWS and 1 < time < 2**31 // _FEW_ROWS
+    few = rows < FEW_ROWS and 1 < time < 2**31 // FEW_ROWS
     return few and _weight_bytes(equation) > machine.first_cache // 2
 
 

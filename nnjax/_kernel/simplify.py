@@ -13,6 +13,7 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
 from nnjax._base.equations import Equation, Variable, flatten
+from nnjax._base.primitives import DEFINITIONS
 from nnjax._kernel.step import Step, multiplications, variables
 from nnjax._numerics.cumulative import cumulative
 
@@ -48,11 +49,12 @@ def _rewrite(
     equation: Equation, inputs: list[Any], shared: list[bool]
 ) -> tuple[list[Equation], list[Any]] | None:
     original = equation.original
-    if equation.name not in _RULES or not _applies(equation, shared):
+    f = _RULES.get(equation.name) or DEFINITIONS.get(equation.name)
+    if f is None or not _applies(equation, shared):
         return None
 
     def rule(*operands: Array) -> Any:
-        results = jax.tree.leaves(_RULES[equation.name](*operands, **original.params))
+        results = jax.tree.leaves(f(*operands, **original.params))
         return [a.astype(v.aval.dtype) for a, v in zip(results, original.outvars, strict=True)]
 
     with original.ctx.manager:

@@ -1,6 +1,7 @@
 """One row's step as a flat list of equations, which can be evaluated in parts."""
 
 import dataclasses
+import itertools
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence, Set
 from typing import Any, Self
@@ -9,7 +10,7 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
 
 from nnjax._base.equations import PLAIN_CALLS, Equation, Variable, flatten
 from nnjax._base.placement import sharded_as
@@ -17,7 +18,7 @@ from nnjax._base.source import Source, user_line
 
 Known = dict[Variable, Array]
 
-PRODUCTS = {"dot_general", "conv_general_dilated"}
+PRODUCTS = {"dot_general", "conv_general_dilated", "integer_product"}
 
 
 class Unsupported(Exception):
@@ -77,8 +78,17 @@ class Step:
                 return value.dtype, value.shape, value.tobytes()
             return numbers[value] if isinstance(value, Variable) else ("object", id(value))
 
+        def parameter(name: str, value: Any) -> Hashable:
+            if isinstance(value, Jaxpr | ClosedJaxpr):
+                return name, Step.read(value, 0, 0, frozenset()).fingerprint()
+            return name, value
+
         equations = (
-            (e.original.primitive, *e.original.params.items(), *map(describe, e.inputs))
+            (
+                e.original.primitive,
+                *itertools.starmap(parameter, e.original.params.items()),
+                *map(describe, e.inputs),
+            )
             for e in self.equations
         )
         return *equations, *map(describe, self.results)

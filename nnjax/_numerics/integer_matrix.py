@@ -2,16 +2,34 @@
 
 from typing import Self
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.interpreters import batching
 
+from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptable
+from nnjax._base.primitives import defined_by
 from nnjax._base.pytree import pytree, static
 from nnjax._numerics import quantized
 from nnjax._numerics.matrix import Matrix, contract
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import QuantizedWeights, Weights
 from nnjax._numerics.tangents import straight_through
+
+
+def _product(v: Array, matrix: Array) -> Array:
+    return contract(v, matrix, jnp.int32, "default")
+
+
+def _batch(operands: tuple[Array, Array], axes: tuple[int | None, int | None]) -> tuple[Array, int]:
+    if axes[0] is None or axes[1] is not None:
+        return jax.vmap(_product, tuple(axes))(*operands), 0
+    return integer_product_p.bind(jnp.moveaxis(operands[0], axes[0], 0), operands[1]), 0
+
+
+integer_product_p = defined_by("integer_product", _product)
+batching.primitive_batchers[integer_product_p] = _batch
 
 
 @pytree
@@ -22,6 +40,7 @@ class IntegerMatrix:
     row_sums: Array  # of W - zero_point
     zero_point: int = static()
     input_zero_point: int = static()
+    by_xla: bool = static()  # pinned, since a derivative rule may be traced later
 
     @classmethod
     def of(cls, values: Array, *, zero_point: int = 0, input_zero_point: int = 0) -> Self:
@@ -32,6 +51,7 @@ class IntegerMatrix:
             row_sums=(values.astype(jnp.int32) - zero_point).sum(1, dtype=jnp.int32),
             zero_point=zero_point - offset,
             input_zero_point=input_zero_point - offset,
+            by_xla=current_implementation() == "scan",
         )
 
     def __matmul__(self, v: Array) -> Array:
@@ -40,7 +60,7 @@ class IntegerMatrix:
     def times(self, v: Array, zero_points: Array | int) -> Array:
         """The product with rows that may each have a zero point of their own, `[..., 1]`."""
         v = _signed(v)
-        sums = contract(v, self.values, jnp.int32, "default")
+        sums = (_product if self.by_xla else integer_product_p.bind)(v, self.values)
         if self.zero_point:
             sums -= self.zero_point * v.sum(-1, jnp.int32, keepdims=True)
         row_sums = lax.broadcast_to_rank(self.row_sums, v.ndim)

@@ -1,7 +1,8 @@
 """The driver: it takes any cell of one row to the loop, with padding, resets and placement."""
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -44,6 +45,16 @@ class Timing:
         within = _times(leading, axis, lengths.dtype) < jnp.expand_dims(lengths, axis)
         return within if self.mask is None else within & self.mask
 
+    def in_order_of_steps(self, leading: tuple[int, ...], reverse: bool) -> Self:
+        """The same for a forward loop over the steps in the order in which they are taken."""
+        axis, mask, reset = self.time_axis(leading), self.included(leading), self.reset
+        if reverse and mask is not None:
+            mask = jnp.flip(mask, axis)
+        if reverse and reset is not None:
+            # reset[t] cuts between t - 1 and t, which is just before step t - 1.
+            reset, _ = _delayed(jnp.flip(reset, axis), axis)
+        return dataclasses.replace(self, lengths=None, mask=mask, reset=reset)
+
 
 def drive_step(
     cell: RowCell, fresh: Reset, x: Any, state: State, timing: Timing, batch: tuple[int, ...]
@@ -72,7 +83,7 @@ def drive_sequence(
 ) -> tuple[Any, State]:
     """`leading` is the shape of the batch and time axes, with which each leaf of x starts."""
     axis, included = timing.time_axis(leading), timing.included(leading)
-    reset, late_reset = _resets(timing.reset, included, axis, reverse)
+    reset, late_reset = _resets(timing, leading, reverse)
 
     def step(state: State, inputs: tuple[Any, Array | None]) -> tuple[State, Any]:
         x, reset = inputs
@@ -102,32 +113,30 @@ def _after_reset(fresh: Reset, reset: Array | None, state: State) -> State:
 
 
 def _resets(
-    reset: Array | None, included: Array | None, axis: int, reverse: bool
+    timing: Timing, leading: tuple[int, ...], reverse: bool
 ) -> tuple[Array | None, Array | None]:
     """The steps that start from a reset state, and the rows whose last state is reset.
 
     The loop skips excluded steps, so a reset on one waits for the next step that is taken.
     """
-    if reset is None or (included is None and not reverse):
-        return reset, None
-
-    def in_order(flags: Array) -> Array:
-        return jnp.flip(flags, axis) if reverse else flags
-
-    def delayed(flags: Array) -> tuple[Array, Array]:
-        """The flags one step later, and the last of them."""
-        padded = jnp.pad(flags, [(int(i == axis), 0) for i in range(flags.ndim)])
-        return lax.slice_in_dim(padded, 0, -1, axis=axis), lax.index_in_dim(padded, -1, axis, False)
+    if timing.reset is None:
+        return None, None
+    axis, ordered = timing.time_axis(leading), timing.in_order_of_steps(leading, reverse)
+    reset, late = jnp.asarray(ordered.reset), None
 
     def latest(flags: Array) -> Array:
         return lax.cummax(jnp.where(flags, _times(flags.shape, axis, jnp.int32), -1), axis)
 
-    if reverse:  # reset[t] cuts between t - 1 and t, which is just before step t - 1
-        reset, _ = delayed(in_order(reset))
-    if included is None:
-        return in_order(reset), None
-    waiting, late = delayed(latest(reset) > latest(in_order(included)))
-    return in_order(reset | waiting), late
+    if ordered.mask is not None:
+        waiting, late = _delayed(latest(reset) > latest(ordered.mask), axis)
+        reset |= waiting
+    return jnp.flip(reset, axis) if reverse else reset, late
+
+
+def _delayed(flags: Array, axis: int) -> tuple[Array, Array]:
+    """The flags one step later, and the last of them."""
+    padded = jnp.pad(flags, [(int(i == axis), 0) for i in range(flags.ndim)])
+    return lax.slice_in_dim(padded, 0, -1, axis=axis), lax.index_in_dim(padded, -1, axis, False)
 
 
 def _times(leading: tuple[int, ...], axis: int, dtype: Any) -> Array:

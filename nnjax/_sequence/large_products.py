@@ -5,8 +5,6 @@ has a kernel, because XLA would first make a transposed copy of the cotangents. 
 and under any further transformation, both primitives give way to `dot_general`.
 """
 
-import contextlib
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -14,11 +12,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
 from nnjax._base.equations import Equation
-from nnjax._kernel import lowering, machine, outer_sum
-from nnjax._kernel.step import Unsupported
+from nnjax._base.primitives import defined_by
+from nnjax._kernel import lowering, outer_sum
 
 
 def plain_side(equation: Equation) -> int | None:
@@ -50,18 +48,8 @@ def _outer_sum(a: Array, b: Array, *, precision: Any) -> Array:
     return jnp.tensordot(a, b, (rows, rows), precision=precision)
 
 
-DEFINITIONS: dict[str, Callable[..., Array]] = {"large_product": _product, "outer_sum": _outer_sum}
-
-
-def _bilinear(name: str) -> Primitive:
-    """A primitive of two operands whose rules are all those of its definition."""
-    primitive, f = Primitive(name), DEFINITIONS[name]
-
-    def result_type(*avals: Any, **params: Any) -> Any:
-        return jax.make_jaxpr(functools.partial(f, **params))(*avals).out_avals[0]
-
-    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
-        return jax.vmap(functools.partial(f, **params), tuple(axes))(*operands), 0
+def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
+    """A primitive of two operands whose derivative rules are those of its definition."""
 
     def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
         a, b = operands
@@ -70,12 +58,9 @@ def _bilinear(name: str) -> Primitive:
             return [*jax.linear_transpose(lambda a: f(a, b, **params), a.aval)(cotangent), None]
         return [None, *jax.linear_transpose(lambda b: f(a, b, **params), b.aval)(cotangent)]
 
-    primitive.def_impl(jax.jit(primitive.bind, static_argnames=("axis", "precision")))
-    primitive.def_abstract_eval(result_type)
+    primitive = defined_by(name, f)
     ad.defjvp(primitive, lambda t, _, b, **p: f(t, b, **p), lambda t, a, _, **p: f(a, t, **p))
     ad.primitive_transposes[primitive] = transpose
-    batching.primitive_batchers[primitive] = batch
-    mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=False))
     return primitive
 
 
@@ -86,14 +71,6 @@ def _gradient(cotangent: Any, vectors: Array, _: Any, *, axis: int, precision: A
     return [None, _outer_sum_p.bind(sides[axis], sides[1 - axis], precision=precision)]
 
 
-def _lower_on_cpu(ctx: Any, *operands: Any, precision: Any) -> Any:
-    if machine.is_tested():
-        with contextlib.suppress(Unsupported):
-            lowering.check_module(ctx.module_context)
-            return mlir.lower_fun(outer_sum.call_kernel, multiple_results=False)(ctx, *operands)
-    return mlir.lower_fun(_outer_sum, multiple_results=False)(ctx, *operands, precision=precision)
-
-
-_product_p, _outer_sum_p = map(_bilinear, DEFINITIONS)
+_product_p, _outer_sum_p = _bilinear("large_product", _product), _bilinear("outer_sum", _outer_sum)
 ad.primitive_transposes[_product_p] = _gradient
-mlir.register_lowering(_outer_sum_p, _lower_on_cpu, platform="cpu")
+lowering.offer_kernel(_outer_sum_p, outer_sum.call_kernel)

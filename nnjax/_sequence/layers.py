@@ -24,6 +24,7 @@ from nnjax._sequence.arguments import (
     sequence_frame,
     step_frame,
 )
+from nnjax._sequence.directions import Direction, run_both
 from nnjax._sequence.dropout import dropped, is_active, recurrent_factors
 from nnjax._sequence.operators import one_step, over_sequence
 from nnjax._sequence.own_cell import zero_state_of
@@ -88,8 +89,9 @@ def bidirectional(
         second = beside("backward_x", backward_x, frame, is_own_cell(bw, "bw"))
         back_frame = frame._replace(x=second)
         backward = backward._replace(names=backward.names._replace(x="backward_x"))
-    fw_y, fw_state = forward.run(frame, reverse=False, aux=aux)
-    bw_y, bw_state = backward.run(back_frame, reverse=True, aux=aux)
+    (fw_y, fw_state), (bw_y, bw_state) = run_both(
+        Direction(forward.run, frame, aux), Direction(backward.run, back_frame, aux)
+    )
     if backward_x is None:
         same_codes(forward.port("input"), backward.port("input"), "Give bw its own backward_x.")
     if not merge_outputs:
@@ -155,16 +157,18 @@ def stack(
     for i, members in enumerate(entries):
         if between and i > 0:
             frame = frame._replace(x=dropped(frame.x, dropout, keys[i]))
-        results = []
+        directions = []
         for j, member in enumerate(members):
             factors = None
             if within:
                 name, own_key = member.names.params, jax.random.fold_in(keys[i], j)
                 factors = recurrent_factors(member.cell, name, frame, recurrent_dropout, own_key)
             second = aux if _takes_aux(member.cell) else None
-            results.append(
-                member.run(frame, reverse=reverse != bool(j), aux=second, dropout=factors)
-            )
+            directions.append(Direction(member.run, frame, second, factors))
+        if len(directions) == 1:
+            results = [directions[0].run(reverse)]
+        else:
+            results = run_both(*directions[::-1])[::-1] if reverse else run_both(*directions)
         ys, after = zip(*results, strict=True)
         frame = frame._replace(x=_merged(*ys, len(frame.leading)) if len(ys) == 2 else ys[0])
         states.append(after if len(after) == 2 else after[0])

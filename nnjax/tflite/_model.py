@@ -132,9 +132,11 @@ class Model:
         self._jitted = jax.jit(self._run)
         with jax.ensure_compile_time_eval():
             self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
+            coded = {n: w.stored_operand() for n, w in self._weights.items() if w.hybrid}
+            self._as_loaded = {n: (self.params[n], a) for n, a in jax.device_put(coded).items()}
         self._param_types = jax.tree.map(jax.typeof, self.params)
         examples = [jax.ShapeDtypeStruct(t.shape, _canonical(t.dtype)) for t in inputs.values()]
-        _, self._state_types = self._jitted.eval_shape(self.params, examples, None)
+        _, self._state_types = self._jitted.eval_shape(*self._sorted(self.params), examples, None)
 
     def __call__(
         self,
@@ -166,15 +168,26 @@ class Model:
         checked = [_fit(f"input {name!r}", given[name], self.inputs[name]) for name in names]
         if state is not None:
             state = _fit_all("state", state, self._state_types) or None  # {} needs no new trace
-        return self._jitted(_fit_all("params", params, self._param_types), checked, state)
+        return self._jitted(*self._sorted(params), checked, state)
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
         params = jax.device_get(_fit_all("params", params, self._param_types))
         files.write_atomically(path, _saving.with_weights(self._file, self._weights, params))
 
-    def _run(self, params: Tree, inputs: Sequence[Array], state: Tree | None) -> Any:
-        weights = {w.key: w.operand(params[name]) for name, w in self._weights.items()}
+    def _sorted(self, params: Mapping[str, ArrayLike]) -> tuple[Tree, dict[str, Any]]:
+        """The parameters to round, and the file's own codes for those that are still as loaded."""
+        fitted = _fit_all("params", params, self._param_types)
+        ready = {n: codes for n, (loaded, codes) in self._as_loaded.items() if params[n] is loaded}
+        return {name: a for name, a in fitted.items() if name not in ready}, ready
+
+    def _run(
+        self, params: Tree, ready: dict[str, Any], inputs: Sequence[Array], state: Tree | None
+    ) -> Any:
+        weights = {
+            w.key: ready[name] if name in ready else w.operand(params[name])
+            for name, w in self._weights.items()
+        }
 
         def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
             constants = (

@@ -36,15 +36,19 @@ class Weight(NamedTuple):
             return self.stored.astype(np.float32) if self.is_float else self.stored
         return (self.stored.astype(np.float32) - self._zero_point) * self._scale
 
+    def stored_operand(self) -> Any:
+        """The `operand` of the parameter as it was loaded, which needs no rounding."""
+        if self._stays_coded:
+            return QuantizedWeights(self.stored, self._scale.ravel())
+        return self.parameter()
+
     def operand(self, parameter: Array) -> Any:
         """What the operators get: the parameter, rounded as the file would round it."""
         if not self.hybrid:
             return _to_float16(parameter) if self.stored.dtype == np.float16 else parameter
         codes, scale = self.quantize(lax.stop_gradient(parameter))
         codes = float_codes(codes - self._zero_point, parameter, scale)
-        if self._zero_point or self.stored.dtype != np.int8 or scale.size != len(scale):
-            return codes * scale
-        return QuantizedWeights(codes, scale.ravel())
+        return QuantizedWeights(codes, scale.ravel()) if self._stays_coded else codes * scale
 
     def quantize(self, parameter: Array) -> tuple[Array, Array]:
         """Returns codes and scales. A tensor, or a channel, that has not changed keeps its own."""
@@ -60,6 +64,12 @@ class Weight(NamedTuple):
         new = jnp.moveaxis(new.reshape(channels.shape), range(-len(axes), 0), axes)
         scale = scale.reshape(self._scale.shape)
         return jnp.where(same, codes, new.astype(codes.dtype)), jnp.where(same, self._scale, scale)
+
+    @property
+    def _stays_coded(self) -> bool:
+        """Whether `QuantizedWeights` can hold it: symmetric, with one scale or one for each row."""
+        symmetric = self.hybrid and not self._zero_point and self.stored.dtype == np.int8
+        return symmetric and self._scale.size == len(self._scale)
 
     @property
     def _scale(self) -> np.ndarray:

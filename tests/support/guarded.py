@@ -19,7 +19,7 @@ from helpers import layer, normal
 
 import nnjax
 from nnjax._kernel import compiler
-from nnjax._kernel.runtime import OFFSETS, Sizes
+from nnjax._kernel.runtime import OFFSETS
 
 LIBC = ctypes.CDLL(None)
 STACK = 2**17  # bytes
@@ -70,7 +70,7 @@ def guarded_call(name, types, **_):
             operands = [guarded(a.shape, a.dtype, at_end) for a in given]
             for operand, a in zip(operands, given, strict=True):
                 operand[...] = a
-            assert Sizes(*operands[0]).threads == 1
+            assert operands[0][0] == 1  # every kernel's sizes start with its threads
             results = [guarded(t.shape, t.dtype, at_end) for t in types]
             call_handler(name, operands, results)
             assert all(
@@ -87,6 +87,7 @@ def plain_cases():
     f = kernels.with_gradients(functools.partial(helpers.run, **options))
     yield f, layer("gru", 5, 19), normal(0, 7, 3, 5)
     yield nnjax.rnn, nnjax.quantize(layer("rnn", 7, 3)), normal(0, 2, 7)
+    yield nnjax.rnn_cell, nnjax.quantize(layer("rnn", 70, 19)), normal(0, 3, 70), normal(1, 3, 19)
     # The sums of one row alone would overflow the stack.
     wide = nnjax.RNNParams(
         input_weights=normal(0, 1, STACK) / 999, recurrent_weights=normal(1, 1, 1)

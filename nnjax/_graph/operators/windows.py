@@ -1,5 +1,6 @@
 """Convolution and pooling over `[batch, height, width, channels]`."""
 
+import dataclasses
 import functools
 import math
 from collections.abc import Callable
@@ -13,7 +14,9 @@ from nnjax._graph.operators.codes import centred, finish, is_coded, real
 from nnjax._graph.operators.dense import to_output, with_bias
 from nnjax._graph.tensor import Outputs, Tensor
 from nnjax._numerics.activations import ACTIVATIONS, Activation
-from nnjax._numerics.quantized import rounded
+from nnjax._numerics.integer_matrix import matrix_of
+from nnjax._numerics.policy import current_policy
+from nnjax._numerics.quantized import is_quantized, rounded
 
 Pair = tuple[int, int]
 
@@ -53,6 +56,19 @@ def convolution(
         # TFLite rounds each whole image, with a zero point unless the weights have one scale.
         asymmetric = depthwise or depth != channels or np.ptp(weights.quantization.scale) > 0
         rows = images.reshape(batch, math.prod(x.shape[1:]))
+        if (
+            is_quantized(weights.value)
+            and x.shape[1:] == weights.shape[1:] == (1, 1, depth)
+            and not depthwise
+        ):
+            # A stream's frame is one pixel, and so one row.
+            hybrid = dataclasses.replace(
+                weights.value,
+                values=weights.value.values[:, 0, 0],
+                asymmetric_inputs=bool(asymmetric),
+            )
+            product = matrix_of(hybrid, current_policy(), jnp.dtype("float32")) @ rows
+            return ACTIVATIONS[activation](with_bias(product[:, None, None], bias))
         images = rounded(rows, asymmetric).reshape(x.shape)
     return ACTIVATIONS[activation](with_bias(convolve(images, real(weights)), bias))
 

@@ -11,8 +11,8 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
+from nnjax._base.primitives import DEFINITIONS
 from nnjax._kernel.loop import Loop, definition
-from nnjax._sequence import large_products
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 
@@ -105,7 +105,7 @@ def _row_scan(_: Site, *operands: Any, body: Any, loop: Loop) -> Any:
 
 RULES: dict[str, Rule] = {
     "row_scan": _row_scan,
-    **{name: lambda _, *a, f=f, **p: f(*a, **p) for name, f in large_products.DEFINITIONS.items()},
+    **{name: lambda _, *a, f=f, **p: f(*a, **p) for name, f in DEFINITIONS.items()},
     "scan": _scan,
     "cond": _cond,
     "platform_index": _platform_index,
