@@ -12,7 +12,6 @@ sys.path.insert(1, str(Path(__file__).parent.parent))  # for the other examples
 import against_peers
 import measure
 import own_costs
-from matplotlib.figure import Figure
 
 SECTIONS = {
     "scale": own_costs.scale,  # first, or it would find its kernels compiled already
@@ -33,6 +32,8 @@ SECTIONS = {
 
 
 def plot(speedups: list[measure.Speedup], path: Path) -> None:
+    from matplotlib.figure import Figure
+
     figure = Figure(figsize=(9, 1.5 + 0.4 * len(speedups)), layout="constrained")
     axes = figure.subplots()
     for row, speedup in enumerate(speedups):
@@ -76,7 +77,8 @@ def main() -> None:
     if bench.speedups:
         rows = [[s.title, f"{s.mean:.2f}", f"{min(s.ratios):.2f}"] for s in bench.speedups]
         measure.table("nnjax's speed over its peers'", ["", "geometric mean", "worst case"], rows)
-        plot(bench.speedups, arguments.plot)
+        if measure.installed("matplotlib"):
+            plot(bench.speedups, arguments.plot)
 
 
 main()

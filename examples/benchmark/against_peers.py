@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import custom_cells
 import jax
 import jax.numpy as jnp
 import jax_peers
@@ -94,11 +95,7 @@ def padded_stack(bench: Bench) -> None:
 
 
 def own_cell(bench: Bench) -> None:
-    if not installed("ai_edge_litert", "optax", "sktime", "tqdm"):
-        return
-    import own_cell
-
-    cell = own_cell.CELLS["sLSTM"]
+    cell = custom_cells.CELLS["sLSTM"]
 
     def calls(shape: Shape, wrap: Any) -> dict[str, Call]:
         state = (jnp.zeros((shape.batch, shape.units)),) * cell.states
@@ -110,7 +107,7 @@ def own_cell(bench: Bench) -> None:
             step = jax.vmap(functools.partial(cell.step, p))
             return jax.lax.scan(lambda state, x: step(x, state)[::-1], state, x)[1]
 
-        p, x = own_cell.init_weights(KEY, cell, shape.inputs, shape.units), shape.data()
+        p, x = custom_cells.init_weights(KEY, cell, shape.inputs, shape.units), shape.data()
         found = {"nnjax": wrap(ours, p, x), "lax.scan": wrap(plain, p, x)}
         return agreeing(found) if wrap is measure.forward else found
 
@@ -121,12 +118,15 @@ def own_cell(bench: Bench) -> None:
 
 def hybrid(bench: Bench) -> None:
     def calls(shape: Shape) -> dict[str, Call]:
-        q, x = nnjax.quantize(nnjax.init_lstm(KEY, shape.inputs, shape.units)), shape.data()
-        litert = native_peers.litert(exported(q, x), x)
-        return agreeing({"nnjax": measure.forward(sequence, q, x), "LiteRT": litert}, 2 / 127)
+        p, x = nnjax.init_lstm(KEY, shape.inputs, shape.units), shape.data()
+        q = nnjax.quantize(p)
+        found = {"nnjax": measure.forward(sequence, q, x)}
+        if installed("ai_edge_litert"):
+            found["LiteRT"] = native_peers.litert(exported(q, x), x)
+        return agreeing(found, 2 / 127) | {"our float": measure.forward(sequence, p, x)}
 
-    if installed("ai_edge_litert"):
-        bench.compare("Hybrid LSTM forward", ((s, calls(s)) for s in bench.shapes), ["LiteRT"])
+    cases = ((shape, calls(shape)) for shape in bench.shapes)
+    bench.compare("Hybrid LSTM forward", cases, ["LiteRT"], ["our float"])
 
 
 def top_k(bench: Bench) -> None:
@@ -151,7 +151,7 @@ def top_k(bench: Bench) -> None:
 
 
 def speaker_model(bench: Bench) -> None:
-    if not installed("flax", "optax", "sktime", "tqdm"):
+    if not installed("ai_edge_litert", "flax", "matplotlib", "optax", "sktime", "tqdm"):
         return
     import optax
     import speakers
@@ -190,19 +190,15 @@ def tflite_models(bench: Bench) -> None:
             for info in model.inputs.values()
         ]
 
-        def f(params: Any, *inputs: Array, model: Any = model) -> Any:
-            return model(params, *inputs)
-
-        first = [jnp.asarray(x[0]) for x in batch]
-        one = measure.forward(f, model.params, *first)
+        first, f = [jnp.asarray(x[0]) for x in batch], functools.partial(model, model.params)
+        one = functools.partial(jax.jit(f), *first)
         jax.block_until_ready(one())
         seconds = time.perf_counter() - start
         calls = {"nnjax": one, "LiteRT": native_peers.litert(path.read_bytes(), *first)}
         # LiteRT's default kernels quantize in ways of their own. The tests use its reference ones.
         if not any(word in path.name for word in ("int8", "hybrid")):
             agreeing(calls | {"nnjax": lambda one=one: one()[0][0]}, 1e-3)
-        mapped = jax.vmap(f, (None, *[0] * len(batch)))
-        calls["batch"] = measure.forward(mapped, model.params, *jax.device_put(batch))
+        calls["batch"] = functools.partial(jax.jit(jax.vmap(f)), *jax.device_put(batch))
         ours, theirs, many = bench.race(calls).values()
         figures = seconds, theirs, ours, many / 64, 64 * theirs / many
         rows.append([path.stem, *(f"{figure:.3g}" for figure in figures)])

@@ -1,6 +1,5 @@
 import math
 
-import exporting
 import helpers
 import jax
 import jax.numpy as jnp
@@ -103,11 +102,6 @@ def test_gradients_along_another_axis():
     x = normal(0, 4, 5, 3)
     gradient = jax.jit(jax.grad(lambda x: nnjax.top_k(x, 2, axis=0)[0].sum()))(x)
     assert_close(gradient, x >= np.sort(x, axis=0)[-2])
-
-
-def test_another_axis_exports():
-    file = exporting.check(lambda x: nnjax.top_k(x, 2, axis=0, ties="last"), normal(0, 4, 5, 3))
-    assert "TOPK_V2" in file.kinds
 
 
 @pytest.mark.parametrize(

@@ -223,3 +223,8 @@ def test_x64_mode():
             X,
             I.astype(int),
         )
+
+
+def test_top_k_along_another_axis():
+    file = check(lambda x: nnjax.top_k(x, 2, axis=0, ties="last"), normal(0, 4, 5, 3))
+    assert "TOPK_V2" in file.kinds

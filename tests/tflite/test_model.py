@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from helpers import assert_close, normal, sweep
+from helpers import assert_close, equations, normal, sweep
 from jax.test_util import check_grads
 from tflite_models import (
     Builder,
@@ -122,6 +122,32 @@ def test_weights_are_float32_and_are_rounded_again(form, tmp_path):
     model.save(path, params)
     assert_close(litert(path.read_bytes(), [X]), chained(model, [X], params=params))
     assert_close(nnjax.tflite.load(path).params, params, atol=abs(params["w"]).max() / 250)
+
+
+@pytest.mark.parametrize("form", sweep(["hybrid", "per-channel", "uint8"], "per-channel"))
+def test_parameters_that_are_as_loaded_are_not_rounded_again(form, tmp_path):
+    model = dense(FORMS[form]).load(tmp_path)
+    copied = jax.tree.map(jnp.copy, model.params)
+    assert_close(model(model.params, X), model(copied, X), atol=0, rtol=1e-6)
+    loaded, other = (jax.make_jaxpr(lambda x, p=p: model(p, x))(X) for p in (model.params, copied))
+    assert len([*equations(loaded)]) < len([*equations(other)]) - 10
+    model.params["w"] = copied["w"] = 2 * copied["w"]
+    assert_close(model(model.params, X), model(copied, X), atol=0, rtol=1e-6)
+
+
+def test_a_long_chain_is_cut_for_the_compiler_and_keeps_its_gradient(tmp_path):
+    b = Builder()
+    values, shift = [b.tensor(given(X))], b.tensor(np.float32([0.01]), "shift")
+    for _ in range(150):
+        values = b.op("SIN", b.op("ADD", [*values, shift], table=options("Add")))
+    b.graph.outputs = values
+    model, y, slope = b.load(tmp_path), X.astype(np.float64), 1
+    for _ in range(150):
+        y, slope = np.sin(y + 0.01), slope * np.cos(y + 0.01)
+    f = jax.jit(lambda x: model(model.params, x)[0][0])
+    assert f.lower(X).as_text().count("optimization_barrier") == 2
+    assert_close(f(X), y)
+    assert_close(jax.grad(lambda x: f(x).sum())(X) / slope, np.ones_like(X), rtol=1e-3)
 
 
 def test_a_hybrid_embedding_trains(tmp_path):

@@ -148,6 +148,8 @@ def hybrids():
             None,
             CONV,
         )
+        pixel = [given(IMAGE[:, :1, :1]), Tensor(codes(0, 8, 1, 1, 4), scale), normal(4, 8)]
+        yield "CONV_2D", pixel, None, CONV
     weights = Tensor(codes(0, 1, 2, 3, 8), scales, axis=3)
     yield "DEPTHWISE_CONV_2D", [given(IMAGE), weights, normal(4, 8)], None, DEPTHWISE
     yield "BATCH_MATMUL", [A, Tensor(codes(0, 4, 5), 0.01)], None, options("BatchMatMul")
