@@ -94,9 +94,10 @@ def _search_blocks(x: Array, k: int) -> Array:
         return _search_on_cpu(_ranks(x), k)
     count = size // _BLOCK
     blocks = x[..., : count * _BLOCK].reshape(*batch, count, _BLOCK)
-    # In two reductions, since XLA vectorizes only a short one along the last axis.
-    parts = blocks.reshape(*batch, count, 4, _BLOCK // 4)
-    peaks = _ranks((_ranks(parts) if checks.is_float(x) else parts).max(-2).max(-1))
+    if checks.is_float(x):
+        peaks = _ranks(blocks).max(-1)
+    else:  # XLA vectorizes a bare reduction along the last axis only if it is short
+        peaks = _ranks(blocks.reshape(*batch, count, 4, _BLOCK // 4).max(-2).max(-1))
     # In index order, so that the second round breaks ties as one round would.
     best = jnp.sort(_search_on_cpu(peaks, k), axis=-1)
     chosen = jnp.take_along_axis(blocks, best[..., None], axis=-2).reshape(*batch, k * _BLOCK)
