@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.equations import ALL_CALLS
+from nnjax._base.placement import sharded_as
 from nnjax._kernel import compiler, machine, schedule
 from nnjax._kernel.codegen import generate
 from nnjax._kernel.hoisting import hoist, remainder
@@ -87,7 +88,7 @@ def _call(step: Step, loop: Loop, mask: Array, known: Known) -> list[Array]:
 
 def _dealt_rows(loop: Loop, mask: Array, block: int) -> Array:
     """The rows' numbers, dealt to the blocks by length so that each has about as many steps."""
-    lengths = mask.sum(loop.time_axis(mask), jnp.int32).ravel()
+    lengths = sharded_as(mask.sum(loop.time_axis(mask), jnp.int32), ()).ravel()
     if lengths.size <= block:
         return jnp.arange(lengths.size, dtype=jnp.int32)
     turns = np.argsort(np.arange(lengths.size) % block, kind="stable")

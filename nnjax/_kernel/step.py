@@ -79,6 +79,8 @@ class Step:
             return numbers[value] if isinstance(value, Variable) else ("object", id(value))
 
         def parameter(name: str, value: Any) -> Hashable:
+            if isinstance(value, tuple):  # as of a cond's branches
+                return name, *(parameter(name, part) for part in value)
             if isinstance(value, Jaxpr | ClosedJaxpr):
                 return name, Step.read(value, 0, 0, frozenset()).fingerprint()
             return name, value

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import jaxprs_in_params
 
 from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptor
@@ -43,7 +44,12 @@ def run_both(forward: Direction, backward: Direction) -> list[Result]:
         return apart()
     if (together := _sharing_a_loop(forward, backward)) is None:
         return apart()
-    return together() if chosen == "scan" else lax.platform_dependent(cpu=apart, default=together)
+    try:
+        if chosen == "scan":
+            return together()
+        return lax.platform_dependent(cpu=apart, default=together)
+    except NotImplementedError:  # what a cell does to its weights has no rule for vmap
+        return apart()
 
 
 class _Program(NamedTuple):
@@ -86,6 +92,8 @@ def _sharing_a_loop(forward: Direction, backward: Direction) -> Callable[[], lis
     first, second = traced(forward, False), traced(backward, True)
     if first.jaxpr.effects or first.identity() != second.identity():
         return None
+    if _has_unusual_keys(first.jaxpr):
+        return None
 
     def together() -> list[Result]:
         stacked = (jnp.stack(pair) for pair in zip(first.operands, second.operands, strict=True))
@@ -94,3 +102,11 @@ def _sharing_a_loop(forward: Direction, backward: Direction) -> Callable[[], lis
         return [jax.tree.unflatten(first.results, [a[0] for a in leaves]), (flipped(y), state)]
 
     return together
+
+
+def _has_unusual_keys(jaxpr: Any) -> bool:
+    """Under `vmap`, generators such as rbg draw from the first key alone."""
+    dtypes = {v.aval.dtype for equation in jaxpr.eqns for v in equation.invars}
+    keys = {str(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jax.dtypes.prng_key)}
+    inner = (called for e in jaxpr.eqns for called in jaxprs_in_params(e.params))
+    return bool(keys - {"key<fry>"}) or any(map(_has_unusual_keys, inner))

@@ -73,6 +73,14 @@ def test_rows_of_any_lengths_are_dealt_to_the_threads(threads):
         assert_agree(f, layer("gru", 5, 9), normal(0, 29, 13, 5))
 
 
+def test_rows_are_dealt_on_a_mesh_of_one_device():
+    mesh = jax.make_mesh((1,), ("d",), (jax.sharding.AxisType.Explicit,), devices=jax.devices()[:1])
+    params = layer("gru")
+    with jax.set_mesh(mesh), kernels.threads(2):
+        x, lengths = jax.device_put((normal(0, 6, 5, 3), np.arange(6)), jax.P("d"))
+        assert_agree(with_gradients(lambda p: nnjax.gru(p, x, lengths=lengths)), params)
+
+
 @pytest.mark.optimized
 def test_a_streaming_int8_step_has_kernels_unless_the_scan_is_asked_for():
     arguments = nnjax.quantize([layer("lstm", 9, 7)]), normal(0, 2, 9)

@@ -56,7 +56,10 @@ def test_one_loop_for_each_layer_of_a_stack():
     assert loops_on_cuda(f, nnjax.quantize(layers), X) == 2
 
 
-@pytest.mark.parametrize("activation", [jnp.tanh, jax.jit(jax.nn.relu)])
+@pytest.mark.parametrize(
+    "activation",
+    [jnp.tanh, jax.jit(jax.nn.relu), lambda z: jax.lax.cond(z[0] > 0, jnp.sin, jnp.cos, z)],
+)
 def test_a_users_cells_share_a_loop(activation):
     f = functools.partial(own_pair, activation, activation)
     assert loops_on_cuda(f, normal(0, 2, 4, 7), X) == 1
@@ -81,6 +84,25 @@ def test_cells_that_differ_only_in_their_derivatives_keep_their_own():
     first, second = kernels.under("scan", jax.grad(loss), normal(0, 2, 4, 7))
     assert first.all()
     assert not second.any()
+
+
+@pytest.mark.parametrize(
+    "noise",
+    [
+        lambda seed: jax.random.uniform(jax.random.key(seed, impl="rbg"), (3,)),
+        lambda seed: jax.pure_callback(np.sin, jax.ShapeDtypeStruct((), "float32"), 1.0 * seed),
+    ],
+    ids=["rbg", "callback"],
+)
+@pytest.mark.parametrize("implementation", ["auto", "scan"])
+@pytest.mark.usefixtures("standard_promotion")
+def test_what_vmap_would_change_keeps_a_loop_each(noise, implementation):
+    def f(seeds):
+        cells = (lambda x, h, seed=seed: (x * noise(seed), h) for seed in seeds)
+        return nnjax.bidirectional(*cells, X, ((), ()), merge_outputs=False)[0]
+
+    seeds = jnp.arange(1, 3)
+    helpers.assert_close(kernels.under(implementation, f, seeds), [X * noise(s) for s in seeds])
 
 
 @kernels.on_cpu

@@ -128,6 +128,15 @@ def test_bidirectional_lstm(form, tmp_path, variant, crossed, merged):
     check(tmp_path, "BIDIRECTIONAL_SEQUENCE_LSTM", inputs, [result()] * (2 - merged), fields)
 
 
+def test_a_hybrid_lstm_of_which_one_gate_is_passed_anew(tmp_path):
+    p = layer("lstm")
+    inputs = [fed(normal(0, 2, 3)), *lstm_weights(p, "symmetric"), *lstm_state(p)]
+    builder = one_operator("LSTM", inputs, None, table("LSTM", p, "symmetric"))
+    model = builder.load(tmp_path)
+    params = model.params | {"t0.2": np.array(model.params["t0.2"])}
+    assert_close(chained(model, builder.feeds, params=params), chained(model, builder.feeds))
+
+
 def test_diagonal_recurrent_weights(tmp_path):
     p = layer("lstm")
     weights = lstm_weights(p, "float")

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnjax._graph.tensor import Tensor, all_or_none
@@ -30,7 +31,9 @@ def joined(tensors: Sequence[Tensor], *shape: int | str, asymmetric_inputs: bool
     parts = [tensor.value for tensor in tensors]
     if not all(map(is_quantized, parts)):
         return jnp.concatenate([tensor.array for tensor in tensors])
-    values = jnp.concatenate([part.values for part in parts])
+    # Codes that can carry a gradient are floats.
+    dtype = np.result_type(*(part.values.dtype for part in parts))
+    values = jnp.concatenate([part.values.astype(dtype) for part in parts])
     scale = jnp.concatenate([row_scales(part) for part in parts])
     return QuantizedWeights(values, scale, asymmetric_inputs=asymmetric_inputs)
 
