@@ -29,25 +29,40 @@ def printable(text: str) -> str:
 
 def array(name: str, value: Any) -> Array:
     """Returns `value` as an array. NumPy arrays are left for `jit` to transfer."""
-    if isinstance(value, jax.Array | np.ndarray):
-        return value  # type: ignore[return-value]
+    if isinstance(value, jax.Array):
+        return value
+    if isinstance(value, np.ndarray | np.generic):
+        return _readable_by_jax(name, np.asanyarray(value))
     # Most likely a (y, state) that was not unpacked, which must not become a batch.
     if isinstance(value, tuple | list) and any(getattr(part, "ndim", 0) for part in value):
         raise TypeError(f"{name} must be one array, got {describe(value)} that holds arrays.")
+    if isinstance(value, tuple | list):
+        value = jax.tree.map(lambda a: array(name, a) if isinstance(a, np.generic) else a, value)
     try:
         return jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, got {describe(value)}.") from error
 
 
+def _readable_by_jax(name: str, value: np.ndarray) -> Any:
+    """JAX may ignore an array's byte order, and without x64 it wraps 64-bit integers."""
+    value = native(value)
+    if value.dtype.kind in "iu" and value.size and value.itemsize == 8:
+        bounds = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        if value.min() < bounds.min or value.max() > bounds.max:
+            raise ValueError(
+                f"{name} holds values beyond {bounds.dtype}, which need JAX's x64 mode."
+            )
+    return value
+
+
+def native(value: np.ndarray) -> np.ndarray:
+    """In this machine's byte order."""
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+
 def is_float(value: Array) -> bool:
     return bool(jnp.issubdtype(value.dtype, jnp.floating))
-
-
-def float_array(name: str, value: Any) -> Array:
-    result = array(name, value)
-    float_dtype(name, result.dtype)
-    return result
 
 
 def dtype(name: str, value: Array, needed: str | None) -> None:
@@ -55,7 +70,8 @@ def dtype(name: str, value: Array, needed: str | None) -> None:
     if needed is None:
         float_dtype(name, value.dtype)
     elif jax.dtypes.canonicalize_dtype(value.dtype) != needed:
-        hint = " Quantize it first, with its scale and zero point." if is_float(value) else ""
+        quantizable = is_float(value) and np.dtype(needed).kind in "iu"
+        hint = " Quantize it first, with its scale and zero point." * quantizable
         raise TypeError(f"{name} must be {needed}, got {value.dtype}.{hint}")
 
 

@@ -95,7 +95,9 @@ class Fields:
 def _leaf(name: str, value: Any) -> Array:
     if not isinstance(value, jax.Array | np.ndarray):
         raise TypeError(f"{name} must be an array, got {checks.describe(value)}.")
-    return value  # type: ignore[return-value]
+    if not value.dtype.isnative:
+        raise TypeError(f"{name} must be in this machine's byte order, got {value.dtype.str}.")
+    return checks.array(name, value)
 
 
 def _scale(name: str, value: object) -> float:
@@ -111,7 +113,9 @@ def check_quantized(name: str, weights: QuantizedWeights) -> Array:
     values = _leaf(f"{name}.values", weights.values)
     if values.dtype != np.float32:
         checks.dtype(f"{name}.values", values, "int8")
-    scale = checks.float_array(f"{name}.scale", weights.scale)
+    convert = _leaf if isinstance(weights.scale, np.ndarray) else checks.array
+    scale = convert(f"{name}.scale", weights.scale)
+    checks.dtype(f"{name}.scale", scale, None)
     if values.ndim and (scale.ndim > 1 or not scale.size or len(values) % scale.size):
         hint = " Map over stacked parameters with jax.vmap." if scale.ndim > 1 else ""
         raise ValueError(

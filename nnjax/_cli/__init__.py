@@ -5,6 +5,8 @@ import os
 import sys
 from collections.abc import Sequence
 
+import jax
+
 import nnjax
 from nnjax._base.checks import printable
 from nnjax._cli import conform, inspect, run
@@ -13,10 +15,13 @@ from nnjax._cli import conform, inspect, run
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nnjax", description=nnjax.__doc__)
     parser.add_argument("--version", action="version", version=f"nnjax {nnjax.__version__}")
-    commands = parser.add_subparsers(required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, dest="name", metavar="COMMAND")
     for module in conform, inspect, run:
         module.add_to(commands)
-    arguments = parser.parse_args(argv)
+    words = list(sys.argv[1:] if argv is None else argv)
+    # Only a command's own parser can take options between its other arguments.
+    command = commands.choices[parser.parse_known_args(words)[0].name]
+    arguments = command.parse_intermixed_args(words[1:])
     try:
         return arguments.command(arguments)
     except KeyboardInterrupt:
@@ -24,7 +29,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # as under `| head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
-    except (OSError, ValueError, TypeError, ImportError) as error:
-        lines = "\n".join(map(printable, str(error).split("\n")))
-        print(f"nnjax: error: {lines}", file=sys.stderr)
-        return 1
+    except MemoryError as error:
+        return _fail(f"out of memory. {error}".strip())
+    except (OSError, ValueError, TypeError, ImportError, jax.errors.JaxRuntimeError) as error:
+        return _fail(str(error))
+
+
+def _fail(message: str) -> int:
+    lines = "\n".join(map(printable, message.split("\n")))
+    print(f"nnjax: error: {lines}", file=sys.stderr)
+    return 1

@@ -1,17 +1,22 @@
 """`nnjax run`."""
 
 import argparse
+import contextlib
 import io
+import re
+import signal
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 
 from nnjax import tflite
 from nnjax._base import files
 from nnjax._base.checks import printable
+from nnjax.tflite import _model
 
 
 def add_to(commands: Any) -> None:
@@ -41,25 +46,46 @@ def add_to(commands: Any) -> None:
 def _run(arguments: argparse.Namespace) -> int:
     model, target = tflite.load(arguments.file, signature=arguments.signature), arguments.output
     suffixes = (".npz", ".npy") if len(model.outputs) == 1 else (".npz",)
-    if target is not None and target.suffix not in suffixes:
+    if target is not None and target.suffix.lower() not in suffixes:
         raise ValueError(
             f"{target} must end in {' or '.join(suffixes)}: the outputs are {list(model.outputs)}."
         )
-    loaded = [_load(path) for path in arguments.inputs]
-    positional = [item for item in loaded if not isinstance(item, dict)]
-    named = {name: a for item in loaded if isinstance(item, dict) for name, a in item.items()}
-    # In order where possible, since an input may be called "state".
-    while len(positional) < len(model.inputs) and list(model.inputs)[len(positional)] in named:
-        positional.append(named.pop(list(model.inputs)[len(positional)]))
-    results, _ = model(model.params, *positional, **named)
-    outputs = {name: np.asarray(a) for name, a in zip(model.outputs, results, strict=True)}
+    positional, named = _inputs(arguments.inputs, model)
+    with _interruptible():
+        results = jax.device_get(_model.invoke(model, positional, named))
+    outputs = dict(zip(model.outputs, results, strict=True))
     for name, array in outputs.items():
         print(f"{printable(name)}: {array.dtype}{list(array.shape)}")
         if target is None:
             print(array)
     if target is not None:
-        files.write_atomically(target, _serialize(outputs, target.suffix))
+        files.write_atomically(target, _serialize(outputs, target.suffix.lower()))
     return 0
+
+
+def _inputs(paths: Sequence[Path], model: tflite.Model) -> tuple[list[Any], dict[str, Any]]:
+    positional, named, origins = [], {}, dict[str, Path]()
+    for path in paths:
+        loaded = _load(path)
+        for name, array in loaded.items() if isinstance(loaded, dict) else [("arr_0", loaded)]:
+            unnamed = re.fullmatch(r"arr_\d+", name)  # as np.savez calls those it got by position
+            if not isinstance(loaded, dict) or (unnamed and name not in model.inputs):
+                positional.append(array)
+            elif name in named:
+                raise ValueError(f"{name!r} is in both {origins[name]} and {path}.")
+            else:
+                named[name], origins[name] = array, path
+    return positional, named
+
+
+@contextlib.contextmanager
+def _interruptible() -> Iterator[None]:
+    """Python's handler of Ctrl-C would wait for XLA, which an endless loop never leaves."""
+    usual = signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
 
 
 def _load(path: Path) -> Any:

@@ -1,6 +1,7 @@
 """Running one case, and comparing its outputs by AOSP's rule."""
 
 import math
+import collections
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -15,6 +16,10 @@ _EXACT = "LSTM", "RNN", "SVDF", "TOPK_V2"
 class Verdict(NamedTuple):
     outcome: Literal["passed", "failed", "skipped"]
     reason: str = ""
+
+
+# Variations of a case are often equal models, which share compiled code while one is alive.
+_recent = collections.deque[nnapi.Model](maxlen=8)
 
 
 def judge(case: Case) -> Verdict:
@@ -59,7 +64,8 @@ def build(case: Case, *, unknown_output_shapes: bool = False) -> nnapi.Model:
 
 
 def run(case: Case, *, unknown_output_shapes: bool = False) -> list[np.ndarray]:
-    compilation = nnapi.Compilation(build(case, unknown_output_shapes=unknown_output_shapes))
+    _recent.append(model := build(case, unknown_output_shapes=unknown_output_shapes))
+    compilation = nnapi.Compilation(model)
     compilation.finish()
     execution = nnapi.Execution(compilation)
     for position, index in enumerate(case.inputs):

@@ -14,7 +14,9 @@ def find(paths: Iterable[Path]) -> list[Path]:
     """Folders stand for the specs and JSON files anywhere under them."""
     files: list[Path] = []
     for path in paths:
-        inside = (p for p in path.rglob("*") if p.name.endswith(_SUFFIXES) and not p.is_dir())
+        inside = (
+            p for p in path.rglob("*") if p.name.lower().endswith(_SUFFIXES) and not p.is_dir()
+        )
         files += (sorted(inside) if path.is_dir() else []) or [path]
     return list(dict.fromkeys(files))
 
@@ -23,7 +25,7 @@ def read(path: Path) -> list[Case]:
     try:
         if path.is_dir():
             raise CaseError(f"the folder holds no file that ends in {' or '.join(_SUFFIXES)}")
-        cases = spec.read(path) if path.name.endswith(".py") else json_cases.read(path)
+        cases = spec.read(path) if path.suffix.lower() == ".py" else json_cases.read(path)
     except OSError as error:
         raise CaseError(error.strerror or str(error)) from None
     if not cases:

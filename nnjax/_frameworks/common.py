@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import getattr_static
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -63,14 +63,24 @@ def describe(value: object) -> str:
     return f"a {cls.__module__}.{cls.__qualname__}"
 
 
+class Imported(NamedTuple):
+    layers: list[Layer]
+    time_major: bool | None = None  # None for cells, which have no layout
+
+
 def chain(
-    name: str, modules: Iterable[Any], convert: Callable[[str, Any], list[Layer]]
-) -> list[Layer]:
-    """The layers of each module in turn."""
-    layers = [layer for i, each in enumerate(modules) for layer in convert(f"{name}[{i}]", each)]
-    if not layers:
+    name: str, modules: Iterable[Any], convert: Callable[[str, Any], Imported], option: str
+) -> Imported:
+    """The layers of each module in turn. `option` is what the framework calls their layout."""
+    parts = [convert(f"{name}[{i}]", each) for i, each in enumerate(modules)]
+    if not parts:
         raise ValueError(f"{name} is empty, but must hold at least one layer.")
-    return layers
+    if len(layouts := {part.time_major for part in parts} - {None}) > 1:
+        raise ValueError(
+            f"The modules in {name} differ in {option}, but a stack has one layout. "
+            "Import them separately."
+        )
+    return Imported([layer for part in parts for layer in part.layers], next(iter(layouts), None))
 
 
 def activation(name: str, function: Any, known: Mapping[Any, Activation]) -> Activation:

@@ -13,7 +13,7 @@ from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import Params
 from nnjax._frameworks import common
-from nnjax._frameworks.common import Framework, Layer
+from nnjax._frameworks.common import Framework, Imported
 from nnjax._numerics.activations import Activation
 
 _FLAX = Framework(("flax.linen", "flax.nnx"), ("__call__", "initialize_carry"))
@@ -70,7 +70,7 @@ def from_flax(module: Any, variables: Any = None) -> list[Any]:
         ValueError: If the variables are not the module's, or it has an option that `stack`
             cannot reproduce, such as `reverse`, `merge_fn` or an activation that nnjax lacks.
     """
-    return _layers("module", _bound("variables", module, variables))
+    return _layers("module", _bound("variables", module, variables)).layers
 
 
 def _is_linen(module: object) -> bool:
@@ -96,30 +96,23 @@ def _bound(name: str, module: Any, variables: Any) -> Any:
     return module.bind({"params": variables.get("params", variables)})
 
 
-def _layers(name: str, module: Any) -> list[Layer]:
-    if isinstance(module, list):
-        return common.chain(name, module, _layers)
-    kind = _FLAX.kind(name, module, _KINDS, "Pass the recurrent modules alone or in a list.")
+def _layers(name: str, module: Any) -> Imported:
+    hint = "Pass the recurrent modules alone or in a list."
+    kind = "List" if isinstance(module, list) else _FLAX.kind(name, module, _KINDS, hint)
     if kind == "List":
-        return common.chain(name, module, _layers)
+        return common.chain(name, module, _layers, "time_major")
     if kind == "Sequential":
-        layers = common.chain(f"{name}.layers", module.layers, _layers)
-        if len({getattr(layer, "time_major", False) for layer in module.layers}) > 1:
-            raise ValueError(
-                f"{name}.layers differ in time_major, but a stack has one layout. "
-                "Import them separately."
-            )
-        return layers
+        return common.chain(f"{name}.layers", module.layers, _layers, "time_major")
     if kind == "Bidirectional":
-        return [_pair(name, module)]
+        return Imported([_pair(name, module)], bool(module.time_major))
     if kind in _CELLS:
-        return [_cell(name, module)]
+        return Imported([_cell(name, module)])
     if module.reverse:
         raise ValueError(
             f"{name}.reverse is True, but stack runs a one-way layer forward. Import its "
             "cell, and run that with reverse=True in nnjax.lstm, gru or rnn."
         )
-    return [_cell(f"{name}.cell", module.cell)]
+    return Imported([_cell(f"{name}.cell", module.cell)], bool(module.time_major))
 
 
 def _pair(name: str, module: Any) -> tuple[Params, Params]:

@@ -86,12 +86,18 @@ def _layers(name: str, layer: Any) -> list[Layer]:
 def _chain(name: str, layers: list[Any]) -> list[Layer]:
     parts = [_layers(f"{name}[{i}]", layer) for i, layer in enumerate(layers)]
     for i, layer in enumerate(layers):
-        if any(parts[i + 1 :]) and not getattr(layer, "return_sequences", True):
+        if any(parts[i + 1 :]) and not _returns_sequences(layer):
             raise ValueError(
                 f"{name}[{i}].return_sequences is False, but stack feeds the next layer every "
                 "step. Import the layers that follow it separately."
             )
     return [layer for part in parts for layer in part]
+
+
+def _returns_sequences(layer: Any) -> bool:
+    if isinstance(layer, list | sys.modules["keras"].Sequential):
+        return all(map(_returns_sequences, getattr(layer, "layers", layer)))
+    return getattr(layer, "return_sequences", True)
 
 
 def _pair(name: str, layer: Any) -> tuple[Params, Params]:
@@ -120,7 +126,8 @@ def _pair(name: str, layer: Any) -> tuple[Params, Params]:
 
 def _cells(name: str, cell: Any) -> list[Layer]:
     if _KERAS.kind(name, cell, (*_CELLS, "StackedRNNCells")) == "StackedRNNCells":
-        return common.chain(f"{name}.cells", cell.cells, _cells)
+        parts = (_cells(f"{name}.cells[{i}]", each) for i, each in enumerate(cell.cells))
+        return [layer for part in parts for layer in part]
     return [_cell(name, cell)]
 
 

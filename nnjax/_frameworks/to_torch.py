@@ -136,7 +136,7 @@ def _form(name: str, cell: Any) -> _Form:
                 f"{name}.{field} is quantized, but PyTorch's nn.{kind} holds floats. "
                 "Use nnjax.dequantize first."
             )
-        checks.float_array(f"{name}.{field}", array)
+        checks.dtype(f"{name}.{field}", checks.array(f"{name}.{field}", array), None)
         if "weights" in field and array.ndim != 2:
             raise ValueError(f"{name}.{field} has shape {array.shape}, but must be [out, in].")
 

@@ -10,7 +10,7 @@ from jax import Array
 
 from nnjax._base import checks
 from nnjax._frameworks import common, torch_weights
-from nnjax._frameworks.common import Framework, Layer
+from nnjax._frameworks.common import Framework, Imported
 from nnjax._frameworks.torch_weights import ACTIVATIONS, CLASSES
 
 _TORCH = Framework(("torch.nn",), ("__call__", "forward", "permute_hidden"))
@@ -56,10 +56,10 @@ def from_torch(
             f"prefix and activation are for a state dict, but module is {common.describe(module)}. "
             "Pass its state_dict(), or the recurrent module without them."
         )
-    return _layers("module", module)
+    return _layers("module", module).layers
 
 
-def _layers(name: str, module: Any) -> list[Layer]:
+def _layers(name: str, module: Any) -> Imported:
     if isinstance(module, list):
         return _chain(name, module)
     if isinstance(module, getattr(sys.modules.get("torch.jit"), "ScriptModule", ())):
@@ -77,20 +77,19 @@ def _layers(name: str, module: Any) -> list[Layer]:
         suffixes = torch_weights.CELL_SUFFIXES
     else:
         suffixes = torch_weights.layer_suffixes(module.num_layers, module.bidirectional)
-    return torch_weights.assemble(kind.removesuffix("Cell"), suffixes, array, activation)
+    layers = torch_weights.assemble(kind.removesuffix("Cell"), suffixes, array, activation)
+    return Imported(layers, _time_major(module))
 
 
-def _chain(name: str, modules: list[Any]) -> list[Layer]:
-    layers = common.chain(name, modules, _layers)
-    if len({each.batch_first for each in modules if hasattr(each, "batch_first")}) > 1:
-        raise ValueError(
-            f"The modules in {name} differ in batch_first, but a stack has one layout. "
-            "Import them separately."
-        )
-    return layers
+def _chain(name: str, modules: list[Any]) -> Imported:
+    return common.chain(name, modules, _layers, "batch_first")
 
 
-def _script_layers(name: str, module: Any) -> list[Layer]:
+def _time_major(module: Any) -> bool | None:
+    return not module.batch_first if hasattr(module, "batch_first") else None
+
+
+def _script_layers(name: str, module: Any) -> Imported:
     """TorchScript keeps the name of a module's class, and its state dict."""
     origin = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", module._c.qualified_name)
     package, _, kind = origin.rpartition(".")
@@ -104,7 +103,8 @@ def _script_layers(name: str, module: Any) -> list[Layer]:
     if not (state_dict := module.state_dict() | _derived_weights(name, module)):
         raise ValueError(f"{name} is frozen, so it has no parameters. Import it before freezing.")
     activation = _activation(name, module, kind)
-    return torch_weights.from_state_dict(f"{name}.state_dict()", state_dict, "", activation)
+    layers = torch_weights.from_state_dict(f"{name}.state_dict()", state_dict, "", activation)
+    return Imported(layers, _time_major(module))
 
 
 def _activation(name: str, module: Any, kind: str) -> str:

@@ -3,13 +3,13 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
+from nnjax._graph import failures
 from nnjax._graph.fence import fenced
 from nnjax._graph.graph import Graph, GraphError, Operation, Read
 from nnjax._graph.tensor import Tensor
@@ -32,7 +32,8 @@ def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
         depth = 1 + max((depths.get(index, 0) for index in operation.sources()), default=0)
         depths |= dict.fromkeys(operation.outputs, depth)
         try:
-            results = _apply(graph, operation, values)
+            with failures.within(operation.name):
+                results = _apply(graph, operation, values)
         except (ValueError, TypeError, IndexError, ArithmeticError) as error:
             raise GraphError(f"{operation.name}: {error}") from error
         if depth % _LONGEST_CHAIN == 0:
@@ -45,31 +46,6 @@ def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
 def infer(graph: Graph, known: Values, others: Values) -> dict[int, Any]:
     """Returns the `ShapeDtypeStruct` of every operand, and makes every check, without computing."""
     return jax.eval_shape(lambda others: evaluate(graph, {**known, **others}), others)
-
-
-def lower(graph: Graph, known: Values) -> Callable[[Values], tuple[Array, ...]]:
-    """A jitted function from the other operands to the outputs.
-
-    The known ones are compiled in, so weights are joined and transposed once.
-    """
-    return _jitted(graph, tuple((index, freeze(known[index])) for index in sorted(known)))
-
-
-def freeze(value: np.ndarray | None) -> Any:
-    """A hashable stand-in for a static value."""
-    return None if value is None else (value.dtype, value.shape, value.tobytes())
-
-
-@functools.lru_cache(maxsize=8)
-def _jitted(graph: Graph, frozen: Any) -> Callable[[Values], tuple[Array, ...]]:
-    known = {i: v and np.frombuffer(v[2], v[0]).reshape(v[1]) for i, v in frozen}
-
-    @jax.jit
-    def run_graph(others: Values) -> tuple[Array, ...]:
-        values = evaluate(graph, {**known, **others})
-        return tuple(values[index] for index in graph.outputs)
-
-    return run_graph
 
 
 def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]:

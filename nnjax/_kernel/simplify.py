@@ -42,7 +42,8 @@ def simplify(step: Step) -> Step:
 
     for equation in step.equations:
         add(equation)
-    return dataclasses.replace(step, equations=equations, results=[*map(read, step.results)])
+    step = dataclasses.replace(step, equations=equations, results=[*map(read, step.results)])
+    return dataclasses.replace(step, equations=step.needed(step.results))
 
 
 def _rewrite(

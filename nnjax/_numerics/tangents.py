@@ -7,14 +7,17 @@ from typing import Any, NoReturn
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters import ad, batching
+
+from nnjax._base.primitives import defined_by
 
 
 def is_zero(tangent: object) -> bool:
     return isinstance(tangent, SymbolicZero)
 
 
-def tangent_of(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    """The tangent of `f(*primals)`, which does no work for tangents that are symbolic zeros."""
+def _jvp(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
+    """`jax.jvp`, which does no work for tangents that are symbolic zeros."""
     treedef: Any
     leaves, treedef = jax.tree.flatten(primals)
     moving = {i: t for i, t in enumerate(treedef.flatten_up_to(tangents)) if not is_zero(t)}
@@ -22,7 +25,17 @@ def tangent_of(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[
     def of_moving(values: dict[int, Array]) -> Any:
         return f(*treedef.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves)))
 
-    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))[1]
+    return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
+
+
+# The first operand, with the derivative of the second. JAX 0.10 forgets a `custom_jvp` when it
+# differentiates a `lax.scan`, and a second derivative then needs this.
+_moving_as_p = defined_by("moving_as", lambda value, _: value)
+ad.defjvp(_moving_as_p, None, lambda tangent, *_: tangent)
+batching.primitive_batchers[_moving_as_p] = lambda operands, axes: (
+    _moving_as_p.bind(*jax.vmap(lambda *pair: pair, tuple(axes))(*operands)),
+    0,
+)
 
 
 def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Callable[..., Array]:
@@ -30,7 +43,8 @@ def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Cal
     result = jax.custom_jvp(f)
 
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-        return result(*primals), tangent_of(like, primals, tangents)
+        value, tangent = _jvp(like, primals, tangents)
+        return _moving_as_p.bind(result(*primals), value), tangent
 
     result.defjvp(rule, symbolic_zeros=True)
     return result

@@ -69,11 +69,11 @@ def sequence_frame(
     _check_leading("x", x, frame)
 
     if lengths is not None:
+        if isinstance(lengths, np.ndarray | np.generic) and lengths.dtype.name.endswith("int64"):
+            lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)  # beyond T they mean the same
         lengths = checks.array("lengths", lengths)
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
-        if isinstance(lengths, np.ndarray) and lengths.itemsize > 4:  # JAX would wrap them
-            lengths = np.asarray(lengths.clip(0, 2**31 - 1), np.int32)
         checks.shape("lengths", lengths, frame.batch, f"the batch shape, since {reading}")
     timing = Timing(
         lengths=lengths,

@@ -25,7 +25,7 @@ from nnjax._kernel.step import (
 from nnjax._sequence.large_products import plain_side
 
 # The result of one of these takes no more room than its costly operand, and saves more work.
-_WORTH_FOLLOWING = {"add", "add_any", "split", "slice", "logistic", "tanh"}
+_WORTH_FOLLOWING = {"add", "add_any", "moving_as", "split", "slice", "logistic", "tanh"}
 # These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
 _LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
 # A tangent may pass through these on its way to one of those.

@@ -99,6 +99,20 @@ def binary(name: str, outputs: Outputs, a: Tensor, b: Tensor, *, activation: str
     return plain(name, max_rank=4)(outputs, a, b, activation=activation)
 
 
+def fully_connected(
+    outputs: Outputs, x: Tensor, weights: Tensor, bias: Tensor, *, activation: str
+) -> Array:
+    """The bias is added to the integer sums as it is."""
+    if is_coded(x) and weights.present and bias.present and bias.quantization is not None:
+        needed = x.scale * weights.scale
+        if abs(bias.scale / needed - 1) > 1e-4:  # files write scales with few digits
+            raise ValueError(
+                f"{bias.name} has the scale {bias.scale:.8g}, but must have the product of the "
+                f"input's and the weights', {needed:.8g}."
+            )
+    return plain("FULLY_CONNECTED", max_rank=4)(outputs, x, weights, bias, activation=activation)
+
+
 def cast(outputs: Outputs, x: Tensor) -> Array:
     """Codes are taken as plain integers, and a result in uint8 is clamped."""
     values = plain("CAST")(outputs, x)

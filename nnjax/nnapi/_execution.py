@@ -102,7 +102,7 @@ class Execution:
                 raise bad_data(f"input {position} (operand {index}) is not set. None omits it.")
         self._started, self._shapes = True, None
         inputs = [program.fit(i, self._inputs[i]) for i in range(len(program.inputs))]
-        outputs: list[Any] = list(jax.block_until_ready(program(inputs)))
+        outputs: list[Any] = list(jax.block_until_ready(program(inputs, report=True)))
         self._shapes = [output.shape for output in outputs]
         for index, buffer in self._buffers.items():
             if buffer is None:

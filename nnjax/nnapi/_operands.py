@@ -126,6 +126,7 @@ def convert(name: str, dtype: np.dtype, value: Any) -> Any:
             value = np.asarray(value)
         except (ValueError, TypeError):
             raise bad_data(f"{name} must be an array, got {checks.describe(value)}.") from None
+    value = checks.native(value) if isinstance(value, np.ndarray) else value
     if value.dtype == dtype or value.size == 0:
         return value
     untyped = value.dtype.itemsize == 8 or getattr(value, "weak_type", False)

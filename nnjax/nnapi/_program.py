@@ -1,16 +1,41 @@
 """A finished model, as one jitted function for each kind of call."""
 
-from collections.abc import Callable, Sequence
+import collections
+import functools
+import threading
+import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
 from jax import Array
 
-from nnjax._graph import lowering
+from nnjax._graph import failures, lowering
 from nnjax._graph.graph import Graph, GraphError
 from nnjax.nnapi import _operands
 from nnjax.nnapi._codes import NNAPIError, ResultCode, bad_data
+
+_KEPT = 32  # kinds of call whose compiled code a model keeps
+
+
+class _Compiled:
+    """A graph for one kind of call. Known values are compiled in, so weights are joined once."""
+
+    def __init__(self, graph: Graph, known: lowering.Values) -> None:
+        def run_graph(others: lowering.Values) -> tuple[Array, ...]:
+            values = lowering.evaluate(graph, {**known, **others})
+            return tuple(values[index] for index in graph.outputs)
+
+        self.pure, self.reporting = jax.jit(run_graph), failures.reporting(run_graph)
+
+
+# Equal models share their code, for as long as one of them keeps it.
+_shared = weakref.WeakValueDictionary[Any, _Compiled]()
+
+
+def _frozen(value: np.ndarray | None) -> Any:
+    return None if value is None else (value.dtype, value.shape, value.tobytes())
 
 
 class Program:
@@ -22,7 +47,7 @@ class Program:
         constants: dict[int, np.ndarray | None],
     ) -> None:
         self.graph, self.types, self.inputs, self._constants = graph, types, inputs, constants
-        self._functions: dict[Any, Callable[[lowering.Values], tuple[Array, ...]]] = {}
+        self._kept, self._lock = collections.OrderedDict[Any, _Compiled](), threading.Lock()
 
     def fit(self, position: int, value: Any) -> Any:
         """Checks the model's input at `position`."""
@@ -41,21 +66,36 @@ class Program:
             )
         return _operands.fit(name, self.types[index], value)
 
-    def __call__(self, inputs: Sequence[Any]) -> tuple[Array, ...]:
-        """Runs on inputs that `fit` returned."""
-        known, others, key = {}, {}, []
+    def __call__(self, inputs: Sequence[Any], *, report: bool = False) -> tuple[Array, ...]:
+        """Runs on inputs that `fit` returned. To `report` is to raise for a bad index."""
+        known, others, parts = {}, {}, []
         for index, value in zip(self.inputs, inputs, strict=True):
             if index in self.graph.static:
-                known[index] = None if value is None else np.asarray(value)
-                key.append(lowering.freeze(known[index]))
+                known[index] = None if value is None else np.array(value)
+                parts.append(_frozen(known[index]))
             else:
                 others[index] = value
-                key.append(None if value is None else value.shape)
-        if (function := self._functions.get(tuple(key))) is None:
-            function = self._functions[tuple(key)] = self._lower(self._constants | known, others)
-        return function(others)
+                parts.append(None if value is None else value.shape)
+        with self._lock:
+            if (key := tuple(parts)) not in self._kept:
+                self._check(known := self._constants | known, others)
+                shared = self._identity, key
+                self._kept[key] = _shared.setdefault(shared, _Compiled(self.graph, known))
+            self._kept.move_to_end(key)
+            compiled = self._kept[key]
+            if len(self._kept) > _KEPT:
+                self._kept.popitem(last=False)
+        try:
+            return (compiled.reporting if report else compiled.pure)(others)
+        except GraphError as error:
+            raise NNAPIError(ResultCode.OP_FAILED, str(error)) from None
 
-    def _lower(self, known: lowering.Values, others: lowering.Values) -> Callable[..., Any]:
+    @functools.cached_property
+    def _identity(self) -> Any:
+        constants = ((index, _frozen(value)) for index, value in sorted(self._constants.items()))
+        return self.graph, self.inputs, *constants
+
+    def _check(self, known: lowering.Values, others: lowering.Values) -> None:
         try:
             inferred = lowering.infer(self.graph, known, others)
         except GraphError as error:
@@ -69,4 +109,3 @@ class Program:
                         f"{operation.name}: output {position} (operand {index}) has shape "
                         f"{list(shape)}, but is declared as {list(declared.shape or ())}.",
                     )
-        return lowering.lower(self.graph, known)

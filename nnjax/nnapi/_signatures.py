@@ -153,7 +153,6 @@ for _names, _types in {
 _add("QUANTIZE", FLOATS, [T], Slot(QUANT8))
 _add("DEQUANTIZE", (*QUANT8, Type.TENSOR_QUANT8_SYMM, PER_CHANNEL), [T], Slot(FLOATS), max_rank=4)
 _bias = Slot(lambda main: main if main in FLOATS else Type.TENSOR_INT32)
-_add("FULLY_CONNECTED", REALS, [T, T, _bias, FUSED], max_rank=4)
 _add("EXPAND_DIMS", NUMBERS, [T, AXIS], moves=True)
 _add("GATHER", NUMBERS, [T, AXIS, INTS], moves=True)
 _add("PAD", REALS, [T, _ints("paddings")], max_rank=4, moves=True)
@@ -171,6 +170,9 @@ SIGNATURES |= {
     ),
     "EMBEDDING_LOOKUP": Signature(
         NUMBERS, [INTS, T], [T], main=1, adapter=plain("EMBEDDING_LOOKUP", moves=True)
+    ),
+    "FULLY_CONNECTED": Signature(
+        REALS, [T, T, _bias, FUSED], [T], adapter=_adapters.fully_connected
     ),
     "SELECT": Signature(NUMBERS, [MASK, T, T], [T], main=1, adapter=plain("SELECT_V2")),
     "SLICE": Signature(NUMBERS, [T, _ints("begin"), _ints("size")], [T], adapter=_adapters.slice_),

@@ -1,12 +1,20 @@
 """Where an operator of TFLite differs from the graph's."""
 
+import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._graph.failures import only_if
 from nnjax._graph.operators import OPERATORS
+from nnjax._graph.operators.codes import centred, is_coded, scales
 from nnjax._graph.tensor import Outputs, Tensor
+from nnjax._numerics.fixed_point import Multiplier
+from nnjax._numerics.quantized import QuantizedWeights
+
+Operator = Callable[..., Any]
 
 
 def svdf(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, Array]:
@@ -54,5 +62,53 @@ def basic_lstm(outputs: Outputs, *tensors: Tensor) -> tuple[Array, ...]:
     return h, c, jnp.zeros(0), jnp.zeros(0), h, c
 
 
-def top_k(outputs: Outputs, x: Tensor, *, k: Any) -> tuple[Array, Array]:
-    return OPERATORS["TOPK_V2"](outputs, x, k=k, last_of_ties=False)
+def hybrid(f: Operator, outputs: Outputs, *tensors: Tensor, **options: Any) -> Any:
+    """For weights that arrive as codes. LiteRT takes their bytes as int8, even in uint8."""
+
+    def as_weights(t: Tensor) -> Tensor:
+        if t.quantization is None or not t.present or t.dtype.itemsize != 1:
+            return t
+        codes = lax.bitcast_convert_type(t.array, jnp.int8)
+        scale = scales(t.quantization, codes.ndim)
+        if scale.size == len(scale):
+            return t._replace(value=QuantizedWeights(codes, scale.ravel()))
+        return t._replace(value=codes.astype(jnp.float32) * scale)
+
+    floats = outputs[0].dtype.kind == "f"
+    return f(outputs, *(map(as_weights, tensors) if floats else tensors), **options)
+
+
+def on_codes(f: Operator, outputs: Outputs, *tensors: Tensor, **options: Any) -> Any:
+    """LiteRT takes the codes as plain integers, whatever their scales."""
+    plain = tuple(output._replace(quantization=None) for output in outputs)
+    return f(plain, *(tensor._replace(quantization=None) for tensor in tensors), **options)
+
+
+def comparison(f: Operator, outputs: Outputs, *tensors: Tensor) -> Array:
+    """LiteRT compares quantized numbers in steps of 1/256."""
+
+    def in_steps(t: Tensor) -> Tensor:
+        return Tensor(t.name, Multiplier.of(t.scale)(centred(t) << 8)) if is_coded(t) else t
+
+    return f(outputs, *map(in_steps, tensors))
+
+
+def _failing(valid: Callable[[Array], Array], what: str) -> Operator:
+    """An adapter for an operator that LiteRT stops at, if its last integer operand is not valid."""
+
+    def adapter(f: Operator, outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
+        result, last = f(outputs, *tensors, **options), tensors[-1]
+        if last.dtype.kind == "f":
+            return result
+        values = centred(last) if is_coded(last) else last.array
+        return only_if(valid(values).all(), result, f"{last.name} holds {what}.")
+
+    return adapter
+
+
+not_zero = _failing(lambda values: values != 0, "a zero")
+not_negative = _failing(lambda values: values >= 0, "a negative number")
+
+
+def floor_division(f: Operator, outputs: Outputs, a: Tensor, b: Tensor) -> Array:
+    return on_codes(functools.partial(not_zero, f), outputs, a, b)

@@ -145,24 +145,20 @@ class _Scope:
         if not op.inputs:
             raise ValueError(f"{name} has no inputs.")
         row, options = _operators.translate(op, self.graph)
-        roles, tensors = row.inputs.split(), dict[int, int | None]()
+        tensors: dict[int, int | None] = {}
         for position, index in enumerate(op.inputs):
-            role = roles[position] if position < len(roles) else "_"
-            # Converters omit an optional tensor with -1, or by giving it no elements.
-            if role == "_" and (index < 0 or (row.states and self._is_hollow(index))):
-                tensors[position] = None
-            elif role == "_":
-                tensors[position] = self.read(index, name)
-            elif role != "-":
-                options[role] = Read(self.read(index, name))
+            if position not in row.reads:
+                # Converters omit an optional tensor with -1, or by giving it no elements.
+                omitted = index < 0 or (row.states and self._is_hollow(index))
+                tensors[position] = None if omitted else self.read(index, name)
+            elif option := row.reads[position]:
+                options[option] = Read(self.read(index, name))
         outputs = [self.write(index, name) for index in op.outputs]
         for index in (at(op.inputs, position, name, "input") for position in row.states):
             variable = self.names.get(index)
             outputs.append(
                 self.renew(variable) if variable else self.new(self.graph.tensors[index])
             )
-        assert row.operator is not None
-        bounds = list(tensors.values())[1:] if op.kind.endswith("SLICE") else []
         self.operations.append(
             Operation(
                 name,
@@ -171,8 +167,8 @@ class _Scope:
                 tuple(outputs),
                 tuple(options.items()),
                 positions=tuple(tensors),
-                wanted=tuple(i for i in bounds if i is not None),
-                shapes_only=op.kind in ("SHAPE", "RANK"),
+                wanted=tuple(i for i in map(tensors.get, row.bounds) if i is not None),
+                shapes_only=row.shapes_only,
             )
         )
 

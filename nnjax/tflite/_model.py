@@ -13,6 +13,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from nnjax._base import checks, files
+from nnjax._graph import failures
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite import _file, _operators, _rewrites, _saving, _state, _weights
 from nnjax.tflite._file import File, FileTensor
@@ -123,7 +124,7 @@ class Model:
         self.inputs = {name: _info(tensor) for name, tensor in inputs.items()}
         self.outputs = {name: _info(tensor) for name, tensor in outputs.items()}
 
-        floats = {weight.key for weight in self._weights.values() if weight.is_float}
+        floats = {weight.key for weight in self._weights.values() if weight.widened}
         importer = Importer(file, self._variables, floats)
         self._main = importer.function(index)
         self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
@@ -157,6 +158,10 @@ class Model:
         Returns:
             The outputs in the file's order, and the variables by name.
         """
+        return self._jitted(*self._arguments(params, inputs, state, named_inputs))
+
+    def _arguments(self, params: Any, inputs: Sequence[Any], state: Any, named_inputs: Any) -> Any:
+        """Those of `_run`."""
         names = list(self.inputs)
         if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
             raise TypeError(
@@ -168,7 +173,7 @@ class Model:
         checked = [_fit(f"input {name!r}", given[name], self.inputs[name]) for name in names]
         if state is not None:
             state = _fit_all("state", state, self._state_types) or None  # {} needs no new trace
-        return self._jitted(*self._sorted(params), checked, state)
+        return *self._sorted(params), checked, state
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
@@ -207,6 +212,14 @@ class Model:
         return tuple(results[:count]), dict(zip(self._variables, results[count:], strict=True))
 
 
+def invoke(
+    model: Model, inputs: Sequence[Any], named_inputs: Mapping[str, Any]
+) -> tuple[Array, ...]:
+    """One call from a fresh state, which raises where a device would fail."""
+    arguments = model._arguments(model.params, inputs, None, named_inputs)
+    return failures.reporting(model._run)(*arguments)[0]
+
+
 def _canonical(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
 
@@ -227,14 +240,8 @@ def _info(tensor: FileTensor) -> TensorInfo:
 def _fit(name: str, value: Any, needed: Any) -> Array:
     array, dtype = checks.array(name, value), _canonical(needed.dtype)
     if array.dtype != dtype:
-        if array.dtype.itemsize != 8 or array.dtype.kind != dtype.kind or dtype.itemsize != 4:
+        if not (dtype == np.float32 and checks.is_float(array)):
             checks.dtype(name, array, str(dtype))
-        if (
-            isinstance(array, np.ndarray)
-            and dtype.kind == "i"
-            and (array.astype(dtype) != array).any()
-        ):
-            raise ValueError(f"{name} holds values beyond int32, which need JAX's x64 mode.")
         array = array.astype(dtype)
     if array.shape != needed.shape and (
         array.ndim != len(needed.shape)

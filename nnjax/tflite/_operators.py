@@ -1,35 +1,46 @@
 """How each of TFLite's operators maps onto the graph's, and which forms have no mapping."""
 
+import dataclasses
+import functools
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from nnjax._graph.operators import OPERATORS
+from nnjax._graph.operators import OPERATORS, indexing, shapes
 from nnjax.tflite import _adapters
 from nnjax.tflite._file import FileGraph, FileOperator, listed
 from nnjax.tflite._schema import field_name, schema
 
 ACTIVATIONS = "identity", "relu", "relu1", "relu6", "tanh", "sign_bit"  # by code
+_NARROW = "int8", "uint8", "int16"
 
 # These concern the graph's wiring, so the importer handles them itself.
 STRUCTURAL = "WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"
 
 
-class Row(NamedTuple):
-    # For each input, "_" for a tensor, or the option that it is. Any further ones are tensors.
-    inputs: str = ""
+@dataclasses.dataclass(frozen=True)
+class Row:
+    """What the graph needs to know of a kind of operator."""
+
+    operator: Callable[..., Any]
     table: str | None = None  # the schema's options
-    options: str = ""  # names from _OPTIONS, or fields of the table in snake case
+    options: tuple[str, ...] = ()  # names from _OPTIONS, or fields of the table in snake case
+    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # more options, with values
+    # By position, the inputs that are options and not tensors. One named None is ignored.
+    reads: Mapping[int, str | None] = dataclasses.field(default_factory=dict)
+    bounds: tuple[int, ...] = ()  # inputs that decide a shape in some uses
+    shapes_only: bool = False  # whether it reads no value
     states: tuple[int, ...] = ()  # the inputs that its last results are written back to
-    operator: Callable[..., Any] | None = None  # if not the graph's, of the same name
-
-
-def _activation(table: Any) -> str:
-    return ACTIVATIONS[table.fusedActivationFunction]
+    hybrid: bool = False  # whether it takes 8-bit weights beside a float input
+    unscaled: tuple[str, ...] = ()  # the narrow integers that it takes without a scale
+    # Where one kind stands for several operators, this gives the row for a use of it.
+    refine: "Callable[[Row, FileOperator, FileGraph], Row] | None" = None
+    # Yields what nnjax lacks for a use of it, to follow the kind in a sentence.
+    check: Callable[[FileOperator, FileGraph], Iterator[str]] | None = None
 
 
 _OPTIONS: dict[str, Callable[[Any], Any]] = {
-    "activation": _activation,
+    "activation": lambda table: ACTIVATIONS[table.fusedActivationFunction],
     "asymmetric_inputs": lambda table: table.asymmetricQuantizeInputs,
     "padding": lambda table: ("SAME", "VALID")[table.padding],
     "strides": lambda table: (table.strideH, table.strideW),
@@ -40,66 +51,195 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
     "axes": lambda table: tuple(listed(table.squeezeDims)),
 }
 
-_RNN = "activation asymmetric_inputs"
-_LSTM = f"{_RNN} cell_clip proj_clip"
-_CONVOLUTION = "activation padding strides dilations"
-_MASKS = "begin_mask end_mask ellipsis_mask new_axis_mask shrink_axis_mask offset"
+
+def _refine_reshape(row: Row, op: FileOperator, graph: FileGraph) -> Row:
+    """The shape is an input if that is a vector, and otherwise an option."""
+    if len(op.inputs) > 1 and op.inputs[1] >= 0 and len(graph.tensors[op.inputs[1]].shape) == 1:
+        return row
+    shape = listed(table_of(op, "Reshape").newShape)
+    fixed = {"shape": () if shape == [0] else tuple(shape)}
+    return dataclasses.replace(row, reads={1: None}, fixed=fixed)
+
+
+def _refine_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
+    if getattr(op.options, "kernelType", 0):
+        return Row(_adapters.basic_lstm, states=(1, 4))
+    if graph.tensors[op.inputs[0]].type == "int8":
+        return _int8_lstm(row, op, graph)
+    aliases = tuple(i for i, index in enumerate(op.inputs) if (index,) == op.inputs[18:19])
+    if len(aliases) > 1 and "time_major" in row.options:
+        return dataclasses.replace(row, operator=_adapters.aliased_lstm, fixed={"aliases": aliases})
+    return row
+
+
+def _int8_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
+    *sums, hidden = (graph.tensors[i].quantization for i in op.intermediates)
+    fixed: dict[str, Any] = {"gate_scales": tuple(q.scale if q else 0.0 for q in sums)}
+    if hidden is not None:
+        fixed["hidden_scale"], fixed["hidden_zero_point"] = hidden[:2]
+    if _has_tiny_cell(op, graph):
+        fixed["tiny_cell"] = True
+        warnings.warn(
+            f"The model's {op.kind} has a cell scale below 2**-15, for which LiteRT skips the "
+            "cell's tanh. nnjax gives LiteRT's numbers, which are not an LSTM's.",
+            stacklevel=1,
+        )
+    options = tuple(name for name in row.options if name not in _RNN)
+    operator = OPERATORS["QUANTIZED_LSTM"]
+    return dataclasses.replace(row, operator=operator, options=options, fixed=fixed)
+
+
+def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
+    cell = graph.tensors[op.inputs[19]].quantization if len(op.inputs) > 19 else None
+    coupled = min(op.inputs[1:2], default=-1) < 0  # with CIFG, LiteRT would read stale memory
+    return (
+        not coupled and cell is not None and cell.axis is None and 2**-30 <= cell.scale < 2**-15.5
+    )
+
+
+def _main_type(op: FileOperator, graph: FileGraph) -> str:
+    return next(graph.tensors[i].type for i in (*op.inputs, *op.outputs) if i >= 0)
+
+
+def _check_floats(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    if not _main_type(op, graph).startswith("float"):
+        yield "in integers"
+
+
+def _check_lstm(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    kind, table = _main_type(op, graph), table_of(op, ROWS[op.kind].table)
+    basic, integer = getattr(table, "kernelType", 0), not kind.startswith("float")
+    if integer and not (kind == "uint8" if basic else (kind, len(op.intermediates)) == ("int8", 5)):
+        yield f"in {kind} with {len(op.intermediates)} intermediate tensors"
+    if (integer or basic) and table.fusedActivationFunction != ACTIVATIONS.index("tanh"):
+        yield "in integer or basic form, with an activation other than tanh"
+    if basic and (table.cellClip or table.projClip):
+        yield "in basic form, with a clip"
+
+
+def _check_dense(op: FileOperator, _: FileGraph) -> Iterator[str]:
+    table = table_of(op, "FullyConnected")
+    if table.weightsFormat or getattr(table, "quantSpec", None) is not None:
+        yield "with shuffled or specially quantized weights"
+
+
+def _check_unquantized(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    if _main_type(op, graph) in _NARROW:
+        yield f"in {_main_type(op, graph)}"
+
+
+def _rows(*kinds: str, operator: Any = None, adapter: Any = None, **fields: Any) -> dict[str, Row]:
+    """By default an operator is the graph's of the same name, which an `adapter` takes first."""
+    operators = {kind: operator or OPERATORS[kind] for kind in kinds}
+    if adapter:
+        operators = {kind: functools.partial(adapter, f) for kind, f in operators.items()}
+    return {kind: Row(f, **fields) for kind, f in operators.items()}
+
+
+_RNN = "activation", "asymmetric_inputs"
+_LSTM = *_RNN, "cell_clip", "proj_clip"
+_BOTH_WAYS = "time_major", "merge_outputs"
+_WINDOW = "activation", "padding", "strides"
+_MASKS = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask", "offset"
+
+_product = functools.partial(_rows, hybrid=True, adapter=_adapters.hybrid)
+_recurrent = functools.partial(_product, check=_check_floats)
+_lstm = functools.partial(_product, states=(18, 19), refine=_refine_lstm, check=_check_lstm)
+_moving = functools.partial(_rows, unscaled=_NARROW)
+_on_codes = functools.partial(_moving, adapter=_adapters.on_codes)
+_reduction = functools.partial(_rows, table="Reducer", options=("keep_dims",), reads={1: "axes"})
 
 ROWS: dict[str, Row] = {
-    "RNN": Row("", "RNN", _RNN, (4,)),
-    "UNIDIRECTIONAL_SEQUENCE_RNN": Row("", "SequenceRNN", f"{_RNN} time_major", (4,)),
-    "BIDIRECTIONAL_SEQUENCE_RNN": Row(
-        "", "BidirectionalSequenceRNN", f"{_RNN} time_major merge_outputs", (4, 8)
+    **_rows(*sorted(OPERATORS.keys() - set(STRUCTURAL))),
+    **_moving(*shapes.SHAPES, *indexing.INDEXING),
+    **_recurrent("RNN", table="RNN", options=_RNN, states=(4,)),
+    **_recurrent(
+        "UNIDIRECTIONAL_SEQUENCE_RNN",
+        table="SequenceRNN",
+        options=(*_RNN, "time_major"),
+        states=(4,),
     ),
-    "SVDF": Row("", "SVDF", f"{_RNN} rank", (4,), _adapters.svdf),
-    "LSTM": Row("", "LSTM", _LSTM, (18, 19)),
-    "UNIDIRECTIONAL_SEQUENCE_LSTM": Row(
-        "", "UnidirectionalSequenceLSTM", f"{_LSTM} time_major", (18, 19), _adapters.sequence_lstm
+    **_recurrent(
+        "BIDIRECTIONAL_SEQUENCE_RNN",
+        table="BidirectionalSequenceRNN",
+        options=(*_RNN, *_BOTH_WAYS),
+        states=(4, 8),
     ),
-    "BIDIRECTIONAL_SEQUENCE_LSTM": Row(
-        "", "BidirectionalSequenceLSTM", f"{_LSTM} time_major merge_outputs", (35, 36, 37, 38)
+    **_recurrent(
+        "SVDF", operator=_adapters.svdf, table="SVDF", options=(*_RNN, "rank"), states=(4,)
     ),
-    "TOPK_V2": Row("_ k", operator=_adapters.top_k),
-    "FULLY_CONNECTED": Row("", "FullyConnected", f"{_RNN} keep_num_dims"),
-    "BATCH_MATMUL": Row("", "BatchMatMul", "adj_x adj_y asymmetric_inputs"),
-    "CONV_2D": Row("", "Conv2D", _CONVOLUTION),
-    "DEPTHWISE_CONV_2D": Row("", "DepthwiseConv2D", _CONVOLUTION),
-    "AVERAGE_POOL_2D": Row("", "Pool2D", "activation padding strides window"),
-    "MAX_POOL_2D": Row("", "Pool2D", "activation padding strides window"),
-    **{name: Row("", name.title(), "activation") for name in ("ADD", "SUB", "MUL", "DIV")},
-    "GELU": Row("", "Gelu", "approximate"),
-    "LEAKY_RELU": Row("", "LeakyRelu", "alpha"),
-    "SOFTMAX": Row("", "Softmax", "beta"),
-    "L2_NORMALIZATION": Row("", "L2Norm"),
-    "CUMSUM": Row("_ axis", "Cumsum", "exclusive reverse"),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN", "EXPAND_DIMS"), Row("_ axis")),
-    **dict.fromkeys(
-        ("MEAN", "SUM", "REDUCE_ALL", "REDUCE_ANY", "REDUCE_MAX", "REDUCE_MIN", "REDUCE_PROD"),
-        Row("_ axes", "Reducer", "keep_dims"),
+    **_lstm("LSTM", table="LSTM", options=_LSTM),
+    **_lstm(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        operator=_adapters.sequence_lstm,
+        table="UnidirectionalSequenceLSTM",
+        options=(*_LSTM, "time_major"),
     ),
-    "BROADCAST_TO": Row("_ shape"),
-    "CONCATENATION": Row("", "Concatenation", "axis"),
-    "FILL": Row("shape"),
-    "GATHER": Row("", "Gather", "axis batch_dims"),
-    "MIRROR_PAD": Row("_ paddings", "MirrorPad", "mode"),
-    "ONE_HOT": Row("_ depth", "OneHot", "axis"),
-    "PACK": Row("", "Pack", "axis"),
-    **dict.fromkeys(("PAD", "PADV2"), Row("_ paddings", operator=OPERATORS["PAD"])),
-    "RANGE": Row("start limit delta"),
-    "RESHAPE": Row("_ shape"),
-    "REVERSE_SEQUENCE": Row("", "ReverseSequence", "seq_dim batch_dim"),
-    "REVERSE_V2": Row("_ axes"),
-    "SLICE": Row("_ _ size"),
-    "SPLIT": Row("axis", "Split", "count"),
-    "SPLIT_V": Row("_ sizes axis"),
-    "SQUEEZE": Row("", "Squeeze", "axes"),
-    "STRIDED_SLICE": Row("_ _ _ strides", "StridedSlice", _MASKS),
-    "TILE": Row("_ multiples"),
-    "TRANSPOSE": Row("_ order"),
-    "UNPACK": Row("", "Unpack", "axis"),
+    **_recurrent(
+        "BIDIRECTIONAL_SEQUENCE_LSTM",
+        table="BidirectionalSequenceLSTM",
+        options=(*_LSTM, *_BOTH_WAYS),
+        states=(35, 36, 37, 38),
+    ),
+    **_product(
+        "FULLY_CONNECTED",
+        table="FullyConnected",
+        options=(*_RNN, "keep_num_dims"),
+        check=_check_dense,
+    ),
+    **_product(
+        "BATCH_MATMUL", table="BatchMatMul", options=("adj_x", "adj_y", "asymmetric_inputs")
+    ),
+    **_product("CONV_2D", table="Conv2D", options=(*_WINDOW, "dilations")),
+    **_product("DEPTHWISE_CONV_2D", table="DepthwiseConv2D", options=(*_WINDOW, "dilations")),
+    **_product("EMBEDDING_LOOKUP", unscaled=_NARROW),
+    **_rows("AVERAGE_POOL_2D", "MAX_POOL_2D", table="Pool2D", options=(*_WINDOW, "window")),
+    **_rows("ADD", table="Add", options=("activation",), unscaled=("int16",)),
+    **_rows("SUB", table="Sub", options=("activation",)),
+    **_rows("MUL", table="Mul", options=("activation",), unscaled=("int16",)),
+    **_rows("DIV", adapter=_adapters.not_zero, table="Div", options=("activation",)),
+    **_moving("FLOOR_DIV", "FLOOR_MOD", adapter=_adapters.floor_division),
+    **_rows("POW", "RSQRT", "SQRT", adapter=_adapters.not_negative),
+    **_rows("ABS", unscaled=("int16",)),
+    **_on_codes("MAXIMUM", "MINIMUM", "NEG", "SELECT", "SELECT_V2", "ZEROS_LIKE"),
+    **_moving(
+        "EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", adapter=_adapters.comparison
+    ),
+    **_rows("NOT_EQUAL", adapter=_adapters.comparison),
+    **_rows("GELU", table="Gelu", options=("approximate",)),
+    **_rows("LEAKY_RELU", table="LeakyRelu", options=("alpha",)),
+    **_rows("SOFTMAX", table="Softmax", options=("beta",)),
+    **_rows("L2_NORMALIZATION", table="L2Norm"),
+    **_rows("CUMSUM", table="Cumsum", options=("exclusive", "reverse"), reads={1: "axis"}),
+    **_moving("TOPK_V2", adapter=_adapters.on_codes, reads={1: "k"}, fixed={"last_of_ties": False}),
+    **_moving("ARG_MAX", "ARG_MIN", "EXPAND_DIMS", reads={1: "axis"}),
+    **_reduction("MEAN", "SUM", "REDUCE_ALL", "REDUCE_ANY"),
+    **_reduction("REDUCE_MAX", "REDUCE_MIN", adapter=_adapters.on_codes, unscaled=_NARROW),
+    **_reduction("REDUCE_PROD", check=_check_unquantized),
+    **_moving("BROADCAST_TO", reads={1: "shape"}),
+    **_moving("CONCATENATION", table="Concatenation", options=("axis",)),
+    **_moving("FILL", reads={0: "shape"}),
+    **_moving("GATHER", table="Gather", options=("axis", "batch_dims")),
+    **_moving("MIRROR_PAD", table="MirrorPad", options=("mode",), reads={1: "paddings"}),
+    **_moving("ONE_HOT", table="OneHot", options=("axis",), reads={1: "depth"}),
+    **_moving("PACK", table="Pack", options=("axis",)),
+    **_moving("PAD", "PADV2", operator=OPERATORS["PAD"], reads={1: "paddings"}),
+    **_moving("RANGE", reads={0: "start", 1: "limit", 2: "delta"}),
+    **_moving("RANK", "SHAPE", shapes_only=True),
+    **_moving("RESHAPE", reads={1: "shape"}, refine=_refine_reshape),
+    **_moving("REVERSE_SEQUENCE", table="ReverseSequence", options=("seq_dim", "batch_dim")),
+    **_moving("REVERSE_V2", reads={1: "axes"}),
+    **_moving("SLICE", reads={2: "size"}, bounds=(1,)),
+    **_moving("SPLIT", table="Split", options=("count",), reads={0: "axis"}),
+    **_moving("SPLIT_V", reads={1: "sizes", 2: "axis"}),
+    **_moving("SQUEEZE", table="Squeeze", options=("axes",)),
+    **_moving(
+        "STRIDED_SLICE", table="StridedSlice", options=_MASKS, reads={3: "strides"}, bounds=(1, 2)
+    ),
+    **_moving("TILE", reads={1: "multiples"}),
+    **_moving("TRANSPOSE", reads={1: "order"}),
+    **_moving("UNPACK", table="Unpack", options=("axis",)),
 }
-# The rest take tensors alone, and have no options.
-ROWS |= {name: Row() for name in OPERATORS.keys() - ROWS.keys() - set(STRUCTURAL)}
 
 
 def table_of(op: FileOperator, name: str | None) -> Any:
@@ -111,50 +251,15 @@ def table_of(op: FileOperator, name: str | None) -> Any:
 
 
 def translate(op: FileOperator, graph: FileGraph) -> tuple[Row, dict[str, Any]]:
-    """Returns the row, with its operator filled in, and the options from the table."""
+    """Returns the row for this use of an operator, and the values of its options."""
     row = ROWS[op.kind]
-    row = row._replace(operator=row.operator or OPERATORS[op.kind])
+    row = row.refine(row, op, graph) if row.refine else row
     table = table_of(op, row.table)
     options = {
         name: _OPTIONS[name](table) if name in _OPTIONS else getattr(table, field_name(name))
-        for name in row.options.split()
+        for name in row.options
     }
-    if op.kind == "RESHAPE" and not _has_shape_input(op, graph):
-        shape = listed(table_of(op, "Reshape").newShape)
-        return row._replace(inputs="_ -"), {"shape": () if shape == [0] else tuple(shape)}
-    if op.kind == "LSTM" and table.kernelType:
-        return Row(states=(1, 4), operator=_adapters.basic_lstm), {}
-    if "LSTM" in op.kind and graph.tensors[op.inputs[0]].type == "int8":
-        *sums, hidden = (graph.tensors[i].quantization for i in op.intermediates)
-        del options["activation"], options["asymmetric_inputs"]
-        options["gate_scales"] = tuple(q.scale if q else 0.0 for q in sums)
-        if hidden is not None:
-            options["hidden_scale"], options["hidden_zero_point"] = hidden[:2]
-        if _has_tiny_cell(op, graph):
-            options["tiny_cell"] = True
-            warnings.warn(
-                f"The model's {op.kind} has a cell scale below 2**-15, for which LiteRT skips the "
-                "cell's tanh. nnjax gives LiteRT's numbers, which are not an LSTM's.",
-                stacklevel=1,
-            )
-        return row._replace(operator=OPERATORS["QUANTIZED_LSTM"]), options
-    if op.kind == "UNIDIRECTIONAL_SEQUENCE_LSTM":
-        aliases = tuple(i for i, index in enumerate(op.inputs) if (index,) == op.inputs[18:19])
-        if len(aliases) > 1:
-            return row._replace(operator=_adapters.aliased_lstm), options | {"aliases": aliases}
-    return row, options
-
-
-def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
-    cell = graph.tensors[op.inputs[19]].quantization if len(op.inputs) > 19 else None
-    coupled = min(op.inputs[1:2], default=-1) < 0  # with CIFG, LiteRT would read stale memory
-    return (
-        not coupled and cell is not None and cell.axis is None and 2**-30 <= cell.scale < 2**-15.5
-    )
-
-
-def _has_shape_input(op: FileOperator, graph: FileGraph) -> bool:
-    return len(op.inputs) > 1 and op.inputs[1] >= 0 and len(graph.tensors[op.inputs[1]].shape) == 1
+    return row, options | dict(row.fixed)
 
 
 def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
@@ -166,33 +271,25 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
     yield from (f"{op.kind} with {tensor.problem}" for tensor in tensors if tensor.problem)
     if op.kind in STRUCTURAL or not tensors:
         return
-    first, table = tensors[0], table_of(op, ROWS[op.kind].table)
-    integer = first.type not in ("float32", "float16")
-    converts = op.kind in ("QUANTIZE", "DEQUANTIZE")
-    if "LSTM" in op.kind and integer:
-        basic = op.kind == "LSTM" and table.kernelType and first.type == "uint8"
-        if not basic and (first.type != "int8" or len(op.intermediates) != 5 or "BI" in op.kind):
-            yield f"{op.kind} in {first.type} with {len(op.intermediates)} intermediate tensors"
-    elif ROWS[op.kind].states and integer:
-        yield f"{op.kind} in integers"
-    elif not converts and any(t.type == "int16" and t.quantization for t in tensors):
-        yield f"{op.kind} with 16-bit activations (16x8)"
-
-    code = getattr(table, "fusedActivationFunction", 0)
-    # Outside the recurrent operators, LiteRT applies only the four that clamp.
     row = ROWS[op.kind]
-    if (
-        not 0
-        <= code
-        < (len(ACTIVATIONS) if row.states else 4 if "activation" in row.options else 1)
-    ):
+    yield from (f"{op.kind} {problem}" for problem in (row.check(op, graph) if row.check else ()))
+    if not row.states:
+        converts = op.kind in ("QUANTIZE", "DEQUANTIZE")
+        if not converts and any(t.type == "int16" and t.quantization for t in tensors):
+            yield f"{op.kind} with 16-bit activations (16x8)"
+        for t in tensors:
+            if t.type in _NARROW and not t.quantization and t.type not in row.unscaled:
+                yield f"{op.kind} on {t.type} without a scale"
+    if row.hybrid and tensors[-1].type.startswith("float"):
+        for t in tensors:
+            if t.type == "int8" and t.quantization and t.quantization.zero_point:
+                yield f"{op.kind} with hybrid weights that have a zero point"
+
+    table = table_of(op, row.table)
+    # Outside the recurrent operators, LiteRT applies only the four that clamp.
+    activations = len(ACTIVATIONS) if row.states else 4 if "activation" in row.options else 1
+    if not 0 <= (code := getattr(table, "fusedActivationFunction", 0)) < activations:
         yield f"{op.kind} with the fused activation {code}"
-    if "LSTM" in op.kind and (integer or getattr(table, "kernelType", None)) and code != 4:
-        yield f"{op.kind} in integer or basic form, with an activation other than tanh"
-    if getattr(table, "kernelType", 0) and (table.cellClip or table.projClip):
-        yield f"{op.kind} in basic form, with a clip"
-    if getattr(table, "weightsFormat", 0) or getattr(table, "quantSpec", None) is not None:
-        yield f"{op.kind} with shuffled or specially quantized weights"
     for name in "padding", "mode":
         if getattr(table, name, 0) not in (0, 1):
             yield f"{op.kind} with the {name} {getattr(table, name)}"

@@ -55,6 +55,7 @@ def _float_lookups(graph: FileGraph) -> FileGraph:
     for op in graph.operators:
         if op.kind == "GATHER" and op.inputs and len(op.outputs) == 1:
             table, (index,) = tensors[op.inputs[0]], op.outputs
-            if table.data is not None and table.quantization and index not in used_as_codes:
+            coded = table.quantization and table.quantization == tensors[index].quantization
+            if coded and table.data is not None and index not in used_as_codes:
                 tensors[index] = tensors[index]._replace(type="float32", quantization=None)
     return dataclasses.replace(graph, tensors=tuple(tensors))

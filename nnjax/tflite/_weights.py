@@ -15,7 +15,6 @@ from nnjax._numerics.tangents import straight_through
 from nnjax.tflite._file import File, FileOperator, FileTensor, Key, at
 from nnjax.tflite._operators import ROWS, table_of
 
-_WITH_BIAS = "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D", "LSTM"
 _WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
 
 
@@ -26,14 +25,11 @@ class Weight(NamedTuple):
     tensor: FileTensor
     stored: np.ndarray
     hybrid: bool
-
-    @property
-    def is_float(self) -> bool:
-        return self.hybrid or self.stored.dtype.kind == "f"
+    widened: bool  # whether operators take it as float32
 
     def parameter(self) -> np.ndarray:
         if not self.hybrid:
-            return self.stored.astype(np.float32) if self.is_float else self.stored
+            return self.stored.astype(np.float32) if self.stored.dtype.kind == "f" else self.stored
         return (self.stored.astype(np.float32) - self._zero_point) * self._scale
 
     def stored_operand(self) -> Any:
@@ -44,8 +40,10 @@ class Weight(NamedTuple):
 
     def operand(self, parameter: Array) -> Any:
         """What the operators get: the parameter, rounded as the file would round it."""
+        if self.stored.dtype == np.float16:
+            return _to_float16(parameter).astype(jnp.float32 if self.widened else jnp.float16)
         if not self.hybrid:
-            return _to_float16(parameter) if self.stored.dtype == np.float16 else parameter
+            return parameter
         codes, scale = self.quantize(lax.stop_gradient(parameter))
         codes = float_codes(codes - self._zero_point, parameter, scale)
         return QuantizedWeights(codes, scale.ravel()) if self._stays_coded else codes * scale
@@ -106,17 +104,24 @@ def find(file: File) -> dict[str, Weight]:
         for index, tensor in enumerate(graph.tensors if g not in setup else ()):
             if tensor.data is None or not tensor.shape:
                 continue
-            if not (kinds := set(_uses(file, (g, index)))):
+            if not (kinds := set(_uses(file, (g, index)))) - {"other"}:
                 continue
-            hybrid = tensor.quantization is not None and "integer" not in kinds
+            hybrid = _is_hybrid(tensor, kinds)
+            widened = hybrid or (tensor.type == "float16" and "half" not in kinds)
             # Older files label a hybrid operator's int8 bytes as uint8.
             stored = tensor.data.view(np.int8) if hybrid and "product" in kinds else tensor.data
             name = stem = tensor.name or f"tensor {index}"
             while name in weights:
                 seen[stem] += 1
                 name = f"{stem}#{seen[stem] + 1}"
-            weights[name] = Weight((g, index), tensor, stored, hybrid)
+            weights[name] = Weight((g, index), tensor, stored, hybrid, widened)
     return weights
+
+
+def _is_hybrid(tensor: FileTensor, uses: set[str]) -> bool:
+    """Whether all its uses take its codes for the same floats."""
+    alike = tensor.type == "int8" or len(uses) == 1  # a product reads uint8 as int8
+    return tensor.quantization is not None and uses <= {"product", "float"} and alike
 
 
 def places(file: File, key: Key) -> list[Key]:
@@ -138,27 +143,34 @@ def _reach(file: File, key: Key, through: str | None) -> list[Key]:
 
 
 def _uses(file: File, key: Key) -> Iterator[str]:
-    """Yields each way that a constant serves as a weight: "float", "product" or "integer"."""
+    """Yields each way that a constant is used.
+
+    As a weight it is read as "float", as "half", as the codes of a hybrid "product" or as an
+    "integer". Any "other" use needs the values as they are stored.
+    """
     tensor = file.tensor(key)
     through = "DEQUANTIZE" if tensor.type == "float16" else None
     for g, index in _reach(file, key, through):
         graph = file.graphs[g]
+        if g == key[0] and index in graph.outputs:
+            yield "other"
         for op, position in graph.readers.get(index, ()):
-            roles = ROWS[op.kind].inputs.split() if op.kind in ROWS else []
-            to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
-            product = op.kind.endswith((*_WITH_BIAS, "RNN", "SVDF"))
-            if (
-                op.kind in ("WHILE", "IF", "ASSIGN_VARIABLE", through)
-                or roles[position : position + 1] not in ([], ["_"])
-                or (op.kind in _WITH_SCALARS and math.prod(tensor.shape) == 1)
-            ):
+            if op.kind == through or _passed_to(file, g, op, position):
                 continue
-            if tensor.type.startswith("float"):
-                yield "float"
+            row = ROWS.get(op.kind)
+            to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
+            scalar = op.kind in _WITH_SCALARS and math.prod(tensor.shape) == 1
+            if row is None or position in row.reads or scalar:
+                yield "other"
+            elif tensor.type.startswith("float"):
+                yield "half" if graph.tensors[index].type == "float16" else "float"
             elif tensor.quantization is not None and to_floats and tensor.dtype.itemsize == 1:
-                yield "product" if product or op.kind == "EMBEDDING_LOOKUP" else "float"
-            elif (tensor.quantization is not None and tensor.dtype.itemsize <= 2) or product:
+                dequantizes = op.kind in ("DEQUANTIZE", "GATHER")
+                yield "product" if row.hybrid else "float" if dequantizes else "integer"
+            elif tensor.quantization is not None and tensor.dtype.itemsize <= 2:
                 yield "integer"
+            else:
+                yield "integer" if row.hybrid and op.kind != "EMBEDDING_LOOKUP" else "other"
 
 
 def _passed_to(file: File, g: int, op: FileOperator, position: int) -> list[Key]:

@@ -1,6 +1,7 @@
 """Int8 weights with float activations, and training through them."""
 
 import dataclasses
+import functools
 
 import helpers
 import hybrid_reference
@@ -243,3 +244,25 @@ def test_weights_that_are_not_codes_are_refused(values, scale, message):
     for use in nnjax.dequantize, lambda params: nnjax.rnn(params, normal(0, 5, 3)):
         with pytest.raises(ValueError, match=f"params.input_weights.*{message}"):
             use(params)
+
+
+@pytest.mark.parametrize("loop", ["lax.scan", *helpers.thorough("auto", "scan"), "checkpoint"])
+def test_second_derivatives_through_fake_quantize(loop):
+    params, x = layer("rnn"), normal(0, 2, 4, 3)
+
+    def last_state(loop, params):
+        q, h = nnjax.fake_quantize(params), jnp.zeros((2, 4))
+        if loop == "lax.scan":
+            return jax.lax.scan(lambda h, x: nnjax.rnn_cell(q, x, h), h, x.swapaxes(0, 1))[0]
+        if loop == "python":
+            return functools.reduce(lambda h, x: nnjax.rnn_cell(q, x, h)[1], x.swapaxes(0, 1), h)
+        with nnjax.implementation("scan" if loop == "scan" else "auto"):
+            return nnjax.rnn(q, x, checkpoint=2 if loop == "checkpoint" else None)[1]
+
+    def second(loop):
+        gradient = jax.grad(lambda p: jnp.sin(last_state(loop, p)).sum())
+        forward_mode = jax.jit(lambda p: jax.jvp(gradient, (p,), (p,))[1])
+        reverse_mode = jax.jit(jax.grad(lambda p: jnp.square(gradient(p).input_weights).sum()))
+        return forward_mode(params), reverse_mode(params)
+
+    assert_close(second(loop), second("python"), atol=1e-4)

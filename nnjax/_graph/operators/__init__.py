@@ -12,6 +12,7 @@ from nnjax._graph.operators import (
     codes,
     control,
     dense,
+    indexing,
     integer_lstm,
     lstm,
     reductions,
@@ -41,6 +42,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "WHILE": control.while_loop,
     "IF": control.branch,
     **arithmetic.ELEMENT_WISE,
+    **indexing.INDEXING,
     **reductions.REDUCTIONS,
     **shapes.SHAPES,
 }

@@ -15,11 +15,11 @@ from nnjax._graph.operators.codes import (
     finish,
     is_coded,
     real,
-    requantized,
+    rescaled,
     store,
 )
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
-from nnjax._numerics.activations import ACTIVATIONS, Activation
+from nnjax._numerics.activations import ACTIVATIONS, BOUNDS, Activation
 from nnjax._numerics.fixed_activations import look_up
 from nnjax._numerics.fixed_point import Multiplier
 
@@ -41,6 +41,9 @@ def _each(f: Callable[..., Array]) -> Callable[..., Array]:
         outputs: Outputs, *tensors: Tensor, activation: Activation = "identity", **options: Any
     ) -> Array:
         result = f(*map(real, _broadcast(*tensors)), **options)
+        if result.dtype.kind == "i" and activation != "identity":
+            info = np.iinfo(result.dtype)
+            return result.clip(*map(int, np.clip(BOUNDS[activation], info.min, info.max)))
         return store(ACTIVATIONS[activation](result), outputs[0])
 
     return operator
@@ -56,25 +59,83 @@ def _sum(
 ) -> Array:
     if not is_coded(a):
         return _each(combine)(outputs, a, b, activation=activation)
-    # Both are brought to a common scale, with 20 more bits.
+    common, terms = _at_one_scale(a, b, 20)
+    return rescaled(combine(*terms), common / per_tensor(outputs[0]).scale, outputs[0], activation)
+
+
+def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[float, list[Array]]:
+    """Both as multiples of a common scale, with so many more bits."""
     common = 2 * max(a.scale, b.scale)
-    terms = (Multiplier.of(t.scale / common)(centred(t) << 20) for t in _broadcast(a, b))
-    to_output = Multiplier.of(common / (2**20 * per_tensor(outputs[0]).scale))
-    return finish(to_output(combine(*terms)), outputs[0], activation)
+    terms = [Multiplier.of(t.scale / common)(centred(t) << bits) for t in _broadcast(a, b)]
+    return common / 2**bits, terms
+
+
+def _squared_difference(outputs: Outputs, a: Tensor, b: Tensor) -> Array:
+    if not is_coded(a):
+        return _each(lambda a, b: jnp.square(a - b))(outputs, a, b)
+    common, (left, right) = _at_one_scale(a, b, 7)
+    return rescaled(jnp.square(left - right), common**2 / per_tensor(outputs[0]).scale, outputs[0])
+
+
+def _ratio(output: Operand, *scales: float) -> np.float32:
+    """The product of the scales over the output's, in float32 as most of TFLite works it out."""
+    return np.array(scales, np.float32).prod() / np.float32(per_tensor(output).scale)
 
 
 def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
     if not is_coded(a):
         return _each(jnp.multiply)(outputs, a, b, activation=activation)
-    ratio = np.float32(a.scale) * np.float32(b.scale) / np.float32(per_tensor(outputs[0]).scale)
     product = jnp.multiply(*map(centred, _broadcast(a, b)))
-    return finish(Multiplier.of(ratio)(product), outputs[0], activation)
+    return rescaled(product, _ratio(outputs[0], a.scale, b.scale), outputs[0], activation)
 
 
 def _clamp(activation: Activation, outputs: Outputs, x: Tensor) -> Array:
     if is_coded(x):
-        return requantized(x, outputs[0], activation)
-    return ACTIVATIONS[activation](real(x))
+        return rescaled(centred(x), _ratio(outputs[0], x.scale), outputs[0], activation)
+    return _each(jnp.asarray)(outputs, x, activation=activation)
+
+
+def _absolute(outputs: Outputs, x: Tensor) -> Array:
+    if is_coded(x):
+        return rescaled(abs(centred(x)), _ratio(outputs[0], x.scale), outputs[0])
+    return jnp.abs(x.array)
+
+
+def _logarithm(outputs: Outputs, x: Tensor) -> Array:
+    """Codes have no NaN, so a negative number gets the lowest."""
+    return store(jnp.log(jnp.maximum(real(x), 0) if is_coded(x) else real(x)), outputs[0])
+
+
+def _root(outputs: Outputs, x: Tensor) -> Array:
+    """TFLite rounds its codes down."""
+    if not is_coded(x):
+        return jnp.sqrt(real(x))
+    steps = jnp.sqrt(real(x)) / np.float32(per_tensor(outputs[0]).scale)
+    return finish(steps.astype(jnp.int32), outputs[0])
+
+
+def _unit_interval(outputs: Outputs, x: Tensor) -> Array:
+    if not is_coded(x):
+        return real(x).clip(0, 1)
+    one = store(jnp.ones((), jnp.float32), outputs[0])
+    return jnp.minimum(_clamp("relu", outputs, x), one)
+
+
+def _leaky(outputs: Outputs, x: Tensor, *slopes: Tensor, alpha: float = 1) -> Array:
+    """Below zero, the slope is `alpha` or the tensor that follows x."""
+    x, *others = _broadcast(x, *slopes)
+    if not is_coded(x):
+        below = functools.reduce(jnp.multiply, map(real, others), alpha * real(x))
+        return jnp.where(real(x) >= 0, real(x), below)
+    ratio = x.scale / per_tensor(outputs[0]).scale
+    if others:
+        above = Multiplier.of(_ratio(outputs[0], x.scale))(centred(x))
+        slope = Multiplier.of(_ratio(outputs[0], x.scale, others[0].scale))
+        below = slope(centred(x) * centred(others[0]))
+    else:
+        above = Multiplier.of(ratio)(centred(x))
+        below = Multiplier.of(ratio * abs(alpha))(centred(x)) * (-1 if alpha < 0 else 1)
+    return finish(jnp.where(centred(x) >= 0, above, below), outputs[0])
 
 
 def _select(outputs: Outputs, condition: Tensor, a: Tensor, b: Tensor) -> Array:
@@ -86,12 +147,7 @@ def _select(outputs: Outputs, condition: Tensor, a: Tensor, b: Tensor) -> Array:
     return _OPERATORS["SELECT_V2"](outputs, condition, a, b)
 
 
-def _leaky(x: Array, alpha: Array | float) -> Array:
-    return jnp.where(x >= 0, x, alpha * x)
-
-
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
-    "ABS": jnp.abs,
     "ADD_N": lambda *terms: functools.reduce(jnp.add, terms),
     "CEIL": jnp.ceil,
     "COS": jnp.cos,
@@ -108,10 +164,8 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "GREATER": jnp.greater,
     "GREATER_EQUAL": jnp.greater_equal,
     "HARD_SWISH": jax.nn.hard_swish,
-    "LEAKY_RELU": _leaky,
     "LESS": jnp.less,
     "LESS_EQUAL": jnp.less_equal,
-    "LOG": jnp.log,
     "LOGICAL_AND": jnp.logical_and,
     "LOGICAL_NOT": jnp.logical_not,
     "LOGICAL_OR": jnp.logical_or,
@@ -121,16 +175,12 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "NEG": jnp.negative,
     "NOT_EQUAL": jnp.not_equal,
     "POW": jnp.power,
-    "PRELU": _leaky,
-    "RELU_0_TO_1": lambda x: jnp.clip(x, 0, 1),
     "ROUND": jnp.round,
     "RSQRT": lax.rsqrt,
     "SELECT_V2": jnp.where,
     "SIGN": jnp.sign,
     "SIN": jnp.sin,
-    "SQRT": jnp.sqrt,
     "SQUARE": jnp.square,
-    "SQUARED_DIFFERENCE": lambda a, b: jnp.square(a - b),
     "TANH": ACTIVATIONS["tanh"],
     "ZEROS_LIKE": jnp.zeros_like,
 }
@@ -140,6 +190,13 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "ADD": functools.partial(_sum, jnp.add),
     "SUB": functools.partial(_sum, jnp.subtract),
     "MUL": _multiply,
+    "ABS": _absolute,
+    "LEAKY_RELU": _leaky,
+    "LOG": _logarithm,
+    "PRELU": _leaky,
+    "RELU_0_TO_1": _unit_interval,
+    "SQRT": _root,
+    "SQUARED_DIFFERENCE": _squared_difference,
     "RELU": functools.partial(_clamp, "relu"),
     "RELU_N1_TO_1": functools.partial(_clamp, "relu1"),
     "RELU6": functools.partial(_clamp, "relu6"),

@@ -36,6 +36,8 @@ def finish(steps: Array, output: Operand, activation: Activation = "identity") -
         steps = int(math.copysign(math.floor(abs(ratio) + 0.5), ratio))
         return min(max(zero_point + steps, info.min), info.max)
 
+    if output.dtype.itemsize > 2:
+        return steps + zero_point
     low, high = map(code, BOUNDS[activation])
     return jnp.clip(steps, low - zero_point, high - zero_point) + zero_point
 
@@ -56,11 +58,14 @@ def real(x: Tensor) -> Array:
 
 def store(values: Array, output: Operand, activation: Activation = "identity") -> Array:
     """The opposite of `real`."""
-    if not is_coded(output):
+    if output.quantization is None or not is_coded(output):
         return values
     # The barrier keeps a true division, which a rounded reciprocal would not always match.
-    steps = lax.round(values / lax.optimization_barrier(np.float32(per_tensor(output).scale)))
-    return finish(jnp.clip(steps, -(2**17), 2**17).astype(jnp.int32), output, activation)
+    scale = lax.optimization_barrier(scales(output.quantization, values.ndim))
+    steps = jnp.clip(lax.round(values / scale), -(2**17), 2**17)
+    if output.quantization.axis is not None:  # only an activation's bounds need a single scale
+        output = output._replace(quantization=Quantization(1, output.quantization.zero_point))
+    return finish(steps.astype(jnp.int32), output, activation)
 
 
 def on_reals(f: Callable[..., Array]) -> Callable[..., Array]:
@@ -72,19 +77,21 @@ def on_reals(f: Callable[..., Array]) -> Callable[..., Array]:
     return operator
 
 
-def requantized(x: Tensor, output: Operand, activation: Activation = "identity") -> Array:
-    ratio = x.scale / per_tensor(output).scale
-    return finish(Multiplier.of(ratio)(centred(x)), output, activation)
+def rescaled(
+    steps: Array, ratio: Any, output: Operand, activation: Activation = "identity"
+) -> Array:
+    return finish(Multiplier.of(ratio)(steps), output, activation)
 
 
 def quantize(outputs: Outputs, x: Tensor) -> Array:
-    if is_coded(x):
-        return requantized(x, outputs[0])
+    if x.dtype.kind != "f":
+        return rescaled(centred(x), x.scale / per_tensor(outputs[0]).scale, outputs[0])
     message = (
         f"A gradient cannot pass the QUANTIZE that writes {outputs[0].name}: "
         "what follows it is integer arithmetic."
     )
-    per_tensor(outputs[0])
+    if not is_coded(outputs[0]):
+        raise ValueError(f"{outputs[0].name} must be quantized, in 8 or 16 bits.")
     return store(without_tangent(real(x), message), outputs[0])
 
 

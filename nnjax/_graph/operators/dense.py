@@ -19,7 +19,8 @@ from nnjax._numerics.quantized import QuantizedWeights, rounded
 def with_bias(sums: Array, bias: Tensor | None) -> Array:
     if bias is None or not bias.present:
         return sums
-    return sums + lax.broadcast_to_rank(bias.shaped(sums.shape[-1]).astype(sums.dtype), sums.ndim)
+    vector = bias.shaped(*[1] * (len(bias.shape) - 1), sums.shape[-1]).ravel()
+    return sums + lax.broadcast_to_rank(vector.astype(sums.dtype), sums.ndim)
 
 
 def to_output(x: Tensor, weights: Tensor, output: Operand) -> Multiplier:
@@ -63,11 +64,18 @@ def fully_connected(
 def batch_matmul(
     outputs: Outputs, a: Tensor, b: Tensor, *, adj_x: bool, adj_y: bool, asymmetric_inputs: bool
 ) -> Array:
-    left, right = (centred(t) if is_coded(a) else real(t) for t in (a, b))
+    if is_coded(a) and not is_coded(outputs[0]):  # int32 sums, of the codes as they are
+        left, right = (t.array.astype(jnp.int32) for t in (a, b))
+    else:
+        left, right = (centred(t) if is_coded(a) else real(t) for t in (a, b))
     left, right = left.mT if adj_x else left, right.mT if adj_y else right
-    if b.quantization is not None and not is_coded(a):
+    if b.quantization is not None and a.dtype.kind == "f":
         left = rounded(left, asymmetric_inputs)
     rank = max(left.ndim, right.ndim)
     left, right = (lax.broadcast_to_rank(side, rank) for side in (left, right))
     product = jnp.matmul(left, right, precision=current_policy().precision)
-    return finish(to_output(a, b, outputs[0])(product), outputs[0]) if is_coded(a) else product
+    return (
+        finish(to_output(a, b, outputs[0])(product), outputs[0])
+        if is_coded(outputs[0])
+        else product
+    )

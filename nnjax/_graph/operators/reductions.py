@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._graph.operators.codes import centred, finish, is_coded, on_reals, real
-from nnjax._graph.operators.shapes import one, several
+from nnjax._graph.operators.shapes import axis_among, one, several
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
 from nnjax._numerics.fixed_activations import softmax8
 from nnjax._numerics.fixed_point import Multiplier
@@ -20,7 +20,7 @@ from nnjax._top_k import top_k
 
 def _axes(axes: Any, rank: int) -> list[int]:
     """An axis may be listed twice."""
-    return sorted({np.lib.array_utils.normalize_axis_index(axis, rank) for axis in several(axes)})
+    return sorted({axis_among(axis, rank) for axis in several(axes)})
 
 
 def _reduction(f: Callable[..., Array]) -> Callable[..., Array]:
@@ -44,7 +44,8 @@ def _softmax(outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1) -> Arr
     if not is_coded(x):
         return jax.nn.softmax(beta * real(x), axis)
     needed = 1 / 256, np.iinfo(outputs[0].dtype).min
-    if per_tensor(outputs[0])[:2] != needed:
+    scale, zero_point, _ = per_tensor(outputs[0])
+    if abs(scale / needed[0] - 1) > 1e-3 or zero_point != needed[1]:  # as LiteRT allows
         raise ValueError(f"{outputs[0].name} must have the scale and zero point {needed}.")
     return finish(softmax8(centred(x), beta * x.scale, axis), outputs[0])
 
@@ -63,7 +64,7 @@ def _top_k(outputs: Outputs, x: Tensor, *, k: Any, last_of_ties: bool) -> tuple[
 
 
 def _cumsum(x: Array, *, axis: Any, exclusive: bool, reverse: bool) -> Array:
-    axis = one(axis) % x.ndim
+    axis = axis_among(one(axis), x.ndim)
     if exclusive:
         shift = (-1, 1, 0) if reverse else (1, -1, 0)
         x = lax.pad(x, x.dtype.type(0), [shift if i == axis else (0, 0, 0) for i in range(x.ndim)])

@@ -12,7 +12,7 @@ from jax import Array, lax
 
 from nnjax._graph.operators.codes import centred, finish, is_coded, real
 from nnjax._graph.operators.dense import to_output, with_bias
-from nnjax._graph.tensor import Outputs, Tensor
+from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.integer_matrix import matrix_of
 from nnjax._numerics.policy import current_policy
@@ -110,5 +110,5 @@ def pool(
     else:
         result = reduce(values, np.iinfo(np.int32).min if is_coded(x) else -np.inf, lax.max)
     if is_coded(x):
-        return finish(result - x.zero_point, outputs[0], activation)
+        return finish(result - per_tensor(outputs[0]).zero_point, outputs[0], activation)
     return ACTIVATIONS[activation](result)

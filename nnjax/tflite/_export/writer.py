@@ -10,7 +10,7 @@ import numpy as np
 from nnjax.tflite._export.builtin import Weight
 from nnjax.tflite._export.graph import Operator, Subgraph, Tensor
 from nnjax.tflite._file import MAX_BYTES
-from nnjax.tflite._operators import ROWS, Row
+from nnjax.tflite._operators import ROWS
 from nnjax.tflite._schema import field_name, pack, schema
 
 _SCHEMA_VERSION = 3
@@ -66,7 +66,7 @@ class _Writer:
             graph.tensors[-1].isVariable = call.variable
         operator.outputs = [indices[tensor] for tensor in source.results]
 
-        table = ROWS.get(call.kind, Row()).table
+        table = ROWS[call.kind].table if call.kind in ROWS else None
         if table or call.options:
             table = f"{table or call.kind.title().replace('_', '')}Options"
             fields = {
