@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-float", action="store_true", help="test the kernel's functions on all of float32"
     )
+    parser.addoption("--files", type=int, help="how many random files to try for each operator")
     parser.addoption(
         "--optimized", action="store_true", help="compile every test with XLA's default options"
     )

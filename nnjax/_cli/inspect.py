@@ -8,7 +8,11 @@ from typing import Any
 
 from nnjax._base.checks import printable
 from nnjax._graph.tensor import describe
-from nnjax.tflite import _file, _model, _state, _weights
+from nnjax.tflite._format import reader
+from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._load import model, rewrites
+from nnjax.tflite._load.state import find_variables
+from nnjax.tflite._load.weights import find_weights
 
 
 def add_to(commands: Any) -> None:
@@ -23,10 +27,10 @@ def add_to(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    with _model.reading(arguments.file):
-        stored, file = _file.read(arguments.file), _model.read(arguments.file)
-        _, (inputs, outputs) = _model.interface(file, None)
-        weights, variables = _weights.find(file), _state.find(file)
+    with model.reading(arguments.file):
+        file = rewrites.for_running(stored := reader.read(arguments.file))
+        _, (inputs, outputs) = model.interface(file, None)
+        weights, variables = find_weights(file), find_variables(file)
     kinds = collections.Counter(op.kind for graph in stored.graphs for op in graph.operators)
     size = sum(weight.stored.nbytes for weight in weights.values())
     _section("Signatures", ([name] for name in file.signatures))
@@ -41,11 +45,11 @@ def _run(arguments: argparse.Namespace) -> int:
             for name, w in weights.items()
         ),
     )
-    _section("Unsupported", ([problem] for problem in _model.unsupported(file)))
+    _section("Unsupported", ([problem] for problem in model.unsupported(file)))
     return 0
 
 
-def _row(entry: tuple[str, _file.FileTensor]) -> list[str]:
+def _row(entry: tuple[str, FileTensor]) -> list[str]:
     name, tensor = entry
     shape = ", ".join("?" if i in tensor.open_axes else str(n) for i, n in enumerate(tensor.shape))
     codes = describe(tensor.quantization) if tensor.quantization else ""

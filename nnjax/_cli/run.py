@@ -16,7 +16,7 @@ import numpy as np
 from nnjax import tflite
 from nnjax._base import files
 from nnjax._base.checks import printable
-from nnjax.tflite import _model
+from nnjax.tflite._load.model import invoke
 
 
 def add_to(commands: Any) -> None:
@@ -52,7 +52,7 @@ def _run(arguments: argparse.Namespace) -> int:
         )
     positional, named = _inputs(arguments.inputs, model)
     with _interruptible():
-        results = jax.device_get(_model.invoke(model, positional, named))
+        results = jax.device_get(invoke(model, positional, named))
     outputs = dict(zip(model.outputs, results, strict=True))
     for name, array in outputs.items():
         print(f"{printable(name)}: {array.dtype}{list(array.shape)}")

@@ -1,7 +1,7 @@
 """Running one case, and comparing its outputs by AOSP's rule."""
 
-import math
 import collections
+import math
 from typing import Literal, NamedTuple
 
 import numpy as np

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._graph import operands
 from nnjax._graph.operators import OPERATORS
 from nnjax._graph.operators.codes import is_coded
 from nnjax._graph.tensor import Outputs, Tensor, same_quantization
@@ -23,7 +24,8 @@ def svdf(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, Arr
 
 def lstm(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, ...]:
     y, h, c = OPERATORS["LSTM"](outputs, *tensors, **options)
-    scratch = jnp.zeros((len(c), (4 if tensors[1].present else 3) * c.shape[1]), y.dtype)
+    gates = 4 if tensors[operands.LSTM.index("input_weights_i")].present else 3
+    scratch = jnp.zeros((len(c), gates * c.shape[1]), y.dtype)
     return scratch, h, c, y
 
 
@@ -60,8 +62,8 @@ def uint8_lstm(outputs: Outputs, x: Tensor, *tensors: Tensor) -> tuple[Array, Ar
 
 
 def int8_lstm(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, ...]:
-    for output, state in zip(outputs, (18, 19, 18), strict=True):
-        same_quantization(output, tensors[state])
+    for output, state in zip(outputs, "hch", strict=True):
+        same_quantization(output, tensors[operands.LSTM.index(state)])
     scales = tuple(options.pop(f"{gate}_scale") for gate in "ifgo")
     y, h, c = OPERATORS["QUANTIZED_LSTM"](outputs, *tensors, gate_scales=scales, **options)
     return h, c, y

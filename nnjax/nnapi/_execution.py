@@ -21,7 +21,7 @@ def _check_class(value: object, needed: type) -> None:
 class Compilation:
     """A finished model, ready for executions.
 
-    Code is compiled on first use, once for each set of input shapes, omitted inputs, and
+    Code is compiled on first use, for each set of input shapes, omitted inputs, and
     values of the inputs that are options or decide a shape.
     """
 

@@ -1,6 +1,6 @@
 """From `.tflite` models to pure JAX functions, and back. Both ways need the `tflite` extra."""
 
 from nnjax.tflite._export import export
-from nnjax.tflite._model import Model, TensorInfo, load
+from nnjax.tflite._load.model import Model, TensorInfo, load
 
 __all__ = ["Model", "TensorInfo", "export", "load"]

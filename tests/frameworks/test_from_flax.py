@@ -294,3 +294,16 @@ def test_refusals_of_nnx_modules(make, error, message):
 def test_the_other_importers_point_here(importer):
     with pytest.raises(TypeError, match=r"Use nnjax\.from_flax"):
         importer(cell(linen))
+
+
+@pytest.mark.parametrize("time_major", [False, True])
+def test_layouts_are_compared_at_any_depth(time_major):
+    first = linen.Sequential([linen.RNN(linen.GRUCell(4), time_major=True)])
+    module = linen.Sequential([first, linen.RNN(linen.GRUCell(4), time_major=time_major)])
+    y, variables = module.init_with_output(jax.random.key(0), X)
+    if time_major:
+        assert_close(nnjax.stack(nnjax.from_flax(module, variables), X, time_major=True)[0], y)
+        return
+    for source in module, list(module.bind(variables).layers):
+        with pytest.raises(ValueError, match="differ in time_major"):
+            nnjax.from_flax(source, variables if source is module else None)

@@ -181,6 +181,11 @@ def swapped():
             ValueError,
             r"module\[0\].return_sequences is False",
         ),
+        (
+            lambda: [built(keras.Sequential([kl.GRU(5, **ZEROS)])), built(kl.GRU(5, **ZEROS))],
+            ValueError,
+            r"module\[0\].return_sequences is False",
+        ),
         (lambda: keras.Sequential([kl.Dense(3)]), TypeError, r"layers\[0\] must be .*Dense"),
         (lambda: keras.Sequential([kl.Dropout(0.5)]), ValueError, "empty of recurrent layers"),
         (

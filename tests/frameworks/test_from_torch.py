@@ -316,6 +316,8 @@ def test_the_other_importers_point_here(importer):
 def test_a_list_needs_one_layout():
     with pytest.raises(ValueError, match="differ in batch_first"):
         nnjax.from_torch([nn.LSTM(3, 4, batch_first=True), nn.GRU(4, 4)])
+    with pytest.raises(ValueError, match="differ in batch_first"):
+        nnjax.from_torch([nn.ModuleList([nn.GRU(3, 4)]), nn.GRU(4, 4, batch_first=True)])
 
 
 def test_an_rnn_keeps_the_nonlinearity_that_it_was_made_with():

@@ -96,6 +96,11 @@ def test_files_as_people_save_them(conform, compilations):
     assert len(compilations) <= 3, "unknown output shapes reuse the compiled function"
 
 
+def test_suffixes_in_any_case(conform):
+    files = {"spec.mod.PY": SPEC, "B.JSON": document(CASE | {"expect_failure": True})}
+    assert conform(files)[:2] == (1, "2 passed, 1 failed, 0 skipped")
+
+
 def test_one_altered_value_fails(conform):
     status, summary, output = conform({"a.mod.py": SPEC.replace("y: [5, 3]", "y: [5, 3.001]")})
     assert (status, summary) == (1, "1 passed, 1 failed, 0 skipped")

@@ -1,6 +1,7 @@
 """What NNAPI models compute."""
 
 import dataclasses
+import gc
 
 import helpers
 import integer_reference
@@ -211,3 +212,22 @@ def test_a_long_chain_added_backwards(request):
     model.finish()
     jaxpr = jax.make_jaxpr(model.as_function())(np.ones(2, np.float32))
     assert sum(e.primitive.name == "add" for e in helpers.equations(jaxpr)) == length
+
+
+def test_compiled_code_is_bounded_and_goes_with_the_model(monkeypatch):
+    monkeypatch.setattr(nnapi._program, "_KEPT", 3)
+
+    def executables():
+        gc.collect()
+        return len(jax.devices()[0].client.live_executables())
+
+    model, before = nnapi.Model(), executables()
+    x, y = (model.add_operand(Type.TENSOR_FLOAT32, [0]) for _ in range(2))
+    model.add_operation(nnapi.OperationCode.SIN, [x], [y])
+    model.identify_inputs_and_outputs([x], [y])
+    model.finish()
+    for width in range(1, 8):
+        execution_of(compiled(model), [normal(0, width)]).compute()
+    assert executables() == before + 3
+    del model
+    assert executables() == before

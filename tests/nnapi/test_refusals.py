@@ -306,3 +306,42 @@ def test_quantized_lstm_needs_a_power_of_two(data, scale):
     params = type(params)(**vars(params) | {"cell_scale": scale})
     with refused(Result.OP_FAILED, "QUANTIZED_LSTM...the scale of input 19...power of two"):
         compute("QUANTIZED_LSTM", *nnapi_models.quantized_lstm(params, x[:, 0], state))
+
+
+ROWS = normal(0, 3, 2)
+
+
+@pytest.mark.parametrize("name", ["EMBEDDING_LOOKUP", "GATHER"])
+@pytest.mark.parametrize("index", [3, -1])
+def test_an_index_out_of_range_fails(name, index):
+    indices = np.int32([0, index])
+    operands = [ROWS, 0, indices] if name == "GATHER" else [indices, ROWS]
+    model, values = nnapi_models.one_operation(name, operands, 1)
+    with refused(Result.OP_FAILED, f"{name} (operation 0): an index is outside the 3 entries"):
+        execution_of(compiled(model), values).compute()
+    assert np.isnan(model.as_function()(*values)[0]).tolist() == [[False] * 2, [True] * 2]
+
+
+def _dense(bias_scale):
+    codes = Typed(Type.TENSOR_QUANT8_ASYMM, np.uint8([[2]]), 1.0)
+    bias = Typed(Type.TENSOR_INT32, np.int32([3]), bias_scale)
+    return [codes, codes, bias, 0], [codes._replace(value=None)]
+
+
+@pytest.mark.parametrize(
+    ("name", "operands", "message"),
+    [
+        ("GATHER", ([ROWS, 5, np.int32([0])], 1), "rank 2 has no axis 5"),
+        ("SQUEEZE", ([ROWS[:, :1], np.int32([5])], 1), "rank 2 has no axis 5"),
+        ("TILE", ([ROWS, np.int32([2])], 1), "a count for each of 2 axes"),
+        ("PAD", ([ROWS, np.int32([[1, 1]])], 1), "a pair for each of 2 axes"),
+        ("FULLY_CONNECTED", _dense(2.0), "has the scale 2, but must have the product"),
+    ],
+)
+def test_what_would_give_a_wrong_result(name, operands, message):
+    with refused(Result.OP_FAILED, message):
+        compute(name, *operands)
+
+
+def test_a_bias_without_a_scale_is_taken():
+    assert compute("FULLY_CONNECTED", *_dense(0.0))[0].tolist() == [[7]]

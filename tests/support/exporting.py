@@ -23,10 +23,15 @@ class Exported(NamedTuple):
 
     @property
     def kinds(self):
-        """The operators of all subgraphs."""
+        """The operators of all subgraphs, but for the checks of the inputs' shapes."""
         model = schema.ModelT.InitFromPackedBuf(self.content)
         kinds = [_KINDS[code.builtinCode] for code in model.operatorCodes]
-        return [kinds[op.opcodeIndex] for graph in model.subgraphs for op in graph.operators]
+        found = []
+        for graph in model.subgraphs:
+            read = {*graph.outputs, *(index for op in graph.operators for index in op.inputs)}
+            live = (op for op in graph.operators if not len(op.outputs) or read & {*op.outputs})
+            found += [kinds[op.opcodeIndex] for op in live]
+        return found
 
 
 def exported(fn, *inputs):

@@ -34,7 +34,7 @@ def sample(kind, seed, runtime):
             steps.append(step)
             break
     assert steps, f"LiteRT runs no random {kind}"
-    length = d.between(1, int(__import__("os").environ.get("L", 3)))
+    length = d.between(1, 3)
     for _ in range(20):
         if len(steps) < length:
             steps = (_grown_in_front if d.chance(0.3) else _grown)(d, steps, runtime)

@@ -9,7 +9,7 @@ from jax import Array
 from nnjax._cells.int8_lstm import Int8LSTMParams, TinyCellParams, check_cell_scale
 from nnjax._cells.lstm import LSTMParams, LSTMState
 from nnjax._cells.uint8_lstm import Uint8LSTMParams
-from nnjax._graph.operators.lstm import Layer
+from nnjax._graph.operators.lstm import LayerTensors
 from nnjax._graph.operators.sequences import batch_and_width, one_way
 from nnjax._graph.tensor import Outputs, Tensor, describe
 
@@ -69,7 +69,7 @@ def int8_lstm(
     **options: Any,
 ) -> tuple[Array, ...]:
     """The float LSTM's operands. It takes one step unless `time_major` is given."""
-    layer = Layer.of(tensors[:17], tensors[17:19], tensors[19:])
+    layer = LayerTensors.of_one_way([x, *tensors])
     shapes, state = layer.shapes(*batch_and_width(x, time_major))
     for name, parts in layer.fields.items():
         options[name] = jnp.concatenate([part.shaped(*shapes[name]) for part in parts])

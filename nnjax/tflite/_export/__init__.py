@@ -2,7 +2,7 @@
 
 `marks` traces the function with nnjax's operators left whole. `lowering` walks the result,
 computes what depends on no input, and rewrites the rest by `rules` until only TFLite's own
-operators remain. `writer` serializes those.
+operators remain. `flatten` makes a file's graphs of those.
 """
 
 import inspect
@@ -15,10 +15,11 @@ from typing import Any
 import jax
 
 from nnjax._base import checks, files
-from nnjax.tflite._export import marks, writer
-from nnjax.tflite._export.graph import Subgraph, Tensor
+from nnjax.tflite._export import flatten, marks
 from nnjax.tflite._export.lowering import Lowering
-from nnjax.tflite._schema import schema
+from nnjax.tflite._export.nodes import Region, Value, shape_checks
+from nnjax.tflite._format import writer
+from nnjax.tflite._format.schema import schema
 
 
 def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs: Any) -> None:
@@ -59,8 +60,9 @@ def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs
         )
 
     lowering = Lowering()
-    inputs = [Tensor.like(example) for example in jax.tree.leaves(examples)]
-    main = Subgraph.of(inputs, lowering.run(jaxpr, inputs))
+    inputs = [Value.like(example) for example in jax.tree.leaves(examples)]
+    checks_first = [check for value in inputs for check in shape_checks(value)]
+    main = Region.of(inputs, lowering.run(jaxpr, inputs))._replace(checks=checks_first)
     for name, tensor in zip(input_names + output_names, main.inputs + main.outputs, strict=True):
         lowering.check_port(name, tensor)
     if lowering.problems:
@@ -68,7 +70,7 @@ def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs
         raise ValueError("\n  ".join([heading, *lowering.problems.lines()]))
     for message in lowering.warnings.lines():
         warnings.warn(message, stacklevel=2)
-    files.write_atomically(path, writer.serialize(main, input_names, output_names))
+    files.write_atomically(path, writer.serialize(flatten.to_file(main, input_names, output_names)))
 
 
 def _type_of(name: str, example: Any) -> jax.ShapeDtypeStruct:

@@ -41,7 +41,7 @@ class Site(NamedTuple):
         return self.results[0]
 
 
-class Weight(NamedTuple):
+class Named(NamedTuple):
     """An input that `tflite.load` should list under a name. With scales, it is int8."""
 
     name: str
@@ -53,9 +53,8 @@ class Weight(NamedTuple):
 class Builtin:
     kind: str
     results: Any
-    inputs: list[Weight | None]  # without their values. None is an omitted input.
+    inputs: list[Named | None]  # without their values. None is an omitted input.
     options: dict[str, Any]  # fields of the operator's table, in snake case
-    version: int
     variable: bool  # whether the result is a variable tensor
 
 
@@ -67,7 +66,6 @@ def builtin(
     results: Any,
     *inputs: Any,
     takes: tuple[str, ...] = MOVABLE,
-    version: int = 1,
     variable: bool = False,
     **options: Any,
 ) -> Any:
@@ -94,7 +92,7 @@ def builtin(
         ]
         results = jax.tree.map(lambda result: typed(result.shape, _wide(result.dtype)), results)
     labels = [weight and weight._replace(value=None) for weight in named]
-    call = Builtin(kind, results, labels, options, version, variable)
+    call = Builtin(kind, results, labels, options, variable)
     arrays = jax.tree.unflatten(jax.tree.structure(results), _builtin.bind(*values, call=call))
     return jax.tree.map(lambda array, result: array.astype(result.dtype), arrays, needed)
 
@@ -127,7 +125,7 @@ def _wide(dtype: np.dtype) -> np.dtype:
     return np.dtype(np.int32) if dtype.name in NARROW else dtype
 
 
-def _named(value: Any) -> Weight | None:
-    if value is None or isinstance(value, Weight):
+def _named(value: Any) -> Named | None:
+    if value is None or isinstance(value, Named):
         return value
-    return Weight("", np.array(value, np.int32) if isinstance(value, int | list) else value)
+    return Named("", np.array(value, np.int32) if isinstance(value, int | list) else value)

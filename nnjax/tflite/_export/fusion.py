@@ -6,36 +6,36 @@ from typing import Any
 import numpy as np
 
 from nnjax.tflite._export.builtin import Builtin, is_constant
-from nnjax.tflite._export.graph import Operator, Tensor, emit, reshaped, unstored
+from nnjax.tflite._export.nodes import Node, Value, emit, recomputed, reshaped
 
 _WITH_BIAS = "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"
 
 
-def apply(call: Builtin, operands: Sequence[Any]) -> list[Tensor]:
+def apply(call: Builtin, operands: Sequence[Any]) -> list[Value]:
     """The results of an operator, which may be merged into those before it."""
     if call.kind in _FUSIONS and (fused := _FUSIONS[call.kind](call.results, *operands)):
         return [fused]
     labels = filter(None, call.inputs)
-    operands = [v if w.name else unstored(v) for w, v in zip(labels, operands, strict=True)]
-    return Operator(call, operands).results
+    operands = [v if w.name else recomputed(v) for w, v in zip(labels, operands, strict=True)]
+    return Node(call, operands).results
 
 
 def _operands(value: Any, *kinds: str) -> list[Any]:
     """What a value is computed from, if by one of these kinds of operator."""
-    operator = getattr(value, "operator", None)
-    return operator.operands if operator and operator.call.kind in kinds else []
+    node = getattr(value, "node", None)
+    return node.operands if node and node.call.kind in kinds else []
 
 
 def _unshaped(value: Any) -> Any:
     return (_operands(value, "RESHAPE") or [value])[0]
 
 
-def _reshape(result: Any, x: Tensor, _: Any) -> Tensor:
+def _reshape(result: Any, x: Value, _: Any) -> Value:
     x = _unshaped(x)
     return x if x.shape == result.shape else reshaped(x, result.shape)
 
 
-def _add_bias(result: Any, a: Any, b: Any) -> Tensor | None:
+def _add_bias(result: Any, a: Any, b: Any) -> Value | None:
     sums, bias = (b, a) if is_constant(a) else (a, b)
     product = _unshaped(sums)
     if not (operands := _operands(product, *_WITH_BIAS)) or not is_constant(bias):
@@ -48,7 +48,7 @@ def _add_bias(result: Any, a: Any, b: Any) -> Tensor | None:
     if bias.size != 1 and (bias.size,) != bias.shape[-1:]:
         return None
     bias = np.broadcast_to(bias.ravel(), old.shape)
-    return _reshape(result, Operator(product.operator.call, [x, weights, bias]).results[0], None)
+    return _reshape(result, Node(product.node.call, [x, weights, bias]).results[0], None)
 
 
 def _reduced(value: Any, kind: str, x: Any) -> bool:
@@ -62,7 +62,7 @@ def _reduced(value: Any, kind: str, x: Any) -> bool:
     )
 
 
-def _divide(result: Any, a: Any, b: Any) -> Tensor | None:
+def _divide(result: Any, a: Any, b: Any) -> Value | None:
     """Finds a softmax, and a mean."""
     if (exponent := _operands(a, "EXP")) and _reduced(b, "SUM", a):
         terms = _operands(exponent[0], "SUB")

@@ -17,7 +17,7 @@ from nnjax._base.equations import (
 from nnjax._base.source import Source, user_line
 from nnjax.tflite._export import fusion, marks
 from nnjax.tflite._export.builtin import STORABLE, Site, Unsupported, typed
-from nnjax.tflite._export.graph import Subgraph, Tensor, emit, unstored
+from nnjax.tflite._export.nodes import Region, Value, emit, recomputed
 from nnjax.tflite._export.rules import RULES
 
 
@@ -38,6 +38,7 @@ class Lowering:
 
     def __init__(self) -> None:
         self.problems, self.warnings = Findings(), Findings()
+        self._consequences: set[Value] = set()  # of problems, in types that no file holds
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], source: Source = ()) -> list[Any]:
         """Values are tensors and constants."""
@@ -53,12 +54,16 @@ class Lowering:
             except Unsupported as reason:
                 name, call = equation.original.primitive.name, equation.original.params.get("call")
                 name = "an nnjax operator" if isinstance(call, marks.Call) else name
-                self.problems.add(f"{name} {reason}".strip(), equation.source)
-                outputs = [v and Tensor.like(v.aval) for v in equation.outputs]
+                follows = not self._consequences.isdisjoint(_tensors([*map(read, equation.inputs)]))
+                # A primitive that has no rule is a cause in any type.
+                if not follows or not reason.args:
+                    self.problems.add(f"{name} {reason}".strip(), equation.source)
+                outputs = [v and Value.like(v.aval) for v in equation.outputs]
+                self._consequences.update(v for v in outputs if v and v.dtype.name not in STORABLE)
             values.update(zip(equation.outputs, outputs, strict=True))
         return [*map(read, results)]
 
-    def check_port(self, name: str, tensor: Tensor) -> None:
+    def check_port(self, name: str, tensor: Value) -> None:
         if tensor.dtype.name not in STORABLE or 0 in tensor.shape:
             self.problems.add(f"{name}, an input or output of {tensor.dtype}{list(tensor.shape)}")
 
@@ -88,7 +93,7 @@ class Lowering:
             [variable is not None for variable in equation.outputs],
             functools.partial(self.warnings.add, source=equation.source),
         )
-        tensors = {i: value for i, value in enumerate(operands) if isinstance(value, Tensor)}
+        tensors = {i: value for i, value in enumerate(operands) if isinstance(value, Value)}
 
         def rewritten(traced: dict[int, Any]) -> list[Any]:
             primitive, params = equation.original.primitive, equation.original.params
@@ -102,12 +107,12 @@ class Lowering:
         return [variable and next(results) for variable in equation.outputs]
 
     def _subgraph(
-        self, source: Source, jaxpr: Any, given: list[Any], captured: list[Tensor], passed: int = 0
-    ) -> Subgraph:
+        self, source: Source, jaxpr: Any, given: list[Any], captured: list[Value], passed: int = 0
+    ) -> Region:
         """Its inputs stand for the `captured` tensors. The constants among `given` go inside."""
-        inputs = {tensor: Tensor.like(tensor) for tensor in captured}
-        arguments = [inputs[value] if isinstance(value, Tensor) else value for value in given]
-        return Subgraph.of(list(inputs.values()), self.run(jaxpr, arguments, source), passed)
+        inputs = {tensor: Value.like(tensor) for tensor in captured}
+        arguments = [inputs[value] if isinstance(value, Value) else value for value in given]
+        return Region.of(list(inputs.values()), self.run(jaxpr, arguments, source), passed)
 
     def _while(
         self,
@@ -121,17 +126,17 @@ class Lowering:
     ) -> list[Any]:
         count = cond_nconsts + body_nconsts
         fixed, initial = _tensors(operands[:count]), operands[count:]
-        carry = [Tensor.like(value) for value in initial]
+        carry = [Value.like(value) for value in initial]
         cond = self._subgraph(source, cond_jaxpr, operands[:cond_nconsts] + carry, carry + fixed)
         if cond.outputs[0].shape:
             raise Unsupported("under vmap, with a condition for each member")
         body = self._subgraph(
             source, body_jaxpr, operands[cond_nconsts:count] + carry, carry + fixed, len(fixed)
         )
-        inputs = *map(unstored, initial), *fixed
+        inputs = *map(recomputed, initial), *fixed
         results = emit("WHILE", inputs, *inputs, cond_subgraph_index=cond, body_subgraph_index=body)
         return results[: len(carry)]
 
 
-def _tensors(values: Sequence[Any]) -> list[Tensor]:
-    return list(dict.fromkeys(value for value in values if isinstance(value, Tensor)))
+def _tensors(values: Sequence[Any]) -> list[Value]:
+    return list(dict.fromkeys(value for value in values if isinstance(value, Value)))

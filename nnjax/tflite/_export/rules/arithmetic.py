@@ -87,7 +87,12 @@ def _power(site: Site, x: Any, y: Any) -> Array:
 def _divide(site: Site, a: Any, b: Any) -> Array:
     if a.dtype == np.float32:
         return _each("DIV", _FLOAT, site, a, b)
-    quotient = functools.partial(_each, "DIV", ("int32",), site, a)
+
+    def quotient(b: Any) -> Array:
+        """The lowest integer over -1 would stop LiteRT."""
+        negates = (b < 0) & (b + 1 == 0)
+        return jnp.where(negates, -a, _each("DIV", ("int32",), site, a, jnp.where(negates, 1, b)))
+
     return _unless_zero(b, quotient, np.array(-1).astype(a.dtype))
 
 
@@ -95,8 +100,12 @@ def _remainder(site: Site, a: Any, b: Any) -> Array:
     """It has the sign of a, where TFLite's has that of b."""
 
     def remainder(b: Any) -> Array:
-        size = _each("FLOOR_MOD", NUMBERS, site, jnp.abs(a), jnp.abs(b))
-        return jnp.where(a < 0, -size, size)
+        if a.dtype == np.float32:
+            size = _each("FLOOR_MOD", NUMBERS, site, jnp.abs(a), jnp.abs(b))
+            return jnp.where(a < 0, -size, size)
+        b = b if b.dtype.kind == "u" else jnp.where(b == -1, 1, b)
+        floored = _each("FLOOR_MOD", NUMBERS, site, a, b)
+        return jnp.where((floored != 0) & ((a < 0) != (b < 0)), floored - b, floored)
 
     return _unless_zero(b, remainder, np.float32(math.nan) if a.dtype == np.float32 else a)
 
@@ -183,6 +192,7 @@ RULES: dict[str, Rule] = {
     "one_minus_square": _composed(lambda x: 1 - x * x),
     # XNNPACK's RSQRT gives NaN for 0, and the built-in kernels clamp infinity.
     "rsqrt": _composed(lambda x: 1 / jnp.sqrt(x)),
+    # The kernels clamp infinity to the largest number.
     "is_finite": _composed(lambda x: abs(x) < np.finfo(np.float32).max),
     "exp2": _composed(lambda x: jnp.exp(x * math.log(2))),
     "log1p": _composed(lambda x: _near_zero(x, -1 / 2, 1 / 3, jnp.log(1 + x))),

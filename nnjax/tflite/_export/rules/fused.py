@@ -16,9 +16,10 @@ from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMParams, measure
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import cell_of
+from nnjax._graph import operands
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
-from nnjax.tflite._export.builtin import Weight, builtin, is_constant, typed, zeros
-from nnjax.tflite._operators import ACTIVATIONS
+from nnjax.tflite._export.builtin import Named, builtin, is_constant, typed, zeros
+from nnjax.tflite._format.options import ACTIVATIONS
 
 Params = RNNParams | LSTMParams
 
@@ -57,7 +58,6 @@ def sequence(params: Params, x: Any, aux: Any, time_major: bool, reverse: bool) 
         "fused_activation_function": ACTIVATIONS.index(params.activation),
         "time_major": time_major,
         "asymmetric_quantize_inputs": asymmetric,
-        "version": 1 + (hybrid is not None) + asymmetric,
     }
     batch, outputs = rows.shape[1 - time], shape_of(params.recurrent_weights)[1]
     if isinstance(params, LSTMParams):
@@ -71,28 +71,21 @@ def sequence(params: Params, x: Any, aux: Any, time_major: bool, reverse: bool) 
 
 def _rnn_inputs(params: RNNParams, batch: int) -> list[Any]:
     params, units = _with_bias(params), shape_of(params.recurrent_weights)[0]
-    fields = "input_weights", "recurrent_weights", "bias"
-    return [*(_parts(params, field, [field])[0] for field in fields), _state(batch, units)]
+    given = {
+        name: _parts(params, name, [name])[0] for name in operands.RNN if hasattr(params, name)
+    }
+    given["h"] = _state(batch, units)
+    return [given[name] for name in operands.RNN[1:]]
 
 
 def _lstm_inputs(params: LSTMParams, batch: int) -> list[Any]:
     gate_count, units, outputs = measure(Fields(params, "params"))
-    params, cifg = _with_bias(params), gate_count == 3
-
-    def by_gate(field: str, gates: str = "ifgo") -> list[Weight | None]:
-        return [None] * cifg + _parts(params, field, [f"{field}_{g}" for g in gates[cifg:]])
-
-    return [
-        *by_gate("input_weights"),
-        *by_gate("recurrent_weights"),
-        *by_gate("peephole_weights", "ifo"),
-        *by_gate("bias"),
-        *_parts(params, "projection_weights", ["projection_weights"]),
-        *_parts(params, "projection_bias", ["projection_bias"]),
-        _state(batch, outputs),
-        _state(batch, units),
-        *by_gate("layer_norm_weights"),
-    ]
+    params, given = _with_bias(params), dict[str, Any]()
+    for field in *operands.GATES, "projection_weights", "projection_bias":
+        names = operands.by_gate(field)[gate_count == 3 and field in operands.GATES :]
+        given |= zip(names, _parts(params, field, names), strict=True)
+    given |= {"h": _state(batch, outputs), "c": _state(batch, units)}
+    return [given.get(name) for name in operands.LSTM[1:]]
 
 
 def _parts(params: Params, field: str, names: list[str]) -> list[Any]:
@@ -104,7 +97,7 @@ def _parts(params: Params, field: str, names: list[str]) -> list[Any]:
     if is_quantized(value):
         value, scales = value.values.astype(np.int8), _gate_scales(value, count)[:, :1]
     parts = (np if is_constant(value) else jnp).split(value, count)
-    return [*map(Weight, names, parts, scales)]
+    return [*map(Named, names, parts, scales)]
 
 
 def _gate_scales(weights: QuantizedWeights, gates: int) -> np.ndarray:

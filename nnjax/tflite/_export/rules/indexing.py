@@ -14,10 +14,10 @@ from jax import Array, lax
 
 from nnjax.tflite._export.builtin import (
     STORABLE,
+    Named,
     Rule,
     Site,
     Unsupported,
-    Weight,
     builtin,
     is_constant,
     typed,
@@ -27,7 +27,7 @@ from nnjax.tflite._export.builtin import (
 def take(x: Any, indices: Any, axis: int = 0) -> Array:
     """The indices must be in range."""
     result = typed((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
-    return builtin("GATHER", result, Weight("table", x), indices, takes=STORABLE, axis=axis)
+    return builtin("GATHER", result, Named("table", x), indices, takes=STORABLE, axis=axis)
 
 
 def _clamped(start: Any, last: int) -> Array:

@@ -10,22 +10,21 @@ from jax import Array, lax
 
 from nnjax.tflite._export.builtin import (
     Ints,
+    Named,
     Rule,
     Site,
     Unsupported,
-    Weight,
     builtin,
     is_constant,
     typed,
     zeros,
 )
-from nnjax.tflite._schema import schema
+from nnjax.tflite._format.schema import schema
 
 
 def dense(x: Any, weights: Any, scales: Any = None, asymmetric_inputs: bool = False) -> Array:
     """W·x along the last axis of x. With scales, W is int8 and the product is the hybrid one."""
     rows, units = x.reshape(-1, x.shape[-1]), len(weights)
-    version = 1 if scales is None else 12 if len(scales) > 1 else 9 if asymmetric_inputs else 3
     # LiteRT's default delegate, XNNPACK, would round x in its own way whatever the file says.
     # It leaves alone an operator whose bias is not a constant.
     bias = _zero_bias(units) if scales is None else zeros([units])
@@ -33,17 +32,16 @@ def dense(x: Any, weights: Any, scales: Any = None, asymmetric_inputs: bool = Fa
         "FULLY_CONNECTED",
         typed((len(rows), units)),
         rows,
-        Weight("weights", weights, scales),
+        Named("weights", weights, scales),
         bias,
-        version=version,
         asymmetric_quantize_inputs=asymmetric_inputs,
     )
     return sums.reshape(*x.shape[:-1], units)
 
 
-def _zero_bias(units: int) -> Weight:
+def _zero_bias(units: int) -> Named:
     """An ADD that follows is fused into it."""
-    return Weight("bias", np.zeros(units, np.float32))
+    return Named("bias", np.zeros(units, np.float32))
 
 
 def _check_floats(site: Site, *operands: Any) -> None:
@@ -99,12 +97,12 @@ def _convolution(
     gap_h, gap_w = *missing, *rhs_dilation
     options = {"stride_h": stride_h, "stride_w": stride_w, "padding": schema().Padding.VALID}
     options |= {"dilation_h_factor": gap_h, "dilation_w_factor": gap_w}
-    kind, units, version = "CONV_2D", len(kernel), 6 if feature_group_count > 1 else 1
+    kind, units = "CONV_2D", len(kernel)
     if feature_group_count == x.shape[-1] > 1:
-        kind, kernel, version = "DEPTHWISE_CONV_2D", kernel.swapaxes(0, 3), 1 + (gap_h * gap_w > 1)
+        kind, kernel = "DEPTHWISE_CONV_2D", kernel.swapaxes(0, 3)
         options["depth_multiplier"] = units // feature_group_count
-    weights = Weight("weights", kernel)
-    y = builtin(kind, typed(result), x, weights, _zero_bias(units), version=version, **options)
+    weights = Named("weights", kernel)
+    y = builtin(kind, typed(result), x, weights, _zero_bias(units), **options)
     return jnp.transpose(y.reshape(y_shape), np.argsort(y_order).tolist())
 
 

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from nnjax._numerics.cumulative import cumulative
 from nnjax.tflite._export.builtin import NUMBERS, Ints, Rule, Site, Unsupported, builtin, typed
-from nnjax.tflite._schema import schema
+from nnjax.tflite._format.schema import schema
 
 
 def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:

@@ -42,7 +42,7 @@ def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints,
     x = _reshaped(x, [sizes.get(axis, 1) for axis in range(len(shape))])
     if x.shape == site.result.shape:
         return x
-    return builtin("BROADCAST_TO", site.result, x, list(shape), version=2)
+    return builtin("BROADCAST_TO", site.result, x, list(shape))
 
 
 def _concatenate(site: Site, *parts: Any, dimension: int) -> Array:

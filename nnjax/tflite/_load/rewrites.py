@@ -4,24 +4,26 @@ import dataclasses
 
 import numpy as np
 
-from nnjax.tflite._file import FileGraph, FileOperator
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator
 
 
-def rewrite(graph: FileGraph) -> FileGraph:
-    producers = {index: op for op in graph.operators for index in op.outputs}
-    operators = tuple(_put_rows(op, graph, producers) or op for op in graph.operators)
+def for_running(file: File) -> File:
+    """Tensors keep their indices."""
+    return file._replace(graphs=tuple(map(_rewrite, file.graphs)))
+
+
+def _rewrite(graph: FileGraph) -> FileGraph:
+    operators = tuple(_put_rows(op, graph) or op for op in graph.operators)
     return _float_lookups(dataclasses.replace(graph, operators=operators))
 
 
-def _put_rows(
-    op: FileOperator, graph: FileGraph, producers: dict[int, FileOperator]
-) -> FileOperator | None:
+def _put_rows(op: FileOperator, graph: FileGraph) -> FileOperator | None:
     """A loop writes one row as CONCATENATION(a[:i], row, a[i + 1:]), whose parts change shape."""
     if op.kind != "CONCATENATION" or len(op.inputs) != 3 or getattr(op.options, "axis", None):
         return None
 
     def made_by(index: int, *kinds: str) -> tuple[int, ...]:
-        producer = producers.get(index)
+        producer = graph.writers.get(index)
         return producer.inputs if producer is not None and producer.kind in kinds else ()
 
     def all_equal(index: int, value: int) -> bool:
@@ -44,7 +46,7 @@ def _put_rows(
     terms = made_by(after, "ADD")
     if len(terms) != 2 or start not in terms or not all_equal(sum(terms) - start, 1):
         return None
-    return FileOperator("PUT_ROWS", (head[0], op.inputs[1], start), op.outputs, (), None)
+    return FileOperator("PUT_ROWS", (head[0], op.inputs[1], start), op.outputs)
 
 
 def _float_lookups(graph: FileGraph) -> FileGraph:

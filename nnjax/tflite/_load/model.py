@@ -15,9 +15,12 @@ from jax.typing import ArrayLike
 from nnjax._base import checks, files
 from nnjax._graph import failures
 from nnjax._numerics.quantized import to_float
-from nnjax.tflite import _file, _operators, _rewrites, _saving, _state, _weights
-from nnjax.tflite._file import File, FileTensor
-from nnjax.tflite._importer import Function, Importer
+from nnjax.tflite._format import reader, writer
+from nnjax.tflite._format.graph import File, FileSignature, FileTensor
+from nnjax.tflite._load import operators, rewrites, saving
+from nnjax.tflite._load.importer import Function, Importer
+from nnjax.tflite._load.state import find_variables
+from nnjax.tflite._load.weights import find_weights
 
 Tree = dict[str, Array]
 
@@ -50,7 +53,7 @@ def load(path: str | os.PathLike[str], *, signature: str | None = None) -> "Mode
         ValueError: The file is damaged, or uses what nnjax lacks, all of which is listed.
     """
     with reading(path):
-        return Model(read(path), signature)
+        return Model(reader.read(path), signature)
 
 
 @contextlib.contextmanager
@@ -61,17 +64,12 @@ def reading(path: str | os.PathLike[str]) -> Iterator[None]:
         raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from None
 
 
-def read(path: str | os.PathLike[str]) -> File:
-    file = _file.read(path)
-    return file._replace(graphs=tuple(map(_rewrites.rewrite, file.graphs)))
-
-
 def unsupported(file: File) -> list[str]:
     found = collections.Counter(
         problem
         for graph in file.graphs
         for op in graph.operators
-        for problem in dict.fromkeys(_operators.problems(op, graph))
+        for problem in dict.fromkeys(operators.problems(op, graph))
     )
     found.update(
         f"an input or output among {problem}"
@@ -85,7 +83,7 @@ def unsupported(file: File) -> list[str]:
 def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:
     """A subgraph's index, and its inputs and outputs by name, the signature's if any."""
     if signature is None:
-        none = _file.Signature(0, {}, {})
+        none = FileSignature(0, {}, {})
         chosen = next((s for s in file.signatures.values() if s.graph == 0), none)
     else:
         checks.choice("signature", signature, file.signatures)
@@ -113,11 +111,12 @@ class Model:
         outputs: Likewise.
     """
 
-    def __init__(self, file: File, signature: str | None) -> None:
+    def __init__(self, stored: File, signature: str | None) -> None:
+        self._stored, file = stored, rewrites.for_running(stored)
         if problems := unsupported(file):
             raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
-        self._file, self._weights = file, _weights.find(file)
-        self._variables = _state.find(file)
+        self._file, self._weights = file, find_weights(file)
+        self._variables = find_variables(file)
         index, (inputs, outputs) = interface(file, signature)
         if any(tensor.type == "resource" for tensor in (*inputs.values(), *outputs.values())):
             raise ValueError("one of its inputs or outputs is a resource.")
@@ -178,7 +177,9 @@ class Model:
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
         params = jax.device_get(_fit_all("params", params, self._param_types))
-        files.write_atomically(path, _saving.with_weights(self._file, self._weights, params))
+        changed = saving.changed_tensors(self._stored, self._weights, params)
+        file = self._stored.with_tensors(changed)
+        files.write_atomically(path, writer.serialize(file) if changed else file.content)
 
     def _sorted(self, params: Mapping[str, ArrayLike]) -> tuple[Tree, dict[str, Any]]:
         """The parameters to round, and the file's own codes for those that are still as loaded."""

@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjax.tflite._file import File, FileGraph, FileOperator, FileTensor, Key, text
-from nnjax.tflite._operators import ROWS, table_of
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
+from nnjax.tflite._format.options import table_of
+from nnjax.tflite._format.reader import text
+from nnjax.tflite._load.operators import ROWS
 
 
 class Variable(NamedTuple):
@@ -21,11 +23,11 @@ class Variable(NamedTuple):
 
 
 def resource_name(op: FileOperator) -> str:
-    table = table_of(op, "VarHandle")
+    table = table_of(op)
     return "/".join(filter(None, map(text, (table.container, table.sharedName))))
 
 
-def find(file: File) -> dict[str, Variable]:
+def find_variables(file: File) -> dict[str, Variable]:
     variables: dict[str, Variable] = {}
     for graph in file.graphs:
         handles = {

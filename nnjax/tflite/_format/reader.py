@@ -1,81 +1,29 @@
 """Reading a `.tflite` file into plain records, whose every index and size has been checked."""
 
-import dataclasses
-import functools
 import itertools
 import math
 import os
 import struct
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from nnjax._base.checks import printable
 from nnjax._graph.graph import Quantization
-from nnjax.tflite._schema import names, schema
-
-MAX_BYTES = 2**31 - 1  # of a file, as of any flatbuffer, and of one tensor
-MAX_TABLES = 200_000  # subgraphs, tensors, operators and buffers together
+from nnjax.tflite._format.graph import (
+    MAX_BYTES,
+    MAX_TABLES,
+    File,
+    FileGraph,
+    FileOperator,
+    FileSignature,
+    FileTensor,
+    at,
+)
+from nnjax.tflite._format.schema import names, schema
 
 _DTYPES = "float32", "float16", "int32", "uint8", "int64", "bool", "int16", "int8"
-
-Key = tuple[int, int]  # a subgraph's index, and a tensor's within it
-
-
-class FileTensor(NamedTuple):
-    name: str
-    type: str  # the schema's name, in lower case
-    shape: tuple[int, ...]
-    open_axes: frozenset[int]  # those whose size the file leaves to the caller
-    quantization: Quantization | None
-    data: np.ndarray | None  # of a constant
-    variable: bool
-    problem: str | None  # why nnjax cannot take it
-
-    @property
-    def dtype(self) -> np.dtype:
-        return np.dtype(self.type)
-
-
-class FileOperator(NamedTuple):
-    kind: str
-    inputs: tuple[int, ...]  # -1 where omitted
-    outputs: tuple[int, ...]
-    intermediates: tuple[int, ...]
-    options: Any  # the schema's object, or None
-
-
-@dataclasses.dataclass(frozen=True)
-class FileGraph:
-    tensors: tuple[FileTensor, ...]
-    operators: tuple[FileOperator, ...]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-
-    @functools.cached_property
-    def readers(self) -> dict[int, list[tuple[FileOperator, int]]]:
-        """For each tensor, the operators that read it, and as which input."""
-        found: dict[int, list[tuple[FileOperator, int]]] = {}
-        for op in self.operators:
-            for position, index in enumerate(op.inputs):
-                found.setdefault(index, []).append((op, position))
-        return found
-
-
-class Signature(NamedTuple):
-    graph: int
-    inputs: dict[str, int]  # tensors by name
-    outputs: dict[str, int]
-
-
-class File(NamedTuple):
-    content: bytes
-    graphs: tuple[FileGraph, ...]
-    signatures: dict[str, Signature]
-
-    def tensor(self, key: Key) -> FileTensor:
-        return self.graphs[key[0]].tensors[key[1]]
 
 
 def read(path: str | os.PathLike[str]) -> File:
@@ -92,12 +40,24 @@ def read(path: str | os.PathLike[str]) -> File:
             raise ValueError(f"it is not a TFLite model: it starts with {content!r}, without TFL3.")
         else:
             raise ValueError("it is empty.")
+    return parse(content)
+
+
+def parse(content: bytes) -> File:
     model = unpack(content)
     if not model.subgraphs:
         raise ValueError("it has no subgraph.")
     graphs = tuple(_graph(model, graph, f"subgraph {i}") for i, graph in enumerate(model.subgraphs))
     signatures = {text(s.signatureKey): _signature(s, graphs) for s in model.signatureDefs or ()}
-    return File(content, graphs, signatures)
+    metadata = tuple(
+        (text(entry.name), _bytes(model, entry.buffer)) for entry in model.metadata or ()
+    )
+    return File(graphs, signatures, text(model.description), metadata, content)
+
+
+def _bytes(model: Any, buffer: int) -> bytes:
+    data = at(model.buffers, buffer, "its metadata", "buffer").data
+    return b"" if data is None else bytes(data)
 
 
 def unpack(content: bytes) -> Any:
@@ -149,12 +109,6 @@ def listed(vector: Any) -> list[Any]:
     return [] if vector is None else np.asarray(vector).tolist()
 
 
-def at(items: Sequence[Any] | None, index: int, where: str, what: str) -> Any:
-    if not 0 <= index < len(items or ()):
-        raise ValueError(f"{where} refers to {what} {index}, but there are {len(items or ())}.")
-    return (items or ())[index]
-
-
 def _graph(model: Any, graph: Any, where: str) -> FileGraph:
     tensors = tuple(
         _tensor(model, tensor, f"tensor {i} of {where}")
@@ -175,16 +129,17 @@ def _graph(model: Any, graph: Any, where: str) -> FileGraph:
             f"custom operator {printable(text(code.customCode))}" if kind == "CUSTOM" else kind,
             indices(op.inputs, where, optional=True),
             indices(op.outputs, where),
-            indices(op.intermediates, where),
             op.builtinOptions,
+            indices(op.intermediates, where),
+            code.version,
+            op,
         )
 
     operators = (
         operator(op, f"operator {i} of {where}") for i, op in enumerate(graph.operators or ())
     )
-    return FileGraph(
-        tensors, tuple(operators), indices(graph.inputs, where), indices(graph.outputs, where)
-    )
+    sides = indices(graph.inputs, where), indices(graph.outputs, where)
+    return FileGraph(tensors, tuple(operators), *sides, text(graph.name))
 
 
 def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
@@ -228,14 +183,22 @@ def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
         quantization = Quantization(scales[0] if axis is None else tuple(scales), zero_point, axis)
     open_axes = frozenset(i for i, size in enumerate(listed(tensor.shapeSignature)) if size < 0)
     return FileTensor(
-        text(tensor.name), kind, shape, open_axes, quantization, data, tensor.isVariable, problem
+        text(tensor.name),
+        kind,
+        shape,
+        quantization,
+        data,
+        tensor.isVariable,
+        open_axes,
+        problem,
+        tensor,
     )
 
 
-def _signature(signature: Any, graphs: Sequence[FileGraph]) -> Signature:
+def _signature(signature: Any, graphs: Sequence[FileGraph]) -> FileSignature:
     at(graphs, signature.subgraphIndex, "a signature", "subgraph")
     inputs, outputs = (
         {text(entry.name): entry.tensorIndex for entry in entries or ()}
         for entries in (signature.inputs, signature.outputs)
     )
-    return Signature(signature.subgraphIndex, inputs, outputs)
+    return FileSignature(signature.subgraphIndex, inputs, outputs)

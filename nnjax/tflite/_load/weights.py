@@ -12,8 +12,9 @@ from jax import Array, lax
 from nnjax._graph.operators.codes import scales
 from nnjax._numerics.quantized import QuantizedWeights, float_codes, symmetric
 from nnjax._numerics.tangents import straight_through
-from nnjax.tflite._file import File, FileOperator, FileTensor, Key, at
-from nnjax.tflite._operators import ROWS, table_of
+from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key, at
+from nnjax.tflite._format.options import called
+from nnjax.tflite._load.operators import ROWS
 
 _WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
 
@@ -90,14 +91,9 @@ _to_float16 = straight_through(
 )
 
 
-def find(file: File) -> dict[str, Weight]:
+def find_weights(file: File) -> dict[str, Weight]:
     """By name. Tensors that have the same name get `#2`, `#3` and so on after it."""
-    setup = {
-        table_of(op, "CallOnce").initSubgraphIndex
-        for graph in file.graphs
-        for op in graph.operators
-        if op.kind == "CALL_ONCE"
-    }
+    setup = {called(op)[0] for g in file.graphs for op in g.operators if op.kind == "CALL_ONCE"}
     weights: dict[str, Weight] = {}
     seen = collections.Counter[str]()
     for g, graph in enumerate(file.graphs):
@@ -176,17 +172,14 @@ def _uses(file: File, key: Key) -> Iterator[str]:
 def _passed_to(file: File, g: int, op: FileOperator, position: int) -> list[Key]:
     """Where an input of WHILE or IF arrives, unless it is a loop's initial value."""
 
-    def arrivals(position: int, *called: int) -> list[Key]:
-        inputs = (at(file.graphs, i, op.kind, "subgraph").inputs for i in called)
-        return [(i, t) for i, ts in zip(called, inputs, strict=True) for t in ts[position:][:1]]
+    def arrivals(position: int) -> list[Key]:
+        inputs = {i: at(file.graphs, i, op.kind, "subgraph").inputs for i in called(op)}
+        return [(i, t) for i, tensors in inputs.items() for t in tensors[position:][:1]]
 
     if op.kind == "IF" and position:
-        table = table_of(op, "If")
-        return arrivals(position - 1, table.thenSubgraphIndex, table.elseSubgraphIndex)
+        return arrivals(position - 1)
     if op.kind == "WHILE":
-        table = table_of(op, "While")
-        inside = arrivals(position, table.condSubgraphIndex, table.bodySubgraphIndex)
-        body = file.graphs[table.bodySubgraphIndex]
+        inside, body = arrivals(position), file.graphs[called(op)[1]]
         if body.inputs[position:][:1] == body.outputs[position:][:1]:
             return inside + [(g, index) for index in op.outputs[position:][:1]]
     return []

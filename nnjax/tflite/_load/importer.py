@@ -15,9 +15,9 @@ from nnjax._base.checks import printable
 from nnjax._graph import graph as graphs
 from nnjax._graph.graph import Operand, Operation, Read
 from nnjax._graph.operators import OPERATORS, control
-from nnjax.tflite import _operators, _state
-from nnjax.tflite._file import MAX_TABLES, File, FileOperator, FileTensor, Key, at
-from nnjax.tflite._operators import table_of
+from nnjax.tflite._format.graph import MAX_TABLES, File, FileOperator, FileTensor, Key, at
+from nnjax.tflite._format.options import called
+from nnjax.tflite._load import operators, state
 
 
 class Function(NamedTuple):
@@ -27,7 +27,7 @@ class Function(NamedTuple):
 
 class Importer:
     def __init__(
-        self, file: File, variables: Mapping[str, _state.Variable], floats: set[Key]
+        self, file: File, variables: Mapping[str, state.Variable], floats: set[Key]
     ) -> None:
         """`floats` are the constants that reach the operators as float32, whatever their type."""
         self.file, self.variables, self.floats = file, variables, floats
@@ -122,9 +122,9 @@ class _Scope:
 
     def add(self, op: FileOperator, name: str) -> None:
         if op.kind == "CALL_ONCE":
-            self.importer.setup.append(table_of(op, "CallOnce").initSubgraphIndex)
+            self.importer.setup += called(op)
         elif op.kind == "VAR_HANDLE":
-            self.handles.update(dict.fromkeys(op.outputs, _state.resource_name(op)))
+            self.handles.update(dict.fromkeys(op.outputs, state.resource_name(op)))
         elif op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
             self._access(op, name)
         elif op.kind in ("WHILE", "IF"):
@@ -144,7 +144,7 @@ class _Scope:
     def _compute(self, op: FileOperator, name: str) -> None:
         if not op.inputs:
             raise ValueError(f"{name} has no inputs.")
-        row, options = _operators.translate(op, self.graph)
+        row, options = operators.translate(op, self.graph)
         tensors: dict[int, int | None] = {}
         for position, index in enumerate(op.inputs):
             if position not in row.reads:
@@ -179,14 +179,9 @@ class _Scope:
 
     def _call(self, op: FileOperator, name: str) -> None:
         loop = op.kind == "WHILE"
-        table, arguments = table_of(op, op.kind.title()), op.inputs[not loop :]
-        called = (
-            (table.condSubgraphIndex, table.bodySubgraphIndex)
-            if loop
-            else (table.thenSubgraphIndex, table.elseSubgraphIndex)
-        )
+        arguments = op.inputs[not loop :]
         handles = {i: self.handles[t] for i, t in enumerate(arguments) if t in self.handles}
-        scopes = [self.importer.scope(index, handles) for index in called]
+        scopes = [self.importer.scope(index, handles) for index in called(op)]
         for scope, results in zip(
             scopes, (1 if loop else len(op.outputs), len(op.outputs)), strict=True
         ):

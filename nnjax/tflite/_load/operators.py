@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+from nnjax._graph import operands
 from nnjax._graph.operators import OPERATORS, indexing, shapes
-from nnjax.tflite import _adapters
-from nnjax.tflite._file import FileGraph, FileOperator, listed
-from nnjax.tflite._schema import field_name, schema
+from nnjax.tflite._format.graph import FileGraph, FileOperator
+from nnjax.tflite._format.options import ACTIVATIONS, table_of
+from nnjax.tflite._format.reader import listed
+from nnjax.tflite._format.schema import field_name
+from nnjax.tflite._load import adapters
 
-ACTIVATIONS = "identity", "relu", "relu1", "relu6", "tanh", "sign_bit"  # by code
 _NARROW = "int8", "uint8", "int16"
 
 # These concern the graph's wiring, so the importer handles them itself.
@@ -23,7 +25,6 @@ class Row:
     """What the graph needs to know of a kind of operator."""
 
     operator: Callable[..., Any]
-    table: str | None = None  # the schema's options
     options: tuple[str, ...] = ()  # names from _OPTIONS, or fields of the table in snake case
     fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # more options, with values
     # By position, the inputs that are options and not tensors. One named None is ignored.
@@ -56,19 +57,20 @@ def _refine_reshape(row: Row, op: FileOperator, graph: FileGraph) -> Row:
     """The shape is an input if that is a vector, and otherwise an option."""
     if len(op.inputs) > 1 and op.inputs[1] >= 0 and len(graph.tensors[op.inputs[1]].shape) == 1:
         return row
-    shape = listed(table_of(op, "Reshape").newShape)
+    shape = listed(table_of(op).newShape)
     fixed = {"shape": () if shape == [0] else tuple(shape)}
     return dataclasses.replace(row, reads={1: None}, fixed=fixed)
 
 
 def _refine_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
     if getattr(op.options, "kernelType", 0):
-        return Row(_adapters.basic_lstm, states=(1, 4))
+        return Row(adapters.basic_lstm, states=operands.states(operands.BASIC_LSTM))
     if graph.tensors[op.inputs[0]].type == "int8":
         return _int8_lstm(row, op, graph)
-    aliases = tuple(i for i, index in enumerate(op.inputs) if (index,) == op.inputs[18:19])
+    inputs = operands.named(operands.LSTM, op.inputs, -1)
+    aliases = tuple(name for name, index in inputs.items() if index == inputs["h"] >= 0)
     if len(aliases) > 1 and "time_major" in row.options:
-        return dataclasses.replace(row, operator=_adapters.aliased_lstm, fixed={"aliases": aliases})
+        return dataclasses.replace(row, operator=adapters.aliased_lstm, fixed={"aliases": aliases})
     return row
 
 
@@ -90,8 +92,9 @@ def _int8_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
 
 
 def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
-    cell = graph.tensors[op.inputs[19]].quantization if len(op.inputs) > 19 else None
-    coupled = min(op.inputs[1:2], default=-1) < 0  # with CIFG, LiteRT would read stale memory
+    inputs = operands.named(operands.LSTM, op.inputs, -1)
+    cell = graph.tensors[inputs["c"]].quantization
+    coupled = inputs["input_weights_i"] < 0  # with CIFG, LiteRT would read stale memory
     return (
         not coupled and cell is not None and cell.axis is None and 2**-30 <= cell.scale < 2**-15.5
     )
@@ -107,7 +110,7 @@ def _check_floats(op: FileOperator, graph: FileGraph) -> Iterator[str]:
 
 
 def _check_lstm(op: FileOperator, graph: FileGraph) -> Iterator[str]:
-    kind, table = _main_type(op, graph), table_of(op, ROWS[op.kind].table)
+    kind, table = _main_type(op, graph), table_of(op)
     basic, integer = getattr(table, "kernelType", 0), not kind.startswith("float")
     if integer and not (kind == "uint8" if basic else (kind, len(op.intermediates)) == ("int8", 5)):
         yield f"in {kind} with {len(op.intermediates)} intermediate tensors"
@@ -118,7 +121,7 @@ def _check_lstm(op: FileOperator, graph: FileGraph) -> Iterator[str]:
 
 
 def _check_dense(op: FileOperator, _: FileGraph) -> Iterator[str]:
-    table = table_of(op, "FullyConnected")
+    table = table_of(op)
     if table.weightsFormat or getattr(table, "quantSpec", None) is not None:
         yield "with shuffled or specially quantized weights"
 
@@ -142,119 +145,109 @@ _BOTH_WAYS = "time_major", "merge_outputs"
 _WINDOW = "activation", "padding", "strides"
 _MASKS = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axis_mask", "offset"
 
-_product = functools.partial(_rows, hybrid=True, adapter=_adapters.hybrid)
+_product = functools.partial(_rows, hybrid=True, adapter=adapters.hybrid)
 _recurrent = functools.partial(_product, check=_check_floats)
-_lstm = functools.partial(_product, states=(18, 19), refine=_refine_lstm, check=_check_lstm)
+_lstm = functools.partial(
+    _product, states=operands.states(operands.LSTM), refine=_refine_lstm, check=_check_lstm
+)
 _moving = functools.partial(_rows, unscaled=_NARROW)
-_on_codes = functools.partial(_moving, adapter=_adapters.on_codes)
-_reduction = functools.partial(_rows, table="Reducer", options=("keep_dims",), reads={1: "axes"})
+_on_codes = functools.partial(_moving, adapter=adapters.on_codes)
+_reduction = functools.partial(_rows, options=("keep_dims",), reads={1: "axes"})
 
 ROWS: dict[str, Row] = {
     **_rows(*sorted(OPERATORS.keys() - set(STRUCTURAL))),
     **_moving(*shapes.SHAPES, *indexing.INDEXING),
-    **_recurrent("RNN", table="RNN", options=_RNN, states=(4,)),
+    **_recurrent("RNN", options=_RNN, states=operands.states(operands.RNN)),
     **_recurrent(
         "UNIDIRECTIONAL_SEQUENCE_RNN",
-        table="SequenceRNN",
         options=(*_RNN, "time_major"),
-        states=(4,),
+        states=operands.states(operands.RNN),
     ),
     **_recurrent(
         "BIDIRECTIONAL_SEQUENCE_RNN",
-        table="BidirectionalSequenceRNN",
         options=(*_RNN, *_BOTH_WAYS),
-        states=(4, 8),
+        states=operands.states(operands.BIDIRECTIONAL_RNN),
     ),
     **_recurrent(
-        "SVDF", operator=_adapters.svdf, table="SVDF", options=(*_RNN, "rank"), states=(4,)
+        "SVDF",
+        operator=adapters.svdf,
+        options=(*_RNN, "rank"),
+        states=operands.states(operands.SVDF),
     ),
-    **_lstm("LSTM", table="LSTM", options=_LSTM),
+    **_lstm("LSTM", options=_LSTM),
     **_lstm(
         "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        operator=_adapters.sequence_lstm,
-        table="UnidirectionalSequenceLSTM",
+        operator=adapters.sequence_lstm,
         options=(*_LSTM, "time_major"),
     ),
     **_recurrent(
         "BIDIRECTIONAL_SEQUENCE_LSTM",
-        table="BidirectionalSequenceLSTM",
         options=(*_LSTM, *_BOTH_WAYS),
-        states=(35, 36, 37, 38),
+        states=operands.states(operands.BIDIRECTIONAL_LSTM),
     ),
     **_product(
         "FULLY_CONNECTED",
-        table="FullyConnected",
         options=(*_RNN, "keep_num_dims"),
         check=_check_dense,
     ),
-    **_product(
-        "BATCH_MATMUL", table="BatchMatMul", options=("adj_x", "adj_y", "asymmetric_inputs")
-    ),
-    **_product("CONV_2D", table="Conv2D", options=(*_WINDOW, "dilations")),
-    **_product("DEPTHWISE_CONV_2D", table="DepthwiseConv2D", options=(*_WINDOW, "dilations")),
+    **_product("BATCH_MATMUL", options=("adj_x", "adj_y", "asymmetric_inputs")),
+    **_product("CONV_2D", options=(*_WINDOW, "dilations")),
+    **_product("DEPTHWISE_CONV_2D", options=(*_WINDOW, "dilations")),
     **_product("EMBEDDING_LOOKUP", unscaled=_NARROW),
-    **_rows("AVERAGE_POOL_2D", "MAX_POOL_2D", table="Pool2D", options=(*_WINDOW, "window")),
-    **_rows("ADD", table="Add", options=("activation",), unscaled=("int16",)),
-    **_rows("SUB", table="Sub", options=("activation",)),
-    **_rows("MUL", table="Mul", options=("activation",), unscaled=("int16",)),
-    **_rows("DIV", adapter=_adapters.not_zero, table="Div", options=("activation",)),
-    **_moving("FLOOR_DIV", "FLOOR_MOD", adapter=_adapters.floor_division),
-    **_rows("POW", "RSQRT", "SQRT", adapter=_adapters.not_negative),
+    **_rows("AVERAGE_POOL_2D", "MAX_POOL_2D", options=(*_WINDOW, "window")),
+    **_rows("ADD", options=("activation",), unscaled=("int16",)),
+    **_rows("SUB", options=("activation",)),
+    **_rows("MUL", options=("activation",), unscaled=("int16",)),
+    **_rows("DIV", adapter=adapters.not_zero, options=("activation",)),
+    **_moving("FLOOR_DIV", "FLOOR_MOD", adapter=adapters.floor_division),
+    **_rows("POW", "RSQRT", "SQRT", adapter=adapters.not_negative),
     **_rows("ABS", unscaled=("int16",)),
     **_on_codes("MAXIMUM", "MINIMUM", "NEG", "SELECT", "SELECT_V2", "ZEROS_LIKE"),
     **_moving(
-        "EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", adapter=_adapters.comparison
+        "EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", adapter=adapters.comparison
     ),
-    **_rows("NOT_EQUAL", adapter=_adapters.comparison),
-    **_rows("GELU", table="Gelu", options=("approximate",)),
-    **_rows("LEAKY_RELU", table="LeakyRelu", options=("alpha",)),
-    **_rows("SOFTMAX", table="Softmax", options=("beta",)),
-    **_rows("L2_NORMALIZATION", table="L2Norm"),
-    **_rows("CUMSUM", table="Cumsum", options=("exclusive", "reverse"), reads={1: "axis"}),
-    **_moving("TOPK_V2", adapter=_adapters.on_codes, reads={1: "k"}, fixed={"last_of_ties": False}),
+    **_rows("NOT_EQUAL", adapter=adapters.comparison),
+    **_rows("GELU", options=("approximate",)),
+    **_rows("LEAKY_RELU", options=("alpha",)),
+    **_rows("SOFTMAX", options=("beta",)),
+    **_rows(
+        "L2_NORMALIZATION",
+    ),
+    **_rows("CUMSUM", options=("exclusive", "reverse"), reads={1: "axis"}),
+    **_moving("TOPK_V2", adapter=adapters.on_codes, reads={1: "k"}, fixed={"last_of_ties": False}),
     **_moving("ARG_MAX", "ARG_MIN", "EXPAND_DIMS", reads={1: "axis"}),
     **_reduction("MEAN", "SUM", "REDUCE_ALL", "REDUCE_ANY"),
-    **_reduction("REDUCE_MAX", "REDUCE_MIN", adapter=_adapters.on_codes, unscaled=_NARROW),
+    **_reduction("REDUCE_MAX", "REDUCE_MIN", adapter=adapters.on_codes, unscaled=_NARROW),
     **_reduction("REDUCE_PROD", check=_check_unquantized),
     **_moving("BROADCAST_TO", reads={1: "shape"}),
-    **_moving("CONCATENATION", table="Concatenation", options=("axis",)),
+    **_moving("CONCATENATION", options=("axis",)),
     **_moving("FILL", reads={0: "shape"}),
-    **_moving("GATHER", table="Gather", options=("axis", "batch_dims")),
-    **_moving("MIRROR_PAD", table="MirrorPad", options=("mode",), reads={1: "paddings"}),
-    **_moving("ONE_HOT", table="OneHot", options=("axis",), reads={1: "depth"}),
-    **_moving("PACK", table="Pack", options=("axis",)),
+    **_moving("GATHER", options=("axis", "batch_dims")),
+    **_moving("MIRROR_PAD", options=("mode",), reads={1: "paddings"}),
+    **_moving("ONE_HOT", options=("axis",), reads={1: "depth"}),
+    **_moving("PACK", options=("axis",)),
     **_moving("PAD", "PADV2", operator=OPERATORS["PAD"], reads={1: "paddings"}),
     **_moving("RANGE", reads={0: "start", 1: "limit", 2: "delta"}),
     **_moving("RANK", "SHAPE", shapes_only=True),
     **_moving("RESHAPE", reads={1: "shape"}, refine=_refine_reshape),
-    **_moving("REVERSE_SEQUENCE", table="ReverseSequence", options=("seq_dim", "batch_dim")),
+    **_moving("REVERSE_SEQUENCE", options=("seq_dim", "batch_dim")),
     **_moving("REVERSE_V2", reads={1: "axes"}),
     **_moving("SLICE", reads={2: "size"}, bounds=(1,)),
-    **_moving("SPLIT", table="Split", options=("count",), reads={0: "axis"}),
+    **_moving("SPLIT", options=("count",), reads={0: "axis"}),
     **_moving("SPLIT_V", reads={1: "sizes", 2: "axis"}),
-    **_moving("SQUEEZE", table="Squeeze", options=("axes",)),
-    **_moving(
-        "STRIDED_SLICE", table="StridedSlice", options=_MASKS, reads={3: "strides"}, bounds=(1, 2)
-    ),
+    **_moving("SQUEEZE", options=("axes",)),
+    **_moving("STRIDED_SLICE", options=_MASKS, reads={3: "strides"}, bounds=(1, 2)),
     **_moving("TILE", reads={1: "multiples"}),
     **_moving("TRANSPOSE", reads={1: "order"}),
-    **_moving("UNPACK", table="Unpack", options=("axis",)),
+    **_moving("UNPACK", options=("axis",)),
 }
-
-
-def table_of(op: FileOperator, name: str | None) -> Any:
-    """An operator's options. A file may leave out a table that holds only defaults."""
-    if name is None:
-        return None
-    kind = getattr(schema(), f"{name}OptionsT")
-    return op.options if isinstance(op.options, kind) else kind()
 
 
 def translate(op: FileOperator, graph: FileGraph) -> tuple[Row, dict[str, Any]]:
     """Returns the row for this use of an operator, and the values of its options."""
     row = ROWS[op.kind]
     row = row.refine(row, op, graph) if row.refine else row
-    table = table_of(op, row.table)
+    table = table_of(op)
     options = {
         name: _OPTIONS[name](table) if name in _OPTIONS else getattr(table, field_name(name))
         for name in row.options
@@ -285,7 +278,7 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
             if t.type == "int8" and t.quantization and t.quantization.zero_point:
                 yield f"{op.kind} with hybrid weights that have a zero point"
 
-    table = table_of(op, row.table)
+    table = table_of(op)
     # Outside the recurrent operators, LiteRT applies only the four that clamp.
     activations = len(ACTIVATIONS) if row.states else 4 if "activation" in row.options else 1
     if not 0 <= (code := getattr(table, "fusedActivationFunction", 0)) < activations:

@@ -1,12 +1,14 @@
 """Where an operator of TFLite differs from the graph's."""
 
 import functools
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._graph import operands
 from nnjax._graph.failures import only_if
 from nnjax._graph.operators import OPERATORS
 from nnjax._graph.operators.codes import centred, is_coded, scales
@@ -33,26 +35,29 @@ def svdf(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, Arr
 def sequence_lstm(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, ...]:
     """A recurrent weight that is a vector is a diagonal."""
 
-    def full(r: Tensor) -> Tensor:
-        return r._replace(value=jnp.diag(r.array)) if r.present and len(r.shape) == 1 else r
+    def full(name: str, t: Tensor) -> Tensor:
+        diagonal = name.startswith("recurrent_weights") and t.present and len(t.shape) == 1
+        return t._replace(value=jnp.diag(t.array)) if diagonal else t
 
-    tensors = *tensors[:5], *map(full, tensors[5:9]), *tensors[9:]
-    return OPERATORS["UNIDIRECTIONAL_SEQUENCE_LSTM"](outputs, *tensors, **options)
+    given = operands.named(operands.LSTM, tensors, Tensor("an operand"))
+    return OPERATORS["LSTM"](outputs, *itertools.starmap(full, given.items()), **options)
 
 
 def aliased_lstm(
-    outputs: Outputs, x: Tensor, *tensors: Tensor, aliases: Any, time_major: bool, **options: Any
+    outputs: Outputs, *tensors: Tensor, aliases: Any, time_major: bool, **options: Any
 ) -> tuple[Array, ...]:
     """The converter can merge all-zero weights with h, and LiteRT then reads h for them."""
 
+    given = operands.named(operands.LSTM, tensors, Tensor("an operand"))
+
     def step(state: Any, frame: Array) -> tuple[Any, Array]:
-        values = {0: frame, **dict.fromkeys(aliases, state[0]), 19: state[1]}
-        now = (t._replace(value=values.get(i, t.value)) for i, t in enumerate((x, *tensors)))
+        values = {"x": frame, **dict.fromkeys(aliases, state[0]), "c": state[1]}
+        now = (t._replace(value=values.get(name, t.value)) for name, t in given.items())
         y, *state = OPERATORS["LSTM"](outputs, *now, **options)
         return state, y
 
-    axis = 0 if time_major else 1
-    state, y = lax.scan(step, [t.array for t in tensors[17:19]], jnp.moveaxis(x.array, axis, 0))
+    axis, first = 0 if time_major else 1, [given[name].array for name in "hc"]
+    state, y = lax.scan(step, first, jnp.moveaxis(given["x"].array, axis, 0))
     return jnp.moveaxis(y, 0, axis), *state
 
 

@@ -1,0 +1,1 @@
+"""The `.tflite` format: one form for a file's graphs, with its reader and its writer."""

@@ -1,0 +1,1 @@
+"""From a file's graphs to a pure function with parameters."""

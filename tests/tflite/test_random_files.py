@@ -1,0 +1,28 @@
+"""On random files, nnjax agrees with LiteRT's reference kernels or refuses by name."""
+
+import helpers
+import pytest
+import random_files
+from litert_process import Runtime
+from random_operators import RECIPES
+
+from nnjax.tflite._load.operators import ROWS
+
+
+@pytest.fixture(scope="module")
+def runtime():
+    runtime = Runtime()
+    yield runtime
+    runtime.close()
+
+
+def test_every_operator_has_a_recipe():
+    assert ROWS.keys() - RECIPES.keys() == {"BASIC_LSTM", "PUT_ROWS", "QUANTIZED_LSTM"}
+
+
+@pytest.mark.parametrize("kind", RECIPES)
+def test_against_litert(kind, runtime, tmp_path, request):
+    count = request.config.getoption("files") or (8 if helpers.is_thorough() else 1)
+    samples = (random_files.sample(kind, seed, runtime) for seed in range(count))
+    refusals = [random_files.check(sample, tmp_path) for sample in samples]
+    assert None in refusals or count < 8, "every file was refused"
