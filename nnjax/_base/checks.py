@@ -37,11 +37,16 @@ def array(name: str, value: Any) -> Array:
     if isinstance(value, tuple | list) and any(getattr(part, "ndim", 0) for part in value):
         raise TypeError(f"{name} must be one array, got {describe(value)} that holds arrays.")
     if isinstance(value, tuple | list):
-        value = jax.tree.map(lambda a: array(name, a) if isinstance(a, np.generic) else a, value)
+        numpy = np.ndarray | np.generic
+        value = jax.tree.map(lambda a: array(name, a) if isinstance(a, numpy) else a, value)
     try:
-        return jnp.asarray(value)
+        converted = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, got {describe(value)}.") from error
+    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+    if converted.dtype.kind in "iu" and on_host and not hasattr(value, "__jax_array__"):
+        _readable_by_jax(name, np.asarray(value))
+    return converted
 
 
 def _readable_by_jax(name: str, value: np.ndarray) -> Any:

@@ -20,8 +20,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         module.add_to(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     # Only a command's own parser can take options between its other arguments.
-    command = commands.choices[parser.parse_known_args(words)[0].name]
-    arguments = command.parse_intermixed_args(words[1:])
+    name = parser.parse_known_args(words)[0].name
+    words.remove(name)
+    arguments = commands.choices[name].parse_intermixed_args(words)
     try:
         return arguments.command(arguments)
     except KeyboardInterrupt:

@@ -30,10 +30,18 @@ def only_if(valid: Any, result: Array, message: str) -> Array:
     return jnp.where(jnp.expand_dims(valid, range(jnp.ndim(valid), result.ndim)), result, jnp.nan)
 
 
-@contextlib.contextmanager
-def within(name: str) -> Iterator[None]:
+def within(name: str) -> contextlib.AbstractContextManager[None]:
     names = _operations.get()
-    token = _operations.set(None if names is None else (*names, name))
+    return _tracing(None if names is None else (*names, name))
+
+
+def unreported() -> contextlib.AbstractContextManager[None]:
+    return _tracing(None)
+
+
+@contextlib.contextmanager
+def _tracing(names: tuple[str, ...] | None) -> Iterator[None]:
+    token = _operations.set(names)
     try:
         yield
     finally:
@@ -41,18 +49,18 @@ def within(name: str) -> Iterator[None]:
 
 
 def reporting(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Jits a function that evaluates graphs. The result raises `GraphError` for a failure."""
+    """Jits a function that evaluates graphs. The result raises `GraphError`, unless traced."""
 
     def traced(*arguments: Any) -> Any:
-        context = contextvars.copy_context()
-        context.run(_operations.set, ())
-        return context.run(f, *arguments)
+        with _tracing(()):
+            return f(*arguments)
 
     checked = jax.jit(checkify.checkify(traced))
 
     def run(*arguments: Any) -> Any:
         error, results = checked(*arguments)
-        if message := error.get():
+        known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(error))
+        if known and (message := error.get()):
             raise GraphError(message.removesuffix(" (`check` failed)"))
         return results
 

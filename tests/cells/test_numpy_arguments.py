@@ -25,7 +25,10 @@ def test_the_other_byte_order_after_a_native_call():
         nnjax.lstm(params.replace(bias=swapped(params.bias)), data[0])
 
 
-@pytest.mark.parametrize("kind", [np.array, list, lambda a: a.astype(np.uint64)])
+@pytest.mark.parametrize(
+    "kind",
+    [np.array, list, lambda a: a.astype(np.uint64), memoryview, lambda a: [*map(np.array, a)]],
+)
 def test_integers_beyond_32_bits(kind):
     x = kind(np.array([1, 2**31, 2**32 + 5, 7]))
     with pytest.raises(ValueError, match=r"x holds values beyond u?int32, which need JAX's x64"):

@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import helpers
+import jax
 import nnapi_models
 import numpy as np
 import pytest
@@ -320,6 +321,8 @@ def test_an_index_out_of_range_fails(name, index):
     with refused(Result.OP_FAILED, f"{name} (operation 0): an index is outside the 3 entries"):
         execution_of(compiled(model), values).compute()
     assert np.isnan(model.as_function()(*values)[0]).tolist() == [[False] * 2, [True] * 2]
+    traced = jax.jit(lambda: execution_of(compiled(model), values).compute())()
+    assert np.isnan(traced[0]).tolist() == [[False] * 2, [True] * 2]
 
 
 def _dense(bias_scale):

@@ -122,3 +122,28 @@ def test_an_index_out_of_range(kind, tmp_path, capsys):
     assert main(["run", *files[:2], "-o", files[2]]) == 1
     assert f"error: {kind} (operator 0): " in capsys.readouterr().err
     assert not (tmp_path / "y.npy").exists()
+
+
+@pytest.mark.parametrize("kind", ["GATHER", "GATHER_ND"])
+def test_narrow_indices_into_a_long_table(kind, tmp_path):
+    table, indices = np.arange(40_000, dtype=np.float32), given(np.int16([[5], [30_000]]))
+    settings = options("Gather") if kind == "GATHER" else None
+    expected = [[5], [30_000]] if kind == "GATHER" else [5, 30_000]
+    check(one_operator(kind, [table, indices], None, settings), expected, tmp_path)
+
+
+def test_run_takes_a_counted_loop_whose_condition_gathers(tmp_path, capsys):
+    b, ints = Builder(), [result("int32")]
+    table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    b.graph.outputs = b.op("WHILE", map(b.tensor, [0, given(0.0)]), [*ints, result()], table)[1:]
+    b.start_subgraph()
+    i, _ = map(b.tensor, [given(0), given(0.0)])
+    entry = b.op("GATHER", [b.tensor([0, 1, 2, 3]), i], ints, options("Gather"))
+    b.graph.outputs = b.op("LESS", [*entry, b.tensor(3)], [result("bool")])
+    b.start_subgraph()
+    i, total = map(b.tensor, [given(0), given(0.0)])
+    b.graph.outputs = b.op("ADD", [i, b.tensor(1)], ints) + b.op("ADD", [total, b.tensor(1.5)])
+    b.load(tmp_path)
+    np.save(tmp_path / "x.npy", np.float32(0))
+    assert main(["run", str(tmp_path / "model.tflite"), str(tmp_path / "x.npy")]) == 0
+    assert capsys.readouterr().out.endswith("4.5\n")

@@ -28,6 +28,15 @@ def test_another_shape_fails(shape, kernels):
         run(x=normal(0, *shape))
 
 
+@pytest.mark.parametrize("shape", [(), (4,), (1, 1, 1, 1, 1, 4)])
+def test_a_longer_input_of_any_rank_fails(shape):
+    file = exported(lambda x: 2 * x.ravel()[-1], np.ones(shape, np.float32))
+    run = Interpreter(model_content=file.content).get_signature_runner()
+    assert run(x=np.ones(shape, np.float32))["output_0"] == 2
+    with pytest.raises(RuntimeError):
+        run(x=np.ones((*shape[:-1], 8), np.float32))
+
+
 @pytest.mark.parametrize(
     ("f", "x", "expected"),
     [

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._graph import failures
 from nnjax._graph.graph import Graph
 from nnjax._graph.lowering import evaluate
 from nnjax._graph.tensor import Outputs, Tensor
@@ -65,7 +66,7 @@ def while_loop(_: Outputs, *tensors: Tensor, cond: Subgraph, body: Subgraph) -> 
         return tuple(merged(lax.while_loop(goes_on, advance, carry)))
 
     # A count that is known makes a scan, which has a gradient. The counters run alone to find it.
-    with jax.ensure_compile_time_eval():
+    with jax.ensure_compile_time_eval(), failures.unreported():
         trips, _counters = lax.while_loop(
             lambda state: goes_on(state[1]) & (state[0] <= MAX_TRIPS),
             lambda state: (state[0] + 1, advance(state[1])),

@@ -15,7 +15,13 @@ from nnjax._graph.operators.shapes import axis_among, on_arrays, several
 from nnjax._graph.tensor import Outputs, Tensor
 
 
+def _wide(indices: Array) -> Array:
+    """Narrow integers cannot hold the size that they are compared with."""
+    return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
+
+
 def _take(x: Array, indices: Array, axis: int) -> Array:
+    indices = _wide(indices)
     inside = (indices >= 0) & (indices < x.shape[axis])
     message = f"an index is outside the {x.shape[axis]} entries of axis {axis}."
     taken = jnp.take(x, indices, axis, mode="clip")
@@ -37,7 +43,7 @@ def _look_up(outputs: Outputs, table: Tensor, indices: Tensor, **options: Any) -
 
 
 def _gather_nd(x: Array, indices: Array) -> Array:
-    parts = jnp.unstack(indices, axis=-1)
+    parts = jnp.unstack(_wide(indices), axis=-1)
     inside = [(part >= 0) & (part < size) for part, size in zip(parts, x.shape, strict=False)]
     message = f"an index is outside the shape {list(x.shape)}."
     return only_if(jnp.stack(inside).all(0), x[tuple(parts)], message)

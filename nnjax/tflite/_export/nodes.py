@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
-from nnjax.tflite._export.builtin import MAX_RANK, Builtin, Named, compact, is_constant, typed
+from nnjax.tflite._export.builtin import Builtin, Named, compact, is_constant, typed
 
 _LARGE = 64  # repeated elements of a constant, beyond which an operator takes less room
 
@@ -81,10 +81,8 @@ def shape_checks(value: Value) -> list[Value]:
 
     One needs as many elements. The other needs each size to be the same, or 1.
     """
-    checks = [reshaped(value, value.shape)]
-    if 1 < len(value.shape) <= MAX_RANK:
-        checks += emit("BROADCAST_TO", [value], value, np.array(value.shape, np.int32))
-    return checks
+    shape = np.array(value.shape, np.int32)
+    return [reshaped(value, value.shape), *emit("BROADCAST_TO", [value], value, shape)]
 
 
 def recomputed(value: Any) -> Any:
