@@ -77,6 +77,9 @@ def _grown(d, steps, runtime):
         return steps
     if any(t is x and _tolerance(s, t) for s in steps for t in s.results):
         return steps
+    # A tanh reaches 1 a little earlier in one library than in another.
+    if kind in ("CAST", "CEIL", "FLOOR") and x.role == "result" and (abs(x.value) == 1).any():
+        return steps
     new = _step(d, kind, x, steps, runtime)
     return [*steps, new] if new else steps
 
