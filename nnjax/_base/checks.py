@@ -33,20 +33,24 @@ def array(name: str, value: Any) -> Array:
         return value
     if isinstance(value, np.ndarray | np.generic):
         return _readable_by_jax(name, np.asanyarray(value))
-    # Most likely a (y, state) that was not unpacked, which must not become a batch.
-    if isinstance(value, tuple | list) and any(getattr(part, "ndim", 0) for part in value):
-        raise TypeError(f"{name} must be one array, got {describe(value)} that holds arrays.")
     if isinstance(value, tuple | list):
+        # Most likely a (y, state) that was not unpacked, which must not become a batch.
+        if any(getattr(part, "ndim", 0) for part in value):
+            raise TypeError(f"{name} must be one array, got {describe(value)} that holds arrays.")
         numpy = np.ndarray | np.generic
         value = jax.tree.map(lambda a: array(name, a) if isinstance(a, numpy) else a, value)
     try:
         converted = jnp.asarray(value)
     except (TypeError, ValueError, OverflowError) as error:
         raise TypeError(f"{name} must be an array, got {describe(value)}.") from error
-    on_host = not any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-    if converted.dtype.kind in "iu" and on_host and not hasattr(value, "__jax_array__"):
+    if converted.dtype.kind in "iu" and not _holds_jax_arrays(value):
         _readable_by_jax(name, np.asarray(value))
     return converted
+
+
+def _holds_jax_arrays(value: Any) -> bool:
+    leaves = jax.tree.leaves(value)
+    return hasattr(value, "__jax_array__") or any(isinstance(a, jax.Array) for a in leaves)
 
 
 def _readable_by_jax(name: str, value: np.ndarray) -> Any:

@@ -66,10 +66,12 @@ def _run(arguments: argparse.Namespace) -> int:
 def _inputs(paths: Sequence[Path], model: tflite.Model) -> tuple[list[Any], dict[str, Any]]:
     positional, named, origins = [], {}, dict[str, Path]()
     for path in paths:
-        loaded = _load(path)
-        for name, array in loaded.items() if isinstance(loaded, dict) else [("arr_0", loaded)]:
-            unnamed = re.fullmatch(r"arr_\d+", name)  # as np.savez calls those it got by position
-            if not isinstance(loaded, dict) or (unnamed and name not in model.inputs):
+        if not isinstance(loaded := _load(path), dict):
+            positional.append(loaded)
+            continue
+        for name, array in loaded.items():
+            # np.savez numbers the arrays that it got by position.
+            if re.fullmatch(r"arr_\d+", name) and name not in model.inputs:
                 positional.append(array)
             elif name in named:
                 raise ValueError(f"{name!r} is in both {origins[name]} and {path}.")

@@ -11,7 +11,7 @@ from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import Params
 from nnjax._frameworks import common
-from nnjax._frameworks.common import Framework, Layer
+from nnjax._frameworks.common import Framework, Imported, Layer
 from nnjax._numerics.activations import Activation
 
 _KERAS = Framework(
@@ -74,13 +74,13 @@ def _layers(name: str, layer: Any) -> list[Layer]:
     if kind == "Bidirectional":
         return [_pair(name, layer)]
     if kind not in _RNNS:
-        return _cells(name, layer)
+        return _cells(name, layer).layers
     if layer.go_backwards:
         raise ValueError(
             f"{name}.go_backwards is True, but stack runs a one-way layer forward. Import its "
             "cell, and run that with reverse=True in nnjax.lstm, gru or rnn."
         )
-    return _cells(f"{name}.cell", layer.cell)
+    return _cells(f"{name}.cell", layer.cell).layers
 
 
 def _chain(name: str, layers: list[Any]) -> list[Layer]:
@@ -124,11 +124,10 @@ def _pair(name: str, layer: Any) -> tuple[Params, Params]:
     )
 
 
-def _cells(name: str, cell: Any) -> list[Layer]:
+def _cells(name: str, cell: Any) -> Imported:
     if _KERAS.kind(name, cell, (*_CELLS, "StackedRNNCells")) == "StackedRNNCells":
-        parts = (_cells(f"{name}.cells[{i}]", each) for i, each in enumerate(cell.cells))
-        return [layer for part in parts for layer in part]
-    return [_cell(name, cell)]
+        return common.chain(f"{name}.cells", cell.cells, _cells, "layout")
+    return Imported([_cell(name, cell)])
 
 
 def _cell(name: str, cell: Any) -> Params:

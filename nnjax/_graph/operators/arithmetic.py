@@ -121,20 +121,21 @@ def _unit_interval(outputs: Outputs, x: Tensor) -> Array:
     return jnp.minimum(_clamp("relu", outputs, x), one)
 
 
-def _leaky(outputs: Outputs, x: Tensor, *slopes: Tensor, alpha: float = 1) -> Array:
-    """Below zero, the slope is `alpha` or the tensor that follows x."""
-    x, *others = _broadcast(x, *slopes)
+def _leaky_relu(outputs: Outputs, x: Tensor, *, alpha: float) -> Array:
     if not is_coded(x):
-        below = functools.reduce(jnp.multiply, map(real, others), alpha * real(x))
-        return jnp.where(real(x) >= 0, real(x), below)
+        return jnp.where(real(x) >= 0, real(x), alpha * real(x))
     ratio = x.scale / per_tensor(outputs[0]).scale
-    if others:
-        above = Multiplier.of(_ratio(outputs[0], x.scale))(centred(x))
-        slope = Multiplier.of(_ratio(outputs[0], x.scale, others[0].scale))
-        below = slope(centred(x) * centred(others[0]))
-    else:
-        above = Multiplier.of(ratio)(centred(x))
-        below = Multiplier.of(ratio * abs(alpha))(centred(x)) * (-1 if alpha < 0 else 1)
+    above = Multiplier.of(ratio)(centred(x))
+    below = Multiplier.of(ratio * abs(alpha))(centred(x)) * (-1 if alpha < 0 else 1)
+    return finish(jnp.where(centred(x) >= 0, above, below), outputs[0])
+
+
+def _prelu(outputs: Outputs, x: Tensor, slope: Tensor) -> Array:
+    x, slope = _broadcast(x, slope)
+    if not is_coded(x):
+        return jnp.where(real(x) >= 0, real(x), real(x) * real(slope))
+    above = Multiplier.of(_ratio(outputs[0], x.scale))(centred(x))
+    below = Multiplier.of(_ratio(outputs[0], x.scale, slope.scale))(centred(x) * centred(slope))
     return finish(jnp.where(centred(x) >= 0, above, below), outputs[0])
 
 
@@ -191,9 +192,9 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "SUB": functools.partial(_sum, jnp.subtract),
     "MUL": _multiply,
     "ABS": _absolute,
-    "LEAKY_RELU": _leaky,
+    "LEAKY_RELU": _leaky_relu,
     "LOG": _logarithm,
-    "PRELU": _leaky,
+    "PRELU": _prelu,
     "RELU_0_TO_1": _unit_interval,
     "SQRT": _root,
     "SQUARED_DIFFERENCE": _squared_difference,
