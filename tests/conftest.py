@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--every-float", action="store_true", help="test the kernel's functions on all of float32"
     )
+    parser.addoption("--examples", type=int, help="how many random examples a property gets")
     parser.addoption("--files", type=int, help="how many random files to try for each operator")
     parser.addoption(
         "--optimized", action="store_true", help="compile every test with XLA's default options"
@@ -35,6 +36,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
+    config.addinivalue_line("markers", "exhaustive: a thorough test that CI leaves out for time")
     config.addinivalue_line("markers", "optimized: always compiles with XLA's default options")
     profile = "thorough" if config.getoption("thorough") else "plain"
     hypothesis.settings.register_profile(
@@ -44,7 +46,7 @@ def pytest_configure(config):
         phases=[hypothesis.Phase.explicit, hypothesis.Phase.generate],
         database=None,
         deadline=None,
-        max_examples={"plain": 4, "thorough": 10}[profile],
+        max_examples=config.getoption("examples") or {"plain": 4, "thorough": 10}[profile],
         suppress_health_check=[hypothesis.HealthCheck.too_slow],
     )
     hypothesis.settings.load_profile(profile)

@@ -33,7 +33,7 @@ def python(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("target", helpers.sweep(["host", "avx2", "sse2"], "host"))
+@pytest.mark.parametrize("target", ["host", *helpers.thorough("avx2"), *helpers.exhaustive("sse2")])
 def test_no_access_outside_a_buffer_and_no_growing_stack(target):
     with kernels.target(target):
         sweep = ["thorough"] * (helpers.is_thorough() and target == "host")
@@ -139,6 +139,7 @@ print(resident() - before)
 
 
 @pytest.mark.thorough
+@pytest.mark.exhaustive
 def test_many_lengths_grow_the_process_less_than_under_the_scan():
     kernel, scan = (int(python("-c", GROWTH, name, "30")) for name in ("kernel", "scan"))
     assert kernel <= scan

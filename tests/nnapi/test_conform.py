@@ -6,6 +6,7 @@ import json
 import subprocess
 import sys
 
+import helpers
 import pytest
 
 from nnjax._cli import main
@@ -71,14 +72,14 @@ def conform(tmp_path, capsys):
     [("nnapi-cases/recurrent", 259), ("reference", 69)],
 )
 @pytest.mark.optimized
-@pytest.mark.usefixtures("implementation")
-def test_aosps_cases(folder, count, shared_data, capsys):
+@pytest.mark.parametrize("implementation", ["kernel", *helpers.exhaustive("scan")], indirect=True)
+def test_aosps_cases(folder, count, implementation, shared_data, capsys):
     assert main(["conform", str(shared_data / folder)]) == 0
     assert capsys.readouterr().out == f"{count} passed, 0 failed, 0 skipped\n"
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("part", range(8))
+@pytest.mark.parametrize("part", [0, 1, 3, 4, *helpers.exhaustive(2, 5, 6, 7)])
 def test_aosps_cases_for_the_other_operations(part, shared_data, capsys):
     files = sorted((shared_data / "nnapi-cases" / "glue").iterdir())
     assert len(files) == 227

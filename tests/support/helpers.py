@@ -50,6 +50,12 @@ def thorough(*values):
     return [pytest.param(value, marks=pytest.mark.thorough) for value in values]
 
 
+def exhaustive(*values):
+    """Thorough parameters that CI leaves out for time, since others cover their kind."""
+    marks = [pytest.mark.thorough, pytest.mark.exhaustive]
+    return [pytest.param(value, marks=marks) for value in values]
+
+
 def sweep(values, *plain):
     """All the values with `--thorough`, and only those in `plain` without it."""
     values = list(values)

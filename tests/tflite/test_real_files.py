@@ -4,6 +4,7 @@ import os
 import zipfile
 from pathlib import Path
 
+import helpers
 import jax
 import numpy as np
 import pytest
@@ -50,8 +51,8 @@ def test_the_folder_is_whole():
 
 @pytest.mark.parametrize("name", [name for name in FILES if name not in REFUSED])
 @pytest.mark.filterwarnings("ignore:.*cell scale below")
-@pytest.mark.usefixtures("implementation")
-def test_two_calls_equal_two_invocations(name):
+@pytest.mark.parametrize("implementation", ["kernel", *helpers.exhaustive("scan")], indirect=True)
+def test_two_calls_equal_two_invocations(name, implementation):
     path = FILES[name]
     model = nnjax.tflite.load(path)
     calls = [moving_inputs(model, path, seed) for seed in range(4)]
