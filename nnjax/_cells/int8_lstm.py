@@ -118,8 +118,9 @@ def _ports(params: Int8LSTMParams, name: str) -> Ports:
         fields.scale("hidden_scale")
     if params.hidden_zero_point is not None:
         fields.zero_point("hidden_zero_point", "int8")
-    if not isinstance(params, TinyCellParams):
-        check_cell_scale(f"{name}.cell_scale", fields.scale("cell_scale"))
+    cell_scale = fields.scale("cell_scale")
+    if type(params) is Int8LSTMParams:
+        check_cell_scale(f"{name}.cell_scale", cell_scale)
 
     def port(width: int, role: str) -> Port:
         zero_point = fields.zero_point(f"{role}_zero_point", "int8")

@@ -7,6 +7,7 @@ from nnjax._cells.base import Cell
 from nnjax._cells.gru import GRU, GRUParams
 from nnjax._cells.int8_lstm import INT8_LSTM, Int8LSTMParams, TinyCellParams
 from nnjax._cells.lstm import LSTM, LSTMParams
+from nnjax._cells.micro_lstm import MICRO_LSTM, MicroLSTMParams
 from nnjax._cells.rnn import RNN, RNNParams
 from nnjax._cells.svdf import SVDF, SVDFParams
 from nnjax._cells.uint8_lstm import UINT8_LSTM, Uint8LSTMParams
@@ -21,6 +22,7 @@ CELLS: dict[type, Cell] = {
     SVDFParams: SVDF,
     Int8LSTMParams: INT8_LSTM,
     TinyCellParams: INT8_LSTM,
+    MicroLSTMParams: MICRO_LSTM,
     Uint8LSTMParams: UINT8_LSTM,
 }
 

@@ -53,23 +53,35 @@ def look_up(table: np.ndarray, a: Array) -> Array:
 
 @functools.cache
 def _sigmoid_table() -> np.ndarray:
-    a = np.arange(-(2**15), 2**15, dtype=np.int32)
-    y = saturate(2 * _reciprocal(_exp(-abs(a), 3)), 16)
-    return np.select([a > 0, a < 0], [y, 32767 - y], 16384).astype(np.int16)
+    return sigmoid(np.arange(-(2**15), 2**15, dtype=np.int32), 3, 16).astype(np.int16)
 
 
 @functools.cache
 def _tanh_table(k: int) -> np.ndarray:
-    a = np.arange(-(2**15), 2**15, dtype=np.int32)
-    y = saturate(4 * (_reciprocal(_exp(-abs(a), k + 1)) - 8192), 16)
-    return (np.sign(a) * y).astype(np.int16)
+    return tanh(np.arange(-(2**15), 2**15, dtype=np.int32), k, 16).astype(np.int16)
+
+
+def sigmoid(a: np.ndarray, k: int, bits: int) -> np.ndarray:
+    """From Qk to Q0, in numbers of so many bits. The dtype must have twice as many."""
+    y = saturate(2 * _inverse_of_one_plus_exp(a, k, bits), bits)
+    return np.select([a > 0, a < 0], [y, _fixed(1, bits) - 1 - y], _fixed(1 / 2, bits))
+
+
+def tanh(a: np.ndarray, k: int, bits: int) -> np.ndarray:
+    y = _inverse_of_one_plus_exp(a, k + 1, bits) - _fixed(1, bits, 2)
+    return np.sign(a) * saturate(4 * y, bits)
+
+
+def _inverse_of_one_plus_exp(a: np.ndarray, k: int, bits: int) -> np.ndarray:
+    """2 / (1 + exp(-|a|)), in Q2."""
+    return _reciprocal(_exp(-abs(a), k, bits), functools.partial(multiply, bits=bits), bits)
 
 
 def _fixed(value: float, bits: int, k: int = 0) -> int:
     return round(value * 2 ** (bits - 1 - k))
 
 
-def _exp(a: np.ndarray, k: int, bits: int = 16) -> np.ndarray:
+def _exp(a: np.ndarray, k: int, bits: int) -> np.ndarray:
     """From a <= 0 in Qk to Q0: a series for the last quarter, times a factor for each bit."""
     mul = functools.partial(multiply, bits=bits)
     quarter, middle = _fixed(1 / 4, bits, k), _fixed(math.exp(-1 / 8), bits)
@@ -83,7 +95,7 @@ def _exp(a: np.ndarray, k: int, bits: int = 16) -> np.ndarray:
     return np.select([a == 0, a < -128 * quarter], [_fixed(1, bits) - 1, 0], y)
 
 
-def _reciprocal(e: Any, mul: Callable[[Any, Any], Any] = multiply, bits: int = 16) -> Any:
+def _reciprocal(e: Any, mul: Callable[[Any, Any], Any], bits: int) -> Any:
     """2 / (1 + e), from Q0 to Q2, by three of Newton's steps."""
     half = (e >> 1) + _fixed(1 / 2, bits)
     x = _fixed(48 / 17, bits, 2) + mul(half, _fixed(-32 / 17, bits, 2))
@@ -92,8 +104,14 @@ def _reciprocal(e: Any, mul: Callable[[Any, Any], Any] = multiply, bits: int = 1
     return x
 
 
-def softmax8(codes: Array, scale: float, axis: int) -> Array:
-    """The softmax of 8-bit codes of this scale, in 256ths. It works in 32-bit fractions."""
+def reciprocal32(x: Array) -> tuple[Array, Array]:
+    """For x > 0, a fraction m and the count n of x's leading zeros: 1 / x = m * 2**(n - 62)."""
+    zeros = lax.clz(x)
+    return shift_left(_reciprocal((x << zeros) & 2**31 - 1, mul32, 32), 1), zeros
+
+
+def softmax8(codes: Array, scale: float, axis: int, output_bits: int) -> Array:
+    """The softmax of 8-bit codes of this scale, in units of 2**-output_bits."""
     mantissa, shift = map(int, Multiplier.of(min(scale * 2**26, 2**31 - 1)))
     gaps = np.arange(-256, 0) + 1
     near = -gaps * 2.0**shift <= 31 * 2**26
@@ -101,9 +119,8 @@ def softmax8(codes: Array, scale: float, axis: int) -> Array:
     table = np.where(near, _exp(scaled, 5, 32), 0).astype(np.int32)
     exps = look_up(table, codes - codes.max(axis, keepdims=True) + 127)
     total = shift_right(exps, 12).sum(axis, jnp.int32, keepdims=True)
-    zeros = lax.clz(total)
-    inverse = shift_left(_reciprocal((total << zeros) & 2**31 - 1, mul32, 32), 1)
-    bits = 35 - zeros
+    inverse, zeros = reciprocal32(total)
+    bits = 43 - output_bits - zeros
     return jnp.where(bits > 31, 0, shift_right(mul32(exps, inverse), jnp.minimum(bits, 31)))
 
 

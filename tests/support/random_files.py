@@ -9,7 +9,7 @@ from random_operators import RECIPES, Draw
 from tflite_models import Builder, Tensor, given, options, result
 
 # In 8 bits these go through float32 in nnjax, and may differ from LiteRT by one code.
-WITHIN_A_CODE = {"DIV", "HARD_SWISH", "L2_NORMALIZATION", "LOG_SOFTMAX", "RSQRT"}
+WITHIN_A_CODE = {"HARD_SWISH", "L2_NORMALIZATION", "LOG_SOFTMAX"}
 
 
 class Step(NamedTuple):
@@ -26,15 +26,16 @@ class Sample(NamedTuple):
     expected: list[np.ndarray]
 
 
-def sample(kind, seed, runtime):
-    """A file that starts with this kind of operator."""
+def sample(kind, seed, runtime, dtype=None):
+    """A file that starts with this kind of operator. With a dtype, that alone, on such codes."""
     d, steps = Draw(np.random.default_rng([seed, *kind.encode()])), []
     for _ in range(500):
-        if step := _step(d, kind, d.tensor(d.shape(RECIPES[kind][1])), [], runtime):
+        x = d.tensor(d.shape(RECIPES[kind][1]), dtype, dtype and True)
+        if step := _step(d, kind, x, [], runtime):
             steps.append(step)
             break
     assert steps, f"LiteRT runs no random {kind}"
-    length = d.between(1, 3)
+    length = 1 if dtype else d.between(1, 3)
     for _ in range(20):
         if len(steps) < length:
             steps = (_grown_in_front if d.chance(0.3) else _grown)(d, steps, runtime)
@@ -144,10 +145,10 @@ def _tolerance(step, tensor):
     return int(step.kind in WITHIN_A_CODE and tensor.scale is not None)
 
 
-def check(sample, folder):
+def check(sample, folder, target="litert"):
     """Returns nnjax's refusal, which must name an operator, or None if it agrees with LiteRT."""
     try:
-        model = sample.builder.load(folder)
+        model = sample.builder.load(folder, target=target)
         actual, _ = model(model.params, *sample.builder.feeds)
     except ValueError as error:
         return _by_name(sample, str(error))

@@ -93,9 +93,9 @@ class Builder:
         builder.Finish(self.model.Pack(builder), b"TFL3")
         return bytes(builder.Output())
 
-    def load(self, folder):
+    def load(self, folder, **options):
         (folder / "model.tflite").write_bytes(self.content())
-        return nnjax.tflite.load(folder / "model.tflite")
+        return nnjax.tflite.load(folder / "model.tflite", **options)
 
 
 def one_operator(kind, inputs, outputs=None, table=None, intermediates=None):

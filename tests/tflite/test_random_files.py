@@ -3,7 +3,7 @@
 import helpers
 import pytest
 import random_files
-from litert_process import Runtime
+from runtimes import Runtime
 from random_operators import RECIPES
 
 from nnjax.tflite._load.operators import ROWS
@@ -17,7 +17,7 @@ def runtime():
 
 
 def test_every_operator_has_a_recipe():
-    assert ROWS.keys() - RECIPES.keys() == {"BASIC_LSTM", "PUT_ROWS", "QUANTIZED_LSTM"}
+    assert ROWS.keys() - RECIPES.keys() == {k for k in ROWS if "TensorList" in k}
 
 
 @pytest.mark.parametrize("kind", RECIPES)

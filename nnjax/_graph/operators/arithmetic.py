@@ -19,9 +19,10 @@ from nnjax._graph.operators.codes import (
     store,
 )
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
+from nnjax._numerics import interpolation
 from nnjax._numerics.activations import ACTIVATIONS, BOUNDS, Activation
-from nnjax._numerics.fixed_activations import look_up
-from nnjax._numerics.fixed_point import Multiplier
+from nnjax._numerics.fixed_activations import look_up, reciprocal32
+from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt, mul32, shift_right
 
 
 def _broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -59,7 +60,7 @@ def _sum(
 ) -> Array:
     if not is_coded(a):
         return _each(combine)(outputs, a, b, activation=activation)
-    common, terms = _at_one_scale(a, b, 20)
+    common, terms = _at_one_scale(a, b, 15 if a.dtype == np.int16 else 20)
     return rescaled(combine(*terms), common / per_tensor(outputs[0]).scale, outputs[0], activation)
 
 
@@ -73,7 +74,7 @@ def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[float, list[Array]]:
 def _squared_difference(outputs: Outputs, a: Tensor, b: Tensor) -> Array:
     if not is_coded(a):
         return _each(lambda a, b: jnp.square(a - b))(outputs, a, b)
-    common, (left, right) = _at_one_scale(a, b, 7)
+    common, (left, right) = _at_one_scale(a, b, 0 if a.dtype == np.int16 else 7)
     return rescaled(jnp.square(left - right), common**2 / per_tensor(outputs[0]).scale, outputs[0])
 
 
@@ -87,6 +88,35 @@ def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation)
         return _each(jnp.multiply)(outputs, a, b, activation=activation)
     product = jnp.multiply(*map(centred, _broadcast(a, b)))
     return rescaled(product, _ratio(outputs[0], a.scale, b.scale), outputs[0], activation)
+
+
+def _divide(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
+    if not is_coded(a):
+        return _each(lax.div)(outputs, a, b, activation=activation)
+    top, bottom = map(centred, _broadcast(a, b))
+    top = jnp.where(bottom < 0, -top, top)
+    inverse, zeros = reciprocal32(jnp.maximum(abs(bottom), 1))
+    headroom = lax.clz(jnp.where(top < 0, ~top, top)) - 1
+    ratio = np.float32(a.scale) / (np.float32(b.scale) * np.float32(per_tensor(outputs[0]).scale))
+    mantissa, exponent = map(int, Multiplier.of(ratio))
+    quotient = mul32(mul32(top << headroom, inverse), mantissa)
+    shift = headroom + 31 - zeros - exponent
+    steps = jnp.where(shift > 31, 0, shift_right(quotient, shift.clip(0, 31)))
+    return finish(steps, outputs[0], activation)
+
+
+def inverse_root_of_codes(outputs: Outputs, x: Tensor) -> Array:
+    """Zero gets the highest code."""
+    mantissa, exponent = inverse_sqrt(centred(x))
+    roots = Multiplier(mantissa, exponent + 20)(jnp.ones_like(mantissa))
+    ratio = 1 / float(np.sqrt(np.float32(x.scale)) * np.float32(per_tensor(outputs[0]).scale))
+    mantissa, exponent = Multiplier.of(ratio)
+    steps = Multiplier(mantissa, np.maximum(exponent - 20, -31))(roots)
+    return finish(jnp.where(centred(x) == 0, 2**17, steps), outputs[0])
+
+
+def _inverse_root(outputs: Outputs, x: Tensor) -> Array:
+    return inverse_root_of_codes(outputs, x) if is_coded(x) else lax.rsqrt(real(x))
 
 
 def _clamp(activation: Activation, outputs: Outputs, x: Tensor) -> Array:
@@ -152,7 +182,6 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "ADD_N": lambda *terms: functools.reduce(jnp.add, terms),
     "CEIL": jnp.ceil,
     "COS": jnp.cos,
-    "DIV": lax.div,
     "ELU": jax.nn.elu,
     "EQUAL": jnp.equal,
     "EXP": jnp.exp,
@@ -177,7 +206,6 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "NOT_EQUAL": jnp.not_equal,
     "POW": jnp.power,
     "ROUND": jnp.round,
-    "RSQRT": lax.rsqrt,
     "SELECT_V2": jnp.where,
     "SIGN": jnp.sign,
     "SIN": jnp.sin,
@@ -191,6 +219,8 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "ADD": functools.partial(_sum, jnp.add),
     "SUB": functools.partial(_sum, jnp.subtract),
     "MUL": _multiply,
+    "DIV": _divide,
+    "RSQRT": _inverse_root,
     "ABS": _absolute,
     "LEAKY_RELU": _leaky_relu,
     "LOG": _logarithm,
@@ -237,4 +267,35 @@ def _table(
         return np.asarray(operator((output,), *tensors, **dict(options))).astype(output.dtype)
 
 
-ELEMENT_WISE = {name: _looked_up(operator) for name, operator in _OPERATORS.items()}
+def _sampled(f: Callable[[np.ndarray, float], np.ndarray]) -> Callable[..., Array]:
+    """`f` also gets the largest number that the output can hold."""
+
+    def operator(outputs: Outputs, x: Tensor) -> Array:
+        scale = per_tensor(outputs[0]).scale
+        table = interpolation.table_of(lambda v: f(v, 32767 * scale), x.scale, x.zero_point, scale)
+        return interpolation.interpolate(table, x.array.astype(jnp.int32))
+
+    return operator
+
+
+# Where 16-bit codes have a method of their own.
+_INTERPOLATED: dict[str, Callable[..., Array]] = {
+    "LOGISTIC": lambda _, x: interpolation.sigmoid(centred(x), x.scale),
+    "TANH": lambda _, x: interpolation.tanh(centred(x), x.scale),
+    "EXP": _sampled(lambda x, _: np.exp(x)),
+    "LOG": _sampled(lambda x, top: np.where(x > 0, np.log(x), -top * 32768 / 32767)),
+    "RSQRT": _sampled(lambda x, top: np.where(x > 0, 1 / np.float32(np.sqrt(x)), top)),
+}
+
+
+def _in_any_type(name: str) -> Callable[..., Array]:
+    usual = _looked_up(_OPERATORS[name])
+
+    def operator(outputs: Outputs, x: Tensor, *others: Tensor, **options: Any) -> Array:
+        wide = is_coded(x) and x.dtype == np.int16
+        return (_INTERPOLATED[name] if wide else usual)(outputs, x, *others, **options)
+
+    return operator if name in _INTERPOLATED else usual
+
+
+ELEMENT_WISE = {name: _in_any_type(name) for name in _OPERATORS}

@@ -62,6 +62,10 @@ def while_loop(_: Outputs, *tensors: Tensor, cond: Subgraph, body: Subgraph) -> 
         return dict(zip(carry, body(merged(carry), list(carry)), strict=True))
 
     carry, deciding = {i: tensors[i].array for i in changing(body)}, counters(cond, body)
+    if any(not value.size for value in carry.values()):  # a list takes the shape of its first item
+        with failures.unreported():
+            shapes = jax.eval_shape(advance, carry)
+        carry = {i: a if a.size else jnp.zeros_like(shapes[i]) for i, a in carry.items()}
     if not all(isinstance(values[i], np.ndarray) for i in deciding):
         return tuple(merged(lax.while_loop(goes_on, advance, carry)))
 

@@ -1,33 +1,64 @@
-"""Matrix products, in float, hybrid and 8-bit form."""
+"""Matrix products, in float, hybrid and integer form."""
 
 import dataclasses
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from nnjax._graph.graph import Operand
-from nnjax._graph.operators.codes import centred, finish, is_coded, real
+from nnjax._graph.operators.codes import centred, finish, is_coded, real, rescaled
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.fixed_point import Multiplier
 from nnjax._numerics.integer_matrix import IntegerMatrix, matrix_of
 from nnjax._numerics.policy import current_policy
 from nnjax._numerics.quantized import QuantizedWeights, rounded
+from nnjax._numerics.wide_sums import WideSums
+
+# How sums reach the output's scale: by a 32-bit multiplier that rounds "twice", to the nearest
+# code at "once", or by the "short" multiplier that the runtimes have for sums in int64.
+Rounding = Literal["twice", "once", "short"]
 
 
 def with_bias(sums: Array, bias: Tensor | None) -> Array:
     if bias is None or not bias.present:
         return sums
-    vector = bias.shaped(*[1] * (len(bias.shape) - 1), sums.shape[-1]).ravel()
-    return sums + lax.broadcast_to_rank(vector.astype(sums.dtype), sums.ndim)
+    return sums + lax.broadcast_to_rank(_vector(bias, sums).astype(sums.dtype), sums.ndim)
 
 
-def to_output(x: Tensor, weights: Tensor, output: Operand) -> Multiplier:
-    """From the unit of the sums to the output's, perhaps for each channel."""
-    if weights.quantization is None or weights.dtype != x.dtype:
-        raise ValueError(f"{weights.name} must be quantized {x.dtype}, as {x.name} is.")
-    return Multiplier.of(x.scale * np.array(weights.quantization.scale) / per_tensor(output).scale)
+def _vector(bias: Tensor, sums: Array) -> Array:
+    return bias.shaped(*[1] * (len(bias.shape) - 1), sums.shape[-1]).ravel()
+
+
+def to_output(x: Tensor, weights: Tensor, output: Operand, in_float32: bool = False) -> np.ndarray:
+    """The ratio of the sums' unit to the output's, perhaps for each channel."""
+    needed = np.dtype(np.int8) if x.dtype == np.int16 else x.dtype
+    if weights.quantization is None or weights.dtype != needed:
+        raise ValueError(f"{weights.name} must be quantized {needed}, for {x.dtype} in {x.name}.")
+    if x.dtype == np.int16 and (x.zero_point or weights.shared_zero_point):
+        raise ValueError(f"{x.name} is int16, so it and {weights.name} need a zero point of 0.")
+    unit = x.scale * np.array(weights.quantization.scale)
+    if in_float32 and weights.quantization.axis is None:
+        unit = np.float64(np.float32(unit))
+    return np.asarray(unit / per_tensor(output).scale)
+
+
+def rescale(
+    sums: Array | WideSums, bias: Tensor | None, ratios: np.ndarray, rounding: Rounding
+) -> Array:
+    """Adds the bias, and gives multiples of the output's scale."""
+    if not isinstance(sums, WideSums):
+        multiplier = Multiplier.of(ratios)
+        return (multiplier.rounding_once if rounding == "once" else multiplier)(
+            with_bias(sums, bias)
+        )
+    if bias is not None and bias.present:
+        sums = sums.plus(_vector(bias, sums.high))
+    if rounding == "twice":
+        return Multiplier.of(ratios)(sums.wrapped())
+    return sums.times_short(ratios) if rounding == "short" else sums.times(ratios, halves_up=False)
 
 
 def fully_connected(
@@ -39,6 +70,7 @@ def fully_connected(
     activation: Activation,
     keep_num_dims: bool = False,
     asymmetric_inputs: bool = False,
+    rounding: Rounding = "once",
 ) -> Array:
     width = weights.sizes("units", "inputs")[1]
     if not width or (x.shape[-1:] != (width,) if keep_num_dims else x.array.size % width):
@@ -47,18 +79,23 @@ def fully_connected(
         )
     rows = jnp.reshape(x.array, x.shape if keep_num_dims else (x.array.size // width, width))
     if is_coded(x):
-        multiplier, zero_point = to_output(x, weights, outputs[0]), weights.shared_zero_point
-        matrix = IntegerMatrix.of(
-            weights.array, zero_point=zero_point, input_zero_point=x.zero_point
-        )
-        return finish(
-            multiplier.rounding_once(with_bias(matrix @ rows, bias)), outputs[0], activation
-        )
+        ratios = to_output(x, weights, outputs[0], in_float32=rounding != "once")
+        steps = rescale(_integer_product(weights, rows, x.zero_point), bias, ratios, rounding)
+        return finish(steps, outputs[0], activation)
     w = weights.value
     if isinstance(w, QuantizedWeights):
         w = dataclasses.replace(w, asymmetric_inputs=asymmetric_inputs)
     sums = matrix_of(w, current_policy(), jnp.dtype("float32")) @ rows
     return ACTIVATIONS[activation](with_bias(sums, bias))
+
+
+def _integer_product(weights: Tensor, rows: Array, zero_point: int) -> Array | WideSums:
+    if rows.dtype == np.int16:
+        return WideSums.of_product(weights.array, rows)
+    matrix = IntegerMatrix.of(
+        weights.array, zero_point=weights.shared_zero_point, input_zero_point=zero_point
+    )
+    return matrix @ rows
 
 
 def batch_matmul(
@@ -74,8 +111,6 @@ def batch_matmul(
     rank = max(left.ndim, right.ndim)
     left, right = (lax.broadcast_to_rank(side, rank) for side in (left, right))
     product = jnp.matmul(left, right, precision=current_policy().precision)
-    return (
-        finish(to_output(a, b, outputs[0])(product), outputs[0])
-        if is_coded(outputs[0])
-        else product
-    )
+    if not is_coded(outputs[0]):
+        return product
+    return rescaled(product, to_output(a, b, outputs[0]), outputs[0])

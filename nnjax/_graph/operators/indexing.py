@@ -113,13 +113,6 @@ def _known(bound: Tensor) -> list[int]:
     return several(bound.array)
 
 
-def _put_rows(x: Array, rows: Array, start: Array) -> Array:
-    start = start.reshape(())
-    written = lax.dynamic_update_slice_in_dim(x, rows, start, 0)
-    inside = (start >= 0) & (start <= len(x) - len(rows))
-    return only_if(inside, written, f"a row is written outside the {len(x)} that there are.")
-
-
 def _reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int) -> Array:
     x = jnp.moveaxis(x, (batch_dim, seq_dim), (0, 1))
     t, n = jnp.arange(x.shape[1], dtype=lengths.dtype)[None], lengths[:, None]
@@ -136,7 +129,6 @@ INDEXING: dict[str, Callable[..., Any]] = {
     "EMBEDDING_LOOKUP": lambda outputs, indices, table: _look_up(outputs, table, indices),
     "GATHER": _look_up,
     "GATHER_ND": on_arrays(_gather_nd),
-    "PUT_ROWS": on_arrays(_put_rows),
     "REVERSE_SEQUENCE": on_arrays(_reverse_sequence),
     "SLICE": _slice,
     "STRIDED_SLICE": _strided_slice,

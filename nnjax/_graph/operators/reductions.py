@@ -15,6 +15,7 @@ from nnjax._graph.operators.shapes import axis_among, one, several
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
 from nnjax._numerics.fixed_activations import softmax8
 from nnjax._numerics.fixed_point import Multiplier
+from nnjax._numerics.interpolation import softmax16
 from nnjax._top_k import top_k
 
 
@@ -43,11 +44,14 @@ def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: boo
 def _softmax(outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1) -> Array:
     if not is_coded(x):
         return jax.nn.softmax(beta * real(x), axis)
-    needed = 1 / 256, np.iinfo(outputs[0].dtype).min
+    info, wide = np.iinfo(outputs[0].dtype), x.dtype == np.int16
+    needed = (2.0**-15, 0) if wide else (2.0**-info.bits, info.min)
     scale, zero_point, _ = per_tensor(outputs[0])
     if abs(scale / needed[0] - 1) > 1e-3 or zero_point != needed[1]:  # as LiteRT allows
         raise ValueError(f"{outputs[0].name} must have the scale and zero point {needed}.")
-    return finish(softmax8(centred(x), beta * x.scale, axis), outputs[0])
+    if wide:
+        return finish(softmax16(centred(x), float(np.float32(beta * x.scale)), axis), outputs[0])
+    return finish(softmax8(centred(x), beta * x.scale, axis, info.bits), outputs[0])
 
 
 def _top_k(outputs: Outputs, x: Tensor, *, k: Any, last_of_ties: bool) -> tuple[Array, Array]:

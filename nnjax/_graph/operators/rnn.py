@@ -62,8 +62,21 @@ def bidirectional_rnn(
     return both_ways(cells, x, aux, (fw_aux, bw_aux), **layout)
 
 
+def measure_svdf(
+    x: Tensor, features: Tensor, time: Tensor, state: Tensor, rank: int
+) -> tuple[int, int, int]:
+    """Checks the shapes. Returns the sizes of the batch, of the filters and of their memory."""
+    batch, width = batch_and_width(x, None)
+    filters = features.sizes("filters", width)[0]
+    memory = time.sizes(filters, "memory")[1]
+    if rank < 1 or filters % rank:
+        raise ValueError(f"rank is {rank}, but must divide the {filters} rows of {features.name}.")
+    state.sizes(batch, filters * memory)
+    return batch, filters, memory
+
+
 def svdf(
-    _: Outputs,
+    outputs: Outputs,
     x: Tensor,
     *block: Tensor,
     rank: int,
@@ -72,11 +85,7 @@ def svdf(
 ) -> tuple[Array, Array]:
     """x, Wf, Wt, an optional bias, and the state in NNAPI's layout."""
     features, time, bias, state = block
-    batch, width = batch_and_width(x, None)
-    filters = features.sizes("filters", width)[0]
-    memory = time.sizes(filters, "memory")[1]
-    if rank < 1 or filters % rank:
-        raise ValueError(f"rank is {rank}, but must divide the {filters} rows of {features.name}.")
+    (_, filters, memory), width = measure_svdf(x, features, time, state, rank), x.shape[1]
     params = SVDFParams(
         feature_weights=joined([features], filters, width, asymmetric_inputs=asymmetric_inputs),
         time_weights=joined([time], filters, memory),
@@ -84,4 +93,4 @@ def svdf(
         activation=activation,
         rank=rank,
     )
-    return operators.svdf_cell(params, x.array, state.shaped(batch, filters * memory))
+    return operators.svdf_cell(params, x.array, state.array)

@@ -11,12 +11,13 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._graph.operators.codes import centred, finish, is_coded, real
-from nnjax._graph.operators.dense import to_output, with_bias
+from nnjax._graph.operators.dense import Rounding, rescale, to_output, with_bias
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.integer_matrix import matrix_of
 from nnjax._numerics.policy import current_policy
 from nnjax._numerics.quantized import is_quantized, rounded
+from nnjax._numerics.wide_sums import WideSums
 
 Pair = tuple[int, int]
 
@@ -32,6 +33,7 @@ def convolution(
     strides: Pair,
     dilations: Pair,
     activation: Activation,
+    rounding: Rounding = "twice",
 ) -> Array:
     """Weights are `[out, height, width, in]`, or depthwise `[1, height, width, out]`."""
     batch, _, _, channels = x.sizes("batch", "height", "width", "channels")
@@ -47,10 +49,14 @@ def convolution(
         precision="highest",
     )
     if is_coded(x):
-        multiplier = to_output(x, weights, outputs[0])
+        ratios, codes = to_output(x, weights, outputs[0]), centred(x)
         kernel = weights.array.astype(jnp.float32) - weights.shared_zero_point
-        sums = _exactly(convolve, centred(x), kernel, math.prod(weights.shape[1:3]) * depth)
-        return finish(multiplier(with_bias(sums, bias)), outputs[0], activation)
+        product = functools.partial(
+            _exactly, convolve, kernel=kernel, terms=math.prod(weights.shape[1:3]) * depth
+        )
+        wide = x.dtype == np.int16
+        sums = WideSums(product(codes >> 8), product(codes & 255)) if wide else product(codes)
+        return finish(rescale(sums, bias, ratios, rounding), outputs[0], activation)
     images = real(x)
     if weights.quantization is not None:
         # TFLite rounds each whole image, with a zero point unless the weights have one scale.

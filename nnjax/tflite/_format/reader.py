@@ -12,6 +12,7 @@ import numpy as np
 from nnjax._base.checks import printable
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._format.graph import (
+    CUSTOM,
     MAX_BYTES,
     MAX_TABLES,
     File,
@@ -126,7 +127,7 @@ def _graph(model: Any, graph: Any, where: str) -> FileGraph:
         number = max(code.builtinCode, code.deprecatedBuiltinCode)
         kind = names("BuiltinOperator").get(number, f"operator code {number}")
         return FileOperator(
-            f"custom operator {printable(text(code.customCode))}" if kind == "CUSTOM" else kind,
+            CUSTOM + printable(text(code.customCode)) if kind == "CUSTOM" else kind,
             indices(op.inputs, where, optional=True),
             indices(op.outputs, where),
             op.builtinOptions,
@@ -167,7 +168,7 @@ def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
         data = np.frombuffer(raw, kind).reshape(shape)
 
     quantization, q = None, tensor.quantization
-    if kind in ("int8", "uint8", "int16", "int32") and q and (scales := listed(q.scale)):
+    if kind in ("int8", "uint8", "int16", "int32", "int64") and q and (scales := listed(q.scale)):
         zero_points = set(listed(q.zeroPoint)) or {0}
         zero_point, info = min(zero_points), np.iinfo(kind)
         if (

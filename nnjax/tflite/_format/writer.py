@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from nnjax.tflite._format.archive import with_archive_of
-from nnjax.tflite._format.graph import MAX_BYTES, File, FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.graph import CUSTOM, MAX_BYTES, File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.schema import pack, schema
 from nnjax.tflite._format.versions import version
 
@@ -57,10 +57,11 @@ class _Writer:
 
     def code(self, kind: str, version: int) -> int:
         if (kind, version) not in self._code_indices:
-            number = getattr(schema().BuiltinOperator, kind)
+            name = kind.removeprefix(CUSTOM) if kind.startswith(CUSTOM) else None
+            number = getattr(schema().BuiltinOperator, "CUSTOM" if name else kind)
             self._code_indices[kind, version] = len(self.codes)
             # The older field is one byte, in which 127 points to the newer one.
-            self.codes.append(schema().OperatorCodeT(min(number, 127), None, version, number))
+            self.codes.append(schema().OperatorCodeT(min(number, 127), name, version, number))
         return self._code_indices[kind, version]
 
     def tensor(self, tensor: FileTensor) -> Any:

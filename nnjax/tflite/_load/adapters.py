@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,9 +12,9 @@ from jax import Array, lax
 from nnjax._graph import operands
 from nnjax._graph.failures import only_if
 from nnjax._graph.operators import OPERATORS
-from nnjax._graph.operators.codes import centred, is_coded, scales
-from nnjax._graph.tensor import Outputs, Tensor
-from nnjax._numerics.fixed_point import Multiplier
+from nnjax._graph.operators.codes import centred, finish, is_coded, scales
+from nnjax._graph.tensor import Outputs, Tensor, per_tensor
+from nnjax._numerics.fixed_point import Multiplier, shift_right
 from nnjax._numerics.quantized import QuantizedWeights
 
 Operator = Callable[..., Any]
@@ -87,6 +88,18 @@ def on_codes(f: Operator, outputs: Outputs, *tensors: Tensor, **options: Any) ->
     """LiteRT takes the codes as plain integers, whatever their scales."""
     plain = tuple(output._replace(quantization=None) for output in outputs)
     return f(plain, *(tensor._replace(quantization=None) for tensor in tensors), **options)
+
+
+def sum_of_shifted(
+    combine: Callable[[Array, Array], Array], outputs: Outputs, *terms: Tensor, activation: Any
+) -> Array:
+    """LiteRT's int16 sum, where every scale is a power of two: it rounds the terms."""
+    scale = per_tensor(outputs[0]).scale
+    shifts = [round(math.log2(scale / term.scale)) for term in terms]
+    if not 0 == min(shifts) <= max(shifts) < 32:
+        raise ValueError("one input must have the output's scale, and the other none larger.")
+    a, b = (shift_right(centred(term), n) for term, n in zip(terms, shifts, strict=True))
+    return finish(combine(*jnp.broadcast_arrays(a, b)), outputs[0], activation)
 
 
 def comparison(f: Operator, outputs: Outputs, *tensors: Tensor) -> Array:

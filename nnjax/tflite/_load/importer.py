@@ -16,6 +16,8 @@ from nnjax._graph import graph as graphs
 from nnjax._graph.graph import Operand, Operation, Read
 from nnjax._graph.operators import OPERATORS, control
 from nnjax.tflite._format.graph import MAX_TABLES, File, FileOperator, FileTensor, Key, at
+from nnjax.tflite._format.links import resource_name
+from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import operators, state
 
@@ -27,10 +29,10 @@ class Function(NamedTuple):
 
 class Importer:
     def __init__(
-        self, file: File, variables: Mapping[str, state.Variable], floats: set[Key]
+        self, file: File, variables: Mapping[str, state.Variable], floats: set[Key], target: Target
     ) -> None:
         """`floats` are the constants that reach the operators as float32, whatever their type."""
-        self.file, self.variables, self.floats = file, variables, floats
+        self.file, self.variables, self.floats, self.target = file, variables, floats, target
         self.setup: list[int] = []  # the subgraphs of CALL_ONCE
         self.callers: list[int] = []
         self.size = itertools.count()
@@ -124,7 +126,7 @@ class _Scope:
         if op.kind == "CALL_ONCE":
             self.importer.setup += called(op)
         elif op.kind == "VAR_HANDLE":
-            self.handles.update(dict.fromkeys(op.outputs, state.resource_name(op)))
+            self.handles.update(dict.fromkeys(op.outputs, resource_name(op)))
         elif op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
             self._access(op, name)
         elif op.kind in ("WHILE", "IF"):
@@ -144,7 +146,7 @@ class _Scope:
     def _compute(self, op: FileOperator, name: str) -> None:
         if not op.inputs:
             raise ValueError(f"{name} has no inputs.")
-        row, options = operators.translate(op, self.graph)
+        row, options = operators.translate(op, self.graph, self.importer.target)
         tensors: dict[int, int | None] = {}
         for position, index in enumerate(op.inputs):
             if position not in row.reads:

@@ -17,7 +17,8 @@ from nnjax._graph import failures
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite._format import reader, writer
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor
-from nnjax.tflite._load import operators, rewrites, saving
+from nnjax.tflite._format.micro import TARGETS, Target
+from nnjax.tflite._load import cells, operators, rewrites, saving
 from nnjax.tflite._load.importer import Function, Importer
 from nnjax.tflite._load.state import find_variables
 from nnjax.tflite._load.weights import find_weights
@@ -42,18 +43,22 @@ class TensorInfo:
     zero_point: int
 
 
-def load(path: str | os.PathLike[str], *, signature: str | None = None) -> "Model":
+def load(
+    path: str | os.PathLike[str], *, signature: str | None = None, target: Target = "litert"
+) -> "Model":
     """Reads a `.tflite` file.
 
     Args:
         path: The file.
         signature: Which signature to run, if not the first subgraph's.
+        target: Whose integer rounding to follow: `"litert"`, or `"micro"` for TFLite Micro.
 
     Raises:
         ValueError: The file is damaged, or uses what nnjax lacks, all of which is listed.
     """
+    checks.choice("target", target, TARGETS)
     with reading(path):
-        return Model(reader.read(path), signature)
+        return Model(reader.read(path), signature, target)
 
 
 @contextlib.contextmanager
@@ -111,7 +116,7 @@ class Model:
         outputs: Likewise.
     """
 
-    def __init__(self, stored: File, signature: str | None) -> None:
+    def __init__(self, stored: File, signature: str | None, target: Target = "litert") -> None:
         self._stored, file = stored, rewrites.for_running(stored)
         if problems := unsupported(file):
             raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
@@ -124,8 +129,8 @@ class Model:
         self.outputs = {name: _info(tensor) for name, tensor in outputs.items()}
 
         floats = {weight.key for weight in self._weights.values() if weight.widened}
-        importer = Importer(file, self._variables, floats)
-        self._main = importer.function(index)
+        importer = Importer(file, self._variables, floats, target)
+        self._index, self._main = index, importer.function(index)
         self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
         if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
             raise ValueError("a subgraph that CALL_ONCE runs has inputs or outputs.")
@@ -180,6 +185,19 @@ class Model:
         changed = saving.changed_tensors(self._stored, self._weights, params)
         file = self._stored.with_tensors(changed)
         files.write_atomically(path, writer.serialize(file) if changed else file.content)
+
+    def cells(self, params: Mapping[str, ArrayLike] | None = None) -> list[Any]:
+        """The fused recurrent operators as nnjax's parameter classes, in the file's order.
+
+        A bidirectional operator gives a pair `(fw, bw)`. Integer LSTMs keep their codes. Hybrid
+        weights, and integer ones for which nnjax has no class, are float32.
+
+        Args:
+            params: Weights like `model.params`, which is the default.
+        """
+        params = self.params if params is None else _fit_all("params", params, self._param_types)
+        weights = {weight.key: params[name] for name, weight in self._weights.items()}
+        return cells.find(self._file, self._index, weights)
 
     def _sorted(self, params: Mapping[str, ArrayLike]) -> tuple[Tree, dict[str, Any]]:
         """The parameters to round, and the file's own codes for those that are still as loaded."""

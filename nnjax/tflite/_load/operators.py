@@ -2,17 +2,24 @@
 
 import dataclasses
 import functools
+import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax._cells.int8_lstm import TinyCellParams
+from nnjax._cells.micro_lstm import MicroLSTMParams
 from nnjax._graph import operands
-from nnjax._graph.operators import OPERATORS, indexing, shapes
+from nnjax._graph.operators import OPERATORS, arithmetic, indexing, reductions, shapes
 from nnjax.tflite._format.graph import FileGraph, FileOperator
+from nnjax.tflite._format.micro import Target, lstm_extras
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._format.reader import listed
 from nnjax.tflite._format.schema import field_name
-from nnjax.tflite._load import adapters
+from nnjax.tflite._load import adapters, lists, micro
 
 _NARROW = "int8", "uint8", "int16"
 
@@ -35,7 +42,7 @@ class Row:
     hybrid: bool = False  # whether it takes 8-bit weights beside a float input
     unscaled: tuple[str, ...] = ()  # the narrow integers that it takes without a scale
     # Where one kind stands for several operators, this gives the row for a use of it.
-    refine: "Callable[[Row, FileOperator, FileGraph], Row] | None" = None
+    refine: "Callable[[Row, FileOperator, FileGraph, Target], Row] | None" = None
     # Yields what nnjax lacks for a use of it, to follow the kind in a sentence.
     check: Callable[[FileOperator, FileGraph], Iterator[str]] | None = None
 
@@ -53,7 +60,7 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def _refine_reshape(row: Row, op: FileOperator, graph: FileGraph) -> Row:
+def _refine_reshape(row: Row, op: FileOperator, graph: FileGraph, _: Target) -> Row:
     """The shape is an input if that is a vector, and otherwise an option."""
     if len(op.inputs) > 1 and op.inputs[1] >= 0 and len(graph.tensors[op.inputs[1]].shape) == 1:
         return row
@@ -62,11 +69,39 @@ def _refine_reshape(row: Row, op: FileOperator, graph: FileGraph) -> Row:
     return dataclasses.replace(row, reads={1: None}, fixed=fixed)
 
 
-def _refine_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
+def _refine_product(row: Row, op: FileOperator, graph: FileGraph, target: Target) -> Row:
+    """Sums of 16-bit codes are int64, unless the bias is int32."""
+    bias = [graph.tensors[i].type for i in op.inputs[2:] if i >= 0]
+    rounding = "short" if _main_type(op, graph) == "int16" and bias != ["int32"] else "twice"
+    if (op.kind, target) == ("FULLY_CONNECTED", "litert"):
+        rounding = "once"
+    return dataclasses.replace(row, fixed={"rounding": rounding})
+
+
+def _refine_sum(row: Row, op: FileOperator, graph: FileGraph, target: Target) -> Row:
+    tensors = [graph.tensors[i] for i in op.inputs + op.outputs]
+    scales = [t.quantization.scale for t in tensors if t.type == "int16" and t.quantization]
+    shifts = [math.log2(scale) for scale in scales if isinstance(scale, float) and scale]
+    if len(shifts) < 3 or any(abs(shift - round(shift)) >= 1e-3 for shift in shifts):
+        return row
+    if target == "micro" or not getattr(op.options, "potScaleInt16", False):
+        return row
+    combine = jnp.add if op.kind == "ADD" else jnp.subtract
+    return dataclasses.replace(row, operator=functools.partial(adapters.sum_of_shifted, combine))
+
+
+def _refine_svdf(row: Row, op: FileOperator, graph: FileGraph, _: Target) -> Row:
+    """The integer form ignores the activation."""
+    if _main_type(op, graph) != "int8":
+        return row
+    return dataclasses.replace(row, operator=OPERATORS["QUANTIZED_SVDF"], options=("rank",))
+
+
+def _refine_lstm(row: Row, op: FileOperator, graph: FileGraph, target: Target) -> Row:
     if getattr(op.options, "kernelType", 0):
         return Row(adapters.basic_lstm, states=operands.states(operands.BASIC_LSTM))
-    if graph.tensors[op.inputs[0]].type == "int8":
-        return _int8_lstm(row, op, graph)
+    if _main_type(op, graph) in ("int8", "int16"):
+        return _integer_lstm(row, op, graph, target)
     inputs = operands.named(operands.LSTM, op.inputs, -1)
     aliases = tuple(name for name, index in inputs.items() if index == inputs["h"] >= 0)
     if len(aliases) > 1 and "time_major" in row.options:
@@ -74,21 +109,34 @@ def _refine_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
     return row
 
 
-def _int8_lstm(row: Row, op: FileOperator, graph: FileGraph) -> Row:
+def _integer_lstm(row: Row, op: FileOperator, graph: FileGraph, target: Target) -> Row:
+    """A form that only one of the runtimes has is computed as there."""
+    options = tuple(name for name in row.options if name not in _RNN)
+    row = dataclasses.replace(row, operator=OPERATORS["QUANTIZED_LSTM"], options=options)
+    if _micro_has(op, graph) and (target == "micro" or not _litert_has(op, graph)):
+        kind = functools.partial(MicroLSTMParams, dtype=_main_type(op, graph))
+        return dataclasses.replace(row, fixed={"gate_scales": (), "kind": kind})
     *sums, hidden = (graph.tensors[i].quantization for i in op.intermediates)
     fixed: dict[str, Any] = {"gate_scales": tuple(q.scale if q else 0.0 for q in sums)}
     if hidden is not None:
         fixed["hidden_scale"], fixed["hidden_zero_point"] = hidden[:2]
     if _has_tiny_cell(op, graph):
-        fixed["tiny_cell"] = True
+        fixed["kind"] = TinyCellParams
         warnings.warn(
             f"The model's {op.kind} has a cell scale below 2**-15, for which LiteRT skips the "
             "cell's tanh. nnjax gives LiteRT's numbers, which are not an LSTM's.",
             stacklevel=1,
         )
-    options = tuple(name for name in row.options if name not in _RNN)
-    operator = OPERATORS["QUANTIZED_LSTM"]
-    return dataclasses.replace(row, operator=operator, options=options, fixed=fixed)
+    return dataclasses.replace(row, fixed=fixed)
+
+
+def _litert_has(op: FileOperator, graph: FileGraph) -> bool:
+    return (_main_type(op, graph), len(op.intermediates)) == ("int8", 5)
+
+
+def _micro_has(op: FileOperator, graph: FileGraph) -> bool:
+    integer = _main_type(op, graph) in ("int8", "int16")
+    return integer and op.kind != "LSTM" and not lstm_extras(op)
 
 
 def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
@@ -112,12 +160,18 @@ def _check_floats(op: FileOperator, graph: FileGraph) -> Iterator[str]:
 def _check_lstm(op: FileOperator, graph: FileGraph) -> Iterator[str]:
     kind, table = _main_type(op, graph), table_of(op)
     basic, integer = getattr(table, "kernelType", 0), not kind.startswith("float")
-    if integer and not (kind == "uint8" if basic else (kind, len(op.intermediates)) == ("int8", 5)):
+    known = kind == "uint8" if basic else _litert_has(op, graph) or _micro_has(op, graph)
+    if integer and not known:
         yield f"in {kind} with {len(op.intermediates)} intermediate tensors"
     if (integer or basic) and table.fusedActivationFunction != ACTIVATIONS.index("tanh"):
         yield "in integer or basic form, with an activation other than tanh"
     if basic and (table.cellClip or table.projClip):
         yield "in basic form, with a clip"
+
+
+def _check_svdf(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    if (kind := _main_type(op, graph)) != "int8" and not kind.startswith("float"):
+        yield f"in {kind}"
 
 
 def _check_dense(op: FileOperator, _: FileGraph) -> Iterator[str]:
@@ -147,6 +201,7 @@ _MASKS = "begin_mask", "end_mask", "ellipsis_mask", "new_axis_mask", "shrink_axi
 
 _product = functools.partial(_rows, hybrid=True, adapter=adapters.hybrid)
 _recurrent = functools.partial(_product, check=_check_floats)
+_filter = functools.partial(_product, refine=_refine_product)
 _lstm = functools.partial(
     _product, states=operands.states(operands.LSTM), refine=_refine_lstm, check=_check_lstm
 )
@@ -155,7 +210,8 @@ _on_codes = functools.partial(_moving, adapter=adapters.on_codes)
 _reduction = functools.partial(_rows, options=("keep_dims",), reads={1: "axes"})
 
 ROWS: dict[str, Row] = {
-    **_rows(*sorted(OPERATORS.keys() - set(STRUCTURAL))),
+    **_rows(*sorted(arithmetic.ELEMENT_WISE), *sorted(reductions.REDUCTIONS)),
+    **_rows("QUANTIZE", "DEQUANTIZE"),
     **_moving(*shapes.SHAPES, *indexing.INDEXING),
     **_recurrent("RNN", options=_RNN, states=operands.states(operands.RNN)),
     **_recurrent(
@@ -168,8 +224,10 @@ ROWS: dict[str, Row] = {
         options=(*_RNN, *_BOTH_WAYS),
         states=operands.states(operands.BIDIRECTIONAL_RNN),
     ),
-    **_recurrent(
+    **_product(
         "SVDF",
+        refine=_refine_svdf,
+        check=_check_svdf,
         operator=adapters.svdf,
         options=(*_RNN, "rank"),
         states=operands.states(operands.SVDF),
@@ -185,14 +243,14 @@ ROWS: dict[str, Row] = {
         options=(*_LSTM, *_BOTH_WAYS),
         states=operands.states(operands.BIDIRECTIONAL_LSTM),
     ),
-    **_product("FULLY_CONNECTED", options=(*_RNN, "keep_num_dims"), check=_check_dense),
+    **_filter("FULLY_CONNECTED", options=(*_RNN, "keep_num_dims"), check=_check_dense),
     **_product("BATCH_MATMUL", options=("adj_x", "adj_y", "asymmetric_inputs")),
-    **_product("CONV_2D", options=(*_WINDOW, "dilations")),
-    **_product("DEPTHWISE_CONV_2D", options=(*_WINDOW, "dilations")),
+    **_filter("CONV_2D", "DEPTHWISE_CONV_2D", options=(*_WINDOW, "dilations")),
     **_product("EMBEDDING_LOOKUP", unscaled=_NARROW),
     **_rows("AVERAGE_POOL_2D", "MAX_POOL_2D", options=(*_WINDOW, "window")),
-    **_rows("ADD", "MUL", options=("activation",), unscaled=("int16",)),
-    **_rows("SUB", options=("activation",)),
+    **_rows("ADD", options=("activation",), unscaled=("int16",), refine=_refine_sum),
+    **_rows("SUB", options=("activation",), refine=_refine_sum),
+    **_rows("MUL", options=("activation",), unscaled=("int16",)),
     **_rows("DIV", adapter=adapters.not_zero, options=("activation",)),
     **_moving("FLOOR_DIV", "FLOOR_MOD", adapter=adapters.floor_division),
     **_rows("POW", "RSQRT", "SQRT", adapter=adapters.not_negative),
@@ -232,13 +290,26 @@ ROWS: dict[str, Row] = {
     **_moving("TILE", reads={1: "multiples"}),
     **_moving("TRANSPOSE", reads={1: "order"}),
     **_moving("UNPACK", options=("axis",)),
+    **_moving(lists.PREFIX + "Reserve", operator=lists.reserve, reads={0: "shape", 1: "count"}),
+    **_moving(lists.PREFIX + "SetItem", operator=lists.set_item),
+    **_moving(lists.PREFIX + "GetItem", operator=lists.get_item, reads={2: None}),
+    **_moving(lists.PREFIX + "Length", operator=lists.length, shapes_only=True),
+    **_moving(
+        lists.PREFIX + "FromTensor", lists.PREFIX + "Stack", operator=lists.same, reads={1: None}
+    ),
 }
+# For 16-bit codes, LiteRT computes these by methods that nnjax lacks.
+_ONLY_8_BITS = {"BATCH_MATMUL", "GELU", "HARD_SWISH", "LOG_SOFTMAX"}
 
 
-def translate(op: FileOperator, graph: FileGraph) -> tuple[Row, dict[str, Any]]:
+def translate(
+    op: FileOperator, graph: FileGraph, target: Target = "litert"
+) -> tuple[Row, dict[str, Any]]:
     """Returns the row for this use of an operator, and the values of its options."""
     row = ROWS[op.kind]
-    row = row.refine(row, op, graph) if row.refine else row
+    row = row.refine(row, op, graph, target) if row.refine else row
+    if target == "micro" and (own := micro.OPERATORS.get((op.kind, _main_type(op, graph)))):
+        row = dataclasses.replace(row, operator=own)
     table = table_of(op)
     options = {
         name: _OPTIONS[name](table) if name in _OPTIONS else getattr(table, field_name(name))
@@ -259,12 +330,14 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
     row = ROWS[op.kind]
     yield from (f"{op.kind} {problem}" for problem in (row.check(op, graph) if row.check else ()))
     if not row.states:
-        converts = op.kind in ("QUANTIZE", "DEQUANTIZE")
-        if not converts and any(t.type == "int16" and t.quantization for t in tensors):
+        if op.kind in _ONLY_8_BITS and any(t.type == "int16" and t.quantization for t in tensors):
             yield f"{op.kind} with 16-bit activations (16x8)"
         for t in tensors:
             if t.type in _NARROW and not t.quantization and t.type not in row.unscaled:
                 yield f"{op.kind} on {t.type} without a scale"
+    for t in tensors if row.hybrid else ():
+        if t.type == "int64" and t.data is not None and (t.data != np.int32(t.data)).any():
+            yield f"{op.kind} with a bias beyond the range of int32"
     if row.hybrid and tensors[-1].type.startswith("float"):
         for t in tensors:
             if t.type == "int8" and t.quantization and t.quantization.zero_point:

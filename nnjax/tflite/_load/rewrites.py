@@ -1,52 +1,84 @@
-"""Patterns that converters write, and that cannot be lowered one operator at a time."""
+"""What converters write, and cannot be lowered one operator at a time."""
 
 import dataclasses
+import functools
 
 import numpy as np
 
-from nnjax.tflite._format.graph import File, FileGraph, FileOperator
+from nnjax.tflite._format.draft import Draft, rewritten
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
+from nnjax.tflite._format.links import groups, keys, links, operators_of
+from nnjax.tflite._load import lists
+from nnjax.tflite._load.constants import Constants
+
+_COPYING = "BROADCAST_TO", "EXPAND_DIMS", "RESHAPE"
 
 
 def for_running(file: File) -> File:
     """Tensors keep their indices."""
-    return file._replace(graphs=tuple(map(_rewrite, file.graphs)))
+    file = with_fixed_shapes_in_loops(file)
+    return file._replace(graphs=tuple(map(_float_lookups, file.graphs)))
 
 
-def _rewrite(graph: FileGraph) -> FileGraph:
-    operators = tuple(_put_rows(op, graph) or op for op in graph.operators)
-    return _float_lookups(dataclasses.replace(graph, operators=operators))
+def with_fixed_shapes_in_loops(file: File) -> File:
+    file = _typed_lists(file)
+    return rewritten(file, functools.partial(_write_row, Constants(file)))
 
 
-def _put_rows(op: FileOperator, graph: FileGraph) -> FileOperator | None:
+def _typed_lists(file: File) -> File:
+    """A list is a tensor of the type "variant". It gets the type of its items."""
+    uses = [(g, op) for g, op in operators_of(file) if op.kind.startswith(lists.PREFIX)]
+    if not uses:
+        return file
+    with_items = {"SetItem": (0, 2, 3), "GetItem": (0, 3), "Stack": (0, 2), "FromTensor": (0, 2)}
+    linked = list(links(file))
+    for g, op in uses:
+        tensors, positions = op.inputs + op.outputs, with_items.get(op.kind[len(lists.PREFIX) :])
+        linked.append(keys(g, (i for p, i in enumerate(tensors) if p in (positions or ()))))
+    changed: dict[Key, FileTensor] = {}
+    for key, group in groups(linked).items():
+        if not isinstance(key, str) and file.tensor(key).type == "variant":
+            tensors_of_group = (file.tensor(k) for k in group if not isinstance(k, str))
+            if item := next((t for t in tensors_of_group if not t.problem), None):
+                fields = {"type": item.type, "quantization": item.quantization, "problem": None}
+                changed[key] = file.tensor(key)._replace(stored=None, **fields)
+    return file.with_tensors(changed)
+
+
+def _write_row(constants: Constants, draft: Draft, op: FileOperator) -> None:
     """A loop writes one row as CONCATENATION(a[:i], row, a[i + 1:]), whose parts change shape."""
     if op.kind != "CONCATENATION" or len(op.inputs) != 3 or getattr(op.options, "axis", None):
-        return None
+        return
 
     def made_by(index: int, *kinds: str) -> tuple[int, ...]:
-        producer = graph.writers.get(index)
+        producer = draft.old.writers.get(index)
         return producer.inputs if producer is not None and producer.kind in kinds else ()
 
-    def all_equal(index: int, value: int) -> bool:
-        data = graph.tensors[index].data
-        return data is not None and bool(np.all(data == value))
+    def all_equal(index: int, value: int, depth: int = 0) -> bool:
+        """This can be known of a vector whose length is not."""
+        if index >= 0 and (known := constants.value((draft.index, index))) is not None:
+            return bool(np.all(known == value))
+        parts = made_by(index, "CONCATENATION", "PACK") or made_by(index, "FILL")[1:]
+        parts = parts or made_by(index, *_COPYING)[:1]
+        return bool(parts) and depth < 4 and all(all_equal(p, value, depth + 1) for p in parts)
 
     def first_entry(index: int, others: int) -> int | None:
         """The scalar at the head of a vector, whose other entries must be `others`."""
         parts = made_by(index, "CONCATENATION", "PACK") or (index,)
         if not all(all_equal(part, others) for part in parts[1:]):
             return None
-        return (made_by(parts[0], "RESHAPE", "EXPAND_DIMS") or parts)[0]
+        return (made_by(parts[0], *_COPYING) or parts)[0]
 
     head, tail = made_by(op.inputs[0], "SLICE"), made_by(op.inputs[2], "SLICE")
-    if len(head) != 3 or len(tail) != 3 or head[0] != tail[0]:
-        return None
+    if len(head) != 3 or len(tail) != 3 or head[0] != tail[0] or len(op.outputs) != 1:
+        return
     start, after = first_entry(head[2], -1), first_entry(tail[1], 0)
     if start is None or after is None or not (all_equal(head[1], 0) and all_equal(tail[2], -1)):
-        return None
+        return
     terms = made_by(after, "ADD")
-    if len(terms) != 2 or start not in terms or not all_equal(sum(terms) - start, 1):
-        return None
-    return FileOperator("PUT_ROWS", (head[0], op.inputs[1], start), op.outputs)
+    if len(terms) == 2 and start in terms and all_equal(sum(terms) - start, 1):
+        corner = draft.emit("MAXIMUM", [head[2], head[1]], draft.like(head[2], "corner"))
+        draft.emit("DYNAMIC_UPDATE_SLICE", [head[0], op.inputs[1], corner], op.outputs[0])
 
 
 def _float_lookups(graph: FileGraph) -> FileGraph:

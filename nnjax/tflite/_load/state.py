@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
-from nnjax.tflite._format.options import table_of
-from nnjax.tflite._format.reader import text
+from nnjax.tflite._format.graph import File, FileGraph, FileTensor, Key
+from nnjax.tflite._format.links import resource_name
 from nnjax.tflite._load.operators import ROWS
 
 
@@ -20,11 +19,6 @@ class Variable(NamedTuple):
         quantization = self.tensor.quantization if self.tensor.type == "int8" else None
         value = np.array(quantization.zero_point if quantization else 0, self.tensor.dtype)
         return np.broadcast_to(value, self.tensor.shape)
-
-
-def resource_name(op: FileOperator) -> str:
-    table = table_of(op)
-    return "/".join(filter(None, map(text, (table.container, table.sharedName))))
 
 
 def find_variables(file: File) -> dict[str, Variable]:

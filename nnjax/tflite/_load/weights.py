@@ -12,7 +12,8 @@ from jax import Array, lax
 from nnjax._graph.operators.codes import scales
 from nnjax._numerics.quantized import QuantizedWeights, float_codes, symmetric
 from nnjax._numerics.tangents import straight_through
-from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key, at
+from nnjax.tflite._format.graph import File, FileTensor, Key
+from nnjax.tflite._format.links import passed_to
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load.operators import ROWS
 
@@ -130,7 +131,7 @@ def _reach(file: File, key: Key, through: str | None) -> list[Key]:
     found, seen = [key], {key}
     for g, index in found:
         for op, position in file.graphs[g].readers.get(index, ()):
-            passed = _passed_to(file, g, op, position)
+            passed = passed_to(file, g, op, position)
             if op.kind == through and position == 0:
                 passed = [(g, output) for output in op.outputs]
             found += [place for place in passed if place not in seen]
@@ -151,7 +152,7 @@ def _uses(file: File, key: Key) -> Iterator[str]:
         if g == key[0] and index in graph.outputs:
             yield "other"
         for op, position in graph.readers.get(index, ()):
-            if op.kind == through or _passed_to(file, g, op, position):
+            if op.kind == through or passed_to(file, g, op, position):
                 continue
             row = ROWS.get(op.kind)
             to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
@@ -167,19 +168,3 @@ def _uses(file: File, key: Key) -> Iterator[str]:
                 yield "integer"
             else:
                 yield "integer" if row.hybrid and op.kind != "EMBEDDING_LOOKUP" else "other"
-
-
-def _passed_to(file: File, g: int, op: FileOperator, position: int) -> list[Key]:
-    """Where an input of WHILE or IF arrives, unless it is a loop's initial value."""
-
-    def arrivals(position: int) -> list[Key]:
-        inputs = {i: at(file.graphs, i, op.kind, "subgraph").inputs for i in called(op)}
-        return [(i, t) for i, tensors in inputs.items() for t in tensors[position:][:1]]
-
-    if op.kind == "IF" and position:
-        return arrivals(position - 1)
-    if op.kind == "WHILE":
-        inside, body = arrivals(position), file.graphs[called(op)[1]]
-        if body.inputs[position:][:1] == body.outputs[position:][:1]:
-            return inside + [(g, index) for index in op.outputs[position:][:1]]
-    return []

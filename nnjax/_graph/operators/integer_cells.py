@@ -1,17 +1,23 @@
-"""Adapters onto the integer LSTMs. Each returns its output, then h and c."""
+"""Adapters onto the integer LSTMs, and the integer SVDF. Each returns y, then its states."""
 
+from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._cells.int8_lstm import Int8LSTMParams, TinyCellParams, check_cell_scale
+from nnjax._cells.int8_lstm import Int8LSTMParams, check_cell_scale
 from nnjax._cells.lstm import LSTMParams, LSTMState
 from nnjax._cells.uint8_lstm import Uint8LSTMParams
+from nnjax._graph.graph import Operand
+from nnjax._graph.operators.codes import centred, rescaled
+from nnjax._graph.operators.dense import with_bias
 from nnjax._graph.operators.lstm import LayerTensors
+from nnjax._graph.operators.rnn import measure_svdf
 from nnjax._graph.operators.sequences import batch_and_width, one_way
-from nnjax._graph.tensor import Outputs, Tensor, describe
+from nnjax._graph.tensor import Outputs, Tensor, describe, per_tensor
+from nnjax._numerics.integer_matrix import IntegerMatrix
 
 
 def basic_lstm(
@@ -65,7 +71,7 @@ def int8_lstm(
     *tensors: Tensor,
     gate_scales: tuple[float, ...],
     time_major: bool | None = None,
-    tiny_cell: bool = False,
+    kind: Callable[..., Int8LSTMParams] = Int8LSTMParams,
     **options: Any,
 ) -> tuple[Array, ...]:
     """The float LSTM's operands. It takes one step unless `time_major` is given."""
@@ -73,13 +79,15 @@ def int8_lstm(
     shapes, state = layer.shapes(*batch_and_width(x, time_major))
     for name, parts in layer.fields.items():
         options[name] = jnp.concatenate([part.shaped(*shapes[name]) for part in parts])
+        if name == "bias":  # the 16x8 form has it in int64
+            options[name] = options[name].astype(jnp.int32)
         if name.endswith("weights"):
             scales = tuple(part.scale for part in parts)
             options[f"{name}_scale"] = scales if len(scales) > 1 else scales[0]
     h, c = layer.state
-    if not tiny_cell:
+    if kind is Int8LSTMParams:
         check_cell_scale(f"the scale of {c.name}", c.scale)
-    params = (TinyCellParams if tiny_cell else Int8LSTMParams)(
+    params = kind(
         **options,
         input_scale=x.scale,
         input_zero_point=x.zero_point,
@@ -89,3 +97,26 @@ def int8_lstm(
         gate_scale=gate_scales[-len(layer.fields["bias"]) :],
     )
     return one_way(params, x, state, time_major)
+
+
+def svdf(
+    outputs: Outputs,
+    x: Tensor,
+    features: Tensor,
+    time: Tensor,
+    bias: Tensor,
+    state: Tensor,
+    *,
+    rank: int,
+) -> tuple[Array, Array]:
+    """The state is in TFLite's layout: each filter's whole window, the newest value last."""
+    batch, filters, memory = measure_svdf(x, features, time, state, rank)
+    f32, stored = np.float32, Operand(state.name, state.dtype, per_tensor(state))
+    sums = IntegerMatrix.of(features.array, input_zero_point=x.zero_point) @ x.array
+    newest = rescaled(sums, f32(x.scale) * f32(features.scale) / f32(state.scale), stored)
+    earlier = state.array.reshape(batch, filters, memory)[..., 1:]
+    window = jnp.concatenate([earlier, newest[..., None].astype(state.dtype)], -1)
+    terms = centred(state._replace(value=window)) * time.array.astype(jnp.int32)[None]
+    sums = with_bias(terms.reshape(batch, -1, rank * memory).sum(-1, jnp.int32), bias)
+    ratio = f32(state.scale) * f32(time.scale) / f32(per_tensor(outputs[0]).scale)
+    return rescaled(sums, ratio, outputs[0]), window.reshape(state.shape)

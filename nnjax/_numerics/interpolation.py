@@ -1,0 +1,92 @@
+"""The functions of 16-bit codes that LiteRT and TFLite Micro interpolate from short tables."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._numerics.fixed_activations import look_up
+from nnjax._numerics.fixed_point import Multiplier, saturate, shift_right
+
+
+def sigmoid(codes: Array, scale: float) -> Array:
+    """From int32 multiples of `scale` to Q0."""
+    steps = _in_steps(codes, scale)
+    y = _interpolated_sigmoid(steps, 9, 32767 << 10)
+    return jnp.where(steps >= 0, y + 512, 2**25 + 511 - y) >> 10
+
+
+def tanh(codes: Array, scale: float) -> Array:
+    """Likewise, as 2 * sigmoid(2 * x) - 1."""
+    steps = _in_steps(codes, scale)
+    y = _interpolated_sigmoid(steps, 8, 65535 << 8) - 2**23
+    return jnp.where(steps >= 0, y + 128, 127 - y) >> 8
+
+
+def _in_steps(codes: Array, scale: float) -> Array:
+    """In units of 1 / (24 * 512)."""
+    factor, shift = 24 * 512 * float(scale), 0
+    while factor < 2**14 - 0.5 and shift <= 30:
+        factor, shift = 2 * factor, shift + 1
+    return (codes * int(min(factor, 2**16 - 1)) + (1 << shift >> 1)) >> shift
+
+
+def _interpolated_sigmoid(steps: Array, bits: int, limit: int) -> Array:
+    """Of |steps|, whose last `bits` lie between two entries."""
+    entry, rest = abs(steps) >> bits, abs(steps) & 2**bits - 1
+    a, b = (look_up(_sigmoid_table(), jnp.minimum(entry, 254) + i - 128) for i in (0, 1))
+    return jnp.where(entry > 254, limit, (a << bits) + rest * (b - a))
+
+
+@functools.cache
+def _sigmoid_table() -> np.ndarray:
+    """65536 * sigmoid(i / 24), raised by half of what a line to the next entry would miss."""
+    here, middle, after = (65536 / (1 + np.exp(-(np.arange(256) + d) / 24)) for d in (0, 0.5, 1))
+    table = np.round(here + (middle - (here + after) / 2) / 2).astype(np.int32)
+    table[-1] = 65535
+    return table
+
+
+def table_of(
+    f: Callable[[np.ndarray], np.ndarray], scale: float, zero_point: int, output_scale: float
+) -> np.ndarray:
+    """513 samples of f over all int16 codes. The float32 steps are those of the runtimes."""
+    f32, ends = np.float32, np.array([-(2**15), 2**15 - 1])
+    low, high = f32(scale) * f32(ends - zero_point)
+    gain = f32(2**16) / np.ptp(f32(output_scale) * f32(ends))
+    step = (high - low) / f32(512)
+
+    def sample(x: Any) -> np.ndarray:
+        with np.errstate(all="ignore"):
+            return np.clip(f32(f(np.float64(x))) * gain, -(2**30), 2**30)
+
+    def rounded(x: np.ndarray) -> np.ndarray:
+        return f32(np.copysign(np.floor(abs(np.float64(x)) + 0.5), x))
+
+    points = low + np.arange(513, dtype=f32) * step
+    here = rounded(sample(points[:-1]))
+    error = rounded((sample(points[1:]) + here) / 2) - rounded(sample(points[:-1] + step / 2))
+    entries = np.append(here - rounded(error / 2), rounded(sample(high)))
+    return saturate(entries, 16).astype(np.int32)
+
+
+def interpolate(table: np.ndarray, codes: Array) -> Array:
+    base, after = (look_up(table, (codes >> 7) + i) for i in (0, 1))
+    slope = (after - base).astype(jnp.int16).astype(jnp.int32)
+    return base + ((slope * (codes & 127) + 64) >> 7)
+
+
+def softmax16(codes: Array, scale: float, axis: int) -> Array:
+    """From 16-bit codes of this scale to Q0."""
+    exp = table_of(np.exp, 10 / 65535, 32767, 2 / 65535)
+    reciprocal = table_of(lambda x: 1 / (1 + x), 1 / 65535, -32768, 2 / 65535)
+    gaps = Multiplier.of(scale / (10 / 65535))(codes - codes.max(axis, keepdims=True))
+    exps = interpolate(exp, saturate(gaps + 32767, 16))
+    total = exps.sum(axis, jnp.int32, keepdims=True)
+    zeros = lax.clz(total)
+    fraction = shift_right(total << zeros - 1, 14, halves_up=True) - 3 * 2**15
+    inverse = interpolate(reciprocal, saturate(fraction, 16))
+    return shift_right(exps * inverse, 31 - zeros, halves_up=True)

@@ -1,0 +1,63 @@
+"""A graph while a pass rewrites it."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjax.tflite._format import options
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
+
+
+class Draft:
+    """It starts with all the tensors of the `old` graph, at their indices, and no operator."""
+
+    def __init__(self, index: int, old: FileGraph) -> None:
+        self.index, self.old = index, old
+        self.tensors, self.operators = list(old.tensors), list[FileOperator]()
+        self.inputs, self.outputs = list(old.inputs), list(old.outputs)
+
+    def add(self, tensor: FileTensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def like(self, index: int, suffix: str, **fields: Any) -> int:
+        """A new tensor, which is neither constant nor variable unless `fields` say so."""
+        tensor = self.tensors[index]
+        plain = tensor._replace(name=f"{tensor.name}/{suffix}", data=None, variable=False)
+        return self.add(plain._replace(stored=None, **fields))
+
+    def constant(self, values: Any, dtype: Any = np.int32, name: str = "constant") -> int:
+        data = np.asarray(values, dtype)
+        return self.add(FileTensor(name, data.dtype.name, data.shape, data=data))
+
+    def emit(self, kind: str, inputs: Sequence[int], output: int, **fields: Any) -> int:
+        table = options.table(kind, **fields)
+        self.operators.append(FileOperator(kind, tuple(inputs), (output,), table))
+        return output
+
+    def reshape(self, x: int, output: int) -> int:
+        """To the output's declared shape, which may have one open axis."""
+        tensor = self.tensors[output]
+        sizes = [-1 if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
+        return self.emit("RESHAPE", [x, self.constant(sizes)], output)
+
+    def finish(self) -> FileGraph:
+        parts = self.tensors, self.operators, self.inputs, self.outputs
+        fields = zip(("tensors", "operators", "inputs", "outputs"), map(tuple, parts), strict=True)
+        return dataclasses.replace(self.old, **dict[str, Any](fields))
+
+
+def rewritten(file: File, rewrite: Callable[[Draft, FileOperator], Any]) -> File:
+    """Offers each operator to `rewrite`, and keeps those for which it emits no other."""
+    graphs = []
+    for index, graph in enumerate(file.graphs):
+        draft = Draft(index, graph)
+        for op in graph.operators:
+            count = len(draft.operators)
+            rewrite(draft, op)
+            if len(draft.operators) == count:
+                draft.operators.append(op)
+        graphs.append(draft.finish())
+    return file._replace(graphs=tuple(graphs))

@@ -1,0 +1,154 @@
+"""What TFLite Micro computes rightly.
+
+It lacks some operators and many types, and for some of those it gives wrong numbers with no error.
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, Literal, NamedTuple, get_args
+
+from nnjax._graph import operands
+from nnjax.tflite._format.graph import FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.options import ACTIVATIONS, table_of
+
+Target = Literal["litert", "micro"]
+TARGETS = get_args(Target)
+
+_ANY = "float32 int8 uint8 int16 int32 int64 bool"
+
+# For each operator, the types that its main input may have.
+TYPES: dict[str, list[str]] = {
+    kind: types.split()
+    for types, kinds in {
+        "float32": "ADD_N CEIL COS CUMSUM EXP FLOOR FLOOR_DIV FLOOR_MOD LOG NEG ROUND SIN SQRT SQUARE",
+        "float32 int8": """ARG_MAX ARG_MIN ELU EMBEDDING_LOOKUP GATHER GATHER_ND HARD_SWISH
+            L2_NORMALIZATION LOG_SOFTMAX MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RELU6 SVDF""",
+        "float32 int8 int16": """ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D
+            EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC MAX_POOL_2D MEAN RELU RSQRT SELECT_V2
+            SOFTMAX SUM TANH TRANSPOSE TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM""",
+        "float32 int8 int32": "DIV FILL",
+        "float32 int8 int16 int32": """ADD DYNAMIC_UPDATE_SLICE MUL PAD PADV2 QUANTIZE SPLIT SPLIT_V
+            SQUARED_DIFFERENCE SUB UNPACK""",
+        "float32 int8 int16 int32 int64": "MAXIMUM MINIMUM PACK",
+        "float32 int8 int16 int32 bool": "CAST SLICE STRIDED_SLICE",
+        "float32 int8 int32 int64": "GREATER GREATER_EQUAL LESS LESS_EQUAL",
+        "float32 int8 int32 int64 bool": "EQUAL NOT_EQUAL",
+        "float32 int8 int16 int32 int64 bool": "CONCATENATION",
+        "float32 int32 int64": "ZEROS_LIKE",
+        "int8 uint8 int16": "DEQUANTIZE",
+        "bool": "LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL",
+        _ANY: """BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO DEPTH_TO_SPACE L2_POOL_2D RESHAPE
+            RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SHAPE SPACE_TO_BATCH_ND
+            SPACE_TO_DEPTH SQUEEZE""",
+        "": "ASSIGN_VARIABLE CALL_ONCE IF READ_VARIABLE VAR_HANDLE WHILE",
+    }.items()
+    for kind in kinds.split()
+}
+MAIN_INPUT = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
+
+
+def lstm_extras(op: FileOperator) -> list[str]:
+    """The variants of an LSTM that it uses. Micro has none of them."""
+    given = operands.named(operands.LSTM, op.inputs[: len(operands.LSTM)], -1)
+    marks = {
+        "CIFG": given["input_weights_i"] < 0,
+        "peepholes": given["peephole_weights_o"] >= 0,
+        "a projection": given["projection_weights"] >= 0,
+        "layer norm": given["layer_norm_weights_o"] >= 0,
+    }
+    return [name for name, used in marks.items() if used]
+
+
+def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    """Names each thing about an operator that Micro lacks or gets wrong."""
+    if op.kind not in TYPES:
+        yield op.kind + _advice(_REMEDIES.get(op.kind))
+        return
+    inputs = [graph.tensors[i] if i >= 0 else None for i in op.inputs]
+    outputs = [graph.tensors[i] for i in op.outputs]
+    tensors = [t for t in (*inputs, *outputs) if t is not None]
+    yield from (f"{op.kind} with {t.problem}" for t in tensors if t.problem)
+    if any(t.open_axes for t in tensors):
+        yield "an open size" + _advice("fix it, with static example inputs or with --shape")
+    if not TYPES[op.kind]:
+        return
+    main = dict(enumerate(inputs)).get(MAIN_INPUT.get(op.kind, 0))
+    if main is None or not outputs:
+        yield f"{op.kind} without its input or output"
+    elif main.type not in TYPES[op.kind]:
+        yield f"{op.kind} on {main.type}"
+    else:
+        use = _Use(op, main, dict(enumerate(inputs)), outputs[0])
+        checks = (check for kinds, check in _CHECKS if op.kind in kinds.split())
+        yield from (f"{op.kind} {problem}" for check in checks for problem in check(use))
+
+
+def _advice(remedy: str | None) -> str:
+    return f": {remedy}" if remedy else ""
+
+
+_CONVERT = "nnjax convert --target micro writes it as a loop"
+_REMEDIES = {
+    **dict.fromkeys(("RNN", "LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"), _CONVERT),
+    **dict.fromkeys(("BIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_LSTM"), _CONVERT),
+    "TOPK_V2": "use argmax, or sort the output outside the model",
+    "POW": "use an integer exponent, or exp(y * log(x))",
+}
+
+
+class _Use(NamedTuple):
+    op: FileOperator
+    main: FileTensor
+    inputs: Mapping[int, FileTensor | None]
+    output: FileTensor
+
+    @property
+    def options(self) -> Any:
+        return table_of(self.op)
+
+    def type(self, position: int) -> str | None:
+        return tensor.type if (tensor := self.inputs.get(position)) else None
+
+
+_Check = Callable[[_Use], Iterator[str]]
+_CHECKS: list[tuple[str, _Check]] = []
+
+
+def _check(kinds: str) -> Callable[[_Check], None]:
+    return lambda check: _CHECKS.append((kinds, check))
+
+
+@_check("""BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF EMBEDDING_LOOKUP
+    UNIDIRECTIONAL_SEQUENCE_LSTM""")
+def _hybrid(use: _Use) -> Iterator[str]:
+    if use.output.type == "float32" and {"int8", "uint8"} & set(map(use.type, use.inputs)):
+        remedy = 'start from float weights, and quantize the file with the mode "int8"'
+        yield "with hybrid weights" + _advice(remedy)
+
+
+@_check("UNIDIRECTIONAL_SEQUENCE_LSTM")
+def _lstm(use: _Use) -> Iterator[str]:
+    extras = lstm_extras(use.op)
+    if use.options.fusedActivationFunction != ACTIVATIONS.index("tanh"):
+        extras.append("an activation other than tanh")
+    if use.options.diagonalRecurrentTensors:
+        extras.append("diagonal weights")
+    if len(use.inputs) != len(operands.LSTM):
+        extras.append(f"{len(use.inputs)} inputs")
+    if extras:
+        yield f"with {' and '.join(extras)}" + _advice(_CONVERT * (use.main.type == "float32"))
+    h, c = map(use.inputs.get, operands.states(operands.LSTM))
+    if h is None or c is None or not (h.variable and c.variable):
+        yield "with a state that is not a variable"
+    elif c.quantization and not _is_power_of_two(c.quantization.scale):
+        yield "with a cell scale that is no power of two"
+
+
+def _is_power_of_two(scale: Any) -> bool:
+    return isinstance(scale, float) and scale > 0 and abs((math.log2(scale) + 0.5) % 1 - 0.5) < 1e-3
+
+
+@_check("SVDF")
+def _svdf(use: _Use) -> Iterator[str]:
+    if use.type(3) is None:
+        yield "without a bias"

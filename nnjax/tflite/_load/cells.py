@@ -1,0 +1,65 @@
+"""A file's fused operators as parameter classes."""
+
+import functools
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnjax._base.checks import printable
+from nnjax._base.interception import interceptor
+from nnjax.tflite._format.graph import File, Key
+from nnjax.tflite._format.options import called
+from nnjax.tflite._load import floats
+from nnjax.tflite._load.constants import Constants
+from nnjax.tflite._load.operators import ROWS
+
+
+def find(file: File, index: int, weights: Mapping[Key, Any]) -> list[Any]:
+    reals = {key: floats.real(file.tensor(key), value) for key, value in weights.items()}
+    as_stored, in_floats = Constants(file, weights), Constants(floats.in_floats(file), reals)
+
+    def layer(g: int, position: int) -> Any:
+        op = file.graphs[g].operators[position]
+        kind = file.tensor((g, op.inputs[0])).type
+        has_class = kind == "uint8" or (kind, len(op.intermediates)) == ("int8", 5)
+        coded = has_class and any(value.dtype.kind != "f" for value in weights.values())
+        return _parameters(as_stored if coded else in_floats, g, position)
+
+    return [layer(*place) for place in _fused(file, index)]
+
+
+def _fused(file: File, g: int) -> Iterator[tuple[int, int]]:
+    for position, op in enumerate(file.graphs[g].operators):
+        if op.kind in ROWS and ROWS[op.kind].states:
+            yield g, position
+        for inner in dict.fromkeys(called(op)):
+            yield from _fused(file, inner)
+
+
+def _parameters(constants: Constants, g: int, position: int) -> Any:
+    """The operator's own adapter builds them, and they are caught on their way to the loop."""
+    graph, found = constants.file.graphs[g], []
+    op = graph.operators[position]
+
+    def value(place: int, index: int) -> Any:
+        tensor = graph.tensors[index]
+        if index < 0 or not (tensor.shape and all(tensor.shape)):
+            return None
+        if place in (0, *ROWS[op.kind].states) or len(tensor.shape) == 3:
+            return jnp.zeros(tensor.shape, tensor.dtype)
+        if (known := constants.value((g, index))) is None and not tensor.variable:
+            raise ValueError(f"The weights '{printable(tensor.name)}' depend on an input.")
+        return jnp.zeros(tensor.shape, tensor.dtype) if known is None else known
+
+    def catch(_: str, run: Any, arguments: Any, options: Any) -> Any:
+        found.append(jax.tree.map(jnp.asarray, arguments[0]))
+        with interceptor(None):
+            results = jax.eval_shape(functools.partial(run, **options), *arguments)
+        return jax.tree.map(jnp.zeros_like, results)
+
+    inputs = [value(*item) for item in enumerate(op.inputs)]
+    with interceptor(catch):
+        constants.call(g, op, inputs)
+    return found[0] if len(found) == 1 else tuple(found)

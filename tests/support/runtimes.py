@@ -1,0 +1,83 @@
+"""LiteRT's reference kernels or TFLite Micro in a child process, since a file can abort them."""
+
+import faulthandler
+import os
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+
+
+class Runtime:
+    def __init__(self, name="litert"):
+        self.name, self.child = name, None
+
+    def run(self, content, inputs):
+        """The outputs of one invocation, or None if the runtime refuses the file or dies of it."""
+        return (self.stream(content, inputs) or [None])[0]
+
+    def stream(self, content, *invocations):
+        """Likewise, for each invocation of one interpreter. A None among them resets it."""
+        if self.child is None:
+            pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+            self.child = subprocess.Popen(
+                [sys.executable, __file__, self.name], stderr=subprocess.DEVNULL, **pipes
+            )
+        try:
+            pickle.dump((content, invocations), self.child.stdin)
+            self.child.stdin.flush()
+            return pickle.load(self.child.stdout)
+        except (EOFError, BrokenPipeError):
+            self.close()
+            return None
+
+    def close(self):
+        if self.child is not None:
+            self.child.kill()
+            self.child.communicate()
+        self.child = None
+
+
+def _litert(content, invocations):
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    kernels = OpResolverType.BUILTIN_REF
+    interpreter = Interpreter(model_content=content, experimental_op_resolver_type=kernels)
+    interpreter.allocate_tensors()
+    for inputs in invocations:
+        for details, value in zip(interpreter.get_input_details(), inputs, strict=True):
+            interpreter.set_tensor(details["index"], value)
+        interpreter.invoke()
+        yield [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
+
+
+def _micro(content, invocations):
+    from ai_edge_litert.schema_py_generated import Model
+    from tflite_micro.python.tflite_micro import runtime
+
+    interpreter = runtime.Interpreter.from_bytes(content, arena_size=2**23)
+    count = Model.GetRootAs(content).Subgraphs(0).OutputsLength()
+    for inputs in invocations:
+        if inputs is None:
+            interpreter.reset()
+            continue
+        for position, value in enumerate(inputs):
+            interpreter.set_input(np.array(value, order="C"), position)
+        interpreter.invoke()
+        yield [np.array(interpreter.get_output(position)) for position in range(count)]
+
+
+if __name__ == "__main__":
+    invoke, replies = {"litert": _litert, "micro": _micro}[sys.argv[1]], os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # the runtimes print
+    while True:
+        request = pickle.load(sys.stdin.buffer)
+        faulthandler.dump_traceback_later(20, exit=True)  # or it can loop for ever
+        try:
+            reply = list(invoke(*request))
+        except (RuntimeError, ValueError):
+            reply = None
+        faulthandler.cancel_dump_traceback_later()
+        pickle.dump(reply, replies)
+        replies.flush()
