@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
+from runtimes import in_micro
 from tflite_models import chained, litert
 
 import nnjax
@@ -34,26 +35,33 @@ class Exported(NamedTuple):
         return found
 
 
-def exported(fn, *inputs):
+def exported(fn, *inputs, **options):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         path = Path(folder) / "model.tflite"
-        nnjax.tflite.export(path, fn, *inputs)
+        nnjax.tflite.export(path, fn, *inputs, **options)
         messages = [str(warning.message) for warning in caught]
         return Exported(path.read_bytes(), nnjax.tflite.load(path), messages)
 
 
-def check(fn, *inputs, atol=1e-5):
-    """Two invocations on different inputs equal `fn`, in LiteRT and loaded back."""
-    file = exported(fn, *inputs)
-    calls = inputs, jax.tree.map(lambda a: np.array(np.flip(a)), inputs)
-    jitted, flat = jax.jit(fn), [jax.tree.leaves(call) for call in calls]
-    expected = [jax.tree.leaves(jitted(*call)) for call in calls]
-    for runtime, actual in {
+def check(fn, *inputs, atol=1e-5, state=None, target="litert"):
+    """Invocations on different inputs equal `fn`, in the target, in LiteRT and loaded back."""
+    file = exported(fn, *inputs, state=state, target=target)
+    calls = [inputs, jax.tree.map(lambda a: np.array(np.flip(a)), inputs)]
+    jitted, expected = jax.jit(fn), []
+    calls += [] if state is None else calls
+    for call in calls:
+        outputs, state = (jitted(*call), None) if state is None else jitted(*call, state)
+        expected.append(jax.tree.leaves(outputs))
+    flat = [jax.tree.leaves(call) for call in calls]
+    runs = {
         "default kernels": litert(file.content, *flat, kernels=OpResolverType.AUTO),
         "reference kernels": litert(file.content, *flat),
         "loaded back": chained(file.model, *flat),
-    }.items():
+    }
+    if target == "micro":
+        runs["TFLite Micro"] = in_micro(file.content, *flat)
+    for runtime, actual in runs.items():
         for call, results in enumerate(zip(actual, expected, strict=True)):
             for position, (a, e) in enumerate(zip(*results, strict=True)):
                 where = f"{runtime}, invocation {call}, output {position}"

@@ -1,6 +1,9 @@
 """LiteRT's reference kernels or TFLite Micro in a child process, since a file can abort them."""
 
+import atexit
 import faulthandler
+import functools
+import importlib.util
 import os
 import pickle
 import subprocess
@@ -37,6 +40,24 @@ class Runtime:
             self.child.kill()
             self.child.communicate()
         self.child = None
+
+
+@functools.cache
+def micro():
+    """One TFLite Micro for all tests. Without it, the test that asks is skipped."""
+    import pytest
+
+    if not importlib.util.find_spec("tflite_micro"):
+        pytest.skip("needs the micro extra")
+    runtime = Runtime("micro")
+    atexit.register(runtime.close)
+    return runtime
+
+
+def in_micro(content, *invocations):
+    results = micro().stream(content, *invocations)
+    assert results is not None, "TFLite Micro does not run the file"
+    return results
 
 
 def _litert(content, invocations):

@@ -89,6 +89,8 @@ def test_the_lowest_integer_divides_as_in_jax():
 def test_a_refusal_lists_causes_and_not_their_consequences():
     params = layer("lstm", 3, 3)
     with pytest.raises(ValueError, match="no TFLite form") as caught:
-        exported(lambda z: nnjax.lstm(params, abs(jnp.fft.fft(z)))[0], normal(0, 1, 4, 3))
+        exported(
+            lambda z: nnjax.lstm(params, abs(jnp.float16(z)).astype(z.dtype))[0], normal(0, 1, 4, 3)
+        )
     assert "nnjax operator" not in str(caught.value)
     assert "abs" not in str(caught.value)

@@ -80,8 +80,8 @@ def test_one_error_lists_everything_with_its_lines(path):
     )
 
     def f(x):
-        a = jnp.sort(x)
-        b = jnp.sort(a)
+        a = jnp.cosh(x)
+        b = jnp.cosh(a)
         c = jax.lax.scan(lambda c, row: (jnp.arctan(c + row), None), b[0], b)[0]
         d = nnjax.lstm(integer, c.astype(jnp.int8))[0]
         jnp.tan(x)  # nothing reads this
@@ -92,7 +92,7 @@ def test_one_error_lists_everything_with_its_lines(path):
 
     for _ in range(2):
         assert refusal(path, f, X).splitlines()[1:] == [
-            f"  sort ({line(1)}, {line(2)})",
+            f"  cosh ({line(1)}, {line(2)})",
             f"  atan ({line(3)})",
             f"  an nnjax operator with Int8LSTMParams, an integer LSTM ({line(4)})",
             f"  sinh ({line(6)})",
@@ -124,7 +124,10 @@ def writes_to_a_reference(x):
         (lambda x: x.astype(int) @ x.astype(int).mT, "dot_general on int32"),
         (lambda x: jnp.tanh(x.reshape(1, 1, 1, 2, 5, 3)), "tanh on more than 5 axes"),
         (lambda x: x[:0], r"output_0, an input or output of float32\[0, 5, 3\]"),
-        (lambda x: x.at[np.array([0, 1]), 2].set(1), "scatter at an array of indices"),
+        (lambda x: jnp.lexsort(x), "sort by several keys"),
+        (lambda x: abs(jnp.fft.rfft2(x)), "fft over several axes"),
+        (lambda x: jnp.tanh(jnp.fft.rfft(x)).real, "tanh on complex numbers"),
+        (lambda x: jnp.fft.rfft(x), "output_0, an input or output of complex64"),
         (
             lambda x: jax.lax.cond(x.sum() > 0, doubled_past_ten, abs, x.sum()),
             "cond around a while",
@@ -170,8 +173,8 @@ def test_bad_arguments(path, arguments, error, message):
 
 def test_a_failure_keeps_the_old_file(path):
     path.write_bytes(b"old")
-    with pytest.raises(ValueError, match="sort"):
-        export(path, lambda x: jnp.sort(x), X)
+    with pytest.raises(ValueError, match="cosh"):
+        export(path, lambda x: jnp.cosh(x), X)
     with warnings.catch_warnings(action="error"), pytest.raises(UserWarning, match="WHILE"):
         export(path, lambda x: nnjax.lstm(LSTM, x), X)
     assert [file.read_bytes() for file in path.parent.iterdir()] == [b"old"]

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from exporting import check
 from flax import linen
-from helpers import normal, randomized, sweep
-from hypothesis import given
+from helpers import costly, normal, randomized, sweep, thorough
+from hypothesis import example, given
 from hypothesis import strategies as st
 from jax import lax, nn
 
@@ -20,6 +20,48 @@ I = np.array([[0, 6, -1, 3, 9], [2, 2, -8, 5, 1]], np.int32)  # noqa: E741
 
 # Each takes X and I, whose indices fall on both sides of every range.
 CASES = {
+    "what a microcontroller lacks": lambda x, i: (
+        [f(i * 100_003, 1) for f in (jnp.sum, jnp.max, jnp.min, jnp.cumsum, jnp.any)],
+        (x.prod(1), jnp.sign(x), jnp.tile(x, (2, 1, 3)), (i > 2).argmax(1), -i % 4, i // -3),
+        [
+            (a.T, a[:, i[0]], jnp.where(x[..., 0] > 0, a, a[::-1]))
+            for a in (i > 2, i * -(2**27 + 1))
+        ],
+        [jax.lax.scan(lambda c, row: (row, c), a[0], a)[1] for a in (i > 2, i)],
+        jnp.pad(i > 2, 1, constant_values=True),
+    ),
+    "spectra": lambda x, i: [
+        (abs(z := jnp.fft.rfft(x.ravel(), n)), jnp.fft.irfft(z * nn.sigmoid(z.imag), n))
+        for n in (1, 7, 40, 37)
+    ],
+    "complex numbers": lambda x, i: (
+        abs(jnp.fft.ifft(z := jnp.fft.fft(x, axis=1))[:, ::-2] / (z[:, :3] + 20j)),
+        (jnp.exp(1j * x) * z.conj()).sum(0).imag,
+        jnp.where(x > 0, z, 1 - 2j)[0, i[0]].real,
+    ),
+    "sorting": lambda x, i: (
+        [
+            (jnp.sort(a, axis), jnp.argsort(a, axis))
+            for a in (x.round(), i, i > 1)
+            for axis in (0, -1)
+        ],
+        jnp.argsort(x.round(), descending=True),
+        jnp.sort(jnp.where(i > 2, np.iinfo(np.int32).min, i)),
+    ),
+    "writing at computed indices": lambda x, i: (
+        jnp.asarray(TABLE).at[i].add(x),
+        jnp.asarray(TABLE).at[i[0, :2]].set(x[0, :2]),
+        x.at[:, i[1], i[0] % 4].max(1.0, mode="clip"),
+        jax.vmap(lambda row, i: row.at[i, 1:].multiply(2.0))(x, i),
+        jnp.bincount(i.ravel(), length=6),
+    ),
+    "writing at known indices": lambda x, i: (
+        jnp.zeros(22).at[2 * np.arange(10)[:, None] + np.arange(4)[None]].add(x.reshape(10, 4)),
+        x.reshape(20, 2).at[np.arange(-3, 40, 3)].set(-x.reshape(20, 2)[:15]),
+        x.at[np.array([0, 1]), 2].set(1),
+        i.at[:, np.arange(12)].add(1, mode="clip"),
+    ),
+    "padding between elements": lambda x, i: lax.pad(x, 2.0, [(1, 0, 1), (-1, 2, 0), (0, -2, 2)]),
     "activations": lambda x, i: [
         f(3 * x)
         for f in (
@@ -152,6 +194,11 @@ CASES = {
 
 # The slowest to compile, each with a quicker case of its kind.
 SLOW = {
+    "what a microcontroller lacks",
+    "complex numbers",
+    "sorting",
+    "spectra",
+    "writing at computed indices",
     "activations",
     "narrow integers",
     "shapes",
@@ -164,6 +211,49 @@ SLOW = {
 @pytest.mark.parametrize("name", sweep(CASES, *(CASES.keys() - SLOW)))
 def test_equals_the_function(name):
     check(CASES[name], X, I)
+
+
+# What these use, TFLite Micro lacks.
+NOT_FOR_MICRO = {
+    **dict.fromkeys(("sorting", "top_k"), "TOPK_V2: use argmax"),
+    "functions": "POW: use an integer exponent",
+    "five axes": "STRIDED_SLICE on more than 4 axes",
+    "narrow integers": "CAST on uint8",
+    "reductions": "ARG_MAX on int32",
+}
+
+
+@pytest.mark.parametrize("name", thorough(*CASES))
+def test_in_micro(name):
+    if name in NOT_FOR_MICRO:
+        with pytest.raises(ValueError, match=NOT_FOR_MICRO[name]):
+            check(CASES[name], X, I, target="micro")
+    else:
+        check(CASES[name], X, I, target="micro")
+
+
+@costly
+@given(
+    st.lists(
+        st.tuples(*(st.integers(*r) for r in [(1, 5), (1, 3), (1, 2), (1, 2), (0, 5), (-1, 4)])),
+        min_size=1,
+        max_size=2,
+    ),
+    st.sampled_from([1, 2]),
+)
+@example([(4, 2, 1, 1, 3, 3)], 1)
+@example([(1, 3, 2, 1, 0, -1), (3, 2, 1, 2, 5, 4)], 2)
+def test_transposed_convolutions(axes, groups):
+    window, gaps, strides, dilations, *widths = zip(*axes, strict=True)
+    x, kernel = normal(0, 2, 4, *[11] * len(axes)), normal(1, 6, 4 // groups, *window)
+    options = strides, list(zip(*widths, strict=True)), gaps, dilations, None, groups
+    file = check(lambda x: lax.conv_general_dilated(x, kernel, *options), x)
+    assert file.kinds.count("CONV_2D") == 1
+
+
+def test_a_long_transform_needs_no_long_matrix():
+    file = check(lambda x: abs(jnp.fft.rfft(x)), normal(0, 2, 1024) / 32)
+    assert len(file.content) < 2**16
 
 
 @given(

@@ -107,7 +107,7 @@ def causes():
     with_aux = nnjax.quantize(layer("rnn", aux_size=3))
     by_row = requantized(q, "input_weights", scale=np.linspace(0.005, 0.01, 16, dtype=np.float32))
     return {
-        "take lengths": (LSTM, {"lengths": np.array([2, 4])}),
+        "take a mask, or take a reset": (LSTM, {"mask": flags, "reset": flags}),
         "take a mask": (RNN, {"mask": flags}),
         "take a reset": (RNN, {"reset": flags}),
         "take an initial state": (LSTM, {"state": random_state(LSTM, 2)}),
@@ -131,12 +131,29 @@ def test_a_warning_names_the_cause_of_a_loop(index):
     assert "WHILE" in file.kinds
 
 
+@pytest.mark.parametrize("target", ["litert", *thorough("micro")])
+@pytest.mark.parametrize(
+    ("reverse", "time_major"), sweep_product([False, True], [False, True], plain=[(True, False)])
+)
+def test_lengths_and_the_final_h_keep_the_fused_operator(reverse, time_major, target):
+    lengths = np.array([[0, 2, 5], [7, -1, 4]], np.int32)
+    x = normal(0, *((5, 2, 3) if time_major else (2, 3, 5)), 3)
+    options = {"reverse": reverse, "time_major": time_major}
+
+    def f(x, lengths):
+        results = (nnjax.lstm(LSTM, x, lengths=n, **options) for n in (lengths, None))
+        return [(y, state.h) for y, state in results]
+
+    file = check(f, x, lengths, target=target)
+    assert (file.kinds.count(FUSED["lstm"]), file.warnings) == (2, [])
+
+
 def test_a_state_counts_only_if_the_result_needs_it():
     inner = jax.jit(lambda x: nnjax.lstm(LSTM, x, checkpoint=2))
     assert not check(lambda x: jax.jit(lambda y, state: y)(*inner(x)), X).warnings
     assert not check(lambda x: nnjax.lstm(LSTM, x, nnjax.zero_state(LSTM, 2))[0], X).warnings
     (warning,) = check(lambda x: inner(x)[1].c, X).warnings
-    assert "cannot return its final state" in warning
+    assert "cannot return its final c" in warning
 
 
 @pytest.mark.optimized

@@ -3,8 +3,8 @@
 import helpers
 import pytest
 import random_files
-from runtimes import Runtime
 from random_operators import RECIPES
+from runtimes import Runtime
 
 from nnjax.tflite._load.operators import ROWS
 

@@ -19,9 +19,9 @@ from nnjax._numerics.interpolation import softmax16
 from nnjax._top_k import top_k
 
 
-def _axes(axes: Any, rank: int) -> list[int]:
+def _axes(axes: Any, rank: int) -> tuple[int, ...]:
     """An axis may be listed twice."""
-    return sorted({axis_among(axis, rank) for axis in several(axes)})
+    return tuple(sorted({axis_among(axis, rank) for axis in several(axes)}))
 
 
 def _reduction(f: Callable[..., Array]) -> Callable[..., Array]:

@@ -37,7 +37,8 @@ def axis_among(axis: int, rank: int) -> int:
 
 def _concatenate(outputs: Outputs, *tensors: Tensor, axis: int) -> Array:
     def converted(x: Tensor) -> Array:
-        same = not is_coded(x) or x.quantization == outputs[0].quantization
+        copied = not is_coded(x) or x.dtype == np.int16  # LiteRT rescales only 8-bit codes
+        same = copied or x.quantization == outputs[0].quantization
         return x.array if same else store(real(x), outputs[0]).astype(x.dtype)
 
     return jnp.concatenate(list(map(converted, tensors)), axis)

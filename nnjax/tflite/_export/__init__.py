@@ -2,9 +2,10 @@
 
 `marks` traces the function with nnjax's operators left whole. `lowering` walks the result,
 computes what depends on no input, and rewrites the rest by `rules` until only TFLite's own
-operators remain. `flatten` makes a file's graphs of those.
+operators remain. `flatten` makes a file's graphs of those, and `streams` keeps a state in them.
 """
 
+import functools
 import inspect
 import os
 import re
@@ -13,28 +14,41 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 
 from nnjax._base import checks, files
-from nnjax.tflite._export import flatten, marks
+from nnjax._base.pytree import same_structure
+from nnjax.tflite._export import flatten, marks, sizes, streams
 from nnjax.tflite._export.lowering import Lowering
-from nnjax.tflite._export.nodes import Region, Value, shape_checks
-from nnjax.tflite._format import writer
+from nnjax.tflite._export.nodes import Value, shape_checks
+from nnjax.tflite._format import micro, writer
+from nnjax.tflite._format.graph import File, FileSignature
+from nnjax.tflite._format.micro import TARGETS, Target
 from nnjax.tflite._format.schema import schema
 
 
-def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs: Any) -> None:
-    """Writes a JAX function as a `.tflite` file that stock LiteRT runs.
+def export(
+    path: str | os.PathLike[str],
+    fn: Callable[..., Any],
+    *example_inputs: Any,
+    state: Any = None,
+    target: Target = "litert",
+) -> None:
+    """Writes a JAX function as a `.tflite` file that stock LiteRT or TFLite Micro runs.
 
-    RNN and LSTM sequences become TFLite's fused operators, and quantized parameters their
-    hybrid forms. Other sequences become WHILE loops. The file keeps no state between
-    invocations.
+    RNN and LSTM sequences become TFLite's fused operators where the target computes those
+    rightly, and quantized parameters their hybrid forms. Other sequences become WHILE loops.
 
     Args:
         path: The file. It is written atomically.
         fn: A function of the inputs alone. The arrays that it closes over are the weights.
         *example_inputs: Pytrees of arrays or `jax.ShapeDtypeStruct`s, which fix the shapes.
+            For LiteRT, a size from `jax.export.symbolic_shape` stays open.
             Inputs and outputs are in pytree order. The signature, `serving_default`, names
             them after `fn`'s parameters and the keys and fields of its result.
+        state: A pytree of initial values. With it, `fn(*inputs, state)` returns
+            `(outputs, state)`, and the file keeps the state between invocations.
+        target: `"litert"`, or `"micro"` for TFLite Micro. LiteRT runs those files too.
 
     Raises:
         ValueError: `fn` uses what cannot be exported, all of which is listed with its
@@ -47,37 +61,99 @@ def export(path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs
         raise TypeError(f"path must be a file's path, got {checks.describe(path)}.")
     if not callable(fn):
         raise TypeError(f"fn must be a function, got {checks.describe(fn)}.")
+    checks.choice("target", target, TARGETS)
     schema()
-    input_names = _input_names(fn, example_inputs)
-    leaves, structure = jax.tree.flatten(example_inputs)
-    examples = jax.tree.unflatten(structure, map(_type_of, input_names, leaves))
-    jaxpr, results = marks.trace(fn, *examples)
-    output_names = _output_names(results)
-    if not input_names or not output_names:
+    try:
+        file, notes = to_file(fn, example_inputs, state, target)
+    except Unexportable as error:
+        lack = "TFLite Micro cannot run" if target == "micro" else "has no TFLite form"
+        heading = f"Cannot export {os.fspath(path)}: the function uses what {lack}:"
+        raise ValueError("\n  ".join([heading, *error.args])) from None
+    for message in notes:
+        warnings.warn(message, stacklevel=2)
+    files.write_atomically(path, writer.serialize(file))
+
+
+class Unexportable(Exception):
+    """Its arguments name the causes."""
+
+
+def to_file(
+    fn: Callable[..., Any], examples: Sequence[Any], state: Any, target: Target, fuses: bool = True
+) -> tuple[File, list[str]]:
+    """Returns the warnings too."""
+    arguments = tuple(examples) if state is None else (*examples, state)
+    names, count = _input_names(fn, arguments), len(jax.tree.leaves(examples))
+    leaves, structure = jax.tree.flatten(arguments)
+    initial = [*map(_initial, names[count:], leaves[count:])]
+    types = [*map(_type_of, names, [*leaves[:count], *initial])]
+    if target == "micro" and sizes.is_open(*(size for t in types for size in t.shape)):
+        raise Unexportable("an open size: give the example inputs static shapes")
+    typed_arguments = jax.tree.unflatten(structure, types)
+    jaxpr, results = marks.trace(fn, *typed_arguments)
+    output_names = _output_names(
+        results if state is None else _outputs(results, typed_arguments[-1])
+    )
+    if not count or not output_names:
         raise ValueError(
-            f"fn must take and return at least one array, but takes {len(input_names)} "
+            f"fn must take and return at least one array, but takes {count} "
             f"and returns {len(output_names)}."
         )
 
-    lowering = Lowering()
-    inputs = [Value.like(example) for example in jax.tree.leaves(examples)]
-    checks_first = [check for value in inputs for check in shape_checks(value)]
-    main = Region.of(inputs, lowering.run(jaxpr, inputs))._replace(checks=checks_first)
-    for name, tensor in zip(input_names + output_names, main.inputs + main.outputs, strict=True):
+    inputs = [Value.like(example) for example in types[:count]]
+    new_lowering = functools.partial(Lowering, target, fuses=fuses)
+    lowering, main, positions = streams.lower(new_lowering, jaxpr, inputs, initial)
+    if target == "litert" and fuses:
+        main = main._replace(checks=[check for value in inputs for check in shape_checks(value)])
+    kept = {names[count + i]: initial[i] for i in positions}
+    ports = [*names[:count], *kept, *output_names, *(f"{name}/next" for name in kept)]
+    for name, tensor in zip(ports, main.inputs + main.outputs, strict=True):
         lowering.check_port(name, tensor)
     if lowering.problems:
-        heading = f"Cannot export {os.fspath(path)}: the function uses what has no TFLite form:"
-        raise ValueError("\n  ".join([heading, *lowering.problems.lines()]))
-    for message in lowering.warnings.lines():
-        warnings.warn(message, stacklevel=2)
-    files.write_atomically(path, writer.serialize(flatten.to_file(main, input_names, output_names)))
+        raise Unexportable(*lowering.problems.lines())
+
+    file, sources = flatten.to_file(main, ports)
+    for graph in file.graphs if target == "micro" else ():
+        for op in graph.operators:
+            for problem in micro.problems(op, graph):
+                lowering.problems.add(problem, sources[id(op)])
+    if lowering.problems:
+        raise Unexportable(*lowering.problems.lines())
+    file = streams.in_resources(file, kept)
+    signature = FileSignature(
+        0,
+        dict(zip(names, file.graphs[0].inputs, strict=False)),
+        dict(zip(output_names, file.graphs[0].outputs, strict=True)),
+    )
+    return file._replace(signatures={"serving_default": signature}), [*lowering.warnings.lines()]
+
+
+def _initial(name: str, value: Any) -> np.ndarray:
+    array = checks.array(f"The initial {name}", value)
+    if isinstance(array, jax.core.Tracer):
+        raise TypeError("state is traced. Call export outside jit, vmap and grad.")
+    return np.asarray(array, jax.dtypes.canonicalize_dtype(array.dtype))
+
+
+def _outputs(results: Any, state: Any) -> Any:
+    """Checks that the state comes back as it went in."""
+    if not isinstance(results, tuple | list) or len(results) != 2:
+        raise TypeError(f"With a state, fn must return (outputs, state), got {_listed(results)}.")
+    if not same_structure(results[1], state) or _listed(results[1]) != _listed(state):
+        raise ValueError(
+            f"fn returns the state {_listed(results[1])}, but must return it as it gets it: "
+            f"{_listed(state)}."
+        )
+    return results[0]
+
+
+def _listed(tree: Any) -> str:
+    return str(jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", tree)).replace("'", "")
 
 
 def _type_of(name: str, example: Any) -> jax.ShapeDtypeStruct:
     if not isinstance(example, jax.ShapeDtypeStruct):
         example = checks.array(f"The example input {name}", example)
-    if not all(isinstance(size, int) for size in example.shape):
-        raise ValueError(f"The example input {name} has shape {example.shape}, but must be static.")
     dtype = jax.dtypes.canonicalize_dtype(example.dtype, allow_extended_dtype=True)
     return jax.ShapeDtypeStruct(example.shape, dtype)
 

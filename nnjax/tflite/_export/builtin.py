@@ -9,9 +9,13 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from nnjax._graph.graph import Quantization
 from nnjax.tflite._export.marks import opaque_primitive
+from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._format.micro import Target
 
 Rule = Callable[..., Any]
 Ints = Sequence[int]
@@ -35,6 +39,9 @@ class Site(NamedTuple):
     results: list[Any]  # their types
     used: list[bool]  # a rule need not compute a result that nothing reads
     warn: Callable[[str], None]
+    fused_for: Target | None  # the runtime whose fused operators may be written
+    # Given where a fused operator may keep the state that it gets. A rule that does so calls it.
+    keep_state: Callable[[], None] | None
 
     @property
     def result(self) -> Any:
@@ -42,11 +49,19 @@ class Site(NamedTuple):
 
 
 class Named(NamedTuple):
-    """An input that `tflite.load` should list under a name. With scales, it is int8."""
+    """An input that `tflite.load` should list under a name."""
 
     name: str
     value: Any
-    scales: Any = None
+    quantization: Quantization | None = None
+    variable: bool = False  # if so, the value gives only its type
+    owner: object = None  # operators with one owner have one tensor for this input
+
+
+def by_row(scales: Any) -> Quantization:
+    """From one scale, or one for each row."""
+    values = tuple(np.asarray(scales, np.float32).tolist())
+    return Quantization(values, axis=0) if len(values) > 1 else Quantization(values[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -71,8 +86,8 @@ def builtin(
 ) -> Any:
     """One operator, whose first input must be of a type that it `takes`.
 
-    `results` is an array's type, or a list of them. A list or an int among the inputs is an
-    int32 constant.
+    `results` is an array's type, or a list of them. A size or a list of sizes among the inputs
+    becomes int32.
     """
     named = [_named(value) for value in inputs]
     values = [weight.value for weight in named if weight]
@@ -85,7 +100,7 @@ def builtin(
         raise Unsupported(f"on {values[0].dtype}")
     needed = results
     if takes != STORABLE:
-        scaled = (weight.scales is not None for weight in named if weight)
+        scaled = (weight.quantization is not None for weight in named if weight)
         values = [
             v.astype(np.int32) if v.dtype.name in NARROW and not s else v
             for v, s in zip(values, scaled, strict=True)
@@ -128,4 +143,8 @@ def _wide(dtype: np.dtype) -> np.dtype:
 def _named(value: Any) -> Named | None:
     if value is None or isinstance(value, Named):
         return value
-    return Named("", np.array(value, np.int32) if isinstance(value, int | list) else value)
+    if isinstance(value, list) and is_open(*value):
+        value = jnp.stack([jnp.asarray(size, np.int32) for size in value])
+    elif isinstance(value, int | list) or is_open(value):
+        value = (jnp if is_open(value) else np).asarray(value, np.int32)
+    return Named("", value)

@@ -1,32 +1,31 @@
 """From the nodes that lowering made to the graphs of a file."""
 
 import collections
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
-import numpy as np
-
-from nnjax._graph.graph import Quantization
+from nnjax._base.source import Source
+from nnjax.tflite._export import sizes
 from nnjax.tflite._export.builtin import Named
 from nnjax.tflite._export.nodes import Node, Region, Value
 from nnjax.tflite._format import options
-from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileSignature, FileTensor
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
 
 
-def to_file(main: Region, input_names: Sequence[str], output_names: Sequence[str]) -> File:
+def to_file(main: Region, names: Sequence[str]) -> tuple[File, dict[int, Source]]:
+    """`names` are those of the inputs, then of the outputs. Each operator's id has its source."""
     flattener = _Flattener()
-    flattener.names |= zip(main.inputs + main.outputs, (*input_names, *output_names), strict=True)
-    graph = flattener.graphs[flattener.add(main)]
-    inputs = dict(zip(input_names, graph.inputs, strict=True))
-    outputs = dict(zip(output_names, graph.outputs, strict=True))
-    graphs = tuple(graph for _, graph in sorted(flattener.graphs.items()))
-    return File(graphs, {"serving_default": FileSignature(0, inputs, outputs)})
+    flattener.names |= zip(main.inputs + main.outputs, names, strict=True)
+    flattener.add(main)
+    file = File(tuple(graph for _, graph in sorted(flattener.graphs.items())), {})
+    return _with_declared_sizes(file), flattener.sources
 
 
 class _Flattener:
     def __init__(self) -> None:
         self.graphs: dict[int, FileGraph] = {}
         self.names: dict[Value, str] = {}
+        self.sources: dict[int, Source] = {}
         self.counts = collections.Counter[str]()
 
     def number(self, kind: str) -> int:
@@ -34,7 +33,7 @@ class _Flattener:
         return self.counts[kind] - 1
 
     def add(self, region: Region) -> int:
-        index, tensors, indices = self.number("subgraph"), list[FileTensor](), dict[Value, int]()
+        index, tensors, indices = self.number("subgraph"), list[FileTensor](), dict[Hashable, int]()
 
         def new(value: Any, name: str, **fields: Any) -> int:
             if isinstance(value, Value):
@@ -51,10 +50,11 @@ class _Flattener:
                     return -1
                 if isinstance(value := next(operands), Value):
                     return indices[value]
-                scales = _quantization(label.scales)
-                return new(
-                    value, f"{name}/{label.name or position}", data=value, quantization=scales
-                )
+                if (key := (label.owner or node, position)) not in indices:
+                    fields = {"variable": True} if label.variable else {"data": value}
+                    own_name = f"{name}/{label.name or position}"
+                    indices[key] = new(value, own_name, quantization=label.quantization, **fields)
+                return indices[key]
 
             inputs = tuple(read(*item) for item in enumerate(call.inputs))
             outputs = tuple(
@@ -64,7 +64,9 @@ class _Flattener:
             fields = {
                 k: self.add(v) if isinstance(v, Region) else v for k, v in call.options.items()
             }
-            return FileOperator(call.kind, inputs, outputs, options.table(call.kind, **fields))
+            result = FileOperator(call.kind, inputs, outputs, options.table(call.kind, **fields))
+            self.sources[id(result)] = node.source
+            return result
 
         inputs = tuple(new(value, "input") for value in region.inputs)
         operators = tuple(map(operator, region.nodes()))
@@ -75,8 +77,21 @@ class _Flattener:
         return index
 
 
-def _quantization(scales: Any) -> Quantization | None:
-    if scales is None:
-        return None
-    values = tuple(np.asarray(scales, np.float32).tolist())
-    return Quantization(values, axis=0) if len(values) > 1 else Quantization(values[0])
+def _with_declared_sizes(file: File) -> File:
+    """A file has a number for each open size too, which holds until an input is resized."""
+    tensors = {
+        (g, i): tensor
+        for g, graph in enumerate(file.graphs)
+        for i, tensor in enumerate(graph.tensors)
+        if sizes.is_open(*tensor.shape)
+    }
+    values = sizes.smallest(n for t in tensors.values() for n in t.shape if sizes.is_open(n))
+    return file.with_tensors(
+        {
+            key: tensor._replace(
+                shape=tuple(sizes.evaluate(size, values) for size in tensor.shape),
+                open_axes=frozenset(i for i, n in enumerate(tensor.shape) if sizes.is_open(n)),
+            )
+            for key, tensor in tensors.items()
+        }
+    )

@@ -1,5 +1,6 @@
 """Runs of operators for which TFLite has a single one."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import numpy as np
 
 from nnjax.tflite._export.builtin import Builtin, is_constant
 from nnjax.tflite._export.nodes import Node, Value, emit, recomputed, reshaped
+from nnjax.tflite._export.sizes import is_open
 
 _WITH_BIAS = "FULLY_CONNECTED", "CONV_2D", "DEPTHWISE_CONV_2D"
 
@@ -30,7 +32,9 @@ def _unshaped(value: Any) -> Any:
     return (_operands(value, "RESHAPE") or [value])[0]
 
 
-def _reshape(result: Any, x: Value, _: Any) -> Value:
+def _reshape(result: Any, x: Value, _: Any) -> Value | None:
+    if sum(map(is_open, result.shape)) > 1:
+        return None
     x = _unshaped(x)
     return x if x.shape == result.shape else reshaped(x, result.shape)
 
@@ -71,7 +75,8 @@ def _divide(result: Any, a: Any, b: Any) -> Value | None:
     total = _unshaped(a)
     if (operands := _operands(total, "SUM")) and is_constant(b) and b.dtype == np.float32:
         x, axes = operands
-        if not b.ndim and b == np.prod([x.shape[axis] for axis in axes]):
+        count = math.prod(x.shape[axis] for axis in axes)
+        if not b.ndim and not is_open(count) and b == count:
             return _reshape(result, emit("MEAN", [total], x, axes)[0], None)
     return None
 

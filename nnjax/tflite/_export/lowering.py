@@ -1,24 +1,22 @@
 """From a jaxpr to a graph of TFLite's operators."""
 
+import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
 
-from nnjax._base.equations import (
-    Equation,
-    Variable,
-    constant,
-    flatten,
-)
+from nnjax._base.equations import Equation, Variable, constant, flatten
 from nnjax._base.source import Source, user_line
-from nnjax.tflite._export import fusion, marks
-from nnjax.tflite._export.builtin import STORABLE, Site, Unsupported, typed
+from nnjax.tflite._export import fusion, marks, micro, sizes
+from nnjax.tflite._export.builtin import STORABLE, Site, Unsupported, builtin, typed
 from nnjax.tflite._export.nodes import Region, Value, emit, recomputed
-from nnjax.tflite._export.rules import RULES
+from nnjax.tflite._export.rules import RULES, fourier
+from nnjax.tflite._format.micro import Target
+from nnjax.tflite._format.schema import schema
 
 
 class Findings(dict[str, dict[str | None, None]]):
@@ -33,12 +31,29 @@ class Findings(dict[str, dict[str | None, None]]):
             yield f"{message} ({listed})" if listed else message
 
 
+@dataclasses.dataclass(eq=False)
+class _Complex(Value):
+    parts: Sequence[Any] = ()  # real and imaginary
+
+
 class Lowering:
     """It goes on past a problem, to find them all."""
 
-    def __init__(self) -> None:
+    def __init__(self, target: Target, *, fuses: bool = True) -> None:
+        self.target, self._fuses = target, fuses
         self.problems, self.warnings = Findings(), Findings()
+        # For each fused operator that keeps a state, what comes of each part of it.
+        self.kept: list[dict[Value, Any]] = []
+        self._offered: Set[Value] = set()
+        self._sizes: dict[str, Value] = {}  # the open ones by name, in the current subgraph
         self._consequences: set[Value] = set()  # of problems, in types that no file holds
+
+    def main(self, jaxpr: Any, inputs: Sequence[Value], offered: Set[Value]) -> list[Any]:
+        """A fused operator may keep the inputs that are `offered`, and not read them."""
+        self._offered = offered
+        for name, (position, *place) in sizes.solve([value.shape for value in inputs]).items():
+            (self._sizes[name],) = self._call(functools.partial(_size, *place), [inputs[position]])
+        return self.run(jaxpr, inputs)
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], source: Source = ()) -> list[Any]:
         """Values are tensors and constants."""
@@ -52,7 +67,7 @@ class Lowering:
             try:
                 outputs = self._equation(equation, [*map(read, equation.inputs)])
             except Unsupported as reason:
-                name, call = equation.original.primitive.name, equation.original.params.get("call")
+                name, call = equation.name, equation.original.params.get("call")
                 name = "an nnjax operator" if isinstance(call, marks.Call) else name
                 follows = not self._consequences.isdisjoint(_tensors([*map(read, equation.inputs)]))
                 # A primitive that has no rule is a cause in any type.
@@ -72,47 +87,90 @@ class Lowering:
         types = [variable.aval for variable in equation.original.outvars]
         if equation.original.effects:
             raise Unsupported("with side effects")
-        if primitive.name == "tflite":
-            return fusion.apply(params["call"], operands)
-        if primitive.name != "platform_index" and not _tensors(operands):
+        if equation.name == "tflite":
+            return self._builtin(params["call"], operands, equation.source)
+        if equation.name == "dim_as_value":
+            names = sorted(sizes.names_in(params["dim"]))
+            return self._call(
+                lambda *known: sizes.evaluate(params["dim"], dict(zip(names, known, strict=True))),
+                [self._sizes[name] for name in names],
+            )
+        fixed = not sizes.is_open(*(size for t in types for size in t.shape))
+        if equation.name != "platform_index" and fixed and not _tensors(operands):
             with jax.ensure_compile_time_eval():
                 results = primitive.bind(*operands, **params)
             return [*map(constant, results if primitive.multiple_results else [results], types)]
-        if all(isinstance(t.dtype, np.dtype) and not t.size for t in types):
+        if fixed and all(isinstance(t.dtype, np.dtype) and not t.size for t in types):
             return [np.zeros(t.shape, t.dtype) for t in types]
-        if primitive.name == "while":
+        if equation.name in ("complex", "real", "imag"):
+            return [_paired(equation.name, types[0], operands)]
+        if equation.name == "while":
             return self._while(equation.source, operands, **params)
-        if primitive.name not in RULES:
-            raise Unsupported
         return self._rewrite(equation, operands)
 
+    def _builtin(self, call: Any, operands: list[Any], source: Source) -> list[Any]:
+        if self.target == "micro" and (substitute := micro.substitute(call, operands)):
+            return self._call(functools.partial(substitute, call), operands, source)
+        results = fusion.apply(call, operands)
+        if (node := results[0].node) and not node.source:
+            node.source = source
+        return results
+
     def _rewrite(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        """Traces the primitive's rule, and lowers that in its place."""
+        """Lowers the primitive's rule in its place."""
+        primitive, params = equation.original.primitive, equation.original.params
+        types = [typed(v.aval.shape, v.aval.dtype) for v in equation.original.outvars]
+        rule = RULES.get(primitive.name)
+        if rule is None and primitive.name not in ("fft", "conj"):
+            raise Unsupported
+        if any(getattr(value.dtype, "kind", "") == "c" for value in (*operands, *types)):
+            rule = fourier.rule_for(primitive)
+        state = params["call"].state(operands) if primitive.name == "nnjax" else []
+        offered = bool(state) and all(isinstance(v, Value) and v in self._offered for v in state)
         site = Site(
-            [typed(v.aval.shape, v.aval.dtype) for v in equation.original.outvars],
+            types,
             [variable is not None for variable in equation.outputs],
             functools.partial(self.warnings.add, source=equation.source),
+            self.target if self._fuses else None,
+            (lambda: self.kept.append({})) if offered else None,
         )
-        tensors = {i: value for i, value in enumerate(operands) if isinstance(value, Value)}
 
-        def rewritten(traced: dict[int, Any]) -> list[Any]:
-            primitive, params = equation.original.primitive, equation.original.params
-            arguments = (traced.get(i, value) for i, value in enumerate(operands))
-            results = RULES[primitive.name](site, *arguments, **params)
+        def rewritten(*arguments: Any) -> list[Any]:
+            results = rule(site, *arguments, **params)  # type: ignore[misc]
             results = results if primitive.multiple_results else [results]
             return list(itertools.compress(results, site.used))
 
-        jaxpr, _ = marks.trace(rewritten, {i: typed(t.shape, t.dtype) for i, t in tensors.items()})
-        results = iter(self.run(jaxpr, list(tensors.values()), equation.source))
-        return [variable and next(results) for variable in equation.outputs]
+        count = len(self.kept)
+        results = iter(self._call(rewritten, operands, equation.source))
+        outputs = [variable and next(results) for variable in equation.outputs]
+        if len(self.kept) > count and offered:
+            self.kept[count] |= zip(state, outputs[1:], strict=True)
+        return outputs
+
+    def _call(self, f: Callable[..., Any], operands: list[Any], source: Source = ()) -> list[Any]:
+        """Traces a JAX function, which gets constants as they are, and lowers it."""
+        tensors = {i: value for i, value in enumerate(operands) if isinstance(value, Value)}
+        try:
+            jaxpr, _ = marks.trace(
+                lambda traced: f(*(traced.get(i, value) for i, value in enumerate(operands))),
+                {i: typed(t.shape, t.dtype) for i, t in tensors.items()},
+            )
+        except (jax.errors.InconclusiveDimensionOperation, TypeError):
+            if not sizes.is_open(*(size for t in tensors.values() for size in t.shape)):
+                raise
+            raise Unsupported("along an open axis") from None
+        return self.run(jaxpr, list(tensors.values()), source)
 
     def _subgraph(
         self, source: Source, jaxpr: Any, given: list[Any], captured: list[Value], passed: int = 0
     ) -> Region:
         """Its inputs stand for the `captured` tensors. The constants among `given` go inside."""
-        inputs = {tensor: Value.like(tensor) for tensor in captured}
+        inputs, outside = {tensor: Value.like(tensor) for tensor in captured}, self._sizes
         arguments = [inputs[value] if isinstance(value, Value) else value for value in given]
-        return Region.of(list(inputs.values()), self.run(jaxpr, arguments, source), passed)
+        self._sizes = {name: inputs[size] for name, size in outside.items()}
+        results = self.run(jaxpr, arguments, source)
+        self._sizes = outside
+        return Region.of(list(inputs.values()), results, passed)
 
     def _while(
         self,
@@ -125,7 +183,10 @@ class Lowering:
         body_nconsts: int,
     ) -> list[Any]:
         count = cond_nconsts + body_nconsts
-        fixed, initial = _tensors(operands[:count]), operands[count:]
+        fixed, initial = _tensors([*operands[:count], *self._sizes.values()]), operands[count:]
+        for value in *fixed, *initial:
+            if value.dtype.name.startswith("complex"):
+                raise Unsupported("on complex numbers")
         carry = [Value.like(value) for value in initial]
         cond = self._subgraph(source, cond_jaxpr, operands[:cond_nconsts] + carry, carry + fixed)
         if cond.outputs[0].shape:
@@ -140,3 +201,23 @@ class Lowering:
 
 def _tensors(values: Sequence[Any]) -> list[Value]:
     return list(dict.fromkeys(value for value in values if isinstance(value, Value)))
+
+
+def _paired(name: str, result: Any, operands: list[Any]) -> Any:
+    """Makes a complex number of two parts, or takes one of them."""
+    if name == "complex":
+        return _Complex(result.shape, result.dtype, parts=operands)
+    if not isinstance(z := operands[0], _Complex):
+        raise Unsupported(f"on {z.dtype}")
+    part = z.parts[name == "imag"]
+    if part.shape == z.shape:
+        return part
+    if isinstance(part, Value) or sizes.is_open(*z.shape):
+        raise Unsupported("of a complex number with one scalar part")
+    return np.broadcast_to(part, z.shape)
+
+
+def _size(axis: int, factor: int, offset: int, x: jax.Array) -> jax.Array:
+    code = schema().TensorType.INT32
+    size = builtin("SHAPE", typed([x.ndim], np.int32), x, takes=STORABLE, out_type=code)[axis]
+    return size if (factor, offset) == (1, 0) else jax.lax.div(size - offset, np.int32(factor))

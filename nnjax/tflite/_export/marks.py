@@ -28,6 +28,11 @@ class Call:
     options: dict[str, Any]
     results: Any  # `ShapeDtypeStruct`s
 
+    def state(self, leaves: Sequence[Any]) -> list[Any]:
+        """Those of its operands that are a recurrent operator's state."""
+        recurrent = self.kind in ("sequence", "step")
+        return jax.tree.leaves(self.arguments.unflatten(leaves)[3]) if recurrent else []
+
 
 def opaque_primitive(name: str) -> Primitive:
     """A primitive whose one parameter, `call`, lists the types of its `results`."""

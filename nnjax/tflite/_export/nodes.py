@@ -8,7 +8,10 @@ from typing import Any, NamedTuple, Self
 import jax
 import numpy as np
 
+from nnjax._base.source import Source
 from nnjax.tflite._export.builtin import Builtin, Named, compact, is_constant, typed
+from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._format.schema import schema
 
 _LARGE = 64  # repeated elements of a constant, beyond which an operator takes less room
 
@@ -33,6 +36,7 @@ class Node:
         """`operands` are tensors and NumPy arrays, for the inputs that are not omitted."""
         self.call, self.operands = call, list(operands)
         self.order = next(self._count)
+        self.source: Source = ()
         self.results = [Value(tuple(r.shape), r.dtype, self) for r in jax.tree.leaves(call.results)]
 
 
@@ -72,8 +76,14 @@ def emit(kind: str, results: Sequence[Any], *operands: Any, **options: Any) -> l
 
 
 def reshaped(value: Any, shape: Sequence[int]) -> Value:
-    result = Value(tuple(shape), value.dtype)
-    return emit("RESHAPE", [result], value, np.array(shape, np.int32))[0]
+    """At most one size may be open, unless the shape is the value's own."""
+    result, sizes = Value(tuple(shape), value.dtype), [-1 if is_open(n) else n for n in shape]
+    if sizes.count(-1) > 1:
+        own = emit(
+            "SHAPE", [typed([len(sizes)], np.int32)], value, out_type=schema().TensorType.INT32
+        )
+        return emit("RESHAPE", [result], value, *own)[0]
+    return emit("RESHAPE", [result], value, np.array(sizes, np.int32))[0]
 
 
 def shape_checks(value: Value) -> list[Value]:
@@ -81,6 +91,8 @@ def shape_checks(value: Value) -> list[Value]:
 
     One needs as many elements. The other needs each size to be the same, or 1.
     """
+    if is_open(*value.shape):
+        return []
     shape = np.array(value.shape, np.int32)
     return [reshaped(value, value.shape), *emit("BROADCAST_TO", [value], value, shape)]
 

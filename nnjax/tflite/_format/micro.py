@@ -7,7 +7,11 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
+import numpy as np
+
 from nnjax._graph import operands
+from nnjax._graph.graph import Quantization
+from nnjax._graph.tensor import describe
 from nnjax.tflite._format.graph import FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 
@@ -20,18 +24,19 @@ _ANY = "float32 int8 uint8 int16 int32 int64 bool"
 TYPES: dict[str, list[str]] = {
     kind: types.split()
     for types, kinds in {
-        "float32": "ADD_N CEIL COS CUMSUM EXP FLOOR FLOOR_DIV FLOOR_MOD LOG NEG ROUND SIN SQRT SQUARE",
+        "float32": """ADD_N CEIL COS CUMSUM EXP FLOOR FLOOR_DIV FLOOR_MOD LOG NEG ROUND SIN SQRT
+            SQUARE""",
         "float32 int8": """ARG_MAX ARG_MIN ELU EMBEDDING_LOOKUP GATHER GATHER_ND HARD_SWISH
-            L2_NORMALIZATION LOG_SOFTMAX MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN RELU6 SVDF""",
+            L2_NORMALIZATION LOG_SOFTMAX MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN SVDF""",
         "float32 int8 int16": """ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D
-            EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC MAX_POOL_2D MEAN RELU RSQRT SELECT_V2
-            SOFTMAX SUM TANH TRANSPOSE TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM""",
+            EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC MAX_POOL_2D MEAN RELU RELU6 RSQRT
+            SELECT_V2 SOFTMAX SUM TANH TRANSPOSE TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM""",
         "float32 int8 int32": "DIV FILL",
         "float32 int8 int16 int32": """ADD DYNAMIC_UPDATE_SLICE MUL PAD PADV2 QUANTIZE SPLIT SPLIT_V
             SQUARED_DIFFERENCE SUB UNPACK""",
-        "float32 int8 int16 int32 int64": "MAXIMUM MINIMUM PACK",
+        "float32 int8 int16 int32 int64": "GREATER MAXIMUM MINIMUM PACK",
         "float32 int8 int16 int32 bool": "CAST SLICE STRIDED_SLICE",
-        "float32 int8 int32 int64": "GREATER GREATER_EQUAL LESS LESS_EQUAL",
+        "float32 int8 int32 int64": "GREATER_EQUAL LESS LESS_EQUAL",
         "float32 int8 int32 int64 bool": "EQUAL NOT_EQUAL",
         "float32 int8 int16 int32 int64 bool": "CONCATENATION",
         "float32 int32 int64": "ZEROS_LIKE",
@@ -109,6 +114,9 @@ class _Use(NamedTuple):
     def type(self, position: int) -> str | None:
         return tensor.type if (tensor := self.inputs.get(position)) else None
 
+    def data(self, position: int) -> Any:
+        return tensor.data if (tensor := self.inputs.get(position)) else None
+
 
 _Check = Callable[[_Use], Iterator[str]]
 _CHECKS: list[tuple[str, _Check]] = []
@@ -118,7 +126,7 @@ def _check(kinds: str) -> Callable[[_Check], None]:
     return lambda check: _CHECKS.append((kinds, check))
 
 
-@_check("""BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF EMBEDDING_LOOKUP
+@_check("""BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF
     UNIDIRECTIONAL_SEQUENCE_LSTM""")
 def _hybrid(use: _Use) -> Iterator[str]:
     if use.output.type == "float32" and {"int8", "uint8"} & set(map(use.type, use.inputs)):
@@ -152,3 +160,103 @@ def _is_power_of_two(scale: Any) -> bool:
 def _svdf(use: _Use) -> Iterator[str]:
     if use.type(3) is None:
         yield "without a bias"
+
+
+@_check("ARG_MAX ARG_MIN BROADCAST_TO DYNAMIC_UPDATE_SLICE FILL GATHER GATHER_ND PAD PADV2")
+def _indices(use: _Use) -> Iterator[str]:
+    indices = use.inputs.get({"FILL": 0, "DYNAMIC_UPDATE_SLICE": 2}.get(use.op.kind, 1))
+    wide = use.op.kind in ("BROADCAST_TO", "DYNAMIC_UPDATE_SLICE", "FILL")
+    if indices is None or (indices.type != "int32" and not wide):
+        yield "with sizes or indices that are not int32"
+    elif 0 in indices.shape:
+        yield "on a scalar"
+    if use.op.kind.startswith("ARG") and use.output.type != "int32":
+        yield f"to {use.output.type}"
+
+
+_CONSTANT_INPUTS = {
+    **dict.fromkeys(("FILL", "SPLIT"), (0,)),
+    **dict.fromkeys(("BROADCAST_TO", "EXPAND_DIMS", "PAD", "PADV2", "TRANSPOSE"), (1,)),
+    **{"SPLIT_V": (2,), "STRIDED_SLICE": (1, 2, 3)},
+}
+
+
+@_check(" ".join(_CONSTANT_INPUTS))
+def _constant_inputs(use: _Use) -> Iterator[str]:
+    values = [use.data(position) for position in _CONSTANT_INPUTS[use.op.kind]]
+    if any(value is None for value in values):
+        yield "with sizes or axes that are computed" + _advice("nnjax convert works them out")
+    elif use.op.kind == "TRANSPOSE" and (values[0] < 0).any():
+        yield "with a negative axis"
+
+
+@_check("BROADCAST_TO L2_NORMALIZATION PAD PADV2 PRELU SLICE STRIDED_SLICE")
+def _rank(use: _Use) -> Iterator[str]:
+    most = 4 if use.op.kind in ("L2_NORMALIZATION", "PRELU", "STRIDED_SLICE") else 5
+    if max(len(use.main.shape), len(use.output.shape)) > most:
+        yield f"on more than {most} axes"
+
+
+@_check("STRIDED_SLICE")
+def _strided_slice(use: _Use) -> Iterator[str]:
+    if use.options.offset or use.options.ellipsisMask or use.options.newAxisMask:
+        yield "with an offset, an ellipsis or a new axis"
+    elif not use.main.shape or np.size(use.data(1)) != len(use.main.shape):
+        yield "without bounds for each axis"
+
+
+@_check("AVERAGE_POOL_2D MAX_POOL_2D PAD PADV2 RELU6 CONCATENATION")
+def _same_scale(use: _Use) -> Iterator[str]:
+    positions = {"CONCATENATION": use.inputs, "PADV2": (0, 2)}.get(use.op.kind, (0,))
+    tensors = filter(None, map(use.inputs.get, positions))
+    if any(tensor.quantization != use.output.quantization for tensor in tensors):
+        yield "with a change of scale"
+
+
+@_check("ADD SUB MUL DIV MAX_POOL_2D")
+def _plain_integers(use: _Use) -> Iterator[str]:
+    if use.main.type == "int16" and not use.main.quantization:
+        yield "on int16 without a scale"
+    if (
+        use.main.type == "int32"
+        and use.op.kind in ("ADD", "SUB", "DIV")
+        and use.output.quantization
+    ):
+        yield "on int32 with a scale"
+    if use.main.type == "int32" and use.op.kind == "ADD" and use.options.fusedActivationFunction:
+        yield "on int32, with an activation"
+
+
+@_check("CONCATENATION")
+def _concatenation(use: _Use) -> Iterator[str]:
+    if use.options.fusedActivationFunction:
+        yield "with an activation"
+
+
+@_check("LOGISTIC SOFTMAX TANH")
+def _output_scale(use: _Use) -> Iterator[str]:
+    needed = Quantization(2**-7) if use.op.kind == "TANH" else Quantization(2**-8, -128)
+    if use.output.type == "int8" and use.output.quantization != needed:
+        yield f"without {describe(needed)} for its output"
+
+
+_CONVERSIONS = {
+    "CAST": dict.fromkeys(TYPES["CAST"], " ".join(TYPES["CAST"])),
+    "QUANTIZE": {
+        "float32": "int8 int16",
+        "int8": "int8 uint8 int16 int32",
+        "int16": "int8 int16 int32",
+        "int32": "int8 int16",
+    },
+    "BATCH_MATMUL": {name: name for name in ("float32", "int8", "int16")},
+}
+
+
+@_check(" ".join(_CONVERSIONS))
+def _conversion(use: _Use) -> Iterator[str]:
+    if use.output.type not in _CONVERSIONS[use.op.kind][use.main.type].split():
+        yield f"from {use.main.type} to {use.output.type}"
+    if use.op.kind == "BATCH_MATMUL" and use.main.type == "int16" != use.type(1):
+        yield f"of int16 and {use.type(1)}"
+    if use.op.kind == "QUANTIZE" and (q := use.output.quantization) and q.axis is not None:
+        yield "with a scale for each channel"

@@ -102,13 +102,18 @@ def sum_of_shifted(
     return finish(combine(*jnp.broadcast_arrays(a, b)), outputs[0], activation)
 
 
-def comparison(f: Operator, outputs: Outputs, *tensors: Tensor) -> Array:
+def equality(f: Operator, outputs: Outputs, *tensors: Tensor) -> Array:
     """LiteRT compares quantized numbers in steps of 1/256."""
 
     def in_steps(t: Tensor) -> Tensor:
         return Tensor(t.name, Multiplier.of(t.scale)(centred(t) << 8)) if is_coded(t) else t
 
     return f(outputs, *map(in_steps, tensors))
+
+
+def order(f: Operator, outputs: Outputs, a: Tensor, b: Tensor) -> Array:
+    """Likewise, but it orders 16-bit numbers by their codes."""
+    return (on_codes if a.dtype == jnp.int16 else equality)(f, outputs, a, b)
 
 
 def _failing(valid: Callable[[Array], Array], what: str) -> Operator:

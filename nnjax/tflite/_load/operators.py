@@ -256,10 +256,9 @@ ROWS: dict[str, Row] = {
     **_rows("POW", "RSQRT", "SQRT", adapter=adapters.not_negative),
     **_rows("ABS", unscaled=("int16",)),
     **_on_codes("MAXIMUM", "MINIMUM", "NEG", "SELECT", "SELECT_V2", "ZEROS_LIKE"),
-    **_moving(
-        "EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", adapter=adapters.comparison
-    ),
-    **_rows("NOT_EQUAL", adapter=adapters.comparison),
+    **_moving("LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL", adapter=adapters.order),
+    **_moving("EQUAL", adapter=adapters.equality),
+    **_rows("NOT_EQUAL", adapter=adapters.equality),
     **_rows("GELU", options=("approximate",)),
     **_rows("LEAKY_RELU", options=("alpha",)),
     **_rows("SOFTMAX", options=("beta",)),
@@ -299,7 +298,7 @@ ROWS: dict[str, Row] = {
     ),
 }
 # For 16-bit codes, LiteRT computes these by methods that nnjax lacks.
-_ONLY_8_BITS = {"BATCH_MATMUL", "GELU", "HARD_SWISH", "LOG_SOFTMAX"}
+_ONLY_8_BITS = {"BATCH_MATMUL", "GELU", "HARD_SWISH", "LOG_SOFTMAX", "PRELU"}
 
 
 def translate(

@@ -8,6 +8,7 @@ from nnjax.tflite._export.rules import (
     operators,
     products,
     reductions,
+    scatter,
     shapes,
 )
 
@@ -16,6 +17,7 @@ RULES: dict[str, Rule] = {
     **shapes.RULES,
     **control.RULES,
     **indexing.RULES,
+    **scatter.RULES,
     **reductions.RULES,
     **products.RULES,
     "nnjax": operators.operator,

@@ -26,7 +26,7 @@ _FLOAT, _BOOL = ("float32",), ("bool",)
 
 def _each(kind: str, takes: tuple[str, ...], site: Site, *operands: Any, **_: Any) -> Array:
     operands = tuple(map(compact, operands))
-    shape = np.broadcast_shapes(*(operand.shape for operand in operands))
+    shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
     result = builtin(kind, typed(shape, site.result.dtype), *operands, takes=takes)
     return jnp.broadcast_to(result, site.result.shape)
 

@@ -15,13 +15,15 @@ from nnjax._base.primitives import DEFINITIONS
 from nnjax._kernel.loop import Loop, definition
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
+from nnjax.tflite._export.sizes import is_open
 
 _LONG = 2**17  # bytes of a loop's stacked outputs, beyond which copying them costs more than a step
 
 
 def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **_: Any) -> Any:
     """A counted loop, which stacks only the outputs that are read."""
-    # JAX's versions count the operands in different ways. Ranks tell them apart in all.
+    # The parameters that count a scan's operands differ between JAX's versions. In all of them,
+    # what is sliced or stacked has one more axis outside the loop than inside it.
     sliced = sum(a.ndim > inner.ndim for a, inner in zip(operands, jaxpr.in_avals, strict=True))
     carried = sum(
         a.ndim == inner.ndim for a, inner in zip(site.results, jaxpr.out_avals, strict=True)
@@ -31,16 +33,21 @@ def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **
     stacked = {i: y for i, y in enumerate(site.results) if i >= carried and site.used[i]}
 
     def step(carry: Any, t: Array) -> Any:
-        results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *(take(x, t) for x in xs))
+        rows = (x[0] if length == 1 else take(x, t) for x in xs)
+        results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *rows)
         return tuple(results[:carried]), {i: results[i] for i in stacked}
 
-    long = length > 16 and sum(y.size * y.dtype.itemsize for y in stacked.values()) > _LONG
+    size = sum(y.size * y.dtype.itemsize for y in stacked.values())
+    long = not is_open(length, size) and length > 16 and size > _LONG
     carry, ys = (_loop_in_chunks if long else _loop)(step, length, reverse, carry)
     return [*carry, *(ys.get(i) for i in range(carried, len(site.results)))]
 
 
 def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> Any:
     """`lax.scan` over the steps' numbers, on top of `lax.while_loop`."""
+    if length == 1:
+        carry, rows = step(carry, np.int32(0))
+        return carry, jax.tree.map(lambda row: row[None], rows)
     rows = jax.eval_shape(step, carry, np.int32(0))[1]
     ys = jax.tree.map(lambda row: jnp.zeros((length, *row.shape), row.dtype), rows)
 
@@ -54,7 +61,7 @@ def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> A
 
         return count + 1, carry, jax.tree.map(written, ys, rows)
 
-    if not length:
+    if length == 0:
         return carry, ys
     return lax.while_loop(lambda state: state[0] < length, advance, (np.int32(0), carry, ys))[1:]
 

@@ -1,9 +1,8 @@
-"""TFLite's fused sequence operators.
+"""TFLite's fused recurrent operators.
 
 Only the unidirectional ones are written, since LiteRT's bidirectional ones have faults.
 """
 
-import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,28 +14,51 @@ from jax import Array
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMParams, measure
 from nnjax._cells.rnn import RNNParams
+from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
 from nnjax._graph import operands
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
-from nnjax.tflite._export.builtin import Named, builtin, is_constant, typed, zeros
+from nnjax.tflite._export.builtin import Named, builtin, by_row, is_constant, typed, zeros
+from nnjax.tflite._export.rules.indexing import take
+from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import ACTIVATIONS
 
-Params = RNNParams | LSTMParams
+Params = RNNParams | LSTMParams | SVDFParams
+
+_LSTM_VARIANTS = {
+    "peephole_weights": "take peepholes",
+    "projection_weights": "take a projection",
+    "layer_norm_weights": "apply layer norm",
+}
 
 
-def obstacles(params: Params) -> Iterator[str]:
+def exists(params: Any, target: Target | None, keeps_state: bool) -> bool:
+    """The SVDF operator takes one frame, so it serves only a stream."""
+    kinds = {LSTMParams: True, RNNParams: target == "litert", SVDFParams: keeps_state}
+    return target is not None and kinds.get(type(params), False)
+
+
+def obstacles(params: Params, target: Target | None, batch: Any, steps: Any) -> Iterator[str]:
     """Each completes "the fused operator cannot ..."."""
-    # With the identity, LiteRT's LSTM reads a stale buffer.
-    broken = isinstance(params, LSTMParams) and params.activation == "identity"
-    if broken or params.activation not in ACTIVATIONS:
+    activations = set(ACTIVATIONS)
+    if isinstance(params, LSTMParams):
+        # With the identity, LiteRT's LSTM reads a stale buffer.
+        activations = {"tanh"} if target == "micro" else activations - {"identity"}
+        if target == "micro":
+            yield from (text for f, text in _LSTM_VARIANTS.items() if vars(params)[f] is not None)
+            yield from ["couple two gates"] * (measure(Fields(params, "params"))[0] == 3)
+    if params.activation not in activations:
         yield f"apply the activation {params.activation!r}"
+    if is_open(batch, steps if isinstance(params, SVDFParams) else 1):
+        yield "take an open size on that axis"
     blocks = cell_of(params).blocks
     assert blocks is not None
     weights = [(w, n) for f, n in blocks(params).items() if (w := getattr(params, f)) is not None]
     hybrid = [(w, count) for w, count in weights if is_quantized(w)]
     if 0 < len(hybrid) < len(weights):
         yield "mix float and quantized weights"
-    if hybrid and params.aux_weights is not None:
+    if hybrid and getattr(params, "aux_weights", None) is not None:
         yield "quantize aux apart from x"
     if len({bool(w.asymmetric_inputs) for w, _ in hybrid if w.values.ndim == 2}) > 1:
         yield "mix symmetric and asymmetric inputs"
@@ -44,60 +66,95 @@ def obstacles(params: Params) -> Iterator[str]:
         yield "take several scales for one gate"
 
 
-def sequence(params: Params, x: Any, aux: Any, time_major: bool, reverse: bool) -> Array:
+def sequence(
+    params: Any, x: Any, aux: Any, lengths: Any, *, time_major: bool, reverse: bool, keeps: bool
+) -> tuple[Array, Array]:
+    """Returns y, and the last output that each row computed.
+
+    Padding that comes last changes nothing before it. So a row runs forward over its frames in
+    the order in which they are taken, and is masked afterwards.
+    """
     if aux is not None:  # a second input is more columns of the first
         x, weights = _beside(x, aux), _beside(params.input_weights, params.aux_weights)
-        params = dataclasses.replace(params, input_weights=weights, aux_weights=None)
-    time, width = 0 if time_major else 1, x.shape[-1]
-    rows = x.reshape(len(x), -1, width) if time_major else x.reshape(-1, *x.shape[-2:])
-    rows = jnp.flip(rows, time) if reverse else rows
+        params = params.replace(input_weights=weights, aux_weights=None)
+    time, leading = 0 if time_major else 1, x.shape[:-1]
+    rows = x.reshape(x.shape[0], -1, x.shape[-1]) if time_major else x.reshape(-1, *x.shape[-2:])
+    steps, batch = rows.shape[time], rows.shape[1 - time]
+    t, row = (jax.lax.broadcasted_iota(np.int32, rows.shape[:2], a) for a in (time, 1 - time))
+    if lengths is not None:
+        lengths = jnp.expand_dims(jnp.clip(lengths.astype(np.int32), 0, steps).ravel(), time)
 
-    hybrid = params.input_weights if isinstance(params.input_weights, QuantizedWeights) else None
-    asymmetric = hybrid is not None and bool(hybrid.asymmetric_inputs)
-    options: dict[str, Any] = {
-        "fused_activation_function": ACTIVATIONS.index(params.activation),
-        "time_major": time_major,
-        "asymmetric_quantize_inputs": asymmetric,
-    }
-    batch, outputs = rows.shape[1 - time], shape_of(params.recurrent_weights)[1]
-    if isinstance(params, LSTMParams):
-        kind, inputs = "UNIDIRECTIONAL_SEQUENCE_LSTM", _lstm_inputs(params, batch)
-        options |= {"cell_clip": params.cell_clip, "proj_clip": params.proj_clip}
+    def at(a: Array, t: Array, row: Array) -> Array:
+        t = jnp.maximum(t, 0)
+        return take(a.reshape(-1, a.shape[2]), t * batch + row if time_major else row * steps + t)
+
+    def in_order(a: Array) -> Array:
+        if not reverse:
+            return a
+        return jnp.flip(a, time) if lengths is None else at(a, lengths - 1 - t, row)
+
+    operator = _frames if isinstance(params, SVDFParams) else _sequence
+    y = operator(params, in_order(rows), time, keeps)
+    if lengths is None:
+        last, y = jax.lax.index_in_dim(y, steps - 1, time), in_order(y)
     else:
-        kind, inputs = "UNIDIRECTIONAL_SEQUENCE_RNN", _rnn_inputs(params, batch)
-    y = builtin(kind, typed((*rows.shape[:2], outputs)), rows, *inputs, **options)
-    return (jnp.flip(y, time) if reverse else y).reshape(*x.shape[:-1], outputs)
+        last = at(y, lengths - 1, jax.lax.slice_in_dim(row, 0, 1, axis=time))
+        last = jnp.where((lengths > 0)[..., None], last, 0)
+        y = jnp.where((t < lengths)[..., None], in_order(y), 0)
+    batch_shape = leading[1:] if time_major else leading[:-1]
+    return y.reshape(*leading, y.shape[2]), last.reshape(*batch_shape, y.shape[2])
 
 
-def _rnn_inputs(params: RNNParams, batch: int) -> list[Any]:
-    params, units = _with_bias(params), shape_of(params.recurrent_weights)[0]
-    given = {
-        name: _parts(params, name, [name])[0] for name in operands.RNN if hasattr(params, name)
+def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) -> Array:
+    batch, options = x.shape[1 - time], _options(params, params.input_weights)
+    params = _with_bias(params, shape_of(params.recurrent_weights)[0])
+    given = {"x": x, "h": _state("h", batch, params.output_size, keeps)}
+    if isinstance(params, LSTMParams):
+        kind, order = "UNIDIRECTIONAL_SEQUENCE_LSTM", operands.LSTM
+        options |= {"cell_clip": params.cell_clip, "proj_clip": params.proj_clip}
+        coupled = measure(Fields(params, "params"))[0] == 3
+        for field in *operands.GATES, "projection_weights", "projection_bias":
+            given |= _parts(
+                params, field, operands.by_gate(field)[coupled and field in operands.GATES :]
+            )
+        given["c"] = _state("c", batch, params.units, keeps)
+    else:
+        kind, order = "UNIDIRECTIONAL_SEQUENCE_RNN", operands.RNN
+        for field in operands.RNN[1:-1]:
+            given |= _parts(params, field, [field])
+    result = typed((*x.shape[:2], params.output_size))
+    return builtin(kind, result, *map(given.get, order), time_major=not time, **options)
+
+
+def _frames(params: SVDFParams, x: Array, time: int, keeps: bool) -> Array:
+    """An operator for each frame. They share their weights and their state."""
+    params, batch, owner = _with_bias(params, params.output_size), x.shape[1 - time], object()
+    tensors = [_parts(params, field, [field])[field] for field in operands.SVDF[1:-1]]
+    tensors.append(_state("state", batch, np.prod(shape_of(params.time_weights)).item(), keeps))
+    shared = [tensor._replace(owner=owner) for tensor in tensors]
+    result, options = typed((batch, params.output_size)), _options(params, params.feature_weights)
+    frames = jnp.unstack(x, axis=time)
+    ys = [builtin("SVDF", result, frame, *shared, rank=params.rank, **options) for frame in frames]
+    return jnp.stack(ys, time)
+
+
+def _options(params: Params, weights: Any) -> dict[str, Any]:
+    return {
+        "fused_activation_function": ACTIVATIONS.index(params.activation),
+        "asymmetric_quantize_inputs": is_quantized(weights) and bool(weights.asymmetric_inputs),
     }
-    given["h"] = _state(batch, units)
-    return [given[name] for name in operands.RNN[1:]]
 
 
-def _lstm_inputs(params: LSTMParams, batch: int) -> list[Any]:
-    gate_count, units, outputs = measure(Fields(params, "params"))
-    params, given = _with_bias(params), dict[str, Any]()
-    for field in *operands.GATES, "projection_weights", "projection_bias":
-        names = operands.by_gate(field)[gate_count == 3 and field in operands.GATES :]
-        given |= zip(names, _parts(params, field, names), strict=True)
-    given |= {"h": _state(batch, outputs), "c": _state(batch, units)}
-    return [given.get(name) for name in operands.LSTM[1:]]
-
-
-def _parts(params: Params, field: str, names: list[str]) -> list[Any]:
+def _parts(params: Params, field: str, names: list[str]) -> dict[str, Any]:
     """Splits a field into a tensor for each name."""
     value, count = getattr(params, field), len(names)
     if value is None:
-        return [None] * count
+        return {}
     scales: Any = [None] * count
     if is_quantized(value):
-        value, scales = value.values.astype(np.int8), _gate_scales(value, count)[:, :1]
+        value, scales = value.values.astype(np.int8), map(by_row, _gate_scales(value, count)[:, :1])
     parts = (np if is_constant(value) else jnp).split(value, count)
-    return [*map(Named, names, parts, scales)]
+    return dict(zip(names, map(Named, names, parts, scales), strict=True))
 
 
 def _gate_scales(weights: QuantizedWeights, gates: int) -> np.ndarray:
@@ -106,15 +163,16 @@ def _gate_scales(weights: QuantizedWeights, gates: int) -> np.ndarray:
         return np.asarray(row_scales(weights)).reshape(gates, -1)
 
 
-def _with_bias(params: Any) -> Any:
-    bias = np.zeros(shape_of(params.recurrent_weights)[0], np.float32)
-    return dataclasses.replace(params, bias=bias) if params.bias is None else params
+def _with_bias(params: Any, size: int) -> Any:
+    return params.replace(bias=np.zeros(size, np.float32)) if params.bias is None else params
 
 
 def _beside(a: Any, b: Any) -> Any:
     return (np if is_constant(a) and is_constant(b) else jnp).concatenate([a, b], axis=-1)
 
 
-def _state(batch: int, width: int) -> Array:
-    """A variable tensor outlives an invocation, so each invocation zeroes it first."""
+def _state(name: str, batch: int, width: int, keeps: bool) -> Any:
+    """A variable tensor outlives an invocation. Unless it is to, each one zeroes it first."""
+    if keeps:
+        return Named(name, np.zeros((batch, width), np.float32), variable=True)
     return zeros([batch, width], variable=True)

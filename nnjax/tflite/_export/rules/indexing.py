@@ -5,6 +5,7 @@ LiteRT fails on an index that is out of range, so each is first clamped as JAX c
 
 import functools
 import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,11 +18,11 @@ from nnjax.tflite._export.builtin import (
     Named,
     Rule,
     Site,
-    Unsupported,
     builtin,
     is_constant,
     typed,
 )
+from nnjax.tflite._export.sizes import is_open
 
 
 def take(x: Any, indices: Any, axis: int = 0) -> Array:
@@ -61,13 +62,15 @@ def _gather(
         x, [0] * x.ndim, [x.shape[a] if a in clamped else slice_sizes[a] for a in range(x.ndim)]
     )
     rows = x.transpose(indexed + others).reshape(-1, *(slice_sizes[axis] for axis in others))
-    terms = (clamped[axis] * math.prod(sizes[i + 1 :]) for i, axis in enumerate(indexed))
-    offsets = np.arange(math.prod(sizes), dtype=np.int32).reshape(sizes)[tuple(map(slice, window))]
+    strides = [math.prod(sizes[i + 1 :]) for i in range(len(sizes))]
+    terms = (clamped[axis] * stride for axis, stride in zip(indexed, strides, strict=True))
+    steps = (lax.broadcasted_iota(np.int32, window, i) for i in range(len(window)))
+    offsets = sum(map(operator.mul, steps, strides), jnp.zeros(window, np.int32))
     first = sum(terms, jnp.zeros(batch, np.int32))
     taken = take(rows, (first.reshape(-1, 1) + offsets.reshape(1, -1)).ravel())
     if mode == lax.GatherScatterMode.FILL_OR_DROP and inside:
         found = functools.reduce(jnp.logical_and, inside).reshape(-1, 1)
-        taken = jnp.where(found, taken.reshape(len(found), -1), np.array(fill_value, x.dtype))
+        taken = jnp.where(found, taken.reshape(found.shape[0], -1), np.array(fill_value, x.dtype))
 
     dropped = *numbers.collapsed_slice_dims, *numbers.operand_batching_dims
     kept = [axis for axis in indexed + others if axis not in dropped]
@@ -80,11 +83,11 @@ def _dynamic_slice(_: Site, x: Any, *starts: Any, slice_sizes: Sequence[int]) ->
     """A SLICE from a computed start would make LiteRT allocate its result at each call."""
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         last = x.shape[axis] - size
-        if is_constant(start) or not last:
-            first = int(start.clip(0, last)) if last else 0
+        if last == 0 or (is_constant(start) and not is_open(last)):
+            first = 0 if last == 0 else int(start.clip(0, last))
             x = lax.slice_in_dim(x, first, first + size, axis=axis)
         else:
-            x = take(x, _clamped(start, last) + np.arange(size, dtype=np.int32), axis)
+            x = take(x, _clamped(start, last) + lax.iota(np.int32, size), axis)
     return x
 
 
@@ -99,33 +102,8 @@ def _dynamic_update_slice(_: Site, x: Any, update: Any, *starts: Any) -> Array:
     return update_slice(x, update, jnp.stack([start.astype(np.int32) for start in starts]))
 
 
-def _scatter(
-    _: Site,
-    x: Any,
-    indices: Any,
-    update: Any,
-    *,
-    dimension_numbers: lax.ScatterDimensionNumbers,
-    mode: lax.GatherScatterMode,
-    **__: Any,
-) -> Array:
-    numbers = dimension_numbers
-    if indices.size != indices.shape[-1] or numbers.operand_batching_dims:
-        raise Unsupported("at an array of indices")
-    sizes = (update.shape[axis] for axis in numbers.update_window_dims)
-    shape = [1 if axis in numbers.inserted_window_dims else next(sizes) for axis in range(x.ndim)]
-    given = dict(zip(numbers.scatter_dims_to_operand_dims, indices.ravel(), strict=True))
-    start = jnp.array([given.get(axis, 0) for axis in range(x.ndim)], np.int32)
-    written = update_slice(x, update.reshape(shape), start)
-    if mode == lax.GatherScatterMode.CLIP:
-        return written
-    last = np.subtract(x.shape, shape, dtype=np.int32)
-    return jnp.where(((start >= 0) & (start <= last)).all(), written, x)
-
-
 RULES: dict[str, Rule] = {
     "gather": _gather,
-    "scatter": _scatter,
     "dynamic_slice": _dynamic_slice,
     "dynamic_update_slice": _dynamic_update_slice,
 }

@@ -1,6 +1,7 @@
 """nnjax's own operators."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -11,11 +12,12 @@ from jax import Array
 
 from nnjax._base.interception import Kind
 from nnjax._cells.lstm import LSTMParams
-from nnjax._cells.rnn import RNNParams
+from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
 from nnjax._numerics.integer_matrix import HybridMatrix
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized
+from nnjax._sequence.built_in import Inputs
 from nnjax._sequence.driver import Timing
 from nnjax.tflite._export.builtin import Site, Unsupported, is_constant
 from nnjax.tflite._export.marks import Call
@@ -52,37 +54,70 @@ def _check_constant(weights: Any) -> None:
         raise Unsupported("with quantized weights that depend on an input; close over them")
 
 
-def _step(_: Site, run: Callable[..., Any], *arguments: Any, policy: Policy) -> Any:
-    return run(*_checked(policy, *arguments), policy=policy)
+def _step(site: Site, run: Callable[..., Any], *arguments: Any, policy: Policy) -> Any:
+    """A step that keeps its state is a sequence of one frame."""
+    params, reset_state, inputs, state, timing = _checked(policy, *arguments)
+    if site.keep_state and fused.exists(params, site.fused_for, True):
+        frame = jax.tree.map(lambda a: a[..., None, :], inputs)
+        if not _obstacles(site, params, frame, state, timing):
+            y, state = _fused(site, params, frame, state, timing, False)
+            return y[..., 0, :], state
+    return run(params, reset_state, inputs, state, timing, policy=policy)
 
 
 def _sequence(
     site: Site, run: Callable[..., Any], *arguments: Any, reverse: bool, policy: Policy
 ) -> Any:
     params, reset_state, inputs, state, timing = _checked(policy, *arguments)
-    if isinstance(params, RNNParams | LSTMParams):
-        causes = [*_stateful(site, state, timing), *fused.obstacles(params)]
-        if inputs.dropout is not None:
-            causes.append("apply recurrent dropout")
-        if not causes:
-            return fused.sequence(params, inputs.x, inputs.aux, timing.time_major, reverse)
+    if fused.exists(params, site.fused_for, site.keep_state is not None):
+        if not (causes := _obstacles(site, params, inputs, state, timing)):
+            return _fused(site, params, inputs, state, timing, reverse)
         name = type(params).__name__.removesuffix("Params")
+        runtime = "TFLite Micro" if site.fused_for == "micro" else "TFLite"
         site.warn(
-            f"An {name} is exported as a WHILE loop, because TFLite's fused operator "
+            f"An {name} is exported as a WHILE loop, because {runtime}'s fused operator "
             f"cannot {', or '.join(causes)}"
         )
     timing = dataclasses.replace(timing, checkpoint=None)
     return run(params, reset_state, inputs, state, timing, reverse=reverse, policy=policy)
 
 
-def _stateful(site: Site, state: Any, timing: Timing) -> list[str]:
-    given = {"lengths": timing.lengths, "a mask": timing.mask, "a reset": timing.reset}
-    causes = [f"take {name}" for name, value in given.items() if value is not None]
-    if not all(is_constant(part) and not part.any() for part in jax.tree.leaves(state)):
-        causes.append("take an initial state")
-    if any(site.used[1:]):
-        causes.append("return its final state, whose h is also the last step of y")
-    return causes
+def _obstacles(site: Site, params: Any, inputs: Inputs, state: Any, timing: Timing) -> list[str]:
+    given = {"take a mask": timing.mask, "take a reset": timing.reset}
+    given["apply recurrent dropout"] = inputs.dropout
+    if site.keep_state:
+        given["keep its state past padding"] = timing.lengths
+    causes = [cause for cause, value in given.items() if value is not None]
+    if not site.keep_state:
+        if not all(is_constant(part) and not part.any() for part in jax.tree.leaves(state)):
+            causes.append("take an initial state")
+        if any(site.used[2:]):
+            causes.append("return its final c")
+    sizes = list(inputs.x.shape[:-1])
+    steps = sizes.pop(timing.time_axis(inputs.x.shape[:-1]))
+    return [*causes, *fused.obstacles(params, site.fused_for, math.prod(sizes), steps)]
+
+
+def _fused(
+    site: Site, params: Any, inputs: Inputs, state: Any, timing: Timing, reverse: bool
+) -> Any:
+    y, h = fused.sequence(
+        params,
+        inputs.x,
+        inputs.aux,
+        timing.lengths,
+        time_major=timing.time_major,
+        reverse=reverse,
+        keeps=site.keep_state is not None,
+    )
+    if site.keep_state is None:
+        return y, (h, h)
+    site.keep_state()
+    # What stays inside the operator has no tensor. A stand-in that is computed from the initial
+    # state takes its place, so that `streams` notices if anything reads it.
+    if isinstance(params, SVDFParams):
+        return y, -state
+    return y, (h, -state.c) if isinstance(params, LSTMParams) else h
 
 
 def _hybrid_product(_: Site, __: Any, matrix: HybridMatrix, v: Array) -> Array:

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from nnjax._numerics.cumulative import cumulative
 from nnjax.tflite._export.builtin import NUMBERS, Ints, Rule, Site, Unsupported, builtin, typed
+from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.schema import schema
 
 
@@ -37,8 +38,31 @@ def _top_k(_: Site, x: Array, *, k: int, axis: int = -1, **__: Any) -> list[Arra
     return [result.swapaxes(axis, -1) for result in top_k(x.swapaxes(axis, -1), k)]
 
 
+def _sort(_: Site, key: Any, *others: Any, dimension: int, num_keys: int, **__: Any) -> list[Array]:
+    """TOPK_V2 gives the first of equal values first, so this is stable."""
+    if num_keys > 1:
+        raise Unsupported("by several keys")
+
+    def opposite(x: Array) -> Array:
+        return -x if x.dtype.kind == "f" else -1 - x
+
+    wide = key.astype(np.int32) if key.dtype.itemsize < 4 and key.dtype.kind != "f" else key
+    values, order = top_k(opposite(wide.swapaxes(dimension, -1)), key.shape[dimension])
+    values, order = (a.swapaxes(dimension, -1) for a in (values, order))
+    moved = (jnp.take_along_axis(x, order, dimension, mode="clip") for x in others)
+    return [opposite(values).astype(key.dtype), *moved]
+
+
 def _cumsum(site: Site, x: Array, *, axis: int, reverse: bool) -> Array:
     return builtin("CUMSUM", site.result, x, axis, takes=NUMBERS, reverse=reverse)
+
+
+def _cummax(_: Site, x: Array, *, axis: int, reverse: bool) -> Array:
+    if not is_open(x.shape[axis]):
+        return cumulative(lax.max, x, axis=axis, reverse=reverse)
+    rows = x.swapaxes(axis, 0)
+    _last, rows = lax.scan(lambda a, b: (lax.max(a, b),) * 2, rows.min(0), rows, reverse=reverse)
+    return rows.swapaxes(axis, 0)
 
 
 def _pool(
@@ -76,8 +100,9 @@ RULES: dict[str, Rule] = {
     "argmax": functools.partial(_find, "ARG_MAX"),
     "argmin": functools.partial(_find, "ARG_MIN"),
     "top_k": _top_k,
+    "sort": _sort,
     "cumsum": _cumsum,
-    "cummax": lambda _, x, **params: cumulative(lax.max, x, **params),
+    "cummax": _cummax,
     "reduce_window_sum": functools.partial(_pool, jnp.add, 0),
     "reduce_window_max": functools.partial(_pool, jnp.maximum, -np.inf),
     "reduce_window_min": functools.partial(_pool, jnp.minimum, np.inf),

@@ -1,8 +1,12 @@
 """Primitives that move elements by a fixed pattern."""
 
+import itertools
+import math
+import operator
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -12,16 +16,19 @@ from nnjax.tflite._export.builtin import (
     Ints,
     Rule,
     Site,
-    Unsupported,
     builtin,
+    compact,
     is_constant,
     typed,
 )
+from nnjax.tflite._export.sizes import is_open
 
 
 def _reshaped(x: Array, shape: Ints) -> Array:
     if x.shape == tuple(shape):
         return x
+    if is_constant(x):
+        return x.reshape(shape)
     return builtin("RESHAPE", typed(shape, x.dtype), x, list(shape), takes=STORABLE)
 
 
@@ -30,19 +37,28 @@ def _reshape(site: Site, x: Array, *, dimensions: Ints | None, **_: Any) -> Arra
 
 
 def _transpose(site: Site, x: Array, *, permutation: Ints) -> Array:
-    moved = [axis for axis in permutation if x.shape[axis] > 1]
+    moved = [axis for axis in permutation if x.shape[axis] != 1]
     if moved == sorted(moved):
         return _reshaped(x, site.result.shape)
     return builtin("TRANSPOSE", site.result, x, list(permutation))
 
 
 def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints, **_: Any) -> Array:
+    if is_constant(x) and not (value := compact(x)).ndim and x.dtype.itemsize >= 4:
+        return builtin("FILL", site.result, list(shape), value)
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
     x = x.transpose(np.argsort(broadcast_dimensions).tolist())
     x = _reshaped(x, [sizes.get(axis, 1) for axis in range(len(shape))])
     if x.shape == site.result.shape:
         return x
     return builtin("BROADCAST_TO", site.result, x, list(shape))
+
+
+def _iota(site: Site, *, shape: Ints, dimension: int, **_: Any) -> Array:
+    """With no open size it would be a constant."""
+    count = shape[dimension]
+    steps = builtin("RANGE", typed([count], np.int32), 0, count, 1)
+    return lax.broadcast_in_dim(steps.astype(site.result.dtype), shape, [dimension])
 
 
 def _concatenate(site: Site, *parts: Any, dimension: int) -> Array:
@@ -53,8 +69,8 @@ def _concatenate(site: Site, *parts: Any, dimension: int) -> Array:
 
 
 def _split(site: Site, x: Array, *, sizes: Ints, axis: int) -> list[Array]:
-    axis, ends = int(axis), np.cumsum(sizes).tolist()
-    if not all(sizes) or x.dtype != np.float32:
+    axis, ends = int(axis), list(itertools.accumulate(sizes))
+    if is_open(*sizes) or not all(sizes) or x.dtype != np.float32:
         return [lax.slice_in_dim(x, e - n, e, 1, axis) for e, n in zip(ends, sizes, strict=True)]
     parts = [typed((*x.shape[:axis], size, *x.shape[axis + 1 :]), x.dtype) for size in sizes]
     return builtin("SPLIT_V", parts, x, list(sizes), axis, num_splits=len(sizes))
@@ -66,30 +82,45 @@ def _slice(
     if x.shape == site.result.shape:
         return x
     if strides is None or set(strides) == {1}:
-        return builtin("SLICE", site.result, x, list(start_indices), list(site.result.shape))
+        ends = zip(site.result.shape, limit_indices, x.shape, strict=True)
+        sizes = [-1 if is_open(size) and limit == whole else size for size, limit, whole in ends]
+        return builtin("SLICE", site.result, x, list(start_indices), sizes)
     bounds = map(list, (start_indices, limit_indices, strides))
     return builtin("STRIDED_SLICE", site.result, x, *bounds)
 
 
 def _reverse(site: Site, x: Array, *, dimensions: Ints) -> Array:
     for axis in dimensions:
-        x = builtin("REVERSE_V2", site.result, x, [axis]) if x.shape[axis] > 1 else x
+        x = builtin("REVERSE_V2", site.result, x, [axis]) if x.shape[axis] != 1 else x
     return x
 
 
 def _pad(site: Site, x: Any, value: Any, *, padding_config: Sequence[Ints]) -> Array:
     """A negative width cuts."""
-    config = np.array(padding_config, np.int32).reshape(-1, 3)
-    if config[:, 2].any():
-        raise Unsupported("between elements")
     if not x.size:
         return jnp.broadcast_to(value, site.result.shape)
-    added, cut = config[:, :2].clip(0), (-config[:, :2]).clip(0)
-    if added.any():
-        padded = typed((added.sum(1) + x.shape).tolist(), x.dtype)
+    for axis, (*_, gap) in enumerate(padding_config):
+        x = _spread(x, value, axis, gap) if gap != 0 else x
+    added = [[jax.core.max_dim(width, 0) for width in (a, b)] for a, b, _ in padding_config]
+    if any(width != 0 for pair in added for width in pair):
+        padded = typed([n + sum(pair) for n, pair in zip(x.shape, added, strict=True)], x.dtype)
+        widths = (jnp if is_open(*itertools.chain(*added)) else np).array(added, np.int32)
         zero = is_constant(value) and not value
-        x = builtin("PAD", padded, x, added) if zero else builtin("PADV2", padded, x, added, value)
-    return lax.slice(x, cut[:, 0].tolist(), (x.shape - cut[:, 1]).tolist())
+        x = (
+            builtin("PAD", padded, x, widths)
+            if zero
+            else builtin("PADV2", padded, x, widths, value)
+        )
+    starts = [pair[0] - low for pair, (low, *_) in zip(added, padding_config, strict=True)]
+    return lax.slice(x, starts, [*map(operator.add, starts, site.result.shape)])
+
+
+def _spread(x: Any, value: Any, axis: int, gap: int) -> Array:
+    """Puts `gap` copies of a value between the elements along an axis."""
+    before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
+    rows = lax.pad(x.reshape(-1, 1, math.prod(after)), value, [(0, 0, 0), (0, gap, 0), (0, 0, 0)])
+    spread = rows.reshape(*before, size * (gap + 1), *after)
+    return lax.slice_in_dim(spread, 0, size * (gap + 1) - gap, axis=axis)
 
 
 def _tile(site: Site, x: Array, *, reps: Ints) -> Array:
@@ -113,6 +144,7 @@ RULES: dict[str, Rule] = {
     "squeeze": lambda site, x, **_: _reshaped(x, site.result.shape),
     "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
+    "iota": _iota,
     "concatenate": _concatenate,
     "split": _split,
     "slice": _slice,

@@ -1,0 +1,120 @@
+"""Operators, or types of them, that TFLite Micro lacks, in terms of those that it has.
+
+A substitute is a JAX function `substitute(call, *operands)`, like a rule.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._numerics.cumulative import cumulative
+from nnjax.tflite._export.builtin import STORABLE, Builtin, builtin, typed
+from nnjax.tflite._format.micro import MAIN_INPUT, TYPES
+
+Substitute = Callable[..., Any]
+
+
+def substitute(call: Builtin, operands: Sequence[Any]) -> Substitute | None:
+    dtype = operands[MAIN_INPUT.get(call.kind, 0)].dtype.name
+    if dtype in TYPES.get(call.kind, ()) or dtype not in ("float32", "int32", "bool", "int16"):
+        return None
+    if call.kind == "GATHER" and not operands[1].shape:
+        return _one_row
+    if call.kind in ("ARG_MAX", "ARG_MIN") and dtype != "bool":
+        return None
+    return _SUBSTITUTES.get(call.kind)
+
+
+def _again(call: Builtin, dtype: Any, *operands: Any) -> Any:
+    results = jax.tree.map(lambda result: typed(result.shape, dtype), call.results)
+    return builtin(call.kind, results, *operands, takes=STORABLE, **call.options)
+
+
+def _in_floats(positions: Sequence[int], call: Builtin, *operands: Any) -> Array:
+    """Moves the operands at these positions as float32, which holds 16 bits of each at a time."""
+
+    def moved(part: Callable[[Array], Array]) -> Array:
+        floats = (
+            part(a).astype(np.float32) if i in positions else a for i, a in enumerate(operands)
+        )
+        return _again(call, np.float32, *floats)
+
+    def high(x: Array) -> Array:
+        return lax.div(x, np.int32(2**16))
+
+    if call.results.dtype != np.int32:
+        return moved(jnp.asarray).astype(call.results.dtype)
+    return moved(high).astype(np.int32) * 2**16 + moved(lambda x: x - high(x) * 2**16).astype(
+        np.int32
+    )
+
+
+def _one_row(call: Builtin, x: Any, index: Array) -> Array:
+    axis = call.options["axis"]
+    begin, sizes = index * np.int32(np.arange(x.ndim) == axis), [*x.shape]
+    sizes[axis] = 1
+    row = builtin("SLICE", typed(sizes, x.dtype), x, begin, sizes, takes=STORABLE)
+    return row.reshape(call.results.shape)
+
+
+def _select(_: Builtin, which: Any, a: Any, b: Any) -> Array:
+    which, a, b = jnp.broadcast_arrays(which, a, b)
+    if a.dtype == bool:
+        return (which & a) | (~which & b)
+    chosen = which.astype(np.int32)
+    return chosen * a + (1 - chosen) * b
+
+
+def _reduction(combine: Callable[[Array, Array], Array]) -> Substitute:
+    """Combines one half of the elements with the other, until one is left."""
+
+    def reduce(call: Builtin, x: Array, axes: np.ndarray) -> Array:
+        count = math.prod(x.shape[axis] for axis in axes)
+        x = jnp.moveaxis(x, axes.tolist(), range(len(axes))).reshape(count, -1)
+        while (half := len(x) // 2) > 0:
+            x = jnp.concatenate([combine(x[:half], x[half : 2 * half]), x[2 * half :]])
+        return x.reshape(call.results.shape)
+
+    return reduce
+
+
+def _tile(_: Builtin, x: Array, counts: np.ndarray) -> Array:
+    for axis, count in enumerate(counts.tolist()):
+        rows = x.reshape(math.prod(x.shape[:axis]), 1, -1)
+        copies = jnp.broadcast_to(rows, (len(rows), count, rows.shape[2]))
+        x = copies.reshape(*x.shape[:axis], -1, *x.shape[axis + 1 :])
+    return x
+
+
+def _floor_mod(call: Builtin, a: Any, b: Any) -> Array:
+    rest = a - b * builtin("DIV", call.results, a, b)
+    return rest + b * ((rest != 0) & ((rest < 0) != (b < 0))).astype(np.int32)
+
+
+def _position(call: Builtin, x: Array, axis: np.ndarray) -> Array:
+    return _again(call, np.int32, x.astype(np.float32), axis)
+
+
+_SUBSTITUTES: dict[str, Substitute] = {
+    **dict.fromkeys(("GATHER", "PAD", "TRANSPOSE"), functools.partial(_in_floats, [0])),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _position),
+    "DYNAMIC_UPDATE_SLICE": functools.partial(_in_floats, [0, 1]),
+    "PADV2": functools.partial(_in_floats, [0, 2]),
+    "CUMSUM": lambda call, x, axis: cumulative(lax.add, x, axis=int(axis), **call.options),
+    "FLOOR_MOD": _floor_mod,
+    "NEG": lambda _, x: 0 - x,
+    "REDUCE_ANY": lambda _, x, axes: ~(~x).all(axes.tolist()),
+    "REDUCE_MAX": _reduction(lax.max),
+    "REDUCE_MIN": _reduction(lax.min),
+    "REDUCE_PROD": _reduction(lax.mul),
+    "SELECT_V2": _select,
+    "SIGN": lambda _, x: (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype),
+    "SUM": _reduction(lax.add),
+    "TILE": _tile,
+}

@@ -1,0 +1,113 @@
+"""Fourier transforms, and the complex numbers around them.
+
+No file holds a complex number: `lowering` keeps the two parts as separate tensors.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+
+from nnjax.tflite._export.builtin import Ints, Rule, Site, Unsupported
+
+_SHORT = 32  # the longest transform that is one product with a matrix, where it could be two
+
+_LINEAR = """add add_any sub neg broadcast_in_dim concatenate copy cumsum dynamic_slice
+    dynamic_update_slice gather pad reduce_sum reshape rev select_n slice split squeeze stack
+    stop_gradient tile transpose unstack"""
+
+
+def rule_for(primitive: Primitive) -> Rule:
+    """For an equation with a complex operand or result."""
+    if primitive.name in _LINEAR.split():
+        return functools.partial(_on_each_part, primitive)
+    if primitive.name in ("mul", "dot_general"):
+        return functools.partial(_product, primitive)
+    if primitive.name not in _RULES:
+        raise Unsupported("on complex numbers")
+    return _RULES[primitive.name]
+
+
+def _joined(real: Any, imaginary: Any) -> Array:
+    return lax.complex(*jnp.broadcast_arrays(real, imaginary))
+
+
+def _on_each_part(primitive: Primitive, _: Site, *operands: Any, **params: Any) -> Any:
+    def on(part: Callable[[Any], Any]) -> Any:
+        fill = {k: part(v) for k, v in params.items() if k == "fill_value" and v is not None}
+        parts = (part(a) if a.dtype.kind == "c" else a for a in operands)
+        return primitive.bind(*parts, **params | fill)
+
+    parts = on(lambda z: z.real), on(lambda z: z.imag)
+    return [*map(_joined, *parts)] if primitive.multiple_results else _joined(*parts)
+
+
+def _product(primitive: Primitive, _: Site, a: Any, b: Any, **params: Any) -> Array:
+    params = {k: None if isinstance(v, np.dtype) else v for k, v in params.items()}
+    times = functools.partial(primitive.bind, **params)
+    real = times(a.real, b.real) + times(a.imag, -b.imag)
+    return _joined(real, times(a.real, b.imag) + times(a.imag, b.real))
+
+
+def _convert(site: Site, x: Any, **_: Any) -> Array:
+    if site.result.dtype.kind != "c":
+        return x.real.astype(site.result.dtype)
+    if site.result.dtype != np.complex64:
+        raise Unsupported(f"to {site.result.dtype}")
+    return x if x.dtype.kind == "c" else _joined(x.astype(np.float32), np.float32(0))
+
+
+def _squared_size(z: Any) -> Array:
+    return z.real * z.real + z.imag * z.imag
+
+
+def _divide(_: Site, a: Any, b: Any) -> Array:
+    product, size = a * b.conj(), _squared_size(b)
+    return _joined(product.real / size, product.imag / size)
+
+
+def _exp(_: Site, z: Any, **__: Any) -> Array:
+    return _joined(jnp.exp(z.real) * jnp.cos(z.imag), jnp.exp(z.real) * jnp.sin(z.imag))
+
+
+def _transform(z: Array, sign: int) -> Array:
+    """Of each row. A long one takes two short transforms, so that the matrices stay small."""
+
+    def turns(rows: int, columns: int, n: int) -> np.ndarray:
+        angles = 2 * np.pi * np.outer(range(rows), range(columns)) / n
+        return np.exp(sign * 1j * angles).astype(np.complex64)
+
+    n = z.shape[1]
+    a = max(k for k in range(1, math.isqrt(n) + 1) if n % k == 0)
+    if n <= _SHORT or a == 1:
+        return z @ turns(n, n, n)
+    b = n // a
+    first = z.reshape(-1, a, b).mT @ turns(a, a, a) * turns(b, a, n)[None]
+    return (first.mT @ turns(b, b, b)).mT.reshape(z.shape)
+
+
+def _fft(site: Site, x: Array, *, fft_type: lax.FftType, fft_lengths: Ints) -> Array:
+    if len(fft_lengths) != 1:
+        raise Unsupported("over several axes")
+    (n,), z = fft_lengths, x.reshape(-1, x.shape[-1]).astype(np.complex64)
+    if fft_type == lax.FftType.IRFFT:
+        z = jnp.concatenate([z, jnp.flip(z[:, 1 : (n + 1) // 2], 1).conj()], 1)
+    inverse = fft_type in (lax.FftType.IFFT, lax.FftType.IRFFT)
+    z = _transform(z, 1 if inverse else -1)[:, : site.result.shape[-1]].reshape(site.result.shape)
+    parts = (z.real / n, z.imag / n) if inverse else (z.real, z.imag)
+    return parts[0] if fft_type == lax.FftType.IRFFT else _joined(*parts)
+
+
+_RULES: dict[str, Rule] = {
+    "abs": lambda _, z: jnp.sqrt(_squared_size(z)),
+    "conj": lambda _, z, **__: _joined(z.real, -z.imag),
+    "convert_element_type": _convert,
+    "div": _divide,
+    "exp": _exp,
+    "fft": _fft,
+}
