@@ -1,6 +1,7 @@
 """TFLite Micro's integer LSTM, which rounds in its own way and also takes 16-bit x and h."""
 
 import dataclasses
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,7 +35,7 @@ def _ports(params: MicroLSTMParams, name: str) -> Ports:
 def _step(
     p: MicroLSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
 ) -> tuple[Array, LSTMState]:
-    def sums(weights: Array, scales: Array, v: Array, zero_point: int, bias: Array) -> Array:
+    def sums(weights: Array, scales: Any, v: Array, zero_point: int, bias: Array) -> Array:
         ratios = np.repeat(np.broadcast_to(scales, 4), len(state.c)).astype(np.float64) / _SUM
         if p.dtype == "int16":
             return saturate(WideSums.of_product(weights, v).plus(bias).times_short(ratios), 16)
@@ -44,7 +45,8 @@ def _step(
     def product(a: Array, b: Array, ratio: float) -> Array:
         return Multiplier.of(ratio)(a * b)
 
-    f32, zeros = np.float32, jnp.zeros(len(p.input_weights), jnp.int32)
+    f32: Any = np.float32
+    zeros = jnp.zeros(len(p.input_weights), jnp.int32)
     scales = f32(p.input_weights_scale) * f32(p.input_scale)
     z = sums(p.input_weights, scales, x, p.input_zero_point, zeros if p.bias is None else p.bias)
     scales = f32(p.recurrent_weights_scale) * f32(p.output_scale)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -34,6 +35,9 @@ def quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
     Args:
         params: Any pytree. Whatever is not one of nnjax's parameter classes is left alone.
         asymmetric_inputs: At run time, quantize activations with a zero point.
+
+    Warns:
+        UserWarning: The tree holds no parameter class, so nothing changes.
     """
     return _quantize_tree(params, asymmetric_inputs, fake=False)
 
@@ -60,6 +64,13 @@ def dequantize(params: T) -> T:
 
 def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
     asymmetric_inputs = checks.flag("asymmetric_inputs", asymmetric_inputs)
+
+    if not any(type(node) in CELLS for node in jax.tree.leaves(tree, lambda n: type(n) in CELLS)):
+        warnings.warn(
+            "params holds none of nnjax's parameter classes, so nothing is quantized. "
+            "For a loaded .tflite model, use nnjax.tflite.quantize or model.cells().",
+            stacklevel=3,
+        )
 
     def convert(name: str, weights: Any, blocks: int) -> QuantizedWeights:
         if is_quantized(weights):

@@ -8,9 +8,9 @@ from typing import Any
 
 from nnjax._base.checks import printable
 from nnjax._graph.tensor import describe
-from nnjax.tflite._format import reader
-from nnjax.tflite._format.graph import FileTensor
-from nnjax.tflite._load import model, rewrites
+from nnjax.tflite._format import micro, reader
+from nnjax.tflite._format.graph import File, FileTensor
+from nnjax.tflite._load import model, program, rewrites
 from nnjax.tflite._load.state import find_variables
 from nnjax.tflite._load.weights import find_weights
 
@@ -23,19 +23,24 @@ def add_to(commands: Any) -> None:
         "and anything in it that nnjax does not support.",
     )
     parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument(
+        "--target",
+        choices=micro.TARGETS,
+        default="litert",
+        help="with micro, also list the operators to register, and exit with 1 if TFLite Micro "
+        "lacks anything or would compute it wrongly",
+    )
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
     with model.reading(arguments.file):
         file = rewrites.for_running(stored := reader.read(arguments.file))
-        _, (inputs, outputs) = model.interface(file, None)
         weights, variables = find_weights(file), find_variables(file)
     kinds = collections.Counter(op.kind for graph in stored.graphs for op in graph.operators)
     size = sum(weight.stored.nbytes for weight in weights.values())
     _section("Signatures", ([name] for name in file.signatures))
-    _section("Inputs", map(_row, inputs.items()))
-    _section("Outputs", map(_row, outputs.items()))
+    print_interface(file)
     _section("State", (_row((name, v.tensor)) for name, v in variables.items()))
     _section("Operators", ([kind, str(count)] for kind, count in kinds.most_common()))
     _section(
@@ -45,8 +50,21 @@ def _run(arguments: argparse.Namespace) -> int:
             for name, w in weights.items()
         ),
     )
-    _section("Unsupported", ([problem] for problem in model.unsupported(file)))
-    return 0
+    _section("Unsupported", ([problem] for problem in program.unsupported(file)))
+    if arguments.target != "micro":
+        return 0
+    known = sorted(kinds.keys() & micro.TYPES.keys())
+    _section(f"Operators to register, {len(known)}", ([micro.registration(k)] for k in known))
+    print(f"Resource variables to allocate: {sum(v.key is None for v in variables.values())}")
+    problems = micro.problems_of(stored)
+    _section("What TFLite Micro cannot run", ([problem] for problem in problems))
+    return int(bool(problems))
+
+
+def print_interface(file: File) -> None:
+    _, (inputs, outputs) = program.interface(file, None)
+    _section("Inputs", map(_row, inputs.items()))
+    _section("Outputs", map(_row, outputs.items()))
 
 
 def _row(entry: tuple[str, FileTensor]) -> list[str]:

@@ -16,6 +16,7 @@ import numpy as np
 from nnjax import tflite
 from nnjax._base import files
 from nnjax._base.checks import printable
+from nnjax.tflite._format.micro import TARGETS
 from nnjax.tflite._load.model import invoke
 
 
@@ -40,11 +41,17 @@ def add_to(commands: Any) -> None:
         help="a .npz file for the outputs by name, or .npy for a single one; else they are printed",
     )
     parser.add_argument("--signature", help="which signature to run, if the model has several")
+    parser.add_argument(
+        "--target", choices=TARGETS, default="litert", help="whose integer rounding to follow"
+    )
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    model, target = tflite.load(arguments.file, signature=arguments.signature), arguments.output
+    model, target = (
+        tflite.load(arguments.file, signature=arguments.signature, target=arguments.target),
+        arguments.output,
+    )
     suffixes = (".npz", ".npy") if len(model.outputs) == 1 else (".npz",)
     if target is not None and target.suffix.lower() not in suffixes:
         raise ValueError(

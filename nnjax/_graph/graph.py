@@ -70,6 +70,8 @@ class Graph:
     operations: tuple[Operation, ...]  # in running order
     outputs: tuple[int, ...]
     relaxed: bool = False
+    # What the source format calls each operand, for an observer.
+    origins: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
 
     @functools.cached_property
     def static(self) -> frozenset[int]:

@@ -1,9 +1,10 @@
 """Running a graph as a pure JAX function, and inferring its shapes."""
 
 import contextlib
+import contextvars
 import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import jax
@@ -23,6 +24,23 @@ _LONGEST_CHAIN = 128
 
 # By operand. None is an omitted operand, and a NumPy array is known while tracing.
 Values = Mapping[int, Any]
+Observer = Callable[[Graph, Operation, Values], None]
+
+_observer = contextvars.ContextVar[Observer | None]("observer", default=None)
+
+
+@contextlib.contextmanager
+def observed(observer: Observer | None) -> Iterator[None]:
+    """Shows it each operation that is traced, in loops too, with its inputs and results."""
+    token = _observer.set(observer)
+    try:
+        yield
+    finally:
+        _observer.reset(token)
+
+
+def is_observed() -> bool:
+    return _observer.get() is not None
 
 
 def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
@@ -40,6 +58,8 @@ def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
             traced = {i: a for i, a in results.items() if isinstance(a, jax.core.Tracer)}
             results |= fenced(traced)
         values |= results
+        if observer := _observer.get():
+            observer(graph, operation, values)
     return values
 
 

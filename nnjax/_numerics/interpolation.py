@@ -54,14 +54,15 @@ def table_of(
     f: Callable[[np.ndarray], np.ndarray], scale: float, zero_point: int, output_scale: float
 ) -> np.ndarray:
     """513 samples of f over all int16 codes. The float32 steps are those of the runtimes."""
-    f32, ends = np.float32, np.array([-(2**15), 2**15 - 1])
+    f32: Any = np.float32
+    ends = np.array([-(2**15), 2**15 - 1])
     low, high = f32(scale) * f32(ends - zero_point)
     gain = f32(2**16) / np.ptp(f32(output_scale) * f32(ends))
     step = (high - low) / f32(512)
 
     def sample(x: Any) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.clip(f32(f(np.float64(x))) * gain, -(2**30), 2**30)
+            return np.clip(f32(f(np.asarray(x, np.float64))) * gain, -(2**30), 2**30)
 
     def rounded(x: np.ndarray) -> np.ndarray:
         return f32(np.copysign(np.floor(abs(np.float64(x)) + 0.5), x))

@@ -2,5 +2,6 @@
 
 from nnjax.tflite._export import export
 from nnjax.tflite._load.model import Model, TensorInfo, load
+from nnjax.tflite._quantize import quantize
 
-__all__ = ["Model", "TensorInfo", "export", "load"]
+__all__ = ["Model", "TensorInfo", "export", "load", "quantize"]

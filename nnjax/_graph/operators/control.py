@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from nnjax._graph import failures
 from nnjax._graph.graph import Graph
-from nnjax._graph.lowering import evaluate
+from nnjax._graph.lowering import evaluate, is_observed, observed
 from nnjax._graph.tensor import Outputs, Tensor
 
 MAX_TRIPS = 2**22  # of a loop whose count is known
@@ -56,21 +56,24 @@ def while_loop(_: Outputs, *tensors: Tensor, cond: Subgraph, body: Subgraph) -> 
         return [carry.get(i, value) for i, value in enumerate(values)]
 
     def goes_on(carry: dict[int, Array]) -> Array:
-        return jnp.reshape(cond(merged(carry))[0], ())
+        with observed(None):  # a condition may have no side effect
+            return jnp.reshape(cond(merged(carry))[0], ())
 
     def advance(carry: dict[int, Array]) -> dict[int, Array]:
         return dict(zip(carry, body(merged(carry), list(carry)), strict=True))
 
     carry, deciding = {i: tensors[i].array for i in changing(body)}, counters(cond, body)
     if any(not value.size for value in carry.values()):  # a list takes the shape of its first item
-        with failures.unreported():
+        with failures.unreported(), observed(None):
             shapes = jax.eval_shape(advance, carry)
         carry = {i: a if a.size else jnp.zeros_like(shapes[i]) for i, a in carry.items()}
+    if is_observed():
+        cond(merged(carry))
     if not all(isinstance(values[i], np.ndarray) for i in deciding):
         return tuple(merged(lax.while_loop(goes_on, advance, carry)))
 
     # A count that is known makes a scan, which has a gradient. The counters run alone to find it.
-    with jax.ensure_compile_time_eval(), failures.unreported():
+    with jax.ensure_compile_time_eval(), failures.unreported(), observed(None):
         trips, _counters = lax.while_loop(
             lambda state: goes_on(state[1]) & (state[0] <= MAX_TRIPS),
             lambda state: (state[0] + 1, advance(state[1])),

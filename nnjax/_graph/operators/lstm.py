@@ -83,12 +83,16 @@ def _cell(
     return LSTMParams(**arrays, **options), state
 
 
-def lstm(
-    _: Outputs, x: Tensor, *tensors: Tensor, time_major: bool | None = None, **options: Any
-) -> tuple[Array, ...]:
+def parameters(
+    x: Tensor, *tensors: Tensor, time_major: bool | None = None, **options: Any
+) -> tuple[LSTMParams, LSTMState]:
     layer = LayerTensors.of_one_way([x, *tensors])
-    params, state = _cell(layer, options, *batch_and_width(x, time_major))
-    return one_way(params, x, state, time_major)
+    return _cell(layer, options, *batch_and_width(x, time_major))
+
+
+def lstm(_: Outputs, x: Tensor, *tensors: Tensor, **options: Any) -> tuple[Array, ...]:
+    params, state = parameters(x, *tensors, **options)
+    return one_way(params, x, state, options.get("time_major"))
 
 
 def bidirectional_lstm(

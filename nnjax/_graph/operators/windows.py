@@ -51,11 +51,11 @@ def convolution(
     if is_coded(x):
         ratios, codes = to_output(x, weights, outputs[0]), centred(x)
         kernel = weights.array.astype(jnp.float32) - weights.shared_zero_point
-        product = functools.partial(
+        exact = functools.partial(
             _exactly, convolve, kernel=kernel, terms=math.prod(weights.shape[1:3]) * depth
         )
         wide = x.dtype == np.int16
-        sums = WideSums(product(codes >> 8), product(codes & 255)) if wide else product(codes)
+        sums = WideSums(exact(codes >> 8), exact(codes & 255)) if wide else exact(codes)
         return finish(rescale(sums, bias, ratios, rounding), outputs[0], activation)
     images = real(x)
     if weights.quantization is not None:

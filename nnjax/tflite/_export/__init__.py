@@ -103,7 +103,7 @@ def to_file(
     inputs = [Value.like(example) for example in types[:count]]
     new_lowering = functools.partial(Lowering, target, fuses=fuses)
     lowering, main, positions = streams.lower(new_lowering, jaxpr, inputs, initial)
-    if target == "litert" and fuses:
+    if target == "litert":
         main = main._replace(checks=[check for value in inputs for check in shape_checks(value)])
     kept = {names[count + i]: initial[i] for i in positions}
     ports = [*names[:count], *kept, *output_names, *(f"{name}/next" for name in kept)]

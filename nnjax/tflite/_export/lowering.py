@@ -51,8 +51,8 @@ class Lowering:
     def main(self, jaxpr: Any, inputs: Sequence[Value], offered: Set[Value]) -> list[Any]:
         """A fused operator may keep the inputs that are `offered`, and not read them."""
         self._offered = offered
-        for name, (position, *place) in sizes.solve([value.shape for value in inputs]).items():
-            (self._sizes[name],) = self._call(functools.partial(_size, *place), [inputs[position]])
+        for name, (position, place) in sizes.solve([value.shape for value in inputs]).items():
+            (self._sizes[name],) = self._call(functools.partial(_size, place), [inputs[position]])
         return self.run(jaxpr, inputs)
 
     def run(self, jaxpr: Any, inputs: Sequence[Any], source: Source = ()) -> list[Any]:
@@ -217,7 +217,8 @@ def _paired(name: str, result: Any, operands: list[Any]) -> Any:
     return np.broadcast_to(part, z.shape)
 
 
-def _size(axis: int, factor: int, offset: int, x: jax.Array) -> jax.Array:
+def _size(place: tuple[int, int, int], x: jax.Array) -> jax.Array:
+    axis, factor, offset = place
     code = schema().TensorType.INT32
     size = builtin("SHAPE", typed([x.ndim], np.int32), x, takes=STORABLE, out_type=code)[axis]
     return size if (factor, offset) == (1, 0) else jax.lax.div(size - offset, np.int32(factor))

@@ -29,14 +29,14 @@ def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
     return eval(str(size).replace("^", "**"), {"__builtins__": {}, **dict(functions)}, dict(values))
 
 
-def solve(shapes: Sequence[Sequence[Any]]) -> dict[str, tuple[int, int, int, int]]:
-    """For each name n: the input and the axis whose size is `factor * n + offset`, and those."""
-    found: dict[str, tuple[int, int, int, int]] = {}
+def solve(shapes: Sequence[Sequence[Any]]) -> dict[str, tuple[int, tuple[int, int, int]]]:
+    """For each name n: an input, and (axis, factor, offset) of a size `factor * n + offset`."""
+    found: dict[str, tuple[int, tuple[int, int, int]]] = {}
     for position, shape in enumerate(shapes):
         for axis, size in enumerate(shape):
             if len(names := names_in(size)) == 1 and "(" not in str(size) and "^" not in str(size):
                 offset, one = (evaluate(size, dict.fromkeys(names, n)) for n in (0, 1))
-                found.setdefault(names.pop(), (position, axis, one - offset, offset))
+                found.setdefault(names.pop(), (position, (axis, one - offset, offset)))
     if missing := {name for shape in shapes for size in shape for name in names_in(size)} - {
         *found
     }:

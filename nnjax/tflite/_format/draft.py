@@ -1,6 +1,5 @@
 """A graph while a pass rewrites it."""
 
-import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -44,9 +43,8 @@ class Draft:
         return self.emit("RESHAPE", [x, self.constant(sizes)], output)
 
     def finish(self) -> FileGraph:
-        parts = self.tensors, self.operators, self.inputs, self.outputs
-        fields = zip(("tensors", "operators", "inputs", "outputs"), map(tuple, parts), strict=True)
-        return dataclasses.replace(self.old, **dict[str, Any](fields))
+        sides = tuple(self.inputs), tuple(self.outputs)
+        return FileGraph(tuple(self.tensors), tuple(self.operators), *sides, self.old.name)
 
 
 def rewritten(file: File, rewrite: Callable[[Draft, FileOperator], Any]) -> File:

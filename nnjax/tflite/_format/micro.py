@@ -3,6 +3,7 @@
 It lacks some operators and many types, and for some of those it gives wrong numbers with no error.
 """
 
+import collections
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
@@ -12,7 +13,7 @@ import numpy as np
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax._graph.tensor import describe
-from nnjax.tflite._format.graph import FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.graph import CUSTOM, File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 
 Target = Literal["litert", "micro"]
@@ -67,14 +68,17 @@ def lstm_extras(op: FileOperator) -> list[str]:
 def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
     """Names each thing about an operator that Micro lacks or gets wrong."""
     if op.kind not in TYPES:
-        yield op.kind + _advice(_REMEDIES.get(op.kind))
+        usual = "write a kernel for it" if op.kind.startswith(CUSTOM) else _OTHERS
+        yield op.kind + _advice(
+            _OTHERS if "TensorList" in op.kind else _REMEDIES.get(op.kind, usual)
+        )
         return
     inputs = [graph.tensors[i] if i >= 0 else None for i in op.inputs]
     outputs = [graph.tensors[i] for i in op.outputs]
     tensors = [t for t in (*inputs, *outputs) if t is not None]
     yield from (f"{op.kind} with {t.problem}" for t in tensors if t.problem)
     if any(t.open_axes for t in tensors):
-        yield "an open size" + _advice("fix it, with static example inputs or with --shape")
+        yield "an open size" + _advice("nnjax convert fixes it")
     if not TYPES[op.kind]:
         return
     main = dict(enumerate(inputs)).get(MAIN_INPUT.get(op.kind, 0))
@@ -88,11 +92,25 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
         yield from (f"{op.kind} {problem}" for check in checks for problem in check(use))
 
 
+def registration(kind: str) -> str:
+    """The method of `MicroMutableOpResolver` that adds an operator."""
+    name = kind.title().replace("_", "")
+    for spelling in "LSTM", "MatMul", "CumSum", "PadV2":
+        name = name.replace(spelling.capitalize(), spelling)
+    return f"Add{name}()"
+
+
+def problems_of(file: File) -> list[str]:
+    found = (p for graph in file.graphs for op in graph.operators for p in problems(op, graph))
+    return [p + f" ({n} times)" * (n > 1) for p, n in collections.Counter(found).items()]
+
+
 def _advice(remedy: str | None) -> str:
     return f": {remedy}" if remedy else ""
 
 
 _CONVERT = "nnjax convert --target micro writes it as a loop"
+_OTHERS = "nnjax convert --target micro may write it with other operators"
 _REMEDIES = {
     **dict.fromkeys(("RNN", "LSTM", "UNIDIRECTIONAL_SEQUENCE_RNN"), _CONVERT),
     **dict.fromkeys(("BIDIRECTIONAL_SEQUENCE_RNN", "BIDIRECTIONAL_SEQUENCE_LSTM"), _CONVERT),

@@ -49,7 +49,7 @@ class Constants:
         return self._values.get(key)
 
     def call(self, g: int, op: FileOperator, inputs: list[Any]) -> list[Any]:
-        """Runs an operator on these values."""
+        """Runs an operator on these values. Its new states follow its outputs."""
         graph = self.file.graphs[g]
         (row, options), tensors = operators.translate(op, graph), []
         for position, (index, value) in enumerate(zip(op.inputs, inputs, strict=True)):
@@ -60,7 +60,8 @@ class Constants:
                 options[option] = np.asarray(value).tolist()
         outputs = tuple(map(_operand, (graph.tensors[i] for i in op.outputs)))
         results = jax.tree.leaves(row.operator(outputs, *tensors, **options))
-        return [result.astype(o.dtype) for result, o in zip(results, outputs, strict=False)]
+        typed = [result.astype(o.dtype) for result, o in zip(results, outputs, strict=False)]
+        return typed + results[len(outputs) :]
 
     def _results(self, g: int, op: FileOperator, depth: int) -> list[Any]:
         graph, row = self.file.graphs[g], operators.ROWS.get(op.kind)

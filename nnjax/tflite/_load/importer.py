@@ -5,6 +5,7 @@ the variables after its own inputs and returns them after its own outputs. Its c
 last among its inputs, so that weights can be parameters also inside a loop.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -64,28 +65,31 @@ class _Scope:
     def __init__(self, importer: Importer, index: int, handles: Mapping[int, str]) -> None:
         self.importer, self.index, self.graph = importer, index, importer.file.graphs[index]
         self.operands: list[Operand] = []
+        self.keys: list[Key | None] = []  # of the tensor behind each operand
         self.operations: list[Operation] = []
         self.constants: dict[Key, int] = {}
         self.handles = {
             self.graph.inputs[i]: name for i, name in handles.items() if i < len(self.graph.inputs)
         }
-        self.current = {i: self.new(self.graph.tensors[i]) for i in self.graph.inputs}
-        self.state = {name: self.new(v.tensor) for name, v in importer.variables.items()}
+        self.current = {i: self.new(self.graph.tensors[i], (index, i)) for i in self.graph.inputs}
+        self.state = {name: self.new(v.tensor, v.key) for name, v in importer.variables.items()}
         self.names = {
             v.key[1]: n for n, v in importer.variables.items() if v.key and v.key[0] == index
         }
         self.inputs = [self.current[i] for i in self.graph.inputs if i not in self.handles]
         self.inputs += self.state.values()
 
-    def new(self, tensor: FileTensor, *, as_float: bool = False) -> int:
+    def new(self, tensor: FileTensor, key: Key | None) -> int:
+        as_float = key in self.importer.floats
         dtype = np.dtype(np.float32) if as_float or tensor.type == "resource" else tensor.dtype
         self.operands.append(Operand(f"'{printable(tensor.name)}'", dtype, tensor.quantization))
+        self.keys.append(key)
         return len(self.operands) - 1
 
     def constant(self, key: Key) -> int:
         if key not in self.constants:
             tensor = self.importer.file.tensor(key)
-            self.constants[key] = self.new(tensor, as_float=key in self.importer.floats)
+            self.constants[key] = self.new(tensor, key)
         return self.constants[key]
 
     def read(self, index: int, reader: str) -> int:
@@ -107,11 +111,11 @@ class _Scope:
             raise ValueError(
                 f"{writer} writes '{printable(tensor.name)}', which has a value already."
             )
-        self.current[index] = self.new(tensor)
+        self.current[index] = self.new(tensor, (self.index, index))
         return self.current[index]
 
     def renew(self, name: str) -> int:
-        self.state[name] = self.new(self.importer.variables[name].tensor)
+        self.state[name] = self.new(*self.importer.variables[name])
         return self.state[name]
 
     def finish(self, constants: Sequence[Key] | None = None) -> Function:
@@ -120,6 +124,7 @@ class _Scope:
         keys = tuple(self.constants if constants is None else constants)
         inputs = (*self.inputs, *map(self.constant, keys))
         graph = graphs.build(self.operands, self.operations, inputs, outputs)
+        graph = dataclasses.replace(graph, origins=tuple(self.keys))
         return Function(control.Subgraph(graph.only(range(len(outputs))), inputs), keys)
 
     def add(self, op: FileOperator, name: str) -> None:
@@ -159,7 +164,9 @@ class _Scope:
         for index in (at(op.inputs, position, name, "input") for position in row.states):
             variable = self.names.get(index)
             outputs.append(
-                self.renew(variable) if variable else self.new(self.graph.tensors[index])
+                self.renew(variable)
+                if variable
+                else self.new(self.graph.tensors[index], (self.index, index))
             )
         self.operations.append(
             Operation(

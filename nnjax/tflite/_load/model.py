@@ -1,6 +1,5 @@
 """A loaded model."""
 
-import collections
 import contextlib
 import dataclasses
 import os
@@ -14,16 +13,11 @@ from jax.typing import ArrayLike
 
 from nnjax._base import checks, files
 from nnjax._graph import failures
-from nnjax._numerics.quantized import to_float
 from nnjax.tflite._format import reader, writer
-from nnjax.tflite._format.graph import File, FileSignature, FileTensor
+from nnjax.tflite._format.graph import File, FileTensor
 from nnjax.tflite._format.micro import TARGETS, Target
-from nnjax.tflite._load import cells, operators, rewrites, saving
-from nnjax.tflite._load.importer import Function, Importer
-from nnjax.tflite._load.state import find_variables
-from nnjax.tflite._load.weights import find_weights
-
-Tree = dict[str, Array]
+from nnjax.tflite._load import cells, saving
+from nnjax.tflite._load.program import Program, Tree, canonical
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -62,47 +56,11 @@ def load(
 
 
 @contextlib.contextmanager
-def reading(path: str | os.PathLike[str]) -> Iterator[None]:
+def reading(path: str | os.PathLike[str], verb: str = "load") -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        raise ValueError(f"Cannot load {os.fspath(path)}: {error}") from None
-
-
-def unsupported(file: File) -> list[str]:
-    found = collections.Counter(
-        problem
-        for graph in file.graphs
-        for op in graph.operators
-        for problem in dict.fromkeys(operators.problems(op, graph))
-    )
-    found.update(
-        f"an input or output among {problem}"
-        for graph in file.graphs
-        for index in (*graph.inputs, *graph.outputs)
-        if (problem := graph.tensors[index].problem)
-    )
-    return [problem + f" ({count} times)" * (count > 1) for problem, count in found.items()]
-
-
-def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:
-    """A subgraph's index, and its inputs and outputs by name, the signature's if any."""
-    if signature is None:
-        none = FileSignature(0, {}, {})
-        chosen = next((s for s in file.signatures.values() if s.graph == 0), none)
-    else:
-        checks.choice("signature", signature, file.signatures)
-        chosen = file.signatures[signature]
-    graph, sides = file.graphs[chosen.graph], []
-    for indices, names in (graph.inputs, chosen.inputs), (graph.outputs, chosen.outputs):
-        sides.append(side := dict[str, FileTensor]())
-        for position, index in enumerate(indices):
-            unused = (name for name, i in names.items() if i == index and name not in side)
-            name = next(unused, graph.tensors[index].name)
-            while not name or name in side:
-                name += f"#{position}"
-            side[name] = graph.tensors[index]
-    return chosen.graph, sides
+        raise ValueError(f"Cannot {verb} {os.fspath(path)}: {error}") from None
 
 
 class Model:
@@ -117,30 +75,18 @@ class Model:
     """
 
     def __init__(self, stored: File, signature: str | None, target: Target = "litert") -> None:
-        self._stored, file = stored, rewrites.for_running(stored)
-        if problems := unsupported(file):
-            raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
-        self._file, self._weights = file, find_weights(file)
-        self._variables = find_variables(file)
-        index, (inputs, outputs) = interface(file, signature)
-        if any(tensor.type == "resource" for tensor in (*inputs.values(), *outputs.values())):
-            raise ValueError("one of its inputs or outputs is a resource.")
-        self.inputs = {name: _info(tensor) for name, tensor in inputs.items()}
-        self.outputs = {name: _info(tensor) for name, tensor in outputs.items()}
-
-        floats = {weight.key for weight in self._weights.values() if weight.widened}
-        importer = Importer(file, self._variables, floats, target)
-        self._index, self._main = index, importer.function(index)
-        self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
-        if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
-            raise ValueError("a subgraph that CALL_ONCE runs has inputs or outputs.")
+        self._stored, self._signature = stored, signature
+        self._program = program = Program(stored, signature, target)
+        self._weights = program.weights
+        self.inputs = {name: _info(tensor) for name, tensor in program.inputs.items()}
+        self.outputs = {name: _info(tensor) for name, tensor in program.outputs.items()}
         self._jitted = jax.jit(self._run)
         with jax.ensure_compile_time_eval():
             self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
             coded = {n: w.stored_operand() for n, w in self._weights.items() if w.hybrid}
             self._as_loaded = {n: (self.params[n], a) for n, a in jax.device_put(coded).items()}
         self._param_types = jax.tree.map(jax.typeof, self.params)
-        examples = [jax.ShapeDtypeStruct(t.shape, _canonical(t.dtype)) for t in inputs.values()]
+        examples = program.input_types()
         _, self._state_types = self._jitted.eval_shape(*self._sorted(self.params), examples, None)
 
     def __call__(
@@ -197,7 +143,7 @@ class Model:
         """
         params = self.params if params is None else _fit_all("params", params, self._param_types)
         weights = {weight.key: params[name] for name, weight in self._weights.items()}
-        return cells.find(self._file, self._index, weights)
+        return cells.find(self._program.file, self._program.index, weights)
 
     def _sorted(self, params: Mapping[str, ArrayLike]) -> tuple[Tree, dict[str, Any]]:
         """The parameters to round, and the file's own codes for those that are still as loaded."""
@@ -212,23 +158,7 @@ class Model:
             w.key: ready[name] if name in ready else w.operand(params[name])
             for name, w in self._weights.items()
         }
-
-        def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
-            constants = (
-                weights[key] if key in weights else _constant(self._file.tensor(key))
-                for key in function.constants
-            )
-            return function.subgraph([*arguments, *constants])
-
-        if state is None:
-            variables: list[Any] = [variable.zeros() for variable in self._variables.values()]
-            for function in self._setup:
-                variables = call(function, variables)
-        else:
-            variables = [state[name] for name in self._variables]
-        results = [to_float(r) for r in call(self._main, [*inputs, *variables])]
-        count = len(self.outputs)
-        return tuple(results[:count]), dict(zip(self._variables, results[count:], strict=True))
+        return self._program(weights, inputs, state)
 
 
 def invoke(
@@ -239,17 +169,6 @@ def invoke(
     return failures.reporting(model._run)(*arguments)[0]
 
 
-def _canonical(dtype: np.dtype) -> np.dtype:
-    return jax.dtypes.canonicalize_dtype(dtype)
-
-
-def _constant(tensor: FileTensor) -> np.ndarray:
-    data = np.zeros(tensor.shape, tensor.dtype) if tensor.data is None else tensor.data
-    if data.dtype == np.int64 and (dtype := _canonical(data.dtype)) != data.dtype:
-        return np.asarray(data.clip(-(2**31), 2**31 - 1), dtype)
-    return data
-
-
 def _info(tensor: FileTensor) -> TensorInfo:
     scale, zero_point, _ = tensor.quantization or (None, 0, None)
     shape = tuple(None if i in tensor.open_axes else size for i, size in enumerate(tensor.shape))
@@ -257,7 +176,7 @@ def _info(tensor: FileTensor) -> TensorInfo:
 
 
 def _fit(name: str, value: Any, needed: Any) -> Array:
-    array, dtype = checks.array(name, value), _canonical(needed.dtype)
+    array, dtype = checks.array(name, value), canonical(needed.dtype)
     if array.dtype != dtype:
         if not (dtype == np.float32 and checks.is_float(array)):
             checks.dtype(name, array, str(dtype))

@@ -40,8 +40,9 @@ def _typed_lists(file: File) -> File:
         if not isinstance(key, str) and file.tensor(key).type == "variant":
             tensors_of_group = (file.tensor(k) for k in group if not isinstance(k, str))
             if item := next((t for t in tensors_of_group if not t.problem), None):
-                fields = {"type": item.type, "quantization": item.quantization, "problem": None}
-                changed[key] = file.tensor(key)._replace(stored=None, **fields)
+                changed[key] = file.tensor(key)._replace(
+                    type=item.type, quantization=item.quantization, problem=None, stored=None
+                )
     return file.with_tensors(changed)
 
 

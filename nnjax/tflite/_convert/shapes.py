@@ -1,0 +1,118 @@
+"""Giving every tensor one shape, and with that, built-in operators for TensorFlow's lists."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+import jax
+import numpy as np
+
+from nnjax._base import checks
+from nnjax._graph.graph import Graph, Operation
+from nnjax._graph.lowering import Values, observed
+from nnjax._numerics.quantized import shape_of
+from nnjax.tflite._format.draft import Draft, rewritten
+from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key
+from nnjax.tflite._format.links import groups, keys, links, operators_of
+from nnjax.tflite._load import lists
+from nnjax.tflite._load.program import Program, interface
+
+Shape = tuple[int, ...]
+
+
+def has_lists(file: File) -> bool:
+    return any(op.kind.startswith(lists.PREFIX) for _, op in operators_of(file))
+
+
+def is_open_beyond_batch(file: File) -> bool:
+    return any(file.tensor(key).open_axes - {0} for key, _ in _inputs(file))
+
+
+def _inputs(file: File) -> list[tuple[Key, str]]:
+    found = []
+    for signature in None, *file.signatures:
+        g, (inputs, _) = interface(file, signature)
+        found += zip(keys(g, file.graphs[g].inputs), inputs, strict=True)
+    return found
+
+
+def fixed(file: File, sizes: Mapping[str, Sequence[int]]) -> File:
+    inputs = _inputs(file)
+    for name in sizes:
+        checks.choice("the name in --shape", name, dict.fromkeys(name for _, name in inputs))
+    file = file.with_tensors(
+        {key: _input(name, file.tensor(key), sizes.get(name)) for key, name in inputs}
+    )
+    shapes = _traced_shapes(file)
+    for key, group in groups(links(file)).items():  # what only passes through, or is a variable
+        if key not in shapes and (known := [shapes[k] for k in group if k in shapes]):
+            shapes[key] = max(known, key=math.prod)
+    changed = {
+        (g, i): tensor._replace(shape=shapes.get((g, i), tensor.shape), open_axes=frozenset())
+        for g, graph in enumerate(file.graphs)
+        for i, tensor in enumerate(graph.tensors)
+        if tensor.data is None and tensor.type != "resource"
+    }
+    return rewritten(file.with_tensors(changed), _without_lists)
+
+
+def _input(name: str, tensor: FileTensor, given: Sequence[int] | None) -> FileTensor:
+    declared = ["?" if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
+    listed = ",".join(map(str, declared))
+    shape = tuple([1, *declared[1:]] if 0 in tensor.open_axes else declared)
+    if given is not None:
+        shape = tuple(given)
+        fits = (n in ("?", size) for n, size in zip(declared, shape, strict=True))
+        if len(shape) != len(declared) or not all(fits):
+            raise ValueError(f"its input {name!r} is [{listed}], which {list(shape)} does not fit.")
+    if "?" in shape:
+        raise ValueError(
+            f"its input {name!r} has open sizes, which must be fixed: "
+            f"use nnjax convert --shape {name}={listed}, with a number for each ?."
+        )
+    return tensor._replace(shape=tuple(map(int, shape)), open_axes=frozenset())
+
+
+def _traced_shapes(file: File) -> dict[Key, Shape]:
+    shapes: dict[Key, Shape] = {}
+
+    def note(graph: Graph, operation: Operation, values: Values) -> None:
+        for index in *operation.sources(), *operation.outputs:
+            shapes[graph.origins[index]] = shape_of(values[index])
+
+    for signature in None, *(name for name, s in file.signatures.items() if s.graph):
+        program = Program(file, signature)
+        with observed(note):
+            jax.eval_shape(program, program.stored_weights(), program.input_types(), None)
+    return shapes
+
+
+def _without_lists(draft: Draft, op: FileOperator) -> None:
+    def filled(position: int, index: int) -> int:
+        """A new list gets its shape from the operator that takes it."""
+        maker = draft.old.writers.get(index)
+        if maker is None or maker.kind != lists.PREFIX + "Reserve":
+            return index
+        after = {"WHILE": position, lists.PREFIX + "SetItem": 0}.get(op.kind)
+        tensor = draft.tensors[index if after is None else op.outputs[after]]
+        inputs = draft.constant(tensor.shape), draft.constant(0, tensor.dtype)
+        return draft.emit("FILL", inputs, draft.like(index, "zeros", shape=tensor.shape))
+
+    inputs = tuple(filled(*item) for item in enumerate(op.inputs))
+    match op.kind.removeprefix(lists.PREFIX):
+        case "SetItem":
+            items, index, item = inputs
+            first = np.arange(len(draft.tensors[items].shape)) == 0
+            corner = draft.like(index, "corner", shape=first.shape)
+            draft.emit("MUL", [index, draft.constant(first)], corner)
+            row = draft.like(item, "row", shape=(1, *draft.tensors[item].shape))
+            draft.emit(
+                "DYNAMIC_UPDATE_SLICE", [items, draft.reshape(item, row), corner], *op.outputs
+            )
+        case "GetItem":
+            draft.emit("GATHER", inputs[:2], *op.outputs)
+        case "Length":
+            draft.reshape(draft.constant(draft.tensors[inputs[0]].shape[0]), *op.outputs)
+        case "FromTensor" | "Stack":
+            draft.reshape(inputs[0], *op.outputs)
+        case _:
+            draft.operators.append(op._replace(inputs=inputs))

@@ -1,0 +1,110 @@
+"""One signature of a file, as a pure function of its weights, inputs and state."""
+
+import collections
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+
+from nnjax._base import checks
+from nnjax._numerics.quantized import to_float
+from nnjax.tflite._format.graph import File, FileSignature, FileTensor, Key
+from nnjax.tflite._format.micro import Target
+from nnjax.tflite._load import operators, rewrites
+from nnjax.tflite._load.importer import Function, Importer
+from nnjax.tflite._load.state import find_variables
+from nnjax.tflite._load.weights import find_weights
+
+Tree = dict[str, Array]
+
+
+class Program:
+    def __init__(self, stored: File, signature: str | None, target: Target = "litert") -> None:
+        self.file = file = rewrites.for_running(stored)
+        if problems := unsupported(file):
+            raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
+        self.weights, self.variables = find_weights(file), find_variables(file)
+        self.index, (self.inputs, self.outputs) = interface(file, signature)
+        if any(t.type == "resource" for t in (*self.inputs.values(), *self.outputs.values())):
+            raise ValueError("one of its inputs or outputs is a resource.")
+        floats = {weight.key for weight in self.weights.values() if weight.widened}
+        importer = Importer(file, self.variables, floats, target)
+        self._main = importer.function(self.index)
+        self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
+        if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
+            raise ValueError("a subgraph that CALL_ONCE runs has inputs or outputs.")
+
+    def stored_weights(self) -> dict[Key, Any]:
+        return {weight.key: weight.stored_operand() for weight in self.weights.values()}
+
+    def input_types(self) -> list[jax.ShapeDtypeStruct]:
+        return [jax.ShapeDtypeStruct(t.shape, canonical(t.dtype)) for t in self.inputs.values()]
+
+    def __call__(
+        self, weights: Mapping[Key, Any], inputs: Sequence[Array], state: Tree | None
+    ) -> tuple[tuple[Array, ...], Tree]:
+        def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
+            constants = (
+                weights[key] if key in weights else _constant(self.file.tensor(key))
+                for key in function.constants
+            )
+            return function.subgraph([*arguments, *constants])
+
+        if state is None:
+            variables: list[Any] = [variable.zeros() for variable in self.variables.values()]
+            for function in self._setup:
+                variables = call(function, variables)
+        else:
+            variables = [state[name] for name in self.variables]
+        results = [to_float(r) for r in call(self._main, [*inputs, *variables])]
+        count = len(self.outputs)
+        return tuple(results[:count]), dict(zip(self.variables, results[count:], strict=True))
+
+
+def unsupported(file: File) -> list[str]:
+    found = collections.Counter(
+        problem
+        for graph in file.graphs
+        for op in graph.operators
+        for problem in dict.fromkeys(operators.problems(op, graph))
+    )
+    found.update(
+        f"an input or output among {problem}"
+        for graph in file.graphs
+        for index in (*graph.inputs, *graph.outputs)
+        if (problem := graph.tensors[index].problem)
+    )
+    return [problem + f" ({count} times)" * (count > 1) for problem, count in found.items()]
+
+
+def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:
+    """A subgraph's index, and its inputs and outputs by name, the signature's if any."""
+    if signature is None:
+        none = FileSignature(0, {}, {})
+        chosen = next((s for s in file.signatures.values() if s.graph == 0), none)
+    else:
+        checks.choice("signature", signature, file.signatures)
+        chosen = file.signatures[signature]
+    graph, sides = file.graphs[chosen.graph], []
+    for indices, names in (graph.inputs, chosen.inputs), (graph.outputs, chosen.outputs):
+        sides.append(side := dict[str, FileTensor]())
+        for position, index in enumerate(indices):
+            unused = (name for name, i in names.items() if i == index and name not in side)
+            name = next(unused, graph.tensors[index].name)
+            while not name or name in side:
+                name += f"#{position}"
+            side[name] = graph.tensors[index]
+    return chosen.graph, sides
+
+
+def canonical(dtype: np.dtype) -> np.dtype:
+    return jax.dtypes.canonicalize_dtype(dtype)
+
+
+def _constant(tensor: FileTensor) -> np.ndarray:
+    data = np.zeros(tensor.shape, tensor.dtype) if tensor.data is None else tensor.data
+    if data.dtype == np.int64 and (dtype := canonical(data.dtype)) != data.dtype:
+        return np.asarray(data.clip(-(2**31), 2**31 - 1), dtype)
+    return data
