@@ -57,7 +57,11 @@ def _folded(file: File, shapes_hold: bool) -> File:
 
 def pruned(file: File, only: int | None = None) -> File:
     """With `only`, that subgraph becomes the first, and the signatures of others are left out."""
-    roots = [only] if only is not None else sorted({0, *(signature.graph for signature in file.signatures.values())})
+    roots = (
+        [only]
+        if only is not None
+        else sorted({0, *(signature.graph for signature in file.signatures.values())})
+    )
     pruner = _Pruner(file, len(roots))
     signatures = {}
     for place, g in enumerate(roots):

@@ -78,8 +78,8 @@ class Model:
         self._stored, self._signature = stored, signature
         self._program = program = Program(stored, signature, target)
         self._weights = program.weights
-        self.inputs = {name: _info(tensor) for name, tensor in program.inputs.items()}
-        self.outputs = {name: _info(tensor) for name, tensor in program.outputs.items()}
+        self.inputs = {name: info_of(tensor) for name, tensor in program.inputs.items()}
+        self.outputs = {name: info_of(tensor) for name, tensor in program.outputs.items()}
         self._jitted = jax.jit(self._run)
         with jax.ensure_compile_time_eval():
             self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
@@ -112,15 +112,7 @@ class Model:
 
     def _arguments(self, params: Any, inputs: Sequence[Any], state: Any, named_inputs: Any) -> Any:
         """Those of `_run`."""
-        names = list(self.inputs)
-        if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
-            raise TypeError(
-                f"The model takes the inputs {names}, got {len(inputs)} by position "
-                f"and {list(named_inputs)} by name."
-                + (" One called state goes by position." * ("state" in names))
-            )
-        given = dict(zip(names, inputs, strict=False)) | named_inputs
-        checked = [_fit(f"input {name!r}", given[name], self.inputs[name]) for name in names]
+        checked = fitted_inputs(self.inputs, inputs, named_inputs)
         if state is not None:
             state = _fit_all("state", state, self._state_types) or None  # {} needs no new trace
         return *self._sorted(params), checked, state
@@ -169,7 +161,21 @@ def invoke(
     return failures.reporting(model._run)(*arguments)[0]
 
 
-def _info(tensor: FileTensor) -> TensorInfo:
+def fitted_inputs(
+    needed: Mapping[str, TensorInfo], inputs: Sequence[Any], named_inputs: Mapping[str, Any]
+) -> list[Array]:
+    names = list(needed)
+    if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
+        raise TypeError(
+            f"The model takes the inputs {names}, got {len(inputs)} by position "
+            f"and {list(named_inputs)} by name."
+            + (" One called state goes by position." * ("state" in names))
+        )
+    given = dict(zip(names, inputs, strict=False)) | dict(named_inputs)
+    return [_fit(f"input {name!r}", given[name], needed[name]) for name in names]
+
+
+def info_of(tensor: FileTensor) -> TensorInfo:
     scale, zero_point, _ = tensor.quantization or (None, 0, None)
     shape = tuple(None if i in tensor.open_axes else size for i, size in enumerate(tensor.shape))
     return TensorInfo(shape=shape, dtype=tensor.dtype, scale=scale, zero_point=zero_point)

@@ -1,0 +1,85 @@
+"""Which operators have an integer form, in which types, and what that asks of their scales."""
+
+import collections
+import math
+from collections.abc import Iterator
+
+from nnjax._graph.graph import Quantization
+from nnjax.tflite._format import micro
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator
+from nnjax.tflite._format.links import operators_of
+from nnjax.tflite._format.micro import Target
+from nnjax.tflite._load.operators import STRUCTURAL
+
+LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
+# By the axis of their weights that runs over the output's channels.
+PRODUCTS = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
+COMPARISONS = {"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}
+# These only move or choose codes, so all their operands have one scale.
+MOVING = set(
+    """BROADCAST_TO CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EXPAND_DIMS GATHER GATHER_ND
+    MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD ONE_HOT PACK PAD PADV2 RANK REDUCE_MAX REDUCE_MIN RESHAPE
+    REVERSE_SEQUENCE REVERSE_V2 SELECT SELECT_V2 SHAPE SLICE SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TILE
+    TRANSPOSE UNPACK""".split()  # noqa: SIM905
+)
+OF_ONE_SCALE = MOVING | COMPARISONS | {"ARG_MAX", "ARG_MIN", "AVERAGE_POOL_2D", "RELU6", "TOPK_V2"}
+_COMPUTING = {*PRODUCTS, LSTM} | set(
+    """ABS ADD BATCH_MATMUL CAST ELU EXP GELU HARD_SWISH L2_NORMALIZATION LEAKY_RELU LOG LOGISTIC
+    LOG_SOFTMAX MEAN MUL PRELU RELU RELU_0_TO_1 RELU_N1_TO_1 RSQRT SOFTMAX SQRT SUB SUM SVDF
+    TANH""".split()  # noqa: SIM905
+)
+_ONLY_INT8 = set(
+    """ARG_MAX ARG_MIN BATCH_MATMUL ELU EMBEDDING_LOOKUP GELU HARD_SWISH L2_NORMALIZATION
+    LOG_SOFTMAX ONE_HOT PRELU RELU_0_TO_1 RELU_N1_TO_1 SVDF""".split()  # noqa: SIM905
+)
+
+# The outputs whose scale the operator dictates.
+FIXED: dict[tuple[str, str], Quantization] = {
+    **{(kind, "int8"): Quantization(2**-8, -128) for kind in ("LOGISTIC", "SOFTMAX")},
+    **{(kind, "int8"): Quantization(2**-7) for kind in ("TANH", "L2_NORMALIZATION")},
+    **{(kind, "int16"): Quantization(2**-15) for kind in ("LOGISTIC", "SOFTMAX", "TANH")},
+    ("LOG_SOFTMAX", "int8"): Quantization(2**-4, 127),
+    ("CAST", "int16"): Quantization(1.0),
+}
+# The inputs beyond which an operator's output no longer changes.
+SATURATION = {"RELU": (0, math.inf), "LOGISTIC": (-8, 8), "TANH": (-4, 4)}
+
+
+def floats(op: FileOperator, graph: FileGraph) -> list[int]:
+    return [i for i in op.inputs + op.outputs if i >= 0 and graph.tensors[i].type == "float32"]
+
+
+def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
+    """Those in which it can run."""
+    if op.kind == "CAST":  # an integer is its own code
+        return ["int16"] * (graph.tensors[op.outputs[0]].type == "float32")
+    found = ["int8", "int16"] if op.kind in OF_ONE_SCALE | _COMPUTING else []
+    table = op.kind.startswith("GATHER") and graph.tensors[op.inputs[0]].data is not None
+    if op.kind in _ONLY_INT8 or table or (op.kind, target) == (LSTM, "litert"):
+        found = found[:1]
+    if target == "micro" and op.kind not in COMPARISONS:
+        found = [name for name in found if name in micro.TYPES.get(op.kind, ())]
+    return found
+
+
+def check(file: File, target: Target) -> None:
+    found = collections.Counter(
+        problem for g, op in operators_of(file) for problem in _problems(op, file.graphs[g], target)
+    )
+    if found:
+        runtime = "TFLite Micro" if target == "micro" else "LiteRT"
+        lines = (problem + f" ({n} times)" * (n > 1) for problem, n in found.items())
+        raise ValueError("\n  ".join([f"these have no integer form in {runtime}:", *lines]))
+
+
+def _problems(op: FileOperator, graph: FileGraph, target: Target) -> Iterator[str]:
+    if op.kind in STRUCTURAL:
+        return
+    if not floats(op, graph):
+        yield from micro.problems(op, graph) if target == "micro" else ()
+    elif not types(op, graph, target):
+        yield f"CAST to {graph.tensors[op.outputs[0]].type}" if op.kind == "CAST" else op.kind
+    elif op.kind in (*PRODUCTS, LSTM, "SVDF"):
+        weights = (graph.tensors[i] for i in op.inputs[1:] if i >= 0)
+        if any(t.data is None and not t.variable for t in weights):
+            yield f"{op.kind} with weights that depend on an input"

@@ -1,0 +1,99 @@
+"""The integer forms of the fused LSTM and of SVDF. Each gives the operator, and y's encoding."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from nnjax._graph import operands
+from nnjax.tflite._format.draft import Draft
+from nnjax.tflite._format.graph import FileOperator, FileTensor
+from nnjax.tflite._format.options import ACTIVATIONS, table
+from nnjax.tflite._quantize.plan import Plan
+from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, for_weights
+
+
+class _Operands:
+    """A fused operator's inputs by name, which are replaced as they are rounded."""
+
+    def __init__(self, draft: Draft, order: tuple[str, ...], op: FileOperator) -> None:
+        self.draft, self.indices = draft, operands.named(order, op.inputs, -1)
+
+    def has(self, name: str) -> bool:
+        return self.indices[name] >= 0
+
+    def data(self, name: str) -> Any:
+        return self.draft.old.tensors[self.indices[name]].data if self.has(name) else np.zeros(1)
+
+    def round(self, name: str, encoding: Encoding) -> Encoding:
+        if self.has(name):
+            tensor = self.draft.old.tensors[self.indices[name]]
+            self.indices[name] = self.draft.add(encoding.applied(tensor))
+        return encoding
+
+    def product(
+        self, weights: str, bias: str, unit: float, types: tuple[str, str] = ("int8", "int32")
+    ) -> None:
+        """Weights for an input of the scale `unit`, and a bias at the scale of their sums."""
+        least = abs(self.data(bias)).max() / (unit * LARGEST_BIAS)
+        encoding = self.round(weights, for_weights(self.data(weights), types[0], None, least))
+        self.round(bias, for_bias(unit, encoding, types[1]))
+
+
+def lstm(draft: Draft, op: FileOperator, x: Encoding, plan: Plan) -> tuple[FileOperator, Encoding]:
+    given, output = _Operands(draft, operands.LSTM, op), (draft.index, op.outputs[0])
+    y, sums = plan.home((draft.index, given.indices["h"])), []
+    for gate in "ifgo":
+        w, r, p, norm, bias = (
+            f"{field}_{gate}"
+            for field in (
+                *("input_weights", "recurrent_weights", "peephole_weights"),
+                *("layer_norm_weights", "bias"),
+            )
+        )
+        if given.has(norm):
+            given.product(norm, bias, 2**-10, ("int16", "int32"))
+            given.round(w, for_weights(given.data(w)))
+        else:
+            given.product(w, bias, x.scale, ("int8", "int32" if x.type == "int8" else "int64"))
+        given.round(r, for_weights(given.data(r)))
+        if gate != "g":
+            given.round(p, for_weights(given.data(p), "int16"))
+        reach = plan.ranges.get((output, gate), (0, 8))[1]
+        sums.append(Encoding.of_range(0, 2 * reach, "int16"))
+
+    hidden = y
+    if given.has("projection_weights"):
+        reach = math.tanh(2 * plan.ranges.get((output, "c"), (0, 0))[1])  # of o * tanh(c)
+        hidden = Encoding.of_range(0, reach, "int8", symmetric=True)
+        given.product("projection_weights", "projection_bias", hidden.scale)
+    name = draft.tensors[op.outputs[0]].name
+    intermediates = tuple(
+        draft.add(encoding.applied(FileTensor(f"{name}/intermediate_{i}", "float32", (0,))))
+        for i, encoding in enumerate([*sums, hidden])
+    )
+    op.options.asymmetricQuantizeInputs = False
+    return op._replace(inputs=tuple(given.indices.values()), intermediates=intermediates), y
+
+
+def svdf(draft: Draft, op: FileOperator, x: Encoding, plan: Plan) -> tuple[FileOperator, Encoding]:
+    given, rank = _Operands(draft, operands.SVDF, op), op.options.rank
+    state, time = plan.home((draft.index, given.indices["state"])), given.data("time_weights")
+    given.round("feature_weights", for_weights(given.data("feature_weights")))
+    # The finest scale at which a unit's sum stays within int32, whatever the state holds.
+    largest = abs(time).reshape(-1, rank * time.shape[1]).sum(1).max() * 2**15
+    least = max(largest, abs(given.data("bias")).max() / state.scale) / LARGEST_BIAS
+    weights = given.round("time_weights", for_weights(time, "int16", None, least))
+    bias = for_bias(state.scale, weights)
+    if not given.has("bias"):
+        zeros = np.zeros(len(time) // rank, np.float32)
+        name = f"{draft.tensors[op.outputs[0]].name}/bias"
+        given.indices["bias"] = draft.add(
+            bias.applied(FileTensor(name, "float32", zeros.shape, data=zeros))
+        )
+    else:
+        given.round("bias", bias)
+    # LiteRT insists on this activation, and neither runtime applies it.
+    options = table("SVDF", rank=rank, fused_activation_function=ACTIVATIONS.index("relu"))
+    y = plan.encoding((draft.index, op.outputs[0]), "int8")
+    return op._replace(inputs=tuple(given.indices.values()), options=options), y
