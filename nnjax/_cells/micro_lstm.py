@@ -36,7 +36,7 @@ def _step(
     p: MicroLSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
 ) -> tuple[Array, LSTMState]:
     def sums(weights: Array, scales: Any, v: Array, zero_point: int, bias: Array) -> Array:
-        ratios = np.repeat(np.broadcast_to(scales, 4), len(state.c)).astype(np.float64) / _SUM
+        ratios = np.repeat(np.broadcast_to(scales, 4), len(state.c)) / _SUM
         if p.dtype == "int16":
             return saturate(WideSums.of_product(weights, v).plus(bias).times_short(ratios), 16)
         total = IntegerMatrix.of(weights, input_zero_point=zero_point) @ v + bias
@@ -45,11 +45,10 @@ def _step(
     def product(a: Array, b: Array, ratio: float) -> Array:
         return Multiplier.of(ratio)(a * b)
 
-    f32: Any = np.float32
     zeros = jnp.zeros(len(p.input_weights), jnp.int32)
-    scales = f32(p.input_weights_scale) * f32(p.input_scale)
+    scales = np.multiply(p.input_weights_scale, p.input_scale)
     z = sums(p.input_weights, scales, x, p.input_zero_point, zeros if p.bias is None else p.bias)
-    scales = f32(p.recurrent_weights_scale) * f32(p.output_scale)
+    scales = np.multiply(p.recurrent_weights_scale, p.output_scale)
     z += sums(p.recurrent_weights, scales, state.h, p.output_zero_point, zeros)
     i, f, g, o = jnp.split(saturate(z, 16), 4)
     i, f, o = (interpolation.sigmoid(gate, _SUM) for gate in (i, f, o))

@@ -1,4 +1,4 @@
-"""Sigmoid, tanh, layer norm and softmax on fixed-point values, which int32 arrays hold.
+"""Activations and layer norm on fixed-point values, which int32 arrays hold.
 
 A 16-bit value in Qk has k integer bits, so it stands for raw / 2**(15 - k). The two activations
 are the devices' own approximations, up to 12 codes away from the true functions. Each is
@@ -64,43 +64,44 @@ def _tanh_table(k: int) -> np.ndarray:
 def sigmoid(a: np.ndarray, k: int, bits: int) -> np.ndarray:
     """From Qk to Q0, in numbers of so many bits. The dtype must have twice as many."""
     y = saturate(2 * _inverse_of_one_plus_exp(a, k, bits), bits)
-    return np.select([a > 0, a < 0], [y, _fixed(1, bits) - 1 - y], _fixed(1 / 2, bits))
+    return np.select([a > 0, a < 0], [y, fixed(1, bits) - 1 - y], fixed(1 / 2, bits))
 
 
 def tanh(a: np.ndarray, k: int, bits: int) -> np.ndarray:
-    y = _inverse_of_one_plus_exp(a, k + 1, bits) - _fixed(1, bits, 2)
+    y = _inverse_of_one_plus_exp(a, k + 1, bits) - fixed(1, bits, 2)
     return np.sign(a) * saturate(4 * y, bits)
 
 
 def _inverse_of_one_plus_exp(a: np.ndarray, k: int, bits: int) -> np.ndarray:
     """2 / (1 + exp(-|a|)), in Q2."""
-    return _reciprocal(_exp(-abs(a), k, bits), functools.partial(multiply, bits=bits), bits)
+    return _reciprocal(exp(-abs(a), k, bits), functools.partial(multiply, bits=bits), bits)
 
 
-def _fixed(value: float, bits: int, k: int = 0) -> int:
+def fixed(value: float, bits: int, k: int = 0) -> int:
+    """A constant in Qk."""
     return round(value * 2 ** (bits - 1 - k))
 
 
-def _exp(a: np.ndarray, k: int, bits: int) -> np.ndarray:
+def exp(a: np.ndarray, k: int, bits: int) -> np.ndarray:
     """From a <= 0 in Qk to Q0: a series for the last quarter, times a factor for each bit."""
     mul = functools.partial(multiply, bits=bits)
-    quarter, middle = _fixed(1 / 4, bits, k), _fixed(math.exp(-1 / 8), bits)
+    quarter, middle = fixed(1 / 4, bits, k), fixed(math.exp(-1 / 8), bits)
     rest = (a & quarter - 1) - quarter
-    x = saturate(rest << k, bits) + _fixed(1 / 8, bits)
+    x = saturate(rest << k, bits) + fixed(1 / 8, bits)
     x2 = mul(x, x)
-    series = shift_right(mul(shift_right(mul(x2, x2), 2) + mul(x2, x), _fixed(1 / 3, bits)) + x2, 1)
+    series = shift_right(mul(shift_right(mul(x2, x2), 2) + mul(x2, x), fixed(1 / 3, bits)) + x2, 1)
     y = saturate(middle + mul(x + series, middle), bits)
     for bit in range(min(k + 2, 7)):
-        y = np.where((rest - a) & quarter << bit, mul(y, _fixed(math.exp(-(2**bit) / 4), bits)), y)
-    return np.select([a == 0, a < -128 * quarter], [_fixed(1, bits) - 1, 0], y)
+        y = np.where((rest - a) & quarter << bit, mul(y, fixed(math.exp(-(2**bit) / 4), bits)), y)
+    return np.select([a == 0, a < -128 * quarter], [fixed(1, bits) - 1, 0], y)
 
 
 def _reciprocal(e: Any, mul: Callable[[Any, Any], Any], bits: int) -> Any:
     """2 / (1 + e), from Q0 to Q2, by three of Newton's steps."""
-    half = (e >> 1) + _fixed(1 / 2, bits)
-    x = _fixed(48 / 17, bits, 2) + mul(half, _fixed(-32 / 17, bits, 2))
+    half = (e >> 1) + fixed(1 / 2, bits)
+    x = fixed(48 / 17, bits, 2) + mul(half, fixed(-32 / 17, bits, 2))
     for _ in range(3):
-        x = x + shift_left(mul(x, _fixed(1, bits, 2) - mul(half, x)), 2, bits)
+        x = x + shift_left(mul(x, fixed(1, bits, 2) - mul(half, x)), 2, bits)
     return x
 
 
@@ -110,18 +111,20 @@ def reciprocal32(x: Array) -> tuple[Array, Array]:
     return shift_left(_reciprocal((x << zeros) & 2**31 - 1, mul32, 32), 1), zeros
 
 
-def softmax8(codes: Array, scale: float, axis: int, output_bits: int) -> Array:
-    """The softmax of 8-bit codes of this scale, in units of 2**-output_bits."""
-    mantissa, shift = map(int, Multiplier.of(min(scale * 2**26, 2**31 - 1)))
-    gaps = np.arange(-256, 0) + 1
-    near = -gaps * 2.0**shift <= 31 * 2**26
-    scaled = multiply(np.where(near, gaps, 0) << max(shift, 0), mantissa, 32) >> max(-shift, 0)
-    table = np.where(near, _exp(scaled, 5, 32), 0).astype(np.int32)
-    exps = look_up(table, codes - codes.max(axis, keepdims=True) + 127)
-    total = shift_right(exps, 12).sum(axis, jnp.int32, keepdims=True)
-    inverse, zeros = reciprocal32(total)
-    bits = 43 - output_bits - zeros
-    return jnp.where(bits > 31, 0, shift_right(mul32(exps, inverse), jnp.minimum(bits, 31)))
+def hard_swish8(codes: Array, scale: float, output_scale: float) -> Array:
+    """Multiples of one scale to multiples of another, in 16-bit fractions."""
+
+    def short(ratio: np.float32) -> tuple[int, int]:
+        mantissa, exponent = map(int, Multiplier.of(ratio))
+        return min((mantissa + 2**15) >> 16, 2**15 - 1), exponent
+
+    x, unit = codes << 7, np.float32(scale / 128)
+    mantissa, exponent = short(unit / np.float32(3 / 32768))
+    ramp = multiply(saturate(x << min(max(exponent - 1, 0), 16), 16), mantissa)
+    ramp = saturate(2 * ramp, 16) if exponent > 0 else shift_right(ramp, -exponent)
+    mantissa, exponent = short(unit / np.float32(output_scale))
+    product = lax.div(((ramp + 2**15) >> 1) * multiply(x, mantissa), np.int32(2**15))
+    return shift_right(product, -exponent) if exponent <= 0 else product << exponent
 
 
 def layer_norm16(z: Array, weights: Array, bias: Array | int, scale: float) -> Array:

@@ -51,23 +51,26 @@ def _sigmoid_table() -> np.ndarray:
 
 
 def table_of(
-    f: Callable[[np.ndarray], np.ndarray], scale: float, zero_point: int, output_scale: float
+    f: Callable[[np.ndarray], np.ndarray],
+    scale: float,
+    zero_point: int,
+    output_scale: float,
+    real: Any = np.float32,
 ) -> np.ndarray:
-    """513 samples of f over all int16 codes. The float32 steps are those of the runtimes."""
-    f32: Any = np.float32
+    """513 samples of f over all int16 codes. Each step rounds to `real`, as in the runtimes."""
     ends = np.array([-(2**15), 2**15 - 1])
-    low, high = f32(scale) * f32(ends - zero_point)
-    gain = f32(2**16) / np.ptp(f32(output_scale) * f32(ends))
-    step = (high - low) / f32(512)
+    low, high = real(scale) * real(ends - zero_point)
+    gain = real(2**16) / np.ptp(real(output_scale) * real(ends))
+    step = (high - low) / real(512)
 
     def sample(x: Any) -> np.ndarray:
         with np.errstate(all="ignore"):
-            return np.clip(f32(f(np.asarray(x, np.float64))) * gain, -(2**30), 2**30)
+            return np.clip(real(f(np.asarray(x, np.float64))) * gain, -(2**30), 2**30)
 
     def rounded(x: np.ndarray) -> np.ndarray:
-        return f32(np.copysign(np.floor(abs(np.float64(x)) + 0.5), x))
+        return real(np.copysign(np.floor(abs(np.float64(x)) + 0.5), x))
 
-    points = low + np.arange(513, dtype=f32) * step
+    points = low + np.arange(513, dtype=real) * step
     here = rounded(sample(points[:-1]))
     error = rounded((sample(points[1:]) + here) / 2) - rounded(sample(points[:-1] + step / 2))
     entries = np.append(here - rounded(error / 2), rounded(sample(high)))
@@ -80,10 +83,10 @@ def interpolate(table: np.ndarray, codes: Array) -> Array:
     return base + ((slope * (codes & 127) + 64) >> 7)
 
 
-def softmax16(codes: Array, scale: float, axis: int) -> Array:
+def softmax16(codes: Array, scale: float, axis: int, real: Any) -> Array:
     """From 16-bit codes of this scale to Q0."""
-    exp = table_of(np.exp, 10 / 65535, 32767, 2 / 65535)
-    reciprocal = table_of(lambda x: 1 / (1 + x), 1 / 65535, -32768, 2 / 65535)
+    exp = table_of(np.exp, 10 / 65535, 32767, 2 / 65535, real)
+    reciprocal = table_of(lambda x: 1 / (1 + x), 1 / 65535, -32768, 2 / 65535, real)
     gaps = Multiplier.of(scale / (10 / 65535))(codes - codes.max(axis, keepdims=True))
     exps = interpolate(exp, saturate(gaps + 32767, 16))
     total = exps.sum(axis, jnp.int32, keepdims=True)

@@ -8,9 +8,6 @@ import numpy as np
 from random_operators import RECIPES, Draw
 from tflite_models import Builder, Tensor, given, options, result
 
-# In 8 bits these go through float32 in nnjax, and may differ from LiteRT by one code.
-WITHIN_A_CODE = {"HARD_SWISH", "L2_NORMALIZATION", "LOG_SOFTMAX"}
-
 
 class Step(NamedTuple):
     kind: str
@@ -76,8 +73,6 @@ def _grown(d, steps, runtime):
     x = d.pick(*step.inputs) if d.chance(0.3) else d.pick(*step.results)
     if x is None or x.role == "variable" or RECIPES[kind][1] not in (None, x.value.ndim):
         return steps
-    if any(t is x and _tolerance(s, t) for s in steps for t in s.results):
-        return steps
     # A tanh reaches 1 a little earlier in one library than in another.
     if kind in ("CAST", "CEIL", "FLOOR") and x.role == "result" and (abs(x.value) == 1).any():
         return steps
@@ -140,11 +135,6 @@ def _build(steps, outputs, wrap=None):
     return b
 
 
-def _tolerance(step, tensor):
-    """In codes."""
-    return int(step.kind in WITHIN_A_CODE and tensor.scale is not None)
-
-
 def check(sample, folder, target="litert"):
     """Returns nnjax's refusal, which must name an operator, or None if it agrees with LiteRT."""
     try:
@@ -157,7 +147,7 @@ def check(sample, folder, target="litert"):
         where = f"a result of {makers[id(t)].kind} in\n{describe(sample)}"
         assert (a.shape, a.dtype.kind) == (e.shape, e.dtype.kind), where
         rounding = {"float32": 1e-5, "float16": 2e-3}.get(e.dtype.name, 0)
-        atol = rounding * max(1, abs(np.float64(e)).max()) + _tolerance(makers[id(t)], t)
+        atol = rounding * max(1, abs(np.float64(e)).max())
         np.testing.assert_allclose(np.float64(a), np.float64(e), 0, atol, err_msg=where)
     return None
 

@@ -1,6 +1,7 @@
 """Element-wise operators."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -21,7 +22,7 @@ from nnjax._graph.operators.codes import (
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics import interpolation
 from nnjax._numerics.activations import ACTIVATIONS, BOUNDS, Activation
-from nnjax._numerics.fixed_activations import look_up, reciprocal32
+from nnjax._numerics.fixed_activations import hard_swish8, look_up, reciprocal32
 from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt, mul32, shift_right
 
 
@@ -78,9 +79,8 @@ def _squared_difference(outputs: Outputs, a: Tensor, b: Tensor) -> Array:
     return rescaled(jnp.square(left - right), common**2 / per_tensor(outputs[0]).scale, outputs[0])
 
 
-def _ratio(output: Operand, *scales: float) -> np.float32:
-    """The product of the scales over the output's, in float32 as most of TFLite works it out."""
-    return np.array(scales, np.float32).prod() / np.float32(per_tensor(output).scale)
+def _ratio(output: Operand, *scales: float) -> float:
+    return math.prod(scales) / per_tensor(output).scale
 
 
 def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
@@ -109,7 +109,7 @@ def inverse_root_of_codes(outputs: Outputs, x: Tensor) -> Array:
     """Zero gets the highest code."""
     mantissa, exponent = inverse_sqrt(centred(x))
     roots = Multiplier(mantissa, exponent + 20)(jnp.ones_like(mantissa))
-    ratio = 1 / float(np.sqrt(np.float32(x.scale)) * np.float32(per_tensor(outputs[0]).scale))
+    ratio = 1 / (math.sqrt(x.scale) * per_tensor(outputs[0]).scale)
     mantissa, exponent = Multiplier.of(ratio)
     steps = Multiplier(mantissa, np.maximum(exponent - 20, -31))(roots)
     return finish(jnp.where(centred(x) == 0, 2**17, steps), outputs[0])
@@ -160,6 +160,12 @@ def _leaky_relu(outputs: Outputs, x: Tensor, *, alpha: float) -> Array:
     return finish(jnp.where(centred(x) >= 0, above, below), outputs[0])
 
 
+def _hard_swish(outputs: Outputs, x: Tensor) -> Array:
+    if not is_coded(x):
+        return jax.nn.hard_swish(real(x))
+    return finish(hard_swish8(centred(x), x.scale, per_tensor(outputs[0]).scale), outputs[0])
+
+
 def _prelu(outputs: Outputs, x: Tensor, slope: Tensor) -> Array:
     x, slope = _broadcast(x, slope)
     if not is_coded(x):
@@ -193,7 +199,6 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "GELU": jax.nn.gelu,
     "GREATER": jnp.greater,
     "GREATER_EQUAL": jnp.greater_equal,
-    "HARD_SWISH": jax.nn.hard_swish,
     "LESS": jnp.less,
     "LESS_EQUAL": jnp.less_equal,
     "LOGICAL_AND": jnp.logical_and,
@@ -220,6 +225,7 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "SUB": functools.partial(_sum, jnp.subtract),
     "MUL": _multiply,
     "DIV": _divide,
+    "HARD_SWISH": _hard_swish,
     "RSQRT": _inverse_root,
     "ABS": _absolute,
     "LEAKY_RELU": _leaky_relu,

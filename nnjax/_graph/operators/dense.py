@@ -32,17 +32,14 @@ def _vector(bias: Tensor, sums: Array) -> Array:
     return bias.shaped(*[1] * (len(bias.shape) - 1), sums.shape[-1]).ravel()
 
 
-def to_output(x: Tensor, weights: Tensor, output: Operand, in_float32: bool = False) -> np.ndarray:
+def to_output(x: Tensor, weights: Tensor, output: Operand) -> np.ndarray:
     """The ratio of the sums' unit to the output's, perhaps for each channel."""
     needed = np.dtype(np.int8) if x.dtype == np.int16 else x.dtype
     if weights.quantization is None or weights.dtype != needed:
         raise ValueError(f"{weights.name} must be quantized {needed}, for {x.dtype} in {x.name}.")
     if x.dtype == np.int16 and (x.zero_point or weights.shared_zero_point):
         raise ValueError(f"{x.name} is int16, so it and {weights.name} need a zero point of 0.")
-    unit = x.scale * np.array(weights.quantization.scale)
-    if in_float32 and weights.quantization.axis is None:
-        unit = np.float64(np.float32(unit))
-    return np.asarray(unit / per_tensor(output).scale)
+    return x.scale * np.array(weights.quantization.scale) / per_tensor(output).scale
 
 
 def rescale(
@@ -79,7 +76,7 @@ def fully_connected(
         )
     rows = jnp.reshape(x.array, x.shape if keep_num_dims else (x.array.size // width, width))
     if is_coded(x):
-        ratios = to_output(x, weights, outputs[0], in_float32=rounding != "once")
+        ratios = to_output(x, weights, outputs[0])
         steps = rescale(_integer_product(weights, rows, x.zero_point), bias, ratios, rounding)
         return finish(steps, outputs[0], activation)
     w = weights.value

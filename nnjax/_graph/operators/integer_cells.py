@@ -111,12 +111,12 @@ def svdf(
 ) -> tuple[Array, Array]:
     """The state is in TFLite's layout: each filter's whole window, the newest value last."""
     batch, filters, memory = measure_svdf(x, features, time, state, rank)
-    f32, stored = np.float32, Operand(state.name, state.dtype, per_tensor(state))
+    stored = Operand(state.name, state.dtype, per_tensor(state))
     sums = IntegerMatrix.of(features.array, input_zero_point=x.zero_point) @ x.array
-    newest = rescaled(sums, f32(x.scale) * f32(features.scale) / f32(state.scale), stored)
+    newest = rescaled(sums, x.scale * features.scale / state.scale, stored)
     earlier = state.array.reshape(batch, filters, memory)[..., 1:]
     window = jnp.concatenate([earlier, newest[..., None].astype(state.dtype)], -1)
     terms = centred(state._replace(value=window)) * time.array.astype(jnp.int32)[None]
     sums = with_bias(terms.reshape(batch, -1, rank * memory).sum(-1, jnp.int32), bias)
-    ratio = f32(state.scale) * f32(time.scale) / f32(per_tensor(outputs[0]).scale)
+    ratio = state.scale * time.scale / per_tensor(outputs[0]).scale
     return rescaled(sums, ratio, outputs[0]), window.reshape(state.shape)

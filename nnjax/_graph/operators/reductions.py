@@ -13,8 +13,8 @@ from jax import Array, lax
 from nnjax._graph.operators.codes import centred, finish, is_coded, on_reals, real
 from nnjax._graph.operators.shapes import axis_among, one, several
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
-from nnjax._numerics.fixed_activations import softmax8
-from nnjax._numerics.fixed_point import Multiplier
+from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt
+from nnjax._numerics.fixed_softmax import log_softmax8, softmax8
 from nnjax._numerics.interpolation import softmax16
 from nnjax._top_k import top_k
 
@@ -41,7 +41,10 @@ def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: boo
     return finish(multiplier(centred(x).sum(axes, jnp.int32, keepdims=keep_dims)), outputs[0])
 
 
-def _softmax(outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1) -> Array:
+def _softmax(
+    outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1, tables: Any = np.float64
+) -> Array:
+    """`tables` is the type in which the 16-bit form works out its tables."""
     if not is_coded(x):
         return jax.nn.softmax(beta * real(x), axis)
     info, wide = np.iinfo(outputs[0].dtype), x.dtype == np.int16
@@ -50,8 +53,16 @@ def _softmax(outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1) -> Arr
     if abs(scale / needed[0] - 1) > 1e-3 or zero_point != needed[1]:  # as LiteRT allows
         raise ValueError(f"{outputs[0].name} must have the scale and zero point {needed}.")
     if wide:
-        return finish(softmax16(centred(x), float(np.float32(beta * x.scale)), axis), outputs[0])
+        return finish(
+            softmax16(centred(x), float(np.float32(beta * x.scale)), axis, tables), outputs[0]
+        )
     return finish(softmax8(centred(x), beta * x.scale, axis, info.bits), outputs[0])
+
+
+def _log_softmax(outputs: Outputs, x: Tensor, *, beta: float = 1, axis: int = -1) -> Array:
+    if not is_coded(x):
+        return jax.nn.log_softmax(beta * real(x), axis)
+    return finish(log_softmax8(centred(x), x.scale, axis), outputs[0])
 
 
 def _top_k(outputs: Outputs, x: Tensor, *, k: Any, last_of_ties: bool) -> tuple[Array, Array]:
@@ -75,16 +86,21 @@ def _cumsum(x: Array, *, axis: Any, exclusive: bool, reverse: bool) -> Array:
     return lax.cumsum(x, axis, reverse)
 
 
-def _l2_normalize(x: Array) -> Array:
-    return x * lax.rsqrt(jnp.maximum(jnp.square(x).sum(-1, keepdims=True), 1e-12))
+def _l2_normalize(outputs: Outputs, x: Tensor) -> Array:
+    if not is_coded(x):
+        return real(x) * lax.rsqrt(jnp.maximum(jnp.square(real(x)).sum(-1, keepdims=True), 1e-12))
+    mantissa, exponent = inverse_sqrt(jnp.square(centred(x)).sum(-1, jnp.int32, keepdims=True))
+    if x.dtype == np.uint8:
+        return finish(Multiplier(mantissa, exponent)(centred(x) << 7), outputs[0])
+    return finish(Multiplier(mantissa, exponent + 7)(centred(x)), outputs[0])
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ARG_MAX": lambda _, x, *, axis: jnp.argmax(x.array, one(axis)),
     "ARG_MIN": lambda _, x, *, axis: jnp.argmin(x.array, one(axis)),
     "CUMSUM": on_reals(_cumsum),
-    "L2_NORMALIZATION": on_reals(_l2_normalize),
-    "LOG_SOFTMAX": on_reals(lambda x, *, beta=1, axis=-1: jax.nn.log_softmax(beta * x, axis)),
+    "L2_NORMALIZATION": _l2_normalize,
+    "LOG_SOFTMAX": _log_softmax,
     "MEAN": functools.partial(_total, True),
     "REDUCE_ALL": _reduction(jnp.all),
     "REDUCE_ANY": _reduction(jnp.any),
