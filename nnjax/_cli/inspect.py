@@ -39,42 +39,42 @@ def _run(arguments: argparse.Namespace) -> int:
         weights, variables = find_weights(file), find_variables(file)
     kinds = collections.Counter(op.kind for graph in stored.graphs for op in graph.operators)
     size = sum(weight.stored.nbytes for weight in weights.values())
-    _section("Signatures", ([name] for name in file.signatures))
+    print_section("Signatures", ([name] for name in file.signatures))
     print_interface(file)
-    _section("State", (_row((name, v.tensor)) for name, v in variables.items()))
-    _section("Operators", ([kind, str(count)] for kind, count in kinds.most_common()))
-    _section(
+    print_section("State", (tensor_row((name, v.tensor)) for name, v in variables.items()))
+    print_section("Operators", ([kind, str(count)] for kind, count in kinds.most_common()))
+    print_section(
         f"Weights, {size:,} bytes",
         (
-            [*_row((name, w.tensor))[:2], f"{w.stored.nbytes:,} bytes", "hybrid" * w.hybrid]
+            [*tensor_row((name, w.tensor))[:2], f"{w.stored.nbytes:,} bytes", "hybrid" * w.hybrid]
             for name, w in weights.items()
         ),
     )
-    _section("Unsupported", ([problem] for problem in program.unsupported(file)))
+    print_section("Unsupported", ([problem] for problem in program.unsupported(file)))
     if arguments.target != "micro":
         return 0
     known = sorted(kinds.keys() & micro.TYPES.keys())
-    _section(f"Operators to register, {len(known)}", ([micro.registration(k)] for k in known))
+    print_section(f"Operators to register, {len(known)}", ([micro.registration(k)] for k in known))
     print(f"Resource variables to allocate: {sum(v.key is None for v in variables.values())}")
     problems = micro.problems_of(stored)
-    _section("What TFLite Micro cannot run", ([problem] for problem in problems))
+    print_section("What TFLite Micro cannot run", ([problem] for problem in problems))
     return int(bool(problems))
 
 
 def print_interface(file: File) -> None:
     _, (inputs, outputs) = program.interface(file, None)
-    _section("Inputs", map(_row, inputs.items()))
-    _section("Outputs", map(_row, outputs.items()))
+    print_section("Inputs", map(tensor_row, inputs.items()))
+    print_section("Outputs", map(tensor_row, outputs.items()))
 
 
-def _row(entry: tuple[str, FileTensor]) -> list[str]:
+def tensor_row(entry: tuple[str, FileTensor]) -> list[str]:
     name, tensor = entry
     shape = ", ".join("?" if i in tensor.open_axes else str(n) for i, n in enumerate(tensor.shape))
     codes = describe(tensor.quantization) if tensor.quantization else ""
     return [name, f"{tensor.type}[{shape}]", codes]
 
 
-def _section(title: str, rows: Iterable[Sequence[str]]) -> None:
+def print_section(title: str, rows: Iterable[Sequence[str]]) -> None:
     cells = [list(map(printable, row)) for row in rows]
     print(f"{title}:" + " none" * (not cells))
     widths = [min(60, max(map(len, column))) for column in zip(*cells, strict=True)]

@@ -23,16 +23,16 @@ class Sample(NamedTuple):
     expected: list[np.ndarray]
 
 
-def sample(kind, seed, runtime, dtype=None):
-    """A file that starts with this kind of operator. With a dtype, that alone, on such codes."""
+def sample(kind, seed, runtime, alone=False):
+    """A file that starts with this kind of operator."""
     d, steps = Draw(np.random.default_rng([seed, *kind.encode()])), []
     for _ in range(500):
-        x = d.tensor(d.shape(RECIPES[kind][1]), dtype, dtype and True)
+        x = d.tensor(d.shape(RECIPES[kind][1]))
         if step := _step(d, kind, x, [], runtime):
             steps.append(step)
             break
     assert steps, f"LiteRT runs no random {kind}"
-    length = 1 if dtype else d.between(1, 3)
+    length = 1 if alone else d.between(1, 3)
     for _ in range(20):
         if len(steps) < length:
             steps = (_grown_in_front if d.chance(0.3) else _grown)(d, steps, runtime)
@@ -40,7 +40,9 @@ def sample(kind, seed, runtime, dtype=None):
     outputs = [t for step in steps for t in step.results if id(t) not in read or d.chance(0.3)]
     plain, wrapped = (_build(steps, outputs, wrap) for wrap in (None, d.pick("IF", "WHILE")))
     expected = runtime.run(plain.content(), plain.feeds)
-    if d.chance(0.3):  # LiteRT loses a subgraph's results if it can compute them ahead
+    if (
+        d.chance(0.3) and not alone
+    ):  # LiteRT loses a subgraph's results if it can compute them ahead
         again = runtime.run(wrapped.content(), wrapped.feeds)
         if again and all(map(np.array_equal, again, expected)):
             return Sample(steps, wrapped, outputs, expected)

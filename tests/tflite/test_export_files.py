@@ -83,7 +83,7 @@ def test_one_error_lists_everything_with_its_lines(path):
         a = jnp.cosh(x)
         b = jnp.cosh(a)
         c = jax.lax.scan(lambda c, row: (jnp.arctan(c + row), None), b[0], b)[0]
-        d = nnjax.lstm(integer, c.astype(jnp.int8))[0]
+        d = nnjax.lstm(integer, c.astype(jnp.int8))[1]
         jnp.tan(x)  # nothing reads this
         return d, jax.jit(jnp.sinh)(x)
 
@@ -94,7 +94,8 @@ def test_one_error_lists_everything_with_its_lines(path):
         assert refusal(path, f, X).splitlines()[1:] == [
             f"  cosh ({line(1)}, {line(2)})",
             f"  atan ({line(3)})",
-            f"  an nnjax operator with Int8LSTMParams, an integer LSTM ({line(4)})",
+            "  an nnjax operator with Int8LSTMParams, whose fused operator cannot "
+            f"return its final c ({line(4)})",
             f"  sinh ({line(6)})",
         ]
 

@@ -9,17 +9,17 @@ import jax
 import numpy as np
 import pytest
 from helpers import assert_close
+from quantizing import check_quantized, decoded, encoded, saved_bytes
+from runtimes import in_micro
 from tflite_models import chained, litert, schema
 
 import nnjax
+from nnjax._cli import main
 
-REFUSED = {
-    "keyword_svdf_state16": "SVDF in integers",
-    "keyword_svdf_state8": "SVDF in integers",
-    "nnse_lstm_16x8": r"FULLY_CONNECTED with 16-bit activations \(16x8\)",
-}
-# No input moves these in LiteRT. Random models of their kinds are in test_recurrent.py.
-CONSTANT = "litert_seq_lstm_int8", "keras2_embed_int8"
+# LiteRT crashes on it.
+ONLY_FOR_MICRO = "keyword_svdf_state8"
+# No input moves these in LiteRT. Random models of their kinds are in other tests.
+CONSTANT = "litert_seq_lstm_int8", "keras2_embed_int8", "keyword_svdf_state16"
 FOLDER = Path(os.environ.get("NNJAX_TEST_DATA", "unset")) / "tflite-models"
 FILES = {path.stem: path for path in sorted(FOLDER.rglob("*.tflite"))}
 
@@ -36,7 +36,7 @@ def moving_inputs(model, path, seed):
         if "embed" in path.name or "masked" in path.name:
             x = rng.integers(0, 20, shape) * (rng.random(shape) < 0.8)
         elif info.scale is not None:
-            x = (60 * x).clip(-128, 127)
+            x = (60 * x).clip(-128, 127) * 256 ** (info.dtype.itemsize - 1)
         elif "captcha" in path.name:
             x = np.kron(rng.random((1, 20, 10, 1)) < 0.7, np.ones((1, 10, 5, 1)))
         elif "mycroft" in path.name:
@@ -45,11 +45,15 @@ def moving_inputs(model, path, seed):
     return inputs
 
 
+def is_integer(name):
+    return any(mark in name for mark in ("int8", "16x8", "svdf"))
+
+
 def test_the_folder_is_whole():
     assert len(FILES) == 42
 
 
-@pytest.mark.parametrize("name", [name for name in FILES if name not in REFUSED])
+@pytest.mark.parametrize("name", [name for name in FILES if name != ONLY_FOR_MICRO])
 @pytest.mark.filterwarnings("ignore:.*cell scale below")
 @pytest.mark.parametrize("implementation", ["kernel", *helpers.exhaustive("scan")], indirect=True)
 def test_two_calls_equal_two_invocations(name, implementation):
@@ -61,17 +65,108 @@ def test_two_calls_equal_two_invocations(name, implementation):
     tolerance = 1e-4
     if "hybrid" in name:
         tolerance = np.abs(firsts).max() / 127
-    elif "int8" in name:
+    elif is_integer(name):
         tolerance = 0
     moved = np.ptp(firsts, axis=0).max() > 3 * tolerance
     assert moved == (name not in CONSTANT), "the inputs must move the output"
     assert_close(chained(model, *calls), expected, atol=tolerance, rtol=0)
 
 
-@pytest.mark.parametrize("name", REFUSED)
-def test_the_rest_are_refused_by_name(name):
-    with pytest.raises(ValueError, match=REFUSED[name]):
-        nnjax.tflite.load(FILES[name])
+FOR_MICRO = [n for n in FILES if "hybrid" not in n and n != "litert_seq_lstm_int8"]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        name if is_integer(name) and "unrolled" not in name else helpers.exhaustive(name)[0]
+        for name in FOR_MICRO
+    ],
+)
+def test_converted_for_micro(name, tmp_path):
+    path, converted = FILES[name], tmp_path / "micro.tflite"
+    assert main(["convert", str(path), "-o", str(converted), "--target", "micro"]) == 0
+    model = nnjax.tflite.load(path, target="micro")
+    calls = [moving_inputs(model, path, seed) for seed in range(3)]
+    tolerance = 0 if is_integer(name) else 1e-4
+    assert_close(chained(model, *calls), in_micro(converted.read_bytes(), *calls), tolerance, 0)
+
+
+def test_micros_own_golden_output():
+    golden = np.load(FOLDER / "dtln_fused_int8_golden.npz")
+    gaps = []
+    for target in "micro", "litert":
+        model = nnjax.tflite.load(FILES["dtln_fused_int8"], target=target)
+        gaps.append(
+            abs(np.int32(model(model.params, golden["input"])[0][0]) - golden["output"]).max()
+        )
+    assert gaps == [0, 2]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "mnist_lstm_int8",
+        "nnse_lstm_16x8",
+        *helpers.exhaustive("keras3_unroll_int8", "dtln_fused_int8", "keras2_bilstm_int8"),
+    ],
+)
+def test_the_converters_integer_models_train(name, tmp_path):
+    path, saved = FILES[name], tmp_path / "tuned.tflite"
+    model, stored = nnjax.tflite.load(path, trainable=True), nnjax.tflite.load(path)
+    codes = moving_inputs(stored, path, 0)
+    inputs = decoded(codes, stored.inputs)
+    target = [y[..., ::-1] for y in model(model.params, *inputs)[0]]
+
+    def loss(params):
+        outputs, _ = model(params, *inputs)
+        return sum(((y - t) ** 2).sum() for y, t in zip(outputs, target, strict=True))
+
+    params, step = model.params, jax.jit(jax.grad(loss))
+    for _ in range(5):
+        params = jax.tree.map(lambda w, g: w - 2e-3 * np.sign(g), params, step(params))
+    assert loss(params) < loss(model.params)
+    model.save(saved, params)
+    (outputs,) = litert(saved.read_bytes(), codes)
+    assert_close(model(params, *inputs)[0], decoded(outputs, stored.outputs), 0, 0)
+
+
+def test_our_int8_mnist_is_as_close_as_the_converters():
+    model = nnjax.tflite.load(FILES["mnist_lstm_float"])
+    images = np.float32(np.load(FOLDER / "mnist_samples.npz")["images"][:, None] / 255)
+
+    def shifted(*moves):
+        return [(np.roll(x, move, (1, 2)),) for x in images for move in moves]
+
+    data, held_out = (
+        shifted((0, 0), (1, -1), (-1, 1)),
+        shifted((0, 1), (1, 0), (-1, -1), (2, 0), (0, -2)),
+    )
+    exact = np.array([model(model.params, *x)[0] for x in held_out])
+    for target, run in ("litert", litert), ("micro", in_micro):
+        errors = []
+        for small in (
+            nnjax.tflite.quantize(model, data, target=target),
+            nnjax.tflite.load(FILES["mnist_lstm_int8"]),
+        ):
+            content = saved_bytes(small)
+            scores = [
+                decoded(run(content, encoded(x, small.inputs))[0], small.outputs) for x in held_out
+            ]
+            errors.append(np.sqrt(np.mean((scores - exact) ** 2)))
+        print(target, errors)
+        assert errors[0] <= errors[1]
+
+
+@pytest.mark.parametrize("target", ["litert", "micro"])
+def test_a_quantized_android_model_keeps_its_metadata(target, tmp_path):
+    path = FILES["har_lstm_metadata"]
+    model = nnjax.tflite.load(path)
+    data = [tuple(moving_inputs(model, path, seed)) for seed in range(20)]
+    small = check_quantized(model, data, "int8", target, atol=0.1)
+    small.save(tmp_path / "small.tflite", small.params)
+    with zipfile.ZipFile(path) as a, zipfile.ZipFile(tmp_path / "small.tflite") as b:
+        assert [a.read(n) for n in a.namelist()] == [b.read(n) for n in a.namelist()]
+    assert (tmp_path / "small.tflite").stat().st_size < 0.3 * path.stat().st_size
 
 
 @pytest.mark.parametrize("name", ["mnist_lstm_float", "mnist_lstm_int8"])

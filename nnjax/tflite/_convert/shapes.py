@@ -28,7 +28,7 @@ def is_open_beyond_batch(file: File) -> bool:
 
 
 def _inputs(file: File) -> list[tuple[Key, str]]:
-    found = []
+    found: list[tuple[Key, str]] = []
     for signature in None, *file.signatures:
         g, (inputs, _) = interface(file, signature)
         found += zip(keys(g, file.graphs[g].inputs), inputs, strict=True)

@@ -116,7 +116,7 @@ def to_file(
     for graph in file.graphs if target == "micro" else ():
         for op in graph.operators:
             for problem in micro.problems(op, graph):
-                lowering.problems.add(problem, sources[id(op)])
+                lowering.problems.add(problem, sources.get(id(op), ()))
     if lowering.problems:
         raise Unexportable(*lowering.problems.lines())
     file = streams.in_resources(file, kept)

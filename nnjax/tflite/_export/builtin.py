@@ -33,6 +33,11 @@ class Unsupported(Exception):
     """Completes the sentence "the function uses ...", after the primitive's name."""
 
 
+class Stream(NamedTuple):
+    initial: list[np.ndarray]
+    keep: Callable[[], None]  # a rule calls it if a fused operator holds the state
+
+
 class Site(NamedTuple):
     """The equation that a rule stands in for."""
 
@@ -40,8 +45,7 @@ class Site(NamedTuple):
     used: list[bool]  # a rule need not compute a result that nothing reads
     warn: Callable[[str], None]
     fused_for: Target | None  # the runtime whose fused operators may be written
-    # Given where a fused operator may keep the state that it gets. A rule that does so calls it.
-    keep_state: Callable[[], None] | None
+    stream: Stream | None  # given where the operator's state is one that the file keeps
 
     @property
     def result(self) -> Any:
@@ -70,7 +74,9 @@ class Builtin:
     results: Any
     inputs: list[Named | None]  # without their values. None is an omitted input.
     options: dict[str, Any]  # fields of the operator's table, in snake case
-    variable: bool  # whether the result is a variable tensor
+    variable: bool = False  # whether the result is a variable tensor
+    # The scale of the result, then those of an integer LSTM's intermediate tensors.
+    scales: Sequence[Quantization] = ()
 
 
 _builtin = opaque_primitive("tflite")
@@ -82,6 +88,7 @@ def builtin(
     *inputs: Any,
     takes: tuple[str, ...] = MOVABLE,
     variable: bool = False,
+    scales: Sequence[Quantization] = (),
     **options: Any,
 ) -> Any:
     """One operator, whose first input must be of a type that it `takes`.
@@ -107,7 +114,7 @@ def builtin(
         ]
         results = jax.tree.map(lambda result: typed(result.shape, _wide(result.dtype)), results)
     labels = [weight and weight._replace(value=None) for weight in named]
-    call = Builtin(kind, results, labels, options, variable)
+    call = Builtin(kind, results, labels, options, variable, scales)
     arrays = jax.tree.unflatten(jax.tree.structure(results), _builtin.bind(*values, call=call))
     return jax.tree.map(lambda array, result: array.astype(result.dtype), arrays, needed)
 

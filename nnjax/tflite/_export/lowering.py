@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -12,7 +12,7 @@ import numpy as np
 from nnjax._base.equations import Equation, Variable, constant, flatten
 from nnjax._base.source import Source, user_line
 from nnjax.tflite._export import fusion, marks, micro, sizes
-from nnjax.tflite._export.builtin import STORABLE, Site, Unsupported, builtin, typed
+from nnjax.tflite._export.builtin import STORABLE, Site, Stream, Unsupported, builtin, typed
 from nnjax.tflite._export.nodes import Region, Value, emit, recomputed
 from nnjax.tflite._export.rules import RULES, fourier
 from nnjax.tflite._format.micro import Target
@@ -44,12 +44,12 @@ class Lowering:
         self.problems, self.warnings = Findings(), Findings()
         # For each fused operator that keeps a state, what comes of each part of it.
         self.kept: list[dict[Value, Any]] = []
-        self._offered: Set[Value] = set()
+        self._offered: Mapping[Value, Any] = {}
         self._sizes: dict[str, Value] = {}  # the open ones by name, in the current subgraph
         self._consequences: set[Value] = set()  # of problems, in types that no file holds
 
-    def main(self, jaxpr: Any, inputs: Sequence[Value], offered: Set[Value]) -> list[Any]:
-        """A fused operator may keep the inputs that are `offered`, and not read them."""
+    def main(self, jaxpr: Any, inputs: Sequence[Value], offered: Mapping[Value, Any]) -> list[Any]:
+        """A fused operator may keep the inputs that are `offered`, with these first values."""
         self._offered = offered
         for name, (position, place) in sizes.solve([value.shape for value in inputs]).items():
             (self._sizes[name],) = self._call(functools.partial(_size, place), [inputs[position]])
@@ -132,7 +132,9 @@ class Lowering:
             [variable is not None for variable in equation.outputs],
             functools.partial(self.warnings.add, source=equation.source),
             self.target if self._fuses else None,
-            (lambda: self.kept.append({})) if offered else None,
+            Stream([self._offered[v] for v in state], lambda: self.kept.append({}))
+            if offered
+            else None,
         )
 
         def rewritten(*arguments: Any) -> list[Any]:

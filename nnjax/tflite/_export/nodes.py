@@ -71,7 +71,7 @@ class Region(NamedTuple):
 
 def emit(kind: str, results: Sequence[Any], *operands: Any, **options: Any) -> list[Value]:
     types = [typed(result.shape, result.dtype) for result in results]
-    call = Builtin(kind, types, [Named("", None)] * len(operands), options, False)
+    call = Builtin(kind, types, [Named("", None)] * len(operands), options)
     return Node(call, operands).results
 
 

@@ -26,9 +26,9 @@ def lower(
     positions are returned too.
     """
     state = [Value.like(value) for value in initial]
-    offered = {part for part, value in zip(state, initial, strict=True) if not np.any(value)}
+    offered = dict(zip(state, initial, strict=True))
     if is_open(*(size for value in inputs for size in value.shape)):
-        offered = set()  # LiteRT zeroes an operator's state whenever an input is resized
+        offered = {}  # LiteRT zeroes an operator's state whenever an input is resized
     while True:
         lowering = new_lowering()
         results = lowering.main(jaxpr, inputs + state, offered)
@@ -46,7 +46,7 @@ def lower(
         if not refused:
             region = Region.of(inputs + read, outputs + [after[part] for part in read])
             return lowering, region, [state.index(part) for part in read]
-        offered -= refused
+        offered = {part: value for part, value in offered.items() if part not in refused}
 
 
 def _read(outputs: list[Any], after: dict[Value, Any]) -> list[Value]:

@@ -20,7 +20,9 @@ from nnjax.tflite._format.graph import MAX_TABLES, File, FileOperator, FileTenso
 from nnjax.tflite._format.links import resource_name
 from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import called
-from nnjax.tflite._load import operators, state
+from nnjax.tflite._load import operators, state, training
+from nnjax.tflite._load.constants import Constants
+from nnjax.tflite._load.floats import has_scale
 
 
 class Function(NamedTuple):
@@ -30,9 +32,18 @@ class Function(NamedTuple):
 
 class Importer:
     def __init__(
-        self, file: File, variables: Mapping[str, state.Variable], floats: set[Key], target: Target
+        self,
+        file: File,
+        variables: Mapping[str, state.Variable],
+        floats: set[Key],
+        target: Target,
+        exact: File | None = None,
     ) -> None:
-        """`floats` are the constants that reach the operators as float32, whatever their type."""
+        """`floats` are the constants that reach the operators as float32, whatever their type.
+
+        For training, `file` is the float form of an integer one, which is `exact`.
+        """
+        self.exact = exact and Constants(exact)
         self.file, self.variables, self.floats, self.target = file, variables, floats, target
         self.setup: list[int] = []  # the subgraphs of CALL_ONCE
         self.callers: list[int] = []
@@ -54,7 +65,9 @@ class Importer:
                 raise ValueError(
                     f"with its subgraphs in place it has over {MAX_TABLES:,} operators."
                 )
-            scope.add(op, f"{op.kind} (operator {position}{f' of subgraph {index}' * bool(index)})")
+            scope.add(
+                position, f"{op.kind} (operator {position}{f' of subgraph {index}' * bool(index)})"
+            )
         self.callers.pop()
         return scope
 
@@ -115,7 +128,7 @@ class _Scope:
         return self.current[index]
 
     def renew(self, name: str) -> int:
-        self.state[name] = self.new(*self.importer.variables[name])
+        self.state[name] = self.new(*self.importer.variables[name][:2])
         return self.state[name]
 
     def finish(self, constants: Sequence[Key] | None = None) -> Function:
@@ -127,7 +140,8 @@ class _Scope:
         graph = dataclasses.replace(graph, origins=tuple(self.keys))
         return Function(control.Subgraph(graph.only(range(len(outputs))), inputs), keys)
 
-    def add(self, op: FileOperator, name: str) -> None:
+    def add(self, place: int, name: str) -> None:
+        op = self.graph.operators[place]
         if op.kind == "CALL_ONCE":
             self.importer.setup += called(op)
         elif op.kind == "VAR_HANDLE":
@@ -137,7 +151,7 @@ class _Scope:
         elif op.kind in ("WHILE", "IF"):
             self._call(op, name)
         else:
-            self._compute(op, name)
+            self._compute(op, place, name)
 
     def _access(self, op: FileOperator, name: str) -> None:
         handle, *value = *op.inputs, *op.outputs
@@ -148,10 +162,11 @@ class _Scope:
         else:
             self.state[variable] = self.read(value[0], name)
 
-    def _compute(self, op: FileOperator, name: str) -> None:
+    def _compute(self, op: FileOperator, place: int, name: str) -> None:
         if not op.inputs:
             raise ValueError(f"{name} has no inputs.")
         row, options = operators.translate(op, self.graph, self.importer.target)
+        reads: dict[str, Read] = {}
         tensors: dict[int, int | None] = {}
         for position, index in enumerate(op.inputs):
             if position not in row.reads:
@@ -159,7 +174,7 @@ class _Scope:
                 omitted = index < 0 or (row.states and self._is_hollow(index))
                 tensors[position] = None if omitted else self.read(index, name)
             elif option := row.reads[position]:
-                options[option] = Read(self.read(index, name))
+                reads[option] = Read(self.read(index, name))
         outputs = [self.write(index, name) for index in op.outputs]
         for index in (at(op.inputs, position, name, "input") for position in row.states):
             variable = self.names.get(index)
@@ -168,18 +183,42 @@ class _Scope:
                 if variable
                 else self.new(self.graph.tensors[index], (self.index, index))
             )
+        operator = row.operator
+        if trained := self._trained(place, (operator, options), list(tensors)):
+            operator, options = trained, {}
         self.operations.append(
             Operation(
                 name,
-                row.operator,
+                operator,
                 tuple(tensors.values()),
                 tuple(outputs),
-                tuple(options.items()),
+                tuple((options | reads).items()),
                 positions=tuple(tensors),
                 wanted=tuple(i for i in map(tensors.get, row.bounds) if i is not None),
                 shapes_only=row.shapes_only,
             )
         )
+
+    def _trained(self, place: int, smooth: Any, positions: Sequence[int]) -> Any:
+        """For training, the integer operator at this place with the float one's derivative."""
+        if (constants := self.importer.exact) is None:
+            return None
+        graph = constants.file.graphs[self.index]
+        op = graph.operators[place]
+        if not any(has_scale(graph.tensors[i]) for i in op.inputs + op.outputs if i >= 0):
+            return None
+
+        def stored(index: int) -> FileTensor | None:
+            if index < 0:
+                return None
+            data = constants.file.tensor(constants.origin((self.index, index))).data
+            return graph.tensors[index]._replace(data=data)
+
+        row, options = operators.translate(op, graph, self.importer.target)
+        inputs = [stored(op.inputs[position]) for position in positions]
+        results = [graph.tensors[i] for i in (*op.outputs, *(op.inputs[p] for p in row.states))]
+        steep = op.kind in training.STEEP_AT_ZERO
+        return training.operator_of((row.operator, options), smooth, inputs, results, steep)
 
     def _is_hollow(self, index: int) -> bool:
         tensor = self.graph.tensors[index]

@@ -38,7 +38,11 @@ class TensorInfo:
 
 
 def load(
-    path: str | os.PathLike[str], *, signature: str | None = None, target: Target = "litert"
+    path: str | os.PathLike[str],
+    *,
+    signature: str | None = None,
+    target: Target = "litert",
+    trainable: bool = False,
 ) -> "Model":
     """Reads a `.tflite` file.
 
@@ -46,13 +50,17 @@ def load(
         path: The file.
         signature: Which signature to run, if not the first subgraph's.
         target: Whose integer rounding to follow: `"litert"`, or `"micro"` for TFLite Micro.
+        trainable: Give a fully integer model float32 `params`, inputs, outputs and state. It
+            computes the device's codes, and has the gradient of the float operators at those
+            values, or zero where a value was clamped. Other models are trainable as they are.
 
     Raises:
         ValueError: The file is damaged, or uses what nnjax lacks, all of which is listed.
     """
     checks.choice("target", target, TARGETS)
+    checks.flag("trainable", trainable)
     with reading(path):
-        return Model(reader.read(path), signature, target)
+        return Model(reader.read(path), signature, target, trainable)
 
 
 @contextlib.contextmanager
@@ -68,15 +76,21 @@ class Model:
 
     Attributes:
         params: The weights, by their tensors' names. Float, float16 and hybrid ones are
-            float32. Only fully integer operators have integer ones.
+            float32. Only fully integer operators have integer ones, unless loaded as `trainable`.
         inputs: A `TensorInfo` by name, in the file's order. Names are the signature's if
             the file has one, and otherwise the tensors'.
         outputs: Likewise.
     """
 
-    def __init__(self, stored: File, signature: str | None, target: Target = "litert") -> None:
+    def __init__(
+        self,
+        stored: File,
+        signature: str | None,
+        target: Target = "litert",
+        trainable: bool = False,
+    ) -> None:
         self._stored, self._signature = stored, signature
-        self._program = program = Program(stored, signature, target)
+        self._program = program = Program(stored, signature, target, trainable)
         self._weights = program.weights
         self.inputs = {name: info_of(tensor) for name, tensor in program.inputs.items()}
         self.outputs = {name: info_of(tensor) for name, tensor in program.outputs.items()}

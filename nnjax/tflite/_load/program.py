@@ -11,26 +11,41 @@ from jax import Array
 from nnjax._base import checks
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor, Key
+from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._format.micro import Target
 from nnjax.tflite._load import operators, rewrites
+from nnjax.tflite._load.floats import has_scale, in_floats
 from nnjax.tflite._load.importer import Function, Importer
 from nnjax.tflite._load.state import find_variables
-from nnjax.tflite._load.weights import find_weights
+from nnjax.tflite._load.weights import Weight, find_weights
 
 Tree = dict[str, Array]
 
 
 class Program:
-    def __init__(self, stored: File, signature: str | None, target: Target = "litert") -> None:
+    def __init__(
+        self,
+        stored: File,
+        signature: str | None,
+        target: Target = "litert",
+        trainable: bool = False,
+    ) -> None:
+        """If it is `trainable`, its integer tensors hold the float32 that their codes stand for."""
         self.file = file = rewrites.for_running(stored)
         if problems := unsupported(file):
             raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
         self.weights, self.variables = find_weights(file), find_variables(file)
+        exact = file if trainable and integer_operators(file) else None
+        if exact is not None:
+            self.weights = {name: _trained(name, weight) for name, weight in self.weights.items()}
+            self.variables = {name: v.in_floats() for name, v in self.variables.items()}
+            file = in_floats(file)
+        self._running = file
         self.index, (self.inputs, self.outputs) = interface(file, signature)
         if any(t.type == "resource" for t in (*self.inputs.values(), *self.outputs.values())):
             raise ValueError("one of its inputs or outputs is a resource.")
         floats = {weight.key for weight in self.weights.values() if weight.widened}
-        importer = Importer(file, self.variables, floats, target)
+        importer = Importer(file, self.variables, floats, target, exact)
         self._main = importer.function(self.index)
         self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
         if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
@@ -47,7 +62,7 @@ class Program:
     ) -> tuple[tuple[Array, ...], Tree]:
         def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
             constants = (
-                weights[key] if key in weights else _constant(self.file.tensor(key))
+                weights[key] if key in weights else _constant(self._running.tensor(key))
                 for key in function.constants
             )
             return function.subgraph([*arguments, *constants])
@@ -61,6 +76,24 @@ class Program:
         results = [to_float(r) for r in call(self._main, [*inputs, *variables])]
         count = len(self.outputs)
         return tuple(results[:count]), dict(zip(self.variables, results[count:], strict=True))
+
+
+def integer_operators(file: File) -> list[str]:
+    """The kinds of those that compute codes. A hybrid lookup is no longer among them by now."""
+    return [
+        op.kind
+        for g, op in operators_of(file)
+        if op.kind not in operators.STRUCTURAL
+        and any(has_scale(file.tensor(key)) for key in keys(g, op.outputs))
+    ]
+
+
+def _trained(name: str, weight: Weight) -> Weight:
+    if weight.hybrid or weight.tensor.type == "float16":
+        raise ValueError(f"it mixes integer operators with {name!r}, so it is not trainable.")
+    if weight.stored.dtype.kind != "f" and not has_scale(weight.tensor):
+        raise ValueError(f"its weights {name!r} have no scale, so they cannot be trained.")
+    return weight._replace(trained=weight.stored.dtype.kind != "f")
 
 
 def unsupported(file: File) -> list[str]:

@@ -1,5 +1,6 @@
 """A file again, with other weights."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import numpy as np
 
 from nnjax.tflite._format.graph import File, FileTensor, Key
+from nnjax.tflite._load import training
 from nnjax.tflite._load.weights import Weight, places
 
 
@@ -21,7 +23,11 @@ def changed_tensors(
         largest = np.finfo(dtype if dtype.kind == "f" else np.float32).max
         if not (np.abs(values) <= largest).all():
             raise ValueError(f"params[{name!r}] holds NaN, or a value beyond ±{largest:g}.")
-        if weight.hybrid:
+        if weight.trained:
+            values = jax.device_get(
+                jax.jit(functools.partial(training.codes, weight.tensor))(values)
+            )
+        elif weight.hybrid:
             values, scale = jax.device_get(jax.jit(weight.quantize)(values))
             changed |= {
                 key: _with_scale(file.tensor(key), scale) for key in places(file, weight.key)

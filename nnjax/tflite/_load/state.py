@@ -7,18 +7,28 @@ import numpy as np
 
 from nnjax.tflite._format.graph import File, FileGraph, FileTensor, Key
 from nnjax.tflite._format.links import resource_name
+from nnjax.tflite._load import floats
 from nnjax.tflite._load.operators import ROWS
 
 
 class Variable(NamedTuple):
     tensor: FileTensor  # for its type and shape
     key: Key | None  # None for a resource
+    start: float | None = None  # if not that of its type
 
     def zeros(self) -> np.ndarray:
         """As in a fresh interpreter, where only int8 starts at its zero point."""
         quantization = self.tensor.quantization if self.tensor.type == "int8" else None
         value = np.array(quantization.zero_point if quantization else 0, self.tensor.dtype)
-        return np.broadcast_to(value, self.tensor.shape)
+        return np.broadcast_to(
+            value if self.start is None else np.float32(self.start), self.tensor.shape
+        )
+
+    def in_floats(self) -> "Variable":
+        if not floats.has_scale(self.tensor):
+            return self
+        start = floats.real(self.tensor, self.zeros().ravel()[:1]).sum()
+        return Variable(self.tensor._replace(type="float32", quantization=None), self.key, start)
 
 
 def find_variables(file: File) -> dict[str, Variable]:

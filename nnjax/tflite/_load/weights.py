@@ -15,6 +15,7 @@ from nnjax._numerics.tangents import straight_through
 from nnjax.tflite._format.graph import File, FileTensor, Key
 from nnjax.tflite._format.links import passed_to
 from nnjax.tflite._format.options import called
+from nnjax.tflite._load import floats
 from nnjax.tflite._load.operators import ROWS
 
 _WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
@@ -28,8 +29,11 @@ class Weight(NamedTuple):
     stored: np.ndarray
     hybrid: bool
     widened: bool  # whether operators take it as float32
+    trained: bool = False  # whether an integer operator's codes are a float32 parameter
 
     def parameter(self) -> np.ndarray:
+        if self.trained:
+            return floats.real(self.tensor, self.stored)
         if not self.hybrid:
             return self.stored.astype(np.float32) if self.stored.dtype.kind == "f" else self.stored
         return (self.stored.astype(np.float32) - self._zero_point) * self._scale

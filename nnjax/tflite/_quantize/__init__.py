@@ -80,8 +80,7 @@ def quantized(
         file = preparation.prepared(file, model._program.index, narrow, target)
         forms.check(file, target)
         program = Program(file, None)
-        ranges = calibration.ranges(program, data)
-        plan = Plan(file, ranges, narrow, target)
+        plan = Plan(program, calibration.ranges(program, data), narrow, target)
         file = integers.written(plan, float_io)
         _convert.check(file, target)
     except ValueError as error:

@@ -51,10 +51,10 @@ def measure(
         reference = jax.new_ref(totals)
 
         def note(key: Any, x: Any) -> None:
-            if key is not None and x.dtype == np.float32:
-                if (pair := statistic(key, jnp.asarray(x))) is not None:
-                    place = places.setdefault(key, len(places))
-                    reference[place] = combine(reference[place], pair)
+            wanted = key is not None and x.dtype == np.float32
+            if wanted and (pair := statistic(key, jnp.asarray(x))) is not None:
+                place = places.setdefault(key, len(places))
+                reference[place] = combine(reference[place], pair)
 
         def observe(graph: Graph, operation: Operation, values: Values) -> None:
             for index in operation.outputs:
@@ -86,6 +86,7 @@ def _inside_lstm(operation: Operation, values: Values) -> dict[str, Array]:
     """At each step, the largest |c|, and a bound on each gate's sum."""
     x, *tensors = (Tensor("an operand", None if i is None else values[i]) for i in operation.inputs)
     options = dict(operation.options)
+    p: Any
     p, state = lstm.parameters(x, *tensors, **options)
 
     def cell(x: Array, state: LSTMState) -> tuple[dict[str, Array], LSTMState]:

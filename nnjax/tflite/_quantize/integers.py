@@ -132,7 +132,7 @@ class _Writer(Draft):
             size = values.shape[forms.PRODUCTS[op.kind]]
             name = f"{self.old.tensors[weights].name}/bias"
             bias = FileTensor(name, "float32", (size,), data=np.zeros(size, np.float32))
-        sums: Any = np.ravel(bias.data)
+        sums: Any = np.ravel(np.asarray(bias.data))
         least = abs(sums) / (x.scale * rounding.LARGEST_BIAS)
         w = rounding.for_weights(values, "int8", forms.PRODUCTS[op.kind], least)
         b = rounding.for_bias(x.scale, w, "int32" if x.type == "int8" else "int64")

@@ -19,7 +19,7 @@ from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.micro import Target, lstm_extras
 from nnjax.tflite._format.options import called, table_of
 from nnjax.tflite._load.operators import STRUCTURAL
-from nnjax.tflite._load.program import interface
+from nnjax.tflite._load.program import Program, interface
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import Ranges
 from nnjax.tflite._quantize.rounding import Encoding
@@ -31,8 +31,9 @@ Group = Key  # its first tensor
 
 
 class Plan:
-    def __init__(self, file: File, ranges: Ranges, narrow: str, target: Target) -> None:
-        self.file, self.ranges, self.narrow, self.target = file, ranges, narrow, target
+    def __init__(self, program: Program, ranges: Ranges, narrow: str, target: Target) -> None:
+        self.program, self.ranges, self.narrow, self.target = program, ranges, narrow, target
+        self.file = file = program.file
         self.state_ports = list(_state_ports(file))
         moved = (
             self._floats(g, op) for g, op in operators_of(file) if op.kind in forms.OF_ONE_SCALE
@@ -49,6 +50,7 @@ class Plan:
         ]
         self._carried = set(map(self._groups.__getitem__, self._carried_tensors()))
         self._wide = self._inside_cells()
+        self._interest = self._of_interest()
         self._ranges = self._group_ranges(tensors)
         self._dictated: dict[tuple[Group, str], Encoding] = {}
         self._states: dict[Group, Encoding] = {}
@@ -79,7 +81,16 @@ class Plan:
         # Micro resets a resource variable to the code 0, which must therefore stand for zero.
         return Encoding.of_range(room * low, room * high, type, group in self._carried)
 
-    def lstm_output(self, key: Key, op: FileOperator) -> Encoding:
+    def of_interest(self, key: Key) -> tuple[float, float]:
+        """Beyond these bounds, nothing that reads the tensor can tell values apart."""
+        return self._interest.get(self._groups[key], (-math.inf, math.inf))
+
+    def is_source(self, key: Key) -> bool:
+        """Whether values are rounded into it, and not just moved there."""
+        writer = self.file.graphs[key[0]].writers.get(key[1])
+        return writer is None or writer.kind not in (*forms.MOVING, *STRUCTURAL)
+
+    def _lstm_output(self, key: Key, op: FileOperator) -> Encoding:
         """LiteRT clips a projection around the code 0."""
         if "a projection" in lstm_extras(op) and table_of(op).projClip:
             return Encoding.of_range(*self.ranges[key], self.narrow, symmetric=True)
@@ -135,7 +146,7 @@ class Plan:
                 if not np.isfinite(tensor.data).all():
                     raise ValueError(f"its constant '{printable(tensor.name)}' is not finite.")
                 widen(self._groups[key], float(tensor.data.min()), float(tensor.data.max()))
-        for group, (low, high) in self._of_interest().items():
+        for group, (low, high) in self._interest.items():
             found[group] = max(found[group][0], low), min(found[group][1], high)
         # A runtime may abort if a result's scale is far finer than those of the operands.
         for g, op in self._computing:
@@ -149,7 +160,6 @@ class Plan:
         return found
 
     def _of_interest(self) -> dict[Group, tuple[float, float]]:
-        """For each group, the values that anything that reads it can tell apart."""
         everything, found = (-math.inf, math.inf), dict[Group, tuple[float, float]]()
         uses = [(key, everything) for key in keys(0, self.file.graphs[0].outputs)]
         for g, op in operators_of(self.file):
@@ -187,7 +197,7 @@ class Plan:
             reach = _HEADROOM * self.ranges.get((output, "c"), (0, 0))[1]
             power = min(max(math.ceil(math.log2(max(reach, 1))), 0), 6)  # what LiteRT takes
             self._states[c] = Encoding("int16", Quantization(2.0 ** (power - 15)))
-            self._states.setdefault(h, self.lstm_output(output, op))
+            self._states.setdefault(h, self._lstm_output(output, op))
 
 
 def _reached(starts: Iterable[Group], edges: Mapping[Group, set[Group]]) -> set[Group]:

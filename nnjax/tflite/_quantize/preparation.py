@@ -13,22 +13,19 @@ from nnjax.tflite._convert.simplify import pruned, simplified
 from nnjax.tflite._format import micro
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
-from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.operators import ROWS, STRUCTURAL
-from nnjax.tflite._load.program import Program
+from nnjax.tflite._load.program import Program, integer_operators
 from nnjax.tflite._quantize import forms
 
 
 def as_floats(stored: File, program: Program) -> File:
     """Float16 and hybrid weights become the float32 that they stand for."""
-    for g, op in operators_of(program.file):
-        if any(floats.has_scale(program.file.tensor(key)) for key in keys(g, op.outputs)):
-            if op.kind not in STRUCTURAL:
-                raise ValueError(f"it is quantized already: a {op.kind} computes in integers.")
+    if kinds := integer_operators(program.file):
+        raise ValueError(f"it is quantized already: its {kinds[0]} computes in integers.")
     file = floats.in_floats(stored)
     return file.with_tensors(
         {

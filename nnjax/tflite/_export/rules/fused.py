@@ -11,14 +11,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._cells.fields import Fields
-from nnjax._cells.lstm import LSTMParams, measure
+from nnjax._cells.int8_lstm import Int8LSTMParams
+from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
 from nnjax._graph import operands
+from nnjax._graph.graph import Quantization
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
-from nnjax.tflite._export.builtin import Named, builtin, by_row, is_constant, typed, zeros
+from nnjax.tflite._export.builtin import STORABLE, Named, builtin, by_row, is_constant, typed, zeros
 from nnjax.tflite._export.rules.indexing import take
 from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.micro import Target
@@ -26,6 +27,8 @@ from nnjax.tflite._format.options import ACTIVATIONS
 
 Params = RNNParams | LSTMParams | SVDFParams
 
+_LSTMS = LSTMParams, Int8LSTMParams
+_LSTM_FIELDS = *operands.GATES, "projection_weights", "projection_bias"
 _LSTM_VARIANTS = {
     "peephole_weights": "take peepholes",
     "projection_weights": "take a projection",
@@ -35,23 +38,27 @@ _LSTM_VARIANTS = {
 
 def exists(params: Any, target: Target | None, keeps_state: bool) -> bool:
     """The SVDF operator takes one frame, so it serves only a stream."""
-    kinds = {LSTMParams: True, RNNParams: target == "litert", SVDFParams: keeps_state}
-    return target is not None and kinds.get(type(params), False)
+    kinds = {RNNParams: target == "litert", SVDFParams: keeps_state}
+    return target is not None and kinds.get(type(params), isinstance(params, _LSTMS))
 
 
-def obstacles(params: Params, target: Target | None, batch: Any, steps: Any) -> Iterator[str]:
+def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Iterator[str]:
     """Each completes "the fused operator cannot ..."."""
+    if is_open(batch, steps if isinstance(params, SVDFParams) else 1):
+        yield "take an open size on that axis"
     activations = set(ACTIVATIONS)
-    if isinstance(params, LSTMParams):
+    if isinstance(params, _LSTMS):
         # With the identity, LiteRT's LSTM reads a stale buffer.
         activations = {"tanh"} if target == "micro" else activations - {"identity"}
         if target == "micro":
             yield from (text for f, text in _LSTM_VARIANTS.items() if vars(params)[f] is not None)
-            yield from ["couple two gates"] * (measure(Fields(params, "params"))[0] == 3)
+            yield from ["couple two gates"] * _is_coupled(params)
+    if isinstance(params, Int8LSTMParams):
+        if params.peephole_weights is not None and params.projection_weights is not None:
+            yield "take both peepholes and a projection in int8"  # LiteRT gets those wrong
+        return
     if params.activation not in activations:
         yield f"apply the activation {params.activation!r}"
-    if is_open(batch, steps if isinstance(params, SVDFParams) else 1):
-        yield "take an open size on that axis"
     blocks = cell_of(params).blocks
     assert blocks is not None
     weights = [(w, n) for f, n in blocks(params).items() if (w := getattr(params, f)) is not None]
@@ -64,6 +71,10 @@ def obstacles(params: Params, target: Target | None, batch: Any, steps: Any) -> 
         yield "mix symmetric and asymmetric inputs"
     if any(np.ptp(_gate_scales(w, count), axis=1).any() for w, count in hybrid):
         yield "take several scales for one gate"
+
+
+def _is_coupled(params: Any) -> bool:
+    return bool(shape_of(params.recurrent_weights)[0] == 3 * params.units)
 
 
 def sequence(
@@ -93,14 +104,17 @@ def sequence(
             return a
         return jnp.flip(a, time) if lengths is None else at(a, lengths - 1 - t, row)
 
-    operator = _frames if isinstance(params, SVDFParams) else _sequence
+    operator: Any = {SVDFParams: _frames, Int8LSTMParams: _integer_lstm}.get(
+        type(params), _sequence
+    )
     y = operator(params, in_order(rows), time, keeps)
+    zero = np.array(getattr(params, "output_zero_point", 0), y.dtype)
     if lengths is None:
         last, y = jax.lax.index_in_dim(y, steps - 1, time), in_order(y)
     else:
         last = at(y, lengths - 1, jax.lax.slice_in_dim(row, 0, 1, axis=time))
-        last = jnp.where((lengths > 0)[..., None], last, 0)
-        y = jnp.where((t < lengths)[..., None], in_order(y), 0)
+        last = jnp.where((lengths > 0)[..., None], last, zero)
+        y = jnp.where((t < lengths)[..., None], in_order(y), zero)
     batch_shape = leading[1:] if time_major else leading[:-1]
     return y.reshape(*leading, y.shape[2]), last.reshape(*batch_shape, y.shape[2])
 
@@ -112,11 +126,8 @@ def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) 
     if isinstance(params, LSTMParams):
         kind, order = "UNIDIRECTIONAL_SEQUENCE_LSTM", operands.LSTM
         options |= {"cell_clip": params.cell_clip, "proj_clip": params.proj_clip}
-        coupled = measure(Fields(params, "params"))[0] == 3
-        for field in *operands.GATES, "projection_weights", "projection_bias":
-            given |= _parts(
-                params, field, operands.by_gate(field)[coupled and field in operands.GATES :]
-            )
+        for field in _LSTM_FIELDS:
+            given |= _parts(params, field, _names(params, field))
         given["c"] = _state("c", batch, params.units, keeps)
     else:
         kind, order = "UNIDIRECTIONAL_SEQUENCE_RNN", operands.RNN
@@ -124,6 +135,61 @@ def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) 
             given |= _parts(params, field, [field])
     result = typed((*x.shape[:2], params.output_size))
     return builtin(kind, result, *map(given.get, order), time_major=not time, **options)
+
+
+def _names(params: Any, field: str) -> list[str]:
+    return operands.by_gate(field)[_is_coupled(params) and field in operands.GATES :]
+
+
+def _integer_lstm(p: Int8LSTMParams, x: Array, time: int, keeps: bool) -> Array:
+    def each(scales: Any, count: int) -> list[Quantization]:
+        return [by_row([scale]) for scale in np.broadcast_to(np.float32(scales), count)]
+
+    def state(name: str, width: int, dtype: Any, codes: Quantization) -> Any:
+        result, zero = typed((x.shape[1 - time], width), dtype), np.array(codes.zero_point, dtype)
+        if keeps:
+            return Named(name, np.zeros(result.shape, dtype), codes, variable=True)
+        inputs = Named("zero", zero, codes), list(result.shape)
+        return builtin(
+            "BROADCAST_TO", result, *inputs, takes=STORABLE, variable=True, scales=[codes]
+        )
+
+    y = Quantization(float(p.output_scale), int(p.output_zero_point))
+    hidden = Quantization(
+        y.scale if p.hidden_scale is None else float(p.hidden_scale),
+        y.zero_point if p.hidden_zero_point is None else int(p.hidden_zero_point),
+    )
+    normalized = p.layer_norm_weights is not None
+    scales: dict[str, Any] = {field: getattr(p, f"{field}_scale", None) for field in _LSTM_FIELDS}
+    scales["bias"] = (
+        np.divide(scales["layer_norm_weights"], 1024)
+        if normalized
+        else np.multiply(scales["input_weights"], p.input_scale)
+    )
+    scales["projection_bias"] = (p.projection_weights_scale or 1) * hidden.scale
+    p = p.replace(bias=np.zeros(len(p.recurrent_weights), np.int32)) if p.bias is None else p
+    given = {
+        "x": Named("x", x, Quantization(float(p.input_scale), int(p.input_zero_point))),
+        "h": state("h", p.output_size, np.int8, y),
+        "c": state("c", p.units, np.int16, Quantization(float(p.cell_scale))),
+    }
+    for field in _LSTM_FIELDS:
+        if (value := getattr(p, field, None)) is not None:
+            names = _names(p, field)
+            parts = map(Named, names, np.split(value, len(names)), each(scales[field], len(names)))
+            given |= zip(names, parts, strict=True)
+    sums = each(p.gate_scale if normalized else 2**-12, 4 - _is_coupled(p))
+    return builtin(
+        "UNIDIRECTIONAL_SEQUENCE_LSTM",
+        typed((*x.shape[:2], p.output_size), np.int8),
+        *map(given.get, operands.LSTM),
+        takes=STORABLE,
+        scales=[y, *sums[:1] * _is_coupled(p), *sums, hidden],
+        fused_activation_function=ACTIVATIONS.index("tanh"),
+        time_major=not time,
+        cell_clip=p.cell_clip,
+        proj_clip=p.proj_clip,
+    )
 
 
 def _frames(params: SVDFParams, x: Array, time: int, keeps: bool) -> Array:

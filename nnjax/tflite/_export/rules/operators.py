@@ -11,7 +11,8 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.interception import Kind
-from nnjax._cells.lstm import LSTMParams
+from nnjax._cells.int8_lstm import Int8LSTMParams
+from nnjax._cells.lstm import LSTMState
 from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
 from nnjax._numerics.integer_matrix import HybridMatrix
@@ -29,13 +30,24 @@ def operator(site: Site, *leaves: Any, call: Call) -> list[Any]:
     if reduced := {policy.storage, policy.operands} - {None, "float32"}:
         raise Unsupported(f"under a policy that computes in {reduced.pop()}")
     rule, arguments = _RULES[call.kind], call.arguments.unflatten(leaves)
+    if site.stream and not _is_zero(arguments[0], site.stream.initial):
+        site = site._replace(stream=None)
     return jax.tree.leaves(rule(site, call.f, *arguments, **call.options))
+
+
+def _is_zero(params: Any, state: Any) -> bool:
+    """Whether a state is constant, and the one that a fused operator starts from."""
+    ports = jax.tree.leaves(cell_of(params).ports(params, "params").state)
+    parts = zip(jax.tree.leaves(state), ports, strict=False)
+    return all(is_constant(part) and (part == port.zero_point).all() for part, port in parts)
 
 
 def _checked(policy: Policy, params: Any, *data: Any) -> Any:
     """Refuses what no form of a recurrent operator can take. Returns the arguments, cast."""
     if cell_of(params).blocks is None:
-        raise Unsupported(f"with {type(params).__name__}, an integer LSTM")
+        if type(params) is not Int8LSTMParams:
+            raise Unsupported(f"with {type(params).__name__}")
+        _check_constant(params)
 
     def cast(a: Any) -> Any:
         if is_quantized(a):
@@ -57,7 +69,8 @@ def _check_constant(weights: Any) -> None:
 def _step(site: Site, run: Callable[..., Any], *arguments: Any, policy: Policy) -> Any:
     """A step that keeps its state is a sequence of one frame."""
     params, reset_state, inputs, state, timing = _checked(policy, *arguments)
-    if site.keep_state and fused.exists(params, site.fused_for, True):
+    integer = isinstance(params, Int8LSTMParams)
+    if (site.stream or integer) and fused.exists(params, site.fused_for, True):
         frame = jax.tree.map(lambda a: a[..., None, :], inputs)
         if not _obstacles(site, params, frame, state, timing):
             y, state = _fused(site, params, frame, state, timing, False)
@@ -69,7 +82,7 @@ def _sequence(
     site: Site, run: Callable[..., Any], *arguments: Any, reverse: bool, policy: Policy
 ) -> Any:
     params, reset_state, inputs, state, timing = _checked(policy, *arguments)
-    if fused.exists(params, site.fused_for, site.keep_state is not None):
+    if fused.exists(params, site.fused_for, site.stream is not None):
         if not (causes := _obstacles(site, params, inputs, state, timing)):
             return _fused(site, params, inputs, state, timing, reverse)
         name = type(params).__name__.removesuffix("Params")
@@ -85,17 +98,22 @@ def _sequence(
 def _obstacles(site: Site, params: Any, inputs: Inputs, state: Any, timing: Timing) -> list[str]:
     given = {"take a mask": timing.mask, "take a reset": timing.reset}
     given["apply recurrent dropout"] = inputs.dropout
-    if site.keep_state:
+    if site.stream:
         given["keep its state past padding"] = timing.lengths
     causes = [cause for cause, value in given.items() if value is not None]
-    if not site.keep_state:
-        if not all(is_constant(part) and not part.any() for part in jax.tree.leaves(state)):
+    if not site.stream:
+        if not _is_zero(params, state):
             causes.append("take an initial state")
         if any(site.used[2:]):
             causes.append("return its final c")
     sizes = list(inputs.x.shape[:-1])
     steps = sizes.pop(timing.time_axis(inputs.x.shape[:-1]))
-    return [*causes, *fused.obstacles(params, site.fused_for, math.prod(sizes), steps)]
+    causes += fused.obstacles(params, site.fused_for, math.prod(sizes), steps)
+    if causes and isinstance(params, Int8LSTMParams):  # which has no other form
+        raise Unsupported(
+            f"with Int8LSTMParams, whose fused operator cannot {', or '.join(causes)}"
+        )
+    return causes
 
 
 def _fused(
@@ -108,16 +126,16 @@ def _fused(
         timing.lengths,
         time_major=timing.time_major,
         reverse=reverse,
-        keeps=site.keep_state is not None,
+        keeps=site.stream is not None,
     )
-    if site.keep_state is None:
+    if site.stream is None:
         return y, (h, h)
-    site.keep_state()
+    site.stream.keep()
     # What stays inside the operator has no tensor. A stand-in that is computed from the initial
     # state takes its place, so that `streams` notices if anything reads it.
     if isinstance(params, SVDFParams):
         return y, -state
-    return y, (h, -state.c) if isinstance(params, LSTMParams) else h
+    return y, (h, -state.c) if isinstance(state, LSTMState) else h
 
 
 def _hybrid_product(_: Site, __: Any, matrix: HybridMatrix, v: Array) -> Array:

@@ -1,0 +1,138 @@
+"""Trains an LSTM and a GRU to tell nine speakers apart as they speak, for a microcontroller.
+
+Each is exported with its state, quantized to int8, and fed one frame at a time to LiteRT and to
+TFLite Micro. It needs the examples and micro extras.
+"""
+
+import argparse
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import vowels
+from ai_edge_litert.interpreter import Interpreter
+from jax import Array
+from speakers import Model, accuracy, train
+from tflite_micro.python.tflite_micro import runtime
+
+import nnjax
+
+UNITS = 48
+CELLS = {"lstm": nnjax.init_lstm, "gru": nnjax.init_gru}
+
+Runtime = Callable[[Path, np.ndarray], np.ndarray]  # an utterance's frames, to the last scores
+
+
+def init_model(init_cell: Callable[..., Any], key: Array) -> Model:
+    cell_key, head_key = jax.random.split(key)
+    return {
+        "layers": [init_cell(cell_key, vowels.FEATURES, UNITS)],
+        "head": jax.nn.initializers.lecun_normal()(head_key, (UNITS, vowels.SPEAKERS)),
+        "bias": jnp.zeros(vowels.SPEAKERS),
+    }
+
+
+def logits(model: Model, x: Array, lengths: Array) -> Array:
+    """The scores after each utterance's last frame."""
+    y, _ = nnjax.stack(model["layers"], x, lengths=lengths)
+    return y[jnp.arange(len(y)), lengths - 1] @ model["head"] + model["bias"]
+
+
+def export(model: Model, path: Path) -> None:
+    def step(frame: Array, state: Any) -> tuple[dict[str, Array], Any]:
+        y, state = nnjax.step(model["layers"], frame, state)
+        return {"logits": y @ model["head"] + model["bias"]}, state
+
+    frame, state = jnp.zeros((1, vowels.FEATURES)), nnjax.zero_state(model["layers"], 1)
+    nnjax.tflite.export(path, step, frame, state=state, target="micro")
+
+
+def in_litert(path: Path, frames: np.ndarray) -> np.ndarray:
+    run = Interpreter(str(path)).get_signature_runner()  # a new one starts from the initial state
+    return [run(frame=frame)["logits"] for frame in frames][-1]
+
+
+def in_micro(path: Path, frames: np.ndarray) -> np.ndarray:
+    interpreter = runtime.Interpreter.from_file(str(path), arena_size=2**16)
+    for frame in frames:
+        interpreter.set_input(frame, 0)
+        interpreter.invoke()
+    return interpreter.get_output(0)
+
+
+def in_nnjax(model: nnjax.tflite.Model) -> Runtime:
+    def run(_: Path, frames: np.ndarray) -> np.ndarray:
+        state = None
+        for frame in frames:
+            (scores,), state = model(model.params, frame, state=state)
+        return np.asarray(scores)
+
+    return run
+
+
+def arena_bytes(path: Path) -> int:
+    """What Micro allocates here. It only prints that. A 32-bit device needs less."""
+    interpreter = runtime.Interpreter.from_file(str(path), arena_size=2**16)
+    with tempfile.TemporaryFile() as log, os.fdopen(os.dup(2)) as stderr:
+        os.dup2(log.fileno(), 2)
+        interpreter.print_allocations()
+        os.dup2(stderr.fileno(), 2)
+        log.seek(0)
+        return int(re.findall(rb"Arena allocation total (\d+)", log.read())[0])
+
+
+def utterances(split: vowels.Split) -> list[np.ndarray]:
+    """Each is `[frames, 1, FEATURES]`."""
+    return [x[:length, None] for x, length in zip(split.x, split.lengths, strict=True)]
+
+
+def report(path: Path, split: vowels.Split) -> None:
+    model, inputs = nnjax.tflite.load(path, target="micro"), utterances(split)
+    if (info := model.inputs["frame"]).scale:
+        inputs = [
+            np.int8((x / info.scale + info.zero_point).round().clip(-128, 127)) for x in inputs
+        ]
+    ours, litert, micro = (
+        np.concatenate([run(path, frames) for frames in inputs])
+        for run in (in_nnjax(model), in_litert, in_micro)
+    )
+    print(
+        f"{path.name:22}",
+        *(f"{accuracy(scores, split):8.1%}" for scores in (ours, litert, micro)),
+        f"{abs(np.float32(ours) - micro).max():18.2g}{path.stat().st_size:8,}{arena_bytes(path):8,}",
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", type=Path, default=".", help="the folder for .tflite files")
+    parser.add_argument("--seed", type=int, default=0, help="for the initial weights")
+    arguments = parser.parse_args()
+    arguments.models.mkdir(parents=True, exist_ok=True)
+
+    training, test = vowels.load()
+    for name, init_cell in CELLS.items():
+        model = init_model(init_cell, jax.random.key(arguments.seed))
+        model, _ = train(model, training, forward=logits)
+        whole, small = (arguments.models / f"{name}_{form}.tflite" for form in ("float", "int8"))
+        export(model, whole)
+        streams = ([(frame,) for frame in frames] for frames in utterances(training))
+        quantized = nnjax.tflite.quantize(nnjax.tflite.load(whole), streams, target="micro")
+        quantized.save(small, quantized.params)
+
+        print(
+            f"\nThe {name.upper()} in JAX: {accuracy(logits(model, test.x, test.lengths), test):.1%}"
+        )
+        print(f"{'file':22}    nnjax   LiteRT    Micro   nnjax off Micro   bytes   arena")
+        report(whole, test)
+        report(small, test)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,192 @@
+"""`load(trainable=True)`, and integer LSTMs on their way into a file."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from calibration import to_int8
+from exporting import check, exported
+from helpers import assert_close, costly, int8_lstms, layer, normal, run, sweep_product, thorough
+from hypothesis import given
+from quantizing import decoded, encoded, reloaded, saved_bytes
+from quantizing import run as in_runtime
+from runtimes import in_micro
+from tflite_models import chained
+
+import nnjax
+
+pytestmark = pytest.mark.usefixtures("standard_promotion")
+
+X, W = normal(0, 2, 6, 3), normal(1, 8, 3) / 2
+DATA = [(normal(seed, *X.shape),) for seed in range(8)]
+
+
+def models(fn, target="litert", mode="int8", data=DATA, **options):
+    """The float model, the integer one, and that as a trainable one."""
+    model = exported(fn, *data[0], target=target, **options).model
+    data = [data] if options else data
+    small = nnjax.tflite.quantize(model, data, mode=mode, target=target)
+    return model, small, reloaded(small, target=target, trainable=True)
+
+
+def cosine(a, b):
+    return float(np.vdot(a, b) / np.linalg.norm(a) / np.linalg.norm(b))
+
+
+@pytest.mark.parametrize(
+    ("kind", "target", "mode"),
+    sweep_product(
+        ["lstm", "gru", "svdf"],
+        ["litert", "micro"],
+        ["int8", "16x8"],
+        plain=[("svdf", "micro", "int8")],
+    ),
+)
+def test_the_forward_pass_is_the_devices_and_the_gradient_the_floats(kind, target, mode):
+    params = layer(kind, 3, 8)
+
+    def f(x, state):
+        y, state = run(params, x, state)
+        return y @ W, state
+
+    state = nnjax.zero_state(params, 2)
+    model, small, trainable = models(f, target, mode, state=state)
+    assert {w.dtype.name for w in trainable.params.values()} == {"float32"}
+    assert trainable.inputs == model.inputs
+
+    def gradient(m):
+        return jax.grad(lambda p, x: jnp.sin(m(p, x)[0][0] + 1).sum(), (0, 1))(m.params, X)
+
+    (exact, exact_x), (ours, ours_x) = gradient(model), gradient(trainable)
+    assert cosine(exact_x, ours_x) > 0.99
+    matrices = [name for name, w in exact.items() if w.ndim == 2 and name in ours]
+    assert matrices
+    assert all(cosine(exact[name], ours[name]) > 0.98 for name in matrices)
+
+    tuned = jax.tree.map(lambda w, g: w - 0.02 * np.sign(g), trainable.params, ours)
+    content, calls = saved_bytes(trainable, tuned), [encoded(x, small.inputs) for x in DATA[:2]]
+    assert content != saved_bytes(small) == saved_bytes(trainable)
+    expected = [decoded(y, small.outputs) for y in in_runtime(content, target, *calls)]
+    assert_close(chained(trainable, *DATA[:2], params=tuned), expected, 0, 0)
+
+
+@pytest.mark.parametrize("target", ["litert", *thorough("micro")])
+def test_the_fused_lstm_trains_on_the_kernel(target):
+    params = layer("lstm", 3, 8)
+    _, _, trainable = models(lambda x: nnjax.lstm(params, x)[0], target)
+    results = {}
+    for name in "kernel" if jax.default_backend() == "cpu" else "auto", "scan":
+        with nnjax.implementation(name):
+            loss = jax.value_and_grad(lambda p: (trainable(p, X)[0][0] ** 2).sum())
+            results[name] = jax.jit(loss)(trainable.params)
+    assert_close(*results.values(), 1e-4)
+    assert all(g.any() for g in results["scan"][1].values())
+
+
+def test_no_gradient_passes_a_clamp():
+    weights = np.float32([[1, 0.5]])
+    data = [(np.float32([[-1], [1]]),)]
+    _, _, model = models(lambda x: x @ weights, data=data)
+    (name,) = (name for name, w in model.params.items() if w.ndim == 2)
+
+    def gradients(x, factor=1):
+        params = model.params | {name: model.params[name] * np.float32([[1], [factor]])}
+        return jax.grad(lambda p, x: model(p, x)[0][0].sum(), (0, 1))(params, np.float32(x))
+
+    assert_close(gradients([[0.3], [7]])[1], np.float32([[1.5], [0]]))
+    assert_close(gradients([[0.3], [0.3]], 1.5)[0][name], np.float32([[0.6], [0]]), 0.01)
+
+
+def test_a_bias_keeps_codes_that_float32_cannot_hold():
+    weights = 1e-4 * W.T
+    _, small, trainable = models(
+        lambda x: x @ weights + np.linspace(1, 2, 8, dtype="f"), mode="16x8"
+    )
+    (bias,) = (w for w in small.params.values() if w.ndim == 1)
+    assert (bias != np.int32(np.float32(bias))).any()
+    moved = {name: w * (1 + (w.ndim == 2) / 9) for name, w in trainable.params.items()}
+    assert np.int64(bias).tobytes() in saved_bytes(trainable, moved)
+
+
+@pytest.mark.thorough
+def test_fine_tuning_wins_back_what_a_coarse_quantization_lost():
+    """An input with no use but a huge weight leaves the others a few codes each."""
+    lstm = layer("lstm", 4, 8)
+    lstm = lstm.replace(input_weights=lstm.input_weights + np.float32([0, 0, 0, 40]))
+    xs = normal(0, 40, 16, 8, 4) * np.float32([1, 1, 1, 0])
+    training, test = xs[:32], xs[32:]
+    model, small, trainable = models(
+        lambda x: nnjax.lstm(lstm, x)[0] @ W, "micro", data=[(x,) for x in training]
+    )
+    exact = jax.jit(jax.vmap(lambda x: model(model.params, x)[0][0]))
+
+    def error_in_micro(params):
+        results = in_micro(
+            saved_bytes(trainable, params), *(encoded([x], small.inputs) for x in test)
+        )
+        return np.mean(
+            (np.array([decoded(y, small.outputs)[0] for y in results]) - exact(test)) ** 2
+        )
+
+    optimizer = optax.adam(optax.cosine_decay_schedule(1e-2, 200))
+
+    @jax.jit
+    def step(params, state):
+        def loss(params):
+            return jnp.mean(
+                (jax.vmap(lambda x: trainable(params, x)[0][0])(training) - exact(training)) ** 2
+            )
+
+        updates, state = optimizer.update(jax.grad(loss)(params), state)
+        return optax.apply_updates(params, updates), state
+
+    params, state = trainable.params, optimizer.init(trainable.params)
+    for _ in range(200):
+        params, state = step(params, state)
+    print(error_in_micro(params), error_in_micro(trainable.params))
+    assert error_in_micro(params) < error_in_micro(trainable.params) / 2
+
+
+def test_a_float_model_is_trainable_as_it_is():
+    model = exported(lambda x: x @ W.T, X).model
+    assert_close(reloaded(model, trainable=True).params, model.params, 0, 0)
+
+
+@costly
+@given(int8_lstms())
+def test_int8_parameters_export_to_the_fused_operator(case):
+    params, x, _ = case
+    lengths = np.arange(8, dtype=np.int32) % 5
+
+    def f(x, lengths):
+        y, state = nnjax.lstm(params, x, lengths=lengths, reverse=True)
+        return y, state.h, nnjax.lstm(params, x)[0]
+
+    if params.peephole_weights is not None and params.projection_weights is not None:
+        with pytest.raises(ValueError, match="cannot take both peepholes and a projection"):
+            exported(f, x, lengths)
+        params = params.replace(peephole_weights=None)
+    file = check(f, x, lengths, atol=0)
+    assert file.kinds.count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 2
+    assert file.model.inputs["x"].zero_point == params.input_zero_point
+
+
+def test_an_int8_stream():
+    x = np.tanh(X)
+    params = to_int8(layer("lstm"), x)
+    codes, state = np.int8(120 * x[:, 0] + 5), nnjax.zero_state(params, 2)
+    step = lambda x, state: nnjax.lstm_cell(params, x, state)  # noqa: E731
+    file = check(step, codes, state=state, atol=0)
+    assert file.model.outputs["output_0"].scale == np.float32(params.output_scale)
+    (back,) = file.model.cells()
+    assert_close(nnjax.lstm_cell(back, codes), nnjax.lstm_cell(params, codes), 0, 0)
+
+    file = exported(step, codes, state=state, target="micro")
+    calls = [[codes]] * 3
+    assert_close(
+        in_micro(file.content, *calls), chained(reloaded(file.model, target="micro"), *calls), 0, 0
+    )
+    assert_close(in_micro(file.content, *calls), chained(file.model, *calls), 2, 0)
+    with pytest.raises(ValueError, match="fused operator cannot take an initial state"):
+        exported(step, codes, state)
