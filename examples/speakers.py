@@ -49,16 +49,8 @@ def logits(model: Model, x: Array, lengths: Array) -> Array:
 
 
 def on_device(model: Model, x: Array, length: Array) -> dict[str, Array]:
-    """`logits` for one padded utterance, in a form that exports as two fused operators.
-
-    Those take no lengths. But padding that comes last changes nothing before it, so each
-    direction can run forward over its frames in its own order, and be masked afterwards.
-    """
-    t = jnp.arange(len(x))
-    fw, _ = nnjax.lstm(model["fw"], x)
-    bw, _ = nnjax.lstm(model["bw"], x[length - 1 - t])
-    mean = jnp.concatenate([fw, bw], -1).sum(0, where=(t < length)[:, None]) / length
-    return {"logits": mean @ model["head"] + model["bias"]}
+    """`logits` for one padded utterance."""
+    return {"logits": logits(model, x[None], length[None])[0]}
 
 
 def in_litert(path: Path, split: vowels.Split) -> np.ndarray:

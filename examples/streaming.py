@@ -105,7 +105,8 @@ def report(path: Path, split: vowels.Split) -> None:
     print(
         f"{path.name:22}",
         *(f"{accuracy(scores, split):8.1%}" for scores in (ours, litert, micro)),
-        f"{abs(np.float32(ours) - micro).max():18.2g}{path.stat().st_size:8,}{arena_bytes(path):8,}",
+        f"{abs(np.float32(ours) - micro).max():17.2g}",
+        f"{path.stat().st_size:7,} {arena_bytes(path):7,}",
     )
 
 
@@ -126,9 +127,8 @@ def main() -> None:
         quantized = nnjax.tflite.quantize(nnjax.tflite.load(whole), streams, target="micro")
         quantized.save(small, quantized.params)
 
-        print(
-            f"\nThe {name.upper()} in JAX: {accuracy(logits(model, test.x, test.lengths), test):.1%}"
-        )
+        scores = logits(model, test.x, test.lengths)
+        print(f"\nThe {name.upper()} in JAX: {accuracy(scores, test):.1%}")
         print(f"{'file':22}    nnjax   LiteRT    Micro   nnjax off Micro   bytes   arena")
         report(whole, test)
         report(small, test)

@@ -59,7 +59,7 @@ def _run(arguments: argparse.Namespace) -> int:
     if mode in ("int8", "16x8") and arguments.data is None:
         raise ValueError(f"--quantize {mode} needs --data, to measure the range of each tensor.")
     with reading(arguments.file, "convert"):
-        Model(file := reader.read(arguments.file), None)
+        Model(file := reader.read(arguments.file), None, target)
         file = _convert.convert(file, dict(arguments.shape), target)
         if mode is None:
             _convert.check(file, target)

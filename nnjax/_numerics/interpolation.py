@@ -27,16 +27,16 @@ def tanh(codes: Array, scale: float) -> Array:
 
 
 def _in_steps(codes: Array, scale: float) -> Array:
-    """In units of 1 / (24 * 512)."""
+    """In units of 1 / (24 * 512). With a scale above 5 this can overflow, as on a device."""
     factor, shift = 24 * 512 * float(scale), 0
     while factor < 2**14 - 0.5 and shift <= 30:
         factor, shift = 2 * factor, shift + 1
-    return (codes * int(min(factor, 2**16 - 1)) + (1 << shift >> 1)) >> shift
+    return (codes * int(min(factor, 2**31 - 1)) + (1 << shift >> 1)) >> shift
 
 
 def _interpolated_sigmoid(steps: Array, bits: int, limit: int) -> Array:
     """Of |steps|, whose last `bits` lie between two entries."""
-    entry, rest = abs(steps) >> bits, abs(steps) & 2**bits - 1
+    entry, rest = lax.shift_right_logical(abs(steps), bits), abs(steps) & 2**bits - 1
     a, b = (look_up(_sigmoid_table(), jnp.minimum(entry, 254) + i - 128) for i in (0, 1))
     return jnp.where(entry > 254, limit, (a << bits) + rest * (b - a))
 

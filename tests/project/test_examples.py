@@ -6,6 +6,7 @@ import sys
 import jax
 import pytest
 from helpers import ROOT
+from quantizing import tensor_types
 
 import nnjax
 
@@ -37,6 +38,22 @@ def test_the_speaker_model_trains_on_the_kernel(monkeypatch, standard_promotion)
     with nnjax.implementation("kernel" if jax.default_backend() == "cpu" else "auto"):
         model, _ = speakers.train(speakers.init_model(jax.random.key(0)), training)
     assert speakers.accuracy(speakers.logits(model, test.x, test.lengths), test) >= 0.97
+
+
+def test_streaming(tmp_path):
+    pytest.importorskip("sktime", reason="needs the examples extra")
+    pytest.importorskip("tflite_micro", reason="needs the micro extra")
+    output = run_example("streaming.py", cwd=tmp_path)
+    for cell in "lstm", "gru":
+        (in_jax,) = map(float, re.findall(rf"{cell.upper()} in JAX: (\S+)%", output))
+        whole, small = (
+            [float(n.strip("%").replace(",", "")) for n in row.split()]
+            for row in re.findall(rf"^{cell}_\w+.tflite(.*)$", output, re.MULTILINE)
+        )
+        assert whole[:3] == [in_jax] * 3
+        assert min(small[:3]) >= in_jax - 1 >= 93
+        assert small[3] == 0
+        assert "float32" not in tensor_types((tmp_path / f"{cell}_int8.tflite").read_bytes())
 
 
 def test_own_cells(tmp_path):

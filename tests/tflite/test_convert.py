@@ -8,7 +8,7 @@ from exporting import Exported, exported
 from helpers import assert_close, layer, normal, run, sweep_product, thorough
 from quantizing import decoded, encoded
 from runtimes import in_micro
-from tflite_models import Builder, chained, given, litert, loop_model, result
+from tflite_models import Builder, chained, given, litert, loop_model, result, schema
 
 import nnjax
 from nnjax._cli import main
@@ -102,7 +102,9 @@ def test_every_list_operator(tmp_path):
             "CUSTOM", inputs, [result("int32" if name == "Length" else "float32", shape=shape)]
         )
         b.model.operatorCodes[-1].customCode = f"FlexTensorList{name}"
-        b.graph.tensors[index].type = 15 if kind == "variant" else b.graph.tensors[index].type
+        b.graph.tensors[index].type = (
+            schema.TensorType.VARIANT if kind == "variant" else b.graph.tensors[index].type
+        )
         return index
 
     unknown, i = b.tensor(-1), b.tensor(given(np.int32(3)))
@@ -126,14 +128,18 @@ def test_a_row_write_whose_bounds_have_no_known_length(tmp_path):
     row = next(
         op.inputs[0]
         for op in body.operators
-        if b.model.operatorCodes[op.opcodeIndex].builtinCode == 70
+        if b.model.operatorCodes[op.opcodeIndex].builtinCode == schema.BuiltinOperator.EXPAND_DIMS
     )
     tail, ints = body.operators[3:], result("int32")
     first = next(i for i, op in enumerate(tail) if row in op.outputs) + 1
     body.operators = body.operators[:3] + tail[:first]
     length = b.op("RESHAPE", [*b.op("RANK", [row], [ints]), b.tensor([1])], [ints])
     for op in tail[first:]:
-        if b.model.operatorCodes[op.opcodeIndex].builtinCode == 2 and len(op.inputs) == 2:
+        if (
+            b.model.operatorCodes[op.opcodeIndex].builtinCode
+            == schema.BuiltinOperator.CONCATENATION
+            and len(op.inputs) == 2
+        ):
             value = np.frombuffer(b.model.buffers[body.tensors[op.inputs[1]].buffer].data, np.int32)
             (op.inputs[1],) = b.op("FILL", [*length, b.tensor(int(value[0]))], [ints])
         body.operators.append(op)
@@ -236,7 +242,8 @@ def test_cells_run_and_train_on_sequences_of_any_length(form):
     model = exported(lambda x, s: nnjax.step(stack, x, s), X[:, 0], state=state).model
     model = model if form == "float" else nnjax.tflite.quantize(model, mode=form)
     cells = model.cells()
-    assert jax.tree.structure(cells) == jax.tree.structure(stack)
+    assert [(type(c), c.activation) for c in cells] == [(type(c), c.activation) for c in stack]
+    assert (cells[0].cell_clip, cells[2].rank) == (np.float32(0.7), 2)
     assert_close(cells, stack, 0 if form == "float" else 0.01)
 
     gradient = jax.grad(lambda params: nnjax.stack(model.cells(params), X)[0].sum())(model.params)
@@ -257,12 +264,14 @@ def test_the_cells_of_an_integer_file(name, shared_data):
     ] * 2
     codes = np.int8(normal(0, 1, 20, 4) * 30)
     x = (np.float32(codes) - cells[0].input_zero_point) * np.float32(cells[0].input_scale)
-    y = (np.float32(run(cells[0], codes)[0]) - cells[0].output_zero_point) * cells[0].output_scale
+    y = (np.float32(nnjax.lstm(cells[0], codes)[0]) - cells[0].output_zero_point) * cells[
+        0
+    ].output_scale
     assert_close(y, run(floats[0], x)[0], 0.02)
 
 
 def test_weights_that_are_inputs_make_no_cell():
     params = layer("rnn")
     model = exported(lambda params, x: nnjax.rnn(params, x)[0], params, X).model
-    with pytest.raises(ValueError, match="'params_input_weights' depend on an input"):
+    with pytest.raises(ValueError, match=r"The weights '.*' depend on an input"):
         model.cells()

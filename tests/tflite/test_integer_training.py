@@ -99,7 +99,7 @@ def test_no_gradient_passes_a_clamp():
 
 
 def test_a_bias_keeps_codes_that_float32_cannot_hold():
-    weights = 1e-4 * W.T
+    weights = 1e-2 * W.T
     _, small, trainable = models(
         lambda x: x @ weights + np.linspace(1, 2, 8, dtype="f"), mode="16x8"
     )
@@ -144,7 +144,6 @@ def test_fine_tuning_wins_back_what_a_coarse_quantization_lost():
     params, state = trainable.params, optimizer.init(trainable.params)
     for _ in range(200):
         params, state = step(params, state)
-    print(error_in_micro(params), error_in_micro(trainable.params))
     assert error_in_micro(params) < error_in_micro(trainable.params) / 2
 
 

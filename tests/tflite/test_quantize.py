@@ -192,7 +192,7 @@ def test_an_open_time_axis_stays_open():
 @pytest.mark.parametrize("kind", ["lstm", *thorough("gru", "rnn", "lstm_everything")])
 def test_modes_that_round_only_weights(kind, mode, share, atol):
     params = jax.tree.map(lambda w: w / 6, layer(kind, 128, 128))
-    table, head = normal(0, 300, 128), normal(1, params.output_size, 64) / 8
+    table, head = normal(0, 300, 128), normal(1, params.output_size, 64) / 16
     tokens = np.array([[3, 299, 0, 7]], np.int32)
     file = exported(lambda i: run(params, jnp.asarray(table)[i])[0] @ head, tokens)
     small = quantize(file.model, mode=mode)

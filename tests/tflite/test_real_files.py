@@ -82,6 +82,7 @@ FOR_MICRO = [n for n in FILES if "hybrid" not in n and n != "litert_seq_lstm_int
         for name in FOR_MICRO
     ],
 )
+@pytest.mark.filterwarnings("ignore:.*cell scale below")
 def test_converted_for_micro(name, tmp_path):
     path, converted = FILES[name], tmp_path / "micro.tflite"
     assert main(["convert", str(path), "-o", str(converted), "--target", "micro"]) == 0
@@ -153,7 +154,6 @@ def test_our_int8_mnist_is_as_close_as_the_converters():
                 decoded(run(content, encoded(x, small.inputs))[0], small.outputs) for x in held_out
             ]
             errors.append(np.sqrt(np.mean((scores - exact) ** 2)))
-        print(target, errors)
         assert errors[0] <= errors[1]
 
 

@@ -36,23 +36,19 @@ def _again(call: Builtin, dtype: Any, *operands: Any) -> Any:
     return builtin(call.kind, results, *operands, takes=STORABLE, **call.options)
 
 
-def _in_floats(positions: Sequence[int], call: Builtin, *operands: Any) -> Array:
-    """Moves the operands at these positions as float32, which holds 16 bits of each at a time."""
+def _in_bytes(positions: Sequence[int], call: Builtin, *operands: Any) -> Array:
+    """Moves the operands at these positions as int8, one byte of each element at a time."""
+    dtype, rest, parts = call.results.dtype, {i: operands[i] for i in positions}, []
+    for _ in range(dtype.itemsize):
+        low = {i: a.astype(np.int8) for i, a in rest.items()}
+        parts.append(_again(call, np.int8, *(low.get(i, a) for i, a in enumerate(operands))))
+        rest = {i: lax.div(_wide(a) - _wide(low[i]), np.int32(256)) for i, a in rest.items()}
+    whole = functools.reduce(lambda high, low: 256 * _wide(high) + _wide(low), reversed(parts))
+    return whole.astype(dtype)
 
-    def moved(part: Callable[[Array], Array]) -> Array:
-        floats = (
-            part(a).astype(np.float32) if i in positions else a for i, a in enumerate(operands)
-        )
-        return _again(call, np.float32, *floats)
 
-    def high(x: Array) -> Array:
-        return lax.div(x, np.int32(2**16))
-
-    if call.results.dtype != np.int32:
-        return moved(jnp.asarray).astype(call.results.dtype)
-    return moved(high).astype(np.int32) * 2**16 + moved(lambda x: x - high(x) * 2**16).astype(
-        np.int32
-    )
+def _wide(x: Any) -> Any:
+    return x.astype(np.int32)
 
 
 def _one_row(call: Builtin, x: Any, index: Array) -> Array:
@@ -67,7 +63,7 @@ def _select(_: Builtin, which: Any, a: Any, b: Any) -> Array:
     which, a, b = jnp.broadcast_arrays(which, a, b)
     if a.dtype == bool:
         return (which & a) | (~which & b)
-    chosen = which.astype(np.int32)
+    chosen = _wide(which)
     return chosen * a + (1 - chosen) * b
 
 
@@ -75,10 +71,10 @@ def _reduction(combine: Callable[[Array, Array], Array]) -> Substitute:
     """Combines one half of the elements with the other, until one is left."""
 
     def reduce(call: Builtin, x: Array, axes: np.ndarray) -> Array:
-        count = math.prod(x.shape[axis] for axis in axes)
-        x = jnp.moveaxis(x, axes.tolist(), range(len(axes))).reshape(count, -1)
-        while (half := len(x) // 2) > 0:
-            x = jnp.concatenate([combine(x[:half], x[half : 2 * half]), x[2 * half :]])
+        for axis in axes.tolist():
+            while (half := x.shape[axis] // 2) > 0:
+                first, second, odd = jnp.split(x, [half, 2 * half], axis)
+                x = jnp.concatenate([combine(first, second), odd], axis)
         return x.reshape(call.results.shape)
 
     return reduce
@@ -102,10 +98,10 @@ def _position(call: Builtin, x: Array, axis: np.ndarray) -> Array:
 
 
 _SUBSTITUTES: dict[str, Substitute] = {
-    **dict.fromkeys(("GATHER", "PAD", "TRANSPOSE"), functools.partial(_in_floats, [0])),
+    **dict.fromkeys(("GATHER", "PAD", "TRANSPOSE"), functools.partial(_in_bytes, [0])),
     **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _position),
-    "DYNAMIC_UPDATE_SLICE": functools.partial(_in_floats, [0, 1]),
-    "PADV2": functools.partial(_in_floats, [0, 2]),
+    "DYNAMIC_UPDATE_SLICE": functools.partial(_in_bytes, [0, 1]),
+    "PADV2": functools.partial(_in_bytes, [0, 2]),
     "CUMSUM": lambda call, x, axis: cumulative(lax.add, x, axis=int(axis), **call.options),
     "FLOOR_MOD": _floor_mod,
     "NEG": lambda _, x: 0 - x,

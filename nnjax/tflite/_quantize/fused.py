@@ -6,17 +6,16 @@ from typing import Any
 import numpy as np
 
 from nnjax._graph import operands
-from nnjax.tflite._format.draft import Draft
 from nnjax.tflite._format.graph import FileOperator, FileTensor
 from nnjax.tflite._format.options import ACTIVATIONS, table
-from nnjax.tflite._quantize.plan import Plan
+from nnjax.tflite._quantize.encoded import EncodedDraft
 from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, for_weights
 
 
 class _Operands:
     """A fused operator's inputs by name, which are replaced as they are rounded."""
 
-    def __init__(self, draft: Draft, order: tuple[str, ...], op: FileOperator) -> None:
+    def __init__(self, draft: EncodedDraft, order: tuple[str, ...], op: FileOperator) -> None:
         self.draft, self.indices = draft, operands.named(order, op.inputs, -1)
 
     def has(self, name: str) -> bool:
@@ -27,8 +26,7 @@ class _Operands:
 
     def round(self, name: str, encoding: Encoding) -> Encoding:
         if self.has(name):
-            tensor = self.draft.old.tensors[self.indices[name]]
-            self.indices[name] = self.draft.add(encoding.applied(tensor))
+            self.indices[name] = self.draft.read(self.indices[name], encoding)
         return encoding
 
     def product(
@@ -40,7 +38,8 @@ class _Operands:
         self.round(bias, for_bias(unit, encoding, types[1]))
 
 
-def lstm(draft: Draft, op: FileOperator, x: Encoding, plan: Plan) -> tuple[FileOperator, Encoding]:
+def lstm(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
+    plan = draft.plan
     given, output = _Operands(draft, operands.LSTM, op), (draft.index, op.outputs[0])
     y, sums = plan.home((draft.index, given.indices["h"])), []
     for gate in "ifgo":
@@ -72,11 +71,11 @@ def lstm(draft: Draft, op: FileOperator, x: Encoding, plan: Plan) -> tuple[FileO
         draft.add(encoding.applied(FileTensor(f"{name}/intermediate_{i}", "float32", (0,))))
         for i, encoding in enumerate([*sums, hidden])
     )
-    op.options.asymmetricQuantizeInputs = False
     return op._replace(inputs=tuple(given.indices.values()), intermediates=intermediates), y
 
 
-def svdf(draft: Draft, op: FileOperator, x: Encoding, plan: Plan) -> tuple[FileOperator, Encoding]:
+def svdf(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
+    plan = draft.plan
     given, rank = _Operands(draft, operands.SVDF, op), op.options.rank
     state, time = plan.home((draft.index, given.indices["state"])), given.data("time_weights")
     given.round("feature_weights", for_weights(given.data("feature_weights")))
@@ -84,15 +83,9 @@ def svdf(draft: Draft, op: FileOperator, x: Encoding, plan: Plan) -> tuple[FileO
     largest = abs(time).reshape(-1, rank * time.shape[1]).sum(1).max() * 2**15
     least = max(largest, abs(given.data("bias")).max() / state.scale) / LARGEST_BIAS
     weights = given.round("time_weights", for_weights(time, "int16", None, least))
-    bias = for_bias(state.scale, weights)
-    if not given.has("bias"):
-        zeros = np.zeros(len(time) // rank, np.float32)
-        name = f"{draft.tensors[op.outputs[0]].name}/bias"
-        given.indices["bias"] = draft.add(
-            bias.applied(FileTensor(name, "float32", zeros.shape, data=zeros))
-        )
-    else:
-        given.round("bias", bias)
+    given.indices["bias"] = draft.bias(
+        given.indices["bias"], len(time) // rank, for_bias(state.scale, weights)
+    )
     # LiteRT insists on this activation, and neither runtime applies it.
     options = table("SVDF", rank=rank, fused_activation_function=ACTIVATIONS.index("relu"))
     y = plan.encoding((draft.index, op.outputs[0]), "int8")

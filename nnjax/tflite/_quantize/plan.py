@@ -129,6 +129,11 @@ class Plan:
                 results[group].add(output)
         cycles = (_reached([s], sources) & _reached([s], results) for s in self._carried)
         inside = set().union(*cycles)
+        # A filter over a state is a product too, and must not round each term to 8 bits.
+        weighted = (self._sides(g, op) for g, op in self._computing if op.kind == "MUL")
+        filters = {output for inputs, output in weighted if self._carried.intersection(inputs)}
+        sums = (self._sides(g, op) for g, op in self._computing if op.kind == "SUM")
+        inside.update(output for inputs, output in sums if filters.intersection(inputs))
         return inside | _reached(inside, terms)
 
     def _group_ranges(self, tensors: Sequence[Key]) -> dict[Group, tuple[float, float]]:
@@ -148,9 +153,11 @@ class Plan:
                 widen(self._groups[key], float(tensor.data.min()), float(tensor.data.max()))
         for group, (low, high) in self._interest.items():
             found[group] = max(found[group][0], low), min(found[group][1], high)
-        # A runtime may abort if a result's scale is far finer than those of the operands.
+        # A runtime may abort, or compute noise, where a scale is far finer than its neighbours.
         for g, op in self._computing:
             inputs, output = self._sides(g, op)
+            if op.kind in ("LOGISTIC", "LOG_SOFTMAX", "SOFTMAX", "TANH"):
+                widen(inputs[0], -_FINEST, _FINEST)
             reaches = [max(-found[group][0], found[group][1]) or 1 for group in inputs]
             linear = op.kind in ("ADD", "SUB", "MEAN", "SUM", "RELU", "ABS", "LEAKY_RELU")
             if linear or op.kind in (*forms.PRODUCTS, "BATCH_MATMUL", "MUL"):
