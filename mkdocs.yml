@@ -11,7 +11,9 @@ nav:
   - training.md
   - precision.md
   - quantization.md
+  - devices.md
   - export.md
+  - integer.md
   - tflite.md
   - nnapi.md
   - kernel.md

@@ -35,9 +35,9 @@ TYPES: dict[str, list[str]] = {
         "float32 int8 int32": "DIV FILL",
         "float32 int8 int16 int32": """ADD DYNAMIC_UPDATE_SLICE MUL PAD PADV2 QUANTIZE SPLIT SPLIT_V
             SQUARED_DIFFERENCE SUB UNPACK""",
-        "float32 int8 int16 int32 int64": "GREATER MAXIMUM MINIMUM PACK",
+        "float32 int8 int16 int32 int64": "MAXIMUM MINIMUM PACK",
         "float32 int8 int16 int32 bool": "CAST SLICE STRIDED_SLICE",
-        "float32 int8 int32 int64": "GREATER_EQUAL LESS LESS_EQUAL",
+        "float32 int8 int32 int64": "GREATER GREATER_EQUAL LESS LESS_EQUAL",
         "float32 int8 int32 int64 bool": "EQUAL NOT_EQUAL",
         "float32 int8 int16 int32 int64 bool": "CONCATENATION",
         "float32 int32 int64": "ZEROS_LIKE",

@@ -8,12 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._graph.operators.arithmetic import ELEMENT_WISE, inverse_root_of_codes
+from nnjax._graph.operators.arithmetic import inverse_root_of_codes
 from nnjax._graph.operators.reductions import REDUCTIONS
 from nnjax._graph.tensor import Outputs, Tensor
 from nnjax._numerics import fixed_activations
 from nnjax._numerics.fixed_point import Multiplier, multiply, saturate, shift_right
-from nnjax.tflite._load import adapters
 
 
 def _squashed(f: Callable[..., np.ndarray], low: int, _: Outputs, x: Tensor) -> Array:
@@ -32,6 +31,5 @@ OPERATORS: dict[tuple[str, str], Callable[..., Array]] = {
     ("LOGISTIC", "int8"): functools.partial(_squashed, fixed_activations.sigmoid, 0),
     ("TANH", "int8"): functools.partial(_squashed, fixed_activations.tanh, -1),
     ("SOFTMAX", "int16"): functools.partial(REDUCTIONS["SOFTMAX"], tables=np.float32),
-    ("GREATER", "int16"): functools.partial(adapters.equality, ELEMENT_WISE["GREATER"]),
     ("RSQRT", "int16"): inverse_root_of_codes,
 }
