@@ -1,7 +1,6 @@
 """`nnjax convert`."""
 
 import argparse
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -68,26 +67,23 @@ def _run(arguments: argparse.Namespace) -> int:
         return _write(arguments.output, model)
 
     data = arguments.data and Samples(arguments.data, model.inputs)
-    samples = None if data is None else _with_progress(data, "calibrating")
-    small, plan = _quantize.quantized(model, samples, mode, target, arguments.float_io)
+    if data is not None:
+        print(f"Reading {arguments.data} as {data}.")
+    with _progress(data, "calibrating") as samples:
+        small, plan = _quantize.quantized(model, samples, mode, target, arguments.float_io)
+    with _progress(data, "comparing") as samples:
+        errors = {} if data is None else report.output_errors(model, small, samples)
+    with _progress(data if plan else None, "measuring") as samples:
+        losses = report.losses(model, small, plan, samples)
+
     _write(arguments.output, small)
-    if data is None:
-        print("With --data, each output's error would be measured too.")
-    else:
-        errors = report.output_errors(model, small, _with_progress(data, "comparing"))
-        print_section(
-            "Error against the float model",
-            (
-                [
-                    name,
-                    f"largest {e.largest:.3g}",
-                    f"RMS {e.rms:.3g}",
-                    f"{e.relative:.2%} of its RMS",
-                ]
-                for name, e in errors.items()
-            ),
-        )
-    losses = report.losses(model, small, plan, _with_progress(data, "measuring") if plan else ())
+    print_section(
+        "Error against the float model" + ", which needs --data" * (data is None),
+        (
+            [name, f"largest {e.largest:.3g}", f"RMS {e.rms:.3g}", f"{e.relative:.2%} of its RMS"]
+            for name, e in errors.items()
+        ),
+    )
     print_section(
         "Tensors that lose the most by their own rounding",
         ([f"{loss.relative:.2%}", *tensor_row((loss.name, loss.tensor))] for loss in losses[:5]),
@@ -102,7 +98,7 @@ def _write(path: Path, model: Model) -> int:
     return 0
 
 
-def _with_progress(samples: Samples, activity: str) -> Iterator[Any]:
+def _progress(samples: Samples | None, activity: str) -> Any:
     from tqdm import tqdm
 
-    yield from tqdm(samples, activity, unit="sample", mininterval=0.5)
+    return tqdm(samples or (), activity, unit="sample", mininterval=0.5, disable=samples is None)

@@ -32,6 +32,11 @@ class Samples:
     def __len__(self) -> int:
         return self._leading[0]
 
+    def __str__(self) -> str:
+        if len(self._leading) == 1:
+            return f"{len(self):,} samples, each from a fresh state"
+        return f"{len(self):,} streams of {self._leading[1]:,} invocations"
+
     def __iter__(self) -> Iterator[Any]:
         with self._opened() as arrays:
             for _ in range(len(self)):

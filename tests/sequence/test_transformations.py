@@ -124,9 +124,10 @@ def test_forward_and_gradient_lower_for_accelerators(name, platform):
         (y, _), gradient = value_and_gradient(params, x, LENGTHS, checkpoint=2)
         return nnjax.top_k(y, 2), gradient
 
-    exported = jax.export.export(jax.jit(f), platforms=[platform])(layer(name), normal(0, 4, 5, 3))
-    assert exported.platforms == (platform,)
-    assert "stablehlo.while" in exported.mlir_module()
+    traced = jax.jit(f).trace(layer(name), normal(0, 4, 5, 3))
+    text = traced.lower(lowering_platforms=(platform,)).as_text()
+    assert "stablehlo.while" in text
+    assert "custom_call @nnjax" not in text
 
 
 def test_an_exported_function_survives_serialization():

@@ -63,11 +63,18 @@ def sweep(values, *plain):
     return [value if value in plain else thorough(value)[0] for value in values]
 
 
-def sweep_product(*axes, plain):
-    """`sweep` over every combination, for a `parametrize` with several names."""
+def sweep_product(*axes, plain, every=1):
+    """`sweep` over every combination, for a `parametrize` with several names.
+
+    CI runs one in `every` of those that are not plain. The others are exhaustive.
+    """
     rows = list(itertools.product(*axes))
     assert all(row in rows for row in plain), plain
-    return [row if row in plain else pytest.param(*row, marks=pytest.mark.thorough) for row in rows]
+    marks = [pytest.mark.thorough, pytest.mark.exhaustive]
+    return [
+        row if row in plain else pytest.param(*row, marks=marks[: 1 + bool(i % every)])
+        for i, row in enumerate(rows)
+    ]
 
 
 def costly(test):

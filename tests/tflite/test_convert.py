@@ -94,6 +94,22 @@ def test_shapes_that_are_missing_or_do_not_fit(shipped, capsys):
     assert "as in x=1,20,4" in capsys.readouterr().err
 
 
+def test_sizes_stay_open_where_nothing_needs_them_fixed():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("t, 1, 3"), np.float32)
+    nnjax.tflite.export("model.tflite", jnp.tanh, shape)
+    assert converted("model.tflite").model.inputs["x"].shape == (None, 1, 3)
+    assert converted("model.tflite", "--shape=x=7,1,3").model.inputs["x"].shape == (7, 1, 3)
+
+
+def test_micros_own_custom_operators_are_listed(tmp_path, capsys):
+    b = Builder()
+    b.graph.outputs = b.op("CUSTOM", [b.tensor(given(X))])
+    b.model.operatorCodes[-1].customCode = "SignalRfft"
+    (tmp_path / "model.tflite").write_bytes(b.content())
+    assert main(["inspect", "model.tflite", "--target", "micro"]) == 0
+    assert "  AddRfft()\n" in capsys.readouterr().out
+
+
 def test_every_list_operator(tmp_path):
     b, rows = Builder(), X[0]
 
@@ -193,6 +209,7 @@ def test_quantizing_by_command(layout, capsys):
     file = converted("model.tflite", "--quantize=int8", "--data=data.npz", "--target=micro")
     output, progress = capsys.readouterr()
     assert "calibrating: 100%" in progress
+    assert ("6 samples" if layout == "samples" else "6 streams of 9 invocations") in output
     errors, losses = output.split("Error against the float model:")[1].split("Tensors that lose")
 
     model, gaps = nnjax.tflite.load("model.tflite"), []

@@ -37,6 +37,7 @@ CASES = {
     "complex numbers": lambda x, i: (
         abs(jnp.fft.ifft(z := jnp.fft.fft(x, axis=1))[:, ::-2] / (z[:, :3] + 20j)),
         (jnp.exp(1j * x) * z.conj()).sum(0).imag,
+        (z.at[0].set(1j) ** 2 / 9).real,
         jnp.where(x > 0, z, 1 - 2j)[0, i[0]].real,
     ),
     "sorting": lambda x, i: (

@@ -44,6 +44,7 @@ def holders(file):
         TARGETS,
         [False, True],
         plain=[("lstm", "micro", False), ("gru", "litert", False), ("svdf", "micro", True)],
+        every=3,
     ),
 )
 def test_a_stream_equals_the_offline_run(kind, target, chunk):
@@ -71,6 +72,11 @@ def test_a_hybrid_stream(kind):
     assert ("READ_VARIABLE" in file.kinds) == (kind == "gru")
 
 
+def test_a_chunk_of_more_frames_than_micro_can_join_at_once():
+    svdf, x = layer("svdf"), normal(0, 1, 23, 3)
+    check(lambda x, s: nnjax.svdf(svdf, x, s), x, state=nnjax.zero_state(svdf, 1), target="micro")
+
+
 def advanced(x, state):
     return nnjax.lstm(LSTM, x, state)
 
@@ -88,6 +94,10 @@ ENTANGLED = {
     "runs it twice": lambda x, s: advanced(-x, advanced(x, s)[1]),
     "forks it": lambda x, s: ((r := advanced(x, s))[0] + advanced(-x, s)[0], r[1]),
     "swaps it": swapped,
+    "ties it": lambda x, s: (
+        (r := advanced(x, (s.c, s.c)))[0] + s.h[:, None],
+        r[1]._replace(h=s.h),
+    ),
     "pads": lambda x, s: nnjax.lstm(LSTM, x, s, lengths=(x[..., 0] > 0).sum(1)),
     "resets": lambda x, s: nnjax.lstm(LSTM, x, s, reset=x[..., 0] > 1),
 }
@@ -143,6 +153,11 @@ def test_each_runtime_resets_as_the_manual_says():
 def test_a_state_must_come_back(fn, error, message):
     with pytest.raises(error, match=message):
         exported(fn, X, state=X[0, 0])
+
+
+def test_a_complex_state_is_refused_by_its_name():
+    with pytest.raises(ValueError, match=r"form:\n  state, an input or output of complex64[^(]*$"):
+        exported(lambda x, state: (x * state.real, state), X, state=np.complex64(1))
 
 
 @pytest.mark.parametrize("kind", ["lstm", *thorough("gru", "rnn", "svdf")])
@@ -231,7 +246,7 @@ OPEN = {
 @pytest.mark.parametrize(
     ("name", "shape"),
     sweep_product(
-        OPEN, ["2, t, 3", "b, t, 3"], plain=[(n, "2, t, 3") for n in ("fused", "a loop")]
+        OPEN, ["2, t, 3", "b, t, 3"], plain=[(n, "2, t, 3") for n in ("fused", "a loop")], every=3
     ),
 )
 @pytest.mark.usefixtures("standard_promotion")

@@ -41,6 +41,7 @@ def cosine(a, b):
         ["litert", "micro"],
         ["int8", "16x8"],
         plain=[("svdf", "micro", "int8")],
+        every=7,
     ),
 )
 def test_the_forward_pass_is_the_devices_and_the_gradient_the_floats(kind, target, mode):
@@ -187,5 +188,8 @@ def test_an_int8_stream():
         in_micro(file.content, *calls), chained(reloaded(file.model, target="micro"), *calls), 0, 0
     )
     assert_close(in_micro(file.content, *calls), chained(file.model, *calls), 2, 0)
+    other = params.replace(hidden_scale=0.01)
+    with pytest.raises(ValueError, match="hidden scale that is not the output's"):
+        exported(lambda x: nnjax.lstm(other, x[None])[0], codes, target="micro")
     with pytest.raises(ValueError, match="fused operator cannot take an initial state"):
         exported(step, codes, state)

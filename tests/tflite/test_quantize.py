@@ -8,7 +8,17 @@ import numpy as np
 import pytest
 from ai_edge_litert.interpreter import Interpreter
 from exporting import Exported, exported
-from helpers import CELLS, assert_close, layer, normal, run, sweep, sweep_product, thorough
+from helpers import (
+    CELLS,
+    assert_close,
+    exhaustive,
+    layer,
+    normal,
+    run,
+    sweep,
+    sweep_product,
+    thorough,
+)
 from quantizing import check_quantized, decoded, encoded, saved_bytes, tensor_types
 from quantizing import run as in_runtime
 from tflite_models import chained, litert
@@ -41,6 +51,7 @@ def kinds(model):
         TARGETS,
         [False, True],
         plain=[("lstm", "litert", False), ("gru", "micro", True), ("svdf", "micro", True)],
+        every=3,
     ),
 )
 def test_every_cell_in_int8(kind, target, stream):
@@ -106,6 +117,13 @@ AROUND = {
         jnp.clip(abs(x), 0.2, 1) * (x > 0),
     ),
     "zeros and constants": lambda x: (x - x, 0 * x @ W + 0.5, jnp.tanh(1e-9 * x), x @ (0 * W)),
+    "a mask before a softmax": lambda x: [
+        jax.nn.softmax(jnp.where(np.tri(5, dtype=bool), x @ x.mT / 4, low))
+        for low in (-1e9, -np.inf)
+    ],
+    "a norm of frames of any level": lambda x: jax.nn.standardize(
+        jnp.concatenate([x, x[..., :1] * 0 + 2], -1) * np.geomspace(1, 0.05, 5, dtype="f")[:, None]
+    ),
     "a spectrum": lambda x: jnp.fft.irfft(jnp.fft.rfft(x, 4) * 0.25j),
 }
 
@@ -113,17 +131,49 @@ AROUND = {
 @pytest.mark.parametrize(
     ("name", "target"),
     sweep_product(
-        AROUND, TARGETS, plain=[("a classifier", "litert"), ("zeros and constants", "micro")]
+        AROUND,
+        TARGETS,
+        plain=[("a classifier", "litert"), ("zeros and constants", "micro")],
+        every=3,
     ),
 )
 def test_what_surrounds_a_cell(name, target):
     check_quantized(exported(AROUND[name], X).model, DATA, "int8", target, 0.06)
 
 
-@pytest.mark.parametrize("name", thorough("a classifier", "attention", "moving", "lengths"))
+@pytest.mark.parametrize("name", exhaustive("a classifier", "attention", "moving", "lengths"))
 @pytest.mark.parametrize("target", TARGETS)
 def test_what_surrounds_a_cell_in_16x8(name, target):
     check_quantized(exported(AROUND[name], X).model, DATA, "16x8", target, 0.04)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", ["int8", "16x8"])
+def test_steep_functions_in_litert(mode):
+    model = exported(lambda x: (jnp.log(x * x + 0.02) / 4, jax.nn.elu(x)), X).model
+    check_quantized(model, DATA, mode, "litert", 0.06 if mode == "int8" else 0.01)
+
+
+def test_a_part_of_a_large_state_keeps_its_own_range():
+    def step(x, state):
+        h, c = jnp.tanh(x + state[0]), state[1] + 50 * x
+        state = jnp.stack([h, c])
+        return state[0] @ W, state
+
+    model = exported(step, X, state=np.zeros((2, *X.shape), np.float32)).model
+    check_quantized(model, [DATA[:2], DATA[2:4]], "int8", "litert", 0.06)
+
+
+def test_a_second_input_of_other_sizes_is_no_state():
+    model = exported(lambda a, b: jax.nn.sigmoid(a + b / 1e4), X, X).model
+    small = check_quantized(model, [(x, -1e4 * x[::-1]) for (x,) in DATA], "int8", "litert", 0.02)
+    assert small.inputs["b"].dtype == np.int8
+
+
+def test_integers_beyond_int16_are_refused():
+    counts = np.int32(1e5 * X)
+    with pytest.raises(ValueError, match="a CAST reads 'x', whose integers exceed int16"):
+        quantize(exported(lambda x: x / 1e5, counts).model, [(counts,)])
 
 
 def test_weights_have_a_scale_for_each_channel():
@@ -189,7 +239,7 @@ def test_an_open_time_axis_stays_open():
 @pytest.mark.parametrize(
     ("mode", "share", "atol"), [("float16", 0.55, 2e-3), ("hybrid", 0.33, 0.05)]
 )
-@pytest.mark.parametrize("kind", ["lstm", *thorough("gru", "rnn", "lstm_everything")])
+@pytest.mark.parametrize("kind", ["lstm", *exhaustive("gru", "rnn", "lstm_everything")])
 def test_modes_that_round_only_weights(kind, mode, share, atol):
     params = jax.tree.map(lambda w: w / 6, layer(kind, 128, 128))
     table, head = normal(0, 300, 128), normal(1, params.output_size, 64) / 16

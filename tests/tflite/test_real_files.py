@@ -107,8 +107,9 @@ def test_micros_own_golden_output():
     "name",
     [
         "mnist_lstm_int8",
-        "nnse_lstm_16x8",
-        *helpers.exhaustive("keras3_unroll_int8", "dtln_fused_int8", "keras2_bilstm_int8"),
+        *helpers.exhaustive(
+            "nnse_lstm_16x8", "keras3_unroll_int8", "dtln_fused_int8", "keras2_bilstm_int8"
+        ),
     ],
 )
 def test_the_converters_integer_models_train(name, tmp_path):

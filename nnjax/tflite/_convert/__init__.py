@@ -4,28 +4,28 @@ from collections.abc import Mapping, Sequence
 
 from nnjax.tflite._convert import expansion, shapes
 from nnjax.tflite._convert.simplify import simplified
+from nnjax.tflite._export.micro import with_short_concatenations
 from nnjax.tflite._format import micro
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
 from nnjax.tflite._format.micro import Target
 from nnjax.tflite._load import rewrites
 
 
-def convert(file: File, sizes: Mapping[str, Sequence[int]] | None, target: Target) -> File:
-    """`sizes` has shapes for inputs by name. With None, open sizes stay open where they can.
+def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> File:
+    """`sizes` has shapes for inputs by name. Without any, open sizes stay open where they can.
 
     What Micro lacks and nothing can stand in for is left, for `check` to name.
     """
     file = simplified(rewrites.with_fixed_shapes_in_loops(file))
-    needed = target == "micro" or shapes.has_lists(file)
-    if needed or (sizes is not None and (sizes or not shapes.is_open_beyond_batch(file))):
-        file = simplified(shapes.fixed(file, sizes or {}), shapes_hold=True)
+    if sizes or target == "micro" or shapes.has_lists(file):
+        file = simplified(shapes.fixed(file, sizes), shapes_hold=True)
     if target == "litert":
         return file
 
     def is_lacking(op: FileOperator, graph: FileGraph) -> bool:
         return any(micro.problems(op, graph))
 
-    return expansion.expanded(file, is_lacking, target)
+    return expansion.expanded(with_short_concatenations(file), is_lacking, target)
 
 
 def check(file: File, target: Target) -> None:

@@ -23,10 +23,6 @@ def has_lists(file: File) -> bool:
     return any(op.kind.startswith(lists.PREFIX) for _, op in operators_of(file))
 
 
-def is_open_beyond_batch(file: File) -> bool:
-    return any(file.tensor(key).open_axes - {0} for key, _ in _inputs(file))
-
-
 def _inputs(file: File) -> list[tuple[Key, str]]:
     found: list[tuple[Key, str]] = []
     for signature in None, *file.signatures:

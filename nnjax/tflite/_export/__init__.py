@@ -20,9 +20,11 @@ from nnjax._base import checks, files
 from nnjax._base.pytree import same_structure
 from nnjax.tflite._export import flatten, marks, sizes, streams
 from nnjax.tflite._export.lowering import Lowering
+from nnjax.tflite._export.micro import with_short_concatenations
 from nnjax.tflite._export.nodes import Value, shape_checks
 from nnjax.tflite._format import micro, writer
 from nnjax.tflite._format.graph import File, FileSignature
+from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.micro import TARGETS, Target
 from nnjax.tflite._format.schema import schema
 
@@ -48,7 +50,7 @@ def export(
             them after `fn`'s parameters and the keys and fields of its result.
         state: A pytree of initial values. With it, `fn(*inputs, state)` returns
             `(outputs, state)`, and the file keeps the state between invocations.
-        target: `"litert"`, or `"micro"` for TFLite Micro. LiteRT runs those files too.
+        target: `"litert"`, or `"micro"` for TFLite Micro.
 
     Raises:
         ValueError: `fn` uses what cannot be exported, all of which is listed with its
@@ -107,15 +109,17 @@ def to_file(
         main = main._replace(checks=[check for value in inputs for check in shape_checks(value)])
     kept = {names[count + i]: initial[i] for i in positions}
     ports = [*names[:count], *kept, *output_names, *(f"{name}/next" for name in kept)]
-    for name, tensor in zip(ports, main.inputs + main.outputs, strict=True):
+    outputs = main.outputs[: len(output_names)]
+    for name, tensor in zip(names + output_names, [*map(Value.like, types), *outputs], strict=True):
         lowering.check_port(name, tensor)
     if lowering.problems:
         raise Unexportable(*lowering.problems.lines())
 
     file, sources = flatten.to_file(main, ports)
-    for graph in file.graphs if target == "micro" else ():
-        for op in graph.operators:
-            for problem in micro.problems(op, graph):
+    if target == "micro":
+        file = with_short_concatenations(file)
+        for g, op in operators_of(file):
+            for problem in micro.problems(op, file.graphs[g]):
                 lowering.problems.add(problem, sources.get(id(op), ()))
     if lowering.problems:
         raise Unexportable(*lowering.problems.lines())

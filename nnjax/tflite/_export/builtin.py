@@ -45,7 +45,8 @@ class Site(NamedTuple):
     used: list[bool]  # a rule need not compute a result that nothing reads
     warn: Callable[[str], None]
     fused_for: Target | None  # the runtime whose fused operators may be written
-    stream: Stream | None  # given where the operator's state is one that the file keeps
+    stream: Stream | None  # given where a fused operator may hold a state that the file keeps
+    in_stream: bool  # whether the file keeps its state, in whichever way
 
     @property
     def result(self) -> Any:

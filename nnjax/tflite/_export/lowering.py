@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -44,13 +44,17 @@ class Lowering:
         self.problems, self.warnings = Findings(), Findings()
         # For each fused operator that keeps a state, what comes of each part of it.
         self.kept: list[dict[Value, Any]] = []
-        self._offered: Mapping[Value, Any] = {}
+        self._initial: Mapping[Value, Any] = {}
+        self._offered: Set[Value] = set()
         self._sizes: dict[str, Value] = {}  # the open ones by name, in the current subgraph
         self._consequences: set[Value] = set()  # of problems, in types that no file holds
 
-    def main(self, jaxpr: Any, inputs: Sequence[Value], offered: Mapping[Value, Any]) -> list[Any]:
-        """A fused operator may keep the inputs that are `offered`, with these first values."""
-        self._offered = offered
+    def main(
+        self, jaxpr: Any, inputs: list[Value], state: Mapping[Value, Any], offered: Set[Value]
+    ) -> list[Any]:
+        """`state` has each part's first value. A fused operator may keep those `offered`."""
+        self._initial, self._offered, inputs = state, offered, [*inputs, *state]
+        self._consequences.update(v for v in inputs if v.dtype.name not in STORABLE)
         for name, (position, place) in sizes.solve([value.shape for value in inputs]).items():
             (self._sizes[name],) = self._call(functools.partial(_size, place), [inputs[position]])
         return self.run(jaxpr, inputs)
@@ -126,15 +130,16 @@ class Lowering:
         if any(getattr(value.dtype, "kind", "") == "c" for value in (*operands, *types)):
             rule = fourier.rule_for(primitive)
         state = params["call"].state(operands) if primitive.name == "nnjax" else []
-        offered = bool(state) and all(isinstance(v, Value) and v in self._offered for v in state)
+        offered = 0 < len(state) == len(self._offered & {*_tensors(state)})
         site = Site(
             types,
             [variable is not None for variable in equation.outputs],
             functools.partial(self.warnings.add, source=equation.source),
             self.target if self._fuses else None,
-            Stream([self._offered[v] for v in state], lambda: self.kept.append({}))
+            Stream([self._initial[v] for v in state], lambda: self.kept.append({}))
             if offered
             else None,
+            not self._initial.keys().isdisjoint(_tensors(state)),
         )
 
         def rewritten(*arguments: Any) -> list[Any]:

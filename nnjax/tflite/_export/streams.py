@@ -26,12 +26,12 @@ def lower(
     positions are returned too.
     """
     state = [Value.like(value) for value in initial]
-    offered = dict(zip(state, initial, strict=True))
+    offered = set(state)
     if is_open(*(size for value in inputs for size in value.shape)):
-        offered = {}  # LiteRT zeroes an operator's state whenever an input is resized
+        offered = set()  # LiteRT zeroes an operator's state whenever an input is resized
     while True:
         lowering = new_lowering()
-        results = lowering.main(jaxpr, inputs + state, offered)
+        results = lowering.main(jaxpr, inputs, dict(zip(state, initial, strict=True)), offered)
         outputs = results[: len(results) - len(state)]
         after = dict(zip(state, results[len(outputs) :], strict=True))
         read = _read(outputs, after)
@@ -46,7 +46,7 @@ def lower(
         if not refused:
             region = Region.of(inputs + read, outputs + [after[part] for part in read])
             return lowering, region, [state.index(part) for part in read]
-        offered = {part: value for part, value in offered.items() if part not in refused}
+        offered -= refused
 
 
 def _read(outputs: list[Any], after: dict[Value, Any]) -> list[Value]:

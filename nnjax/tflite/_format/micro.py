@@ -50,6 +50,20 @@ TYPES: dict[str, list[str]] = {
     }.items()
     for kind in kinds.split()
 }
+# The custom operators that come with Micro, which nnjax cannot judge, with their names there.
+_SHIPPED = {
+    **{
+        f"{CUSTOM}Signal{name}": name
+        for name in """Delay Energy FftAutoScale FilterBank FilterBankLog FilterBankSquareRoot
+            FilterBankSpectralSubtraction Framer Irfft OverlapAdd PCAN Rfft Stacker
+            Window""".split()  # noqa: SIM905
+    },
+    f"{CUSTOM}CIRCULAR_BUFFER": "CircularBuffer",
+    f"{CUSTOM}TFLite_Detection_PostProcess": "DetectionPostprocess",
+    f"{CUSTOM}ethos-u": "EthosU",
+}
+TYPES |= {kind: [] for kind in _SHIPPED}
+MOST_PARTS = 10  # of a CONCATENATION
 MAIN_INPUT = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
 
 
@@ -87,7 +101,13 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
     elif main.type not in TYPES[op.kind]:
         yield f"{op.kind} on {main.type}"
     else:
-        use = _Use(op, main, dict(enumerate(inputs)), outputs[0])
+        use = _Use(
+            op,
+            main,
+            dict(enumerate(inputs)),
+            outputs[0],
+            [graph.tensors[i] for i in op.intermediates],
+        )
         checks = (check for kinds, check in _CHECKS if op.kind in kinds.split())
         yield from (f"{op.kind} {problem}" for check in checks for problem in check(use))
 
@@ -97,7 +117,7 @@ def registration(kind: str) -> str:
     name = kind.title().replace("_", "")
     for spelling in "LSTM", "MatMul", "CumSum", "PadV2":
         name = name.replace(spelling.capitalize(), spelling)
-    return f"Add{name}()"
+    return f"Add{_SHIPPED.get(kind, name)}()"
 
 
 def problems_of(file: File) -> list[str]:
@@ -124,6 +144,7 @@ class _Use(NamedTuple):
     main: FileTensor
     inputs: Mapping[int, FileTensor | None]
     output: FileTensor
+    intermediates: list[FileTensor]
 
     @property
     def options(self) -> Any:
@@ -168,6 +189,8 @@ def _lstm(use: _Use) -> Iterator[str]:
         yield "with a state that is not a variable"
     elif c.quantization and not _is_power_of_two(c.quantization.scale):
         yield "with a cell scale that is no power of two"
+    elif any(t.quantization not in (None, h.quantization) for t in use.intermediates[4:]):
+        yield from ["with a hidden scale that is not the output's"] * (not extras)
 
 
 def _is_power_of_two(scale: Any) -> bool:
@@ -249,6 +272,8 @@ def _plain_integers(use: _Use) -> Iterator[str]:
 def _concatenation(use: _Use) -> Iterator[str]:
     if use.options.fusedActivationFunction:
         yield "with an activation"
+    if len(use.inputs) > MOST_PARTS:
+        yield f"of more than {MOST_PARTS} parts" + _advice("nnjax convert splits it")
 
 
 @_check("LOGISTIC SOFTMAX TANH")

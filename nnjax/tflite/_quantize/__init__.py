@@ -1,8 +1,8 @@
 """From a float file to a quantized one.
 
 For the integer modes, `preparation` leaves only operators that may have an integer form,
-`calibration` measures the tensors' ranges, `plan` gives each a type and a scale, and `integers`
-writes the operators for those. `weights` has the two modes that change nothing but weights.
+`calibration` measures the tensors' ranges, `plan` gives each a type and a scale by its `groups`
+and `spans`, and `integers` writes the operators. `weights` has the two modes that round no more.
 """
 
 from collections.abc import Iterable

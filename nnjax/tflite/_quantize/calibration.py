@@ -15,6 +15,7 @@ from nnjax._graph.lowering import Values, observed
 from nnjax._graph.operators import lstm
 from nnjax._graph.tensor import Tensor
 from nnjax._sequence.operators import lstm_cell, scan
+from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._load.model import fitted_inputs, info_of
 from nnjax.tflite._load.program import Program
@@ -33,10 +34,14 @@ def ranges(program: Program, data: Any) -> Ranges:
 
     found = measure(program, data, extremes, jnp.maximum)
     for key, pair in found.items():
-        if not np.isfinite(pair).all() and isinstance(key[0], int):
-            name = checks.printable(program.file.tensor(key).name)
-            raise ValueError(f"its tensor '{name}' reaches NaN or infinity on the data.")
+        if np.isnan(pair).any() and isinstance(key[0], int):
+            raise not_finite(program.file.tensor(key))
     return {key: (-float(low), float(high)) for key, (low, high) in found.items()}
+
+
+def not_finite(tensor: FileTensor) -> ValueError:
+    name = checks.printable(tensor.name)
+    return ValueError(f"its tensor '{name}' reaches NaN or infinity on the data.")
 
 
 def measure(

@@ -49,10 +49,10 @@ class EncodedDraft(Draft):
         if tensor.type != "float32":
             return index
         if not in_float:
-            is_state = any(key in ports for ports in self.plan.state_ports)
+            is_state = any(key in ports for ports in self.plan.groups.state_ports)
             if is_state or self.plan.home(key).type == self.plan.narrow:
                 return index
-            tensor = self.plan.encoding(key, self.plan.narrow).applied(tensor)
+            tensor = self.plan.own(key, self.plan.narrow).applied(tensor)
         port = self.add(tensor._replace(data=None))
         self.tensors[index] = self.tensors[index]._replace(name=f"{tensor.name}/inside")
         if is_input:

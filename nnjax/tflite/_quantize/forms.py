@@ -14,6 +14,7 @@ from nnjax.tflite._load.operators import STRUCTURAL
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 # By the axis of their weights that runs over the output's channels.
 PRODUCTS = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
+WITH_WEIGHTS = {*PRODUCTS, "BATCH_MATMUL", LSTM, "SVDF"}
 COMPARISONS = {"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}
 # These only move or choose codes, so all their operands have one scale.
 MOVING = set(
@@ -41,6 +42,9 @@ FIXED: dict[tuple[str, str], Quantization] = {
     ("LOG_SOFTMAX", "int8"): Quantization(2**-4, 127),
     ("CAST", "int16"): Quantization(1.0),
 }
+# These turn a small error in a small input into a large one, so they run in int16.
+STEEP = {"EXP", "LOG", "RSQRT", "SQRT"}
+SOFTMAXES = {"LOG_SOFTMAX", "SOFTMAX"}
 # The inputs beyond which an operator's output no longer changes.
 SATURATION = {"RELU": (0, math.inf), "LOGISTIC": (-8, 8), "TANH": (-4, 4)}
 

@@ -88,5 +88,5 @@ def svdf(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperat
     )
     # LiteRT insists on this activation, and neither runtime applies it.
     options = table("SVDF", rank=rank, fused_activation_function=ACTIVATIONS.index("relu"))
-    y = plan.encoding((draft.index, op.outputs[0]), "int8")
+    y = plan.shared((draft.index, op.outputs[0]), "int8")
     return op._replace(inputs=tuple(given.indices.values()), options=options), y

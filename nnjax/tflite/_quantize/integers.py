@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from nnjax._graph.graph import Quantization
 from nnjax.tflite._convert.simplify import pruned
 from nnjax.tflite._format import options
 from nnjax.tflite._format.graph import File, FileOperator, FileSignature
@@ -42,8 +43,9 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
         draft.operators.append(op)
         return
     type = draft.plan.type_of(draft.index, op)
-    encodings = {i: draft.plan.encoding((draft.index, i), type) for i in floats}
-    results = {i: encodings[i] for i in op.outputs if i in encodings}
+    for_reading = draft.plan.shared if op.kind in forms.OF_ONE_SCALE else draft.plan.own
+    encodings = {i: for_reading((draft.index, i), type) for i in floats}
+    results = {i: draft.plan.shared((draft.index, i), type) for i in op.outputs if i in floats}
     if fixed := forms.FIXED.get((op.kind, type)):
         results = {op.outputs[0]: Encoding(type, fixed)}
     op = op._replace(options=_integer_options(op), version=None)
@@ -59,10 +61,26 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
         op = op._replace(inputs=tuple(inputs))
 
     made = {index: draft.form(index, encoding) for index, encoding in results.items()}
-    draft.operators.append(op._replace(outputs=tuple(made.get(i, i) for i in op.outputs)))
+    op = op._replace(outputs=tuple(made.get(i, i) for i in op.outputs))
+    if op.kind in ("LOG", "RSQRT") and (type, draft.plan.target) == ("int16", "litert"):
+        _in_two_ranges(draft, op, encodings[floats[0]].scale)
+    else:
+        draft.operators.append(op)
     for index, form in made.items():
         if form != index:
             draft.emit("QUANTIZE", [form], index)
+
+
+def _in_two_ranges(draft: EncodedDraft, op: FileOperator, scale: float) -> None:
+    """LiteRT draws a line through each 128 codes, so small inputs get a finer table."""
+    (x,), (y,), finer = op.inputs, op.outputs, 64
+    small = draft.emit(
+        "QUANTIZE", [x], draft.like(x, "small", quantization=Quantization(scale / finer))
+    )
+    cases = [draft.emit(op.kind, [v], draft.like(y, "case")) for v in (small, x)]
+    which = draft.like(x, "is small", type="bool", quantization=None)
+    draft.emit("LESS", [_plain(draft, x), draft.constant(2**15 // finer)], which)
+    draft.emit("SELECT_V2", [which, *cases], y)
 
 
 def _integer_options(op: FileOperator) -> Any:
@@ -87,7 +105,7 @@ def _product(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOp
     w = for_weights(values, "int8", axis, least)
     b = for_bias(x.scale, w, "int32" if x.type == "int8" else "int64")
     inputs = first, draft.read(weights, w), draft.bias(bias, values.shape[axis], b)
-    return op._replace(inputs=inputs), draft.plan.encoding((draft.index, op.outputs[0]), x.type)
+    return op._replace(inputs=inputs), draft.plan.shared((draft.index, op.outputs[0]), x.type)
 
 
 _WITH_WEIGHTS = {

@@ -38,7 +38,7 @@ def as_floats(stored: File, program: Program) -> File:
 
 def prepared(file: File, index: int, narrow: str, target: Target) -> File:
     """Of the subgraph at `index`. `narrow` is the type of most activations."""
-    file = _convert.convert(pruned(file, index), None, target)
+    file = _convert.convert(pruned(file, index), {}, target)
     file = rewritten(file, _with_plain_states)
     file = expanded(file, functools.partial(_has_no_form, narrow, target), target)
     constants = Constants(file)

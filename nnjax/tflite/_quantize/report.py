@@ -8,12 +8,14 @@ import numpy as np
 from jax import Array
 
 from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._format.links import keys
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._load.weights import find_weights
 from nnjax.tflite._quantize import calibration
 from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._quantize.rounding import Encoding
+from nnjax.tflite._quantize.spans import is_source
 
 
 class OutputError(NamedTuple):
@@ -83,13 +85,20 @@ def _of_weights(model: Model, small: Model, plan: Plan | None) -> list[Loss]:
 
 
 def _of_activations(plan: Plan, data: Iterable[Any]) -> list[Loss]:
+    """In the coarsest form that each is rounded to."""
+    coarsest = {key: plan.home(key) for key in plan.groups.of if is_source(plan.file, key)}
+    for g, op, *_ in plan.groups.computations:
+        for key in keys(g, op.inputs):
+            if (form := plan.own(key, plan.type_of(g, op))).scale > plan.home(key).scale:
+                coarsest[key] = form
+
     def squares(key: Any, x: Array) -> Array | None:
-        if not isinstance(key[0], int) or not plan.is_source(key):
+        if key not in coarsest:
             return None
-        encoding, x = plan.home(key), x.clip(*plan.of_interest(key))
+        encoding, x = coarsest[key], x.clip(*plan.span(key))
         steps = encoding.codes(x) - encoding.quantization.zero_point
         return jnp.stack([jnp.square(steps * encoding.scale - x).sum(), jnp.square(x).sum()])
 
     sums = calibration.measure(plan.program, data, squares, jnp.add)
-    tensors = {key: plan.home(key).applied(plan.file.tensor(key)) for key in sums}
+    tensors = {key: coarsest[key].applied(plan.file.tensor(key)) for key in sums}
     return [Loss(_ratio(*pair), tensors[key].name, tensors[key]) for key, pair in sums.items()]

@@ -25,7 +25,7 @@ _ORDERS = {
 
 
 def in_float16(file: File) -> File:
-    file = _convert.convert(file, None, "litert")
+    file = _convert.convert(file, {}, "litert")
     weights = {weight.key for weight in find_weights(file).values()}
 
     @functools.cache
@@ -47,7 +47,7 @@ def in_float16(file: File) -> File:
 def in_hybrid_form(file: File) -> File:
     # LiteRT's hybrid bidirectional operators have faults, and its basic LSTM has no such form.
     file = expanded(
-        _convert.convert(file, None, "litert"),
+        _convert.convert(file, {}, "litert"),
         lambda op, _: op.kind.startswith("BIDI") or bool(getattr(op.options, "kernelType", 0)),
         "litert",
     )

@@ -14,12 +14,13 @@ from jax import Array, lax
 from jax.extend.core import Primitive
 
 from nnjax.tflite._export.builtin import Ints, Rule, Site, Unsupported
+from nnjax.tflite._export.rules import arithmetic
 
 _SHORT = 32  # the longest transform that is one product with a matrix, where it could be two
 
 _LINEAR = """add add_any sub neg broadcast_in_dim concatenate copy cumsum dynamic_slice
-    dynamic_update_slice gather pad reduce_sum reshape rev select_n slice split squeeze stack
-    stop_gradient tile transpose unstack"""
+    dynamic_update_slice gather pad reduce_sum reshape rev scatter scatter-add scatter-sub select_n
+    slice split squeeze stack stop_gradient tile transpose unstack"""
 
 
 def rule_for(primitive: Primitive) -> Rule:
@@ -104,6 +105,7 @@ def _fft(site: Site, x: Array, *, fft_type: lax.FftType, fft_lengths: Ints) -> A
 
 
 _RULES: dict[str, Rule] = {
+    **{name: arithmetic.RULES[name] for name in ("integer_pow", "square")},
     "abs": lambda _, z: jnp.sqrt(_squared_size(z)),
     "conj": lambda _, z, **__: _joined(z.real, -z.imag),
     "convert_element_type": _convert,

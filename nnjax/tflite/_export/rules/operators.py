@@ -101,7 +101,12 @@ def _obstacles(site: Site, params: Any, inputs: Inputs, state: Any, timing: Timi
     if site.stream:
         given["keep its state past padding"] = timing.lengths
     causes = [cause for cause, value in given.items() if value is not None]
-    if not site.stream:
+    if site.in_stream and not site.stream:
+        causes.append(
+            "keep a state unless it starts at zero, the function only passes it through, "
+            "and no size is open"
+        )
+    elif not site.stream:
         if not _is_zero(params, state):
             causes.append("take an initial state")
         if any(site.used[2:]):

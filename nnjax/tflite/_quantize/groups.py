@@ -1,0 +1,134 @@
+"""The groups of tensors that must have one scale, and which of them are int16 in an int8 model.
+
+A group holds the operands of an operator that only moves codes, and a state on its way round a
+loop or from one invocation to the next.
+"""
+
+import collections
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import NamedTuple
+
+from nnjax.tflite._format.graph import File, FileOperator, Key
+from nnjax.tflite._format.links import groups, keys, links, operators_of
+from nnjax.tflite._format.options import called
+from nnjax.tflite._load.operators import STRUCTURAL
+from nnjax.tflite._load.program import interface
+from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize.calibration import Ranges
+
+Group = Key  # its first tensor
+
+
+class Computation(NamedTuple):
+    """An operator from some groups to another."""
+
+    graph: int
+    op: FileOperator
+    inputs: list[Group]
+    output: Group
+
+
+class Groups:
+    def __init__(self, file: File, ranges: Ranges) -> None:
+        self.state_ports = list(_state_ports(file, ranges))
+        floats = [
+            (g, op, keys(g, forms.floats(op, file.graphs[g]))) for g, op in operators_of(file)
+        ]
+        moved = (operands for _, op, operands in floats if op.kind in forms.OF_ONE_SCALE)
+        tensors = [(g, i) for g, graph in enumerate(file.graphs) for i in range(len(graph.tensors))]
+        members = groups([*links(file), *moved, *self.state_ports, *([key] for key in tensors)])
+        self.of: dict[Key, Group] = {}
+        for key in tensors:
+            self.of[key] = self.of.setdefault(members[key][0], key)
+        self.computations = [
+            Computation(g, op, [self.of[key] for key in operands[:-1]], self.of[operands[-1]])
+            for g, op, operands in floats
+            if operands and op.kind not in (*forms.OF_ONE_SCALE, *STRUCTURAL)
+        ]
+        self.carried = {self.of[key] for key in itertools.chain(_carried(file), *self.state_ports)}
+        self.wide = self._wide()
+
+    def _wide(self) -> set[Group]:
+        """Where 8 bits would lose too much, and the element-wise work that leads there."""
+        everything = self.computations
+        sources, results = _edges(everything), _edges(everything, forward=True)
+        # In a cell, rounding errors go round and add up.
+        found = set[Group]().union(
+            *(_reached([s], sources) & _reached([s], results) for s in self.carried)
+        )
+        # A filter over a state is a product too, and must not round each term.
+        factors = [c for c in everything if c.op.kind == "MUL"]
+        filters = {c.output for c in factors if self.carried.intersection(c.inputs)}
+        found |= {c.output for c in everything if c.op.kind == "SUM" and filters & {*c.inputs}}
+        # What a steep function gives spans many octaves, until it has been multiplied back.
+        steep = {c.output for c in everything if c.op.kind in forms.STEEP}
+        plain = [c for c in everything if c.op.kind not in forms.WITH_WEIGHTS]
+        found |= steep | _reached(steep, _edges(factors, forward=True))
+        found |= {c.output for c in plain if steep.intersection(c.inputs)}
+        return found | _reached(found, _edges(plain))
+
+
+def _edges(computations: Iterable[Computation], forward: bool = False) -> dict[Group, set[Group]]:
+    found = collections.defaultdict[Group, set[Group]](set)
+    for _, _, inputs, output in computations:
+        for group in inputs:
+            found[group if forward else output].add(output if forward else group)
+    return found
+
+
+def _reached(starts: Iterable[Group], edges: Mapping[Group, set[Group]]) -> set[Group]:
+    """By one edge or more."""
+    found, pending = set[Group](), list(starts)
+    while pending:
+        new = edges.get(pending.pop(), set()) - found
+        found |= new
+        pending += new
+    return found
+
+
+def _carried(file: File) -> Iterator[Key]:
+    for g, op in operators_of(file):
+        if op.kind == "ASSIGN_VARIABLE":
+            yield g, op.inputs[1]
+        elif op.kind == "WHILE":
+            body = file.graphs[called(op)[1]]
+            triples = zip(op.outputs, body.inputs, body.outputs, strict=True)
+            yield from ((g, index) for index, before, after in triples if before != after)
+
+
+def _state_ports(file: File, ranges: Ranges) -> Iterator[list[Key]]:
+    """Inputs with the outputs that may come back as them, in a step that hands its state out.
+
+    Those are the outputs of the same name. Without names that match, they are those of the same
+    shape and of no smaller values. The first input is data, and so is a first output that is over.
+    """
+    main, (_, sides) = file.graphs[0], interface(file, None)
+    inputs, outputs = (
+        {
+            name: (0, i)
+            for name, i in zip(side, indices, strict=True)
+            if side[name].type == "float32"
+        }
+        for side, indices in zip(sides, (main.inputs, main.outputs), strict=True)
+    )
+    if named := [[key, outputs[name]] for name, key in inputs.items() if name in outputs]:
+        yield from named
+        return
+
+    def reach(key: Key) -> float:
+        return max(map(abs, ranges.get(key, (0, 0))))
+
+    for shape in {file.tensor(key).shape for key in inputs.values()}:
+        results = [key for key in outputs.values() if file.tensor(key).shape == shape]
+        later = [
+            key
+            for key in inputs.values()
+            if key[1] != main.inputs[0]
+            and file.tensor(key).shape == shape
+            and any(reach(key) <= 8 * reach(result) for result in results)
+        ]
+        if len(results) > len(later) and results[0][1] == main.outputs[0]:
+            del results[0]
+        if later and results:
+            yield later + results
