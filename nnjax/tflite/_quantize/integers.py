@@ -62,7 +62,7 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
 
     made = {index: draft.form(index, encoding) for index, encoding in results.items()}
     op = op._replace(outputs=tuple(made.get(i, i) for i in op.outputs))
-    if op.kind in ("LOG", "RSQRT") and (type, draft.plan.target) == ("int16", "litert"):
+    if op.kind in ("LOG", "RSQRT") and type == "int16":
         _in_two_ranges(draft, op, encodings[floats[0]].scale)
     else:
         draft.operators.append(op)
