@@ -272,7 +272,7 @@ def test_cells_run_and_train_on_sequences_of_any_length(form):
     assert_close(*flat)
 
 
-@pytest.mark.parametrize("name", ["keras2_stacked_int8"])
+@pytest.mark.parametrize("name", thorough("keras2_stacked_int8"))
 def test_the_cells_of_an_integer_file(name, shared_data):
     path = shared_data / "tflite-models" / "converted" / f"{name}.tflite"
     cells, floats = (nnjax.tflite.load(path, trainable=t).cells() for t in (False, True))

@@ -7,7 +7,17 @@ import optax
 import pytest
 from calibration import to_int8
 from exporting import check, exported
-from helpers import assert_close, costly, int8_lstms, layer, normal, run, sweep_product, thorough
+from helpers import (
+    assert_close,
+    costly,
+    exhaustive,
+    int8_lstms,
+    layer,
+    normal,
+    run,
+    sweep_product,
+    thorough,
+)
 from hypothesis import given
 from quantizing import decoded, encoded, reloaded, saved_bytes
 from quantizing import run as in_runtime
@@ -40,8 +50,8 @@ def cosine(a, b):
         ["lstm", "gru", "svdf"],
         ["litert", "micro"],
         ["int8", "16x8"],
-        plain=[("svdf", "micro", "int8")],
-        every=7,
+        plain=[],
+        every=5,
     ),
 )
 def test_the_forward_pass_is_the_devices_and_the_gradient_the_floats(kind, target, mode):
@@ -72,7 +82,7 @@ def test_the_forward_pass_is_the_devices_and_the_gradient_the_floats(kind, targe
     assert_close(chained(trainable, *DATA[:2], params=tuned), expected, 0, 0)
 
 
-@pytest.mark.parametrize("target", ["litert", *thorough("micro")])
+@pytest.mark.parametrize("target", thorough("litert") + exhaustive("micro"))
 def test_the_fused_lstm_trains_on_the_kernel(target):
     params = layer("lstm", 3, 8)
     _, _, trainable = models(lambda x: nnjax.lstm(params, x)[0], target)
@@ -153,6 +163,7 @@ def test_a_float_model_is_trainable_as_it_is():
     assert_close(reloaded(model, trainable=True).params, model.params, 0, 0)
 
 
+@pytest.mark.thorough
 @costly
 @given(int8_lstms())
 def test_int8_parameters_export_to_the_fused_operator(case):

@@ -184,12 +184,12 @@ def test_weights_have_a_scale_for_each_channel():
 
 
 def test_float_inputs_and_outputs():
-    model = exported(lambda x: nnjax.gru(GRU, x)[0], X).model
+    model = exported(lambda x: jnp.tanh(x @ W / 4), X).model
     small = check_quantized(model, DATA, "int8", "litert", 0.02, float_io=True)
     assert (small.inputs, small.outputs) == (model.inputs, model.outputs)
 
 
-@pytest.mark.parametrize("named", [True, *thorough(False)])
+@pytest.mark.parametrize("named", thorough(True, False))
 def test_a_state_that_a_step_hands_out_has_one_scale(named):
     lstm = layer("lstm")
 
@@ -210,7 +210,7 @@ def test_a_state_that_a_step_hands_out_has_one_scale(named):
     assert (x.dtype, before[0].dtype) == (np.int8, np.int16)
 
 
-@pytest.mark.parametrize("kind", ["gru", *thorough("lstm", "svdf")])
+@pytest.mark.parametrize("kind", thorough("gru", "lstm", "svdf"))
 def test_the_error_does_not_grow_along_a_stream(kind):
     params, frames = layer(kind, 3, 8), normal(0, 1000, 1, 3)
     state = [nnjax.zero_state(params, 1)]
