@@ -1,4 +1,4 @@
-"""Recurrent operators for JAX that compute what Android NNAPI and TFLite compute."""
+"""Recurrent networks for JAX that compute what Android NNAPI, LiteRT and TFLite Micro compute."""
 
 from nnjax import nnapi, tflite
 from nnjax._base.implementation import implementation
@@ -29,7 +29,7 @@ from nnjax._sequence.operators import (
 )
 from nnjax._top_k import top_k
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "GRUParams",

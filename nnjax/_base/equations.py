@@ -1,17 +1,17 @@
 """A jaxpr as a flat list of the equations that its results need, each with its source line."""
 
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
-from nnjax._base.source import Source
+from nnjax._base.source import Origin, Source
 
 # Primitives that only call the one jaxpr among their parameters.
 PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "remat2"})
-# With these come the ones that tell JAX how to transform the call, which inlining forgets.
+# Also the calls that have custom rules for JAX's transformations, which inlining drops.
 ALL_CALLS = PLAIN_CALLS | {"composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 
 
@@ -48,10 +48,22 @@ def flatten(
     return kept[::-1], results
 
 
+def nested(equations: Iterable[Any]) -> Iterator[Any]:
+    """JAX's own equations, with those of every call, branch and loop among them."""
+    for equation in equations:
+        yield equation
+        for jaxpr in jaxprs_in_params(equation.params):
+            yield from nested(jaxpr.eqns)
+
+
 def constant(value: Any, aval: Any) -> Any:
     """A NumPy array, unless it is a PRNG key or a mutable reference."""
     plain = isinstance(aval, jax.core.ShapedArray) and isinstance(aval.dtype, np.dtype)
     return np.asarray(value, aval.dtype) if plain else value
+
+
+def _is_jaxpr(parameter: Any) -> bool:
+    return any(jaxprs_in_params({"parameter": parameter}))
 
 
 def _inline(
@@ -66,9 +78,9 @@ def _inline(
         return constant(atom.val, atom.aval) if isinstance(atom, Literal) else values[atom]
 
     for equation in jaxpr.eqns:
-        operands, here = [*map(read, equation.invars)], (equation.source_info.traceback, *source)
+        operands, here = [*map(read, equation.invars)], (Origin.of(equation, jaxpr), *source)
         if equation.primitive.name in calls:
-            (called,) = (p for p in equation.params.values() if any(jaxprs_in_params({"": p})))
+            (called,) = (p for p in equation.params.values() if _is_jaxpr(p))
             outputs = _inline(called, operands, here, calls, out)
         else:
             outputs = [Variable(variable.aval) for variable in equation.outvars]

@@ -1,24 +1,41 @@
 """The line of a user's code that an equation came from."""
 
-import itertools
 import os
 import sysconfig
 from collections.abc import Iterator
 from pathlib import Path
 from traceback import walk_stack
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
 _OURS = f"{Path(jax.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}"
 _INSTALLED = (*_OURS, "<frozen", *map(sysconfig.get_path, ("stdlib", "purelib", "platlib")))
 
-Source = tuple[Any, ...]  # the tracebacks of an equation, then of the calls around it
+
+class Origin(NamedTuple):
+    traceback: Any
+    function: tuple[str | None, int | None]  # the file and first line of the one that was traced
+
+    @classmethod
+    def of(cls, equation: Any, jaxpr: Any) -> "Origin":
+        info = jaxpr.debug_info
+        return cls(equation.source_info.traceback, (info.func_filename, info.func_lineno))
+
+    def frames(self) -> Iterator[Any]:
+        """Yields the frames inside the function. JAX caches traces, so outer ones may be stale."""
+        for frame in self.traceback.frames if self.traceback else ():
+            yield frame
+            if (frame.file_name, frame.function_start_line) == self.function:
+                return
+
+
+Source = tuple[Origin, ...]  # of an equation, then of the calls around it
 
 
 def user_line(source: Source) -> str | None:
     """The innermost line of the user's own code, or else of a library other than ours."""
-    frames = (frame for traceback in source if traceback for frame in _own_frames(traceback))
+    frames = (frame for origin in source for frame in origin.frames())
     return _innermost([(frame.file_name, frame.line_num) for frame in frames])
 
 
@@ -33,8 +50,3 @@ def _innermost(places: list[tuple[str, int]]) -> str | None:
             if not file.startswith(others):
                 return f"{file}:{line}"
     return None
-
-
-def _own_frames(traceback: Any) -> Iterator[Any]:
-    """The frames beyond a cached jaxpr are those of its first caller, who may not be this one."""
-    return itertools.takewhile(lambda f: "trace_to_jaxpr" not in f.function_name, traceback.frames)

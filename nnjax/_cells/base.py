@@ -77,9 +77,7 @@ def input_sum(params: Any, use: Arithmetic, x: Array, aux: Array | None, bias: A
 
 
 @dataclasses.dataclass(frozen=True)
-class Port:
-    """The last axis of an array that a cell takes or gives."""
-
+class VectorSpec:
     width: int
     dtype: str | None = None  # None for any float
     scale: float = 1.0
@@ -89,19 +87,20 @@ class Port:
         return jnp.full((*batch, self.width), self.zero_point, self.dtype or float_dtype)
 
 
-class Ports(NamedTuple):
-    input: Port
-    aux: Port | None
-    output: Port
-    state: Any  # ports, in the structure of the state
+class CellSpecs(NamedTuple):
+    input: VectorSpec
+    aux: VectorSpec | None
+    output: VectorSpec
+    state: Any  # specs, in the structure of the state
 
 
 class Cell(NamedTuple):
     """One kind of cell."""
 
     # Checks parameters, which errors call by the given name, and measures them.
-    ports: Callable[[Any, str], Ports]
+    specs: Callable[[Any, str], CellSpecs]
     # (params, arithmetic, x, aux, state) -> (y, state), for one row
     step: Callable[[Any, Arithmetic, Array, Any, State], tuple[Array, State]]
-    # The fields that `quantize` rounds, each with its number of scales. None for integer cells.
-    blocks: Callable[[Any], dict[str, int]] | None = None
+    # The fields that `quantize` rounds, each with its number of scales.
+    scale_counts: Callable[[Any], dict[str, int]] = lambda _: {}
+    is_integer: bool = False

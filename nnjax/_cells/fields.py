@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base import checks
-from nnjax._cells.base import Port
+from nnjax._cells.base import VectorSpec
 from nnjax._numerics.activations import ACTIVATIONS
 from nnjax._numerics.quantized import QuantizedWeights
 
@@ -42,14 +42,14 @@ class Fields:
             raise self.misshapen(field, f"have {rows} rows, {why}")
         return shape[1]
 
-    def inputs(self, rows: int) -> tuple[Port, Port | None]:
-        """Checks the weights of x and aux and the bias. Returns the ports of x and aux."""
+    def inputs(self, rows: int) -> tuple[VectorSpec, VectorSpec | None]:
+        """Checks the weights of x and aux and the bias. Returns the specs of x and aux."""
         why = "one for each row of recurrent_weights"
-        x = Port(self.columns("input_weights", rows, why))
+        x = VectorSpec(self.columns("input_weights", rows, why))
         self.vector("bias", rows, why)
         if getattr(self.params, "aux_weights", None) is None:
             return x, None
-        return x, Port(self.columns("aux_weights", rows, why))
+        return x, VectorSpec(self.columns("aux_weights", rows, why))
 
     def vector(self, field: str, size: int, why: str) -> None:
         """Checks a vector that may be absent."""

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports, input_sum
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs, Parameters, VectorSpec, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -68,14 +68,14 @@ def init_gru(
     )
 
 
-def _ports(params: GRUParams, name: str) -> Ports:
+def _specs(params: GRUParams, name: str) -> CellSpecs:
     fields = Fields(params, name)
     checks.flag(f"{name}.reset_after", params.reset_after)
     rows, units = fields.matrix("recurrent_weights")
     if rows != 3 * units:
         raise fields.misshapen("recurrent_weights", "be [3 * units, units]")
     fields.vector("recurrent_bias", units, "it belongs to the candidate n alone")
-    return Ports(*fields.inputs(rows), output=Port(units), state=Port(units))
+    return CellSpecs(*fields.inputs(rows), output=VectorSpec(units), state=VectorSpec(units))
 
 
 def _step(
@@ -98,4 +98,4 @@ def _step(
     return h, h
 
 
-GRU = Cell(_ports, _step, lambda _: dict.fromkeys(GATE_MATRICES, 3))
+GRU = Cell(_specs, _step, lambda _: dict.fromkeys(GATE_MATRICES, 3))

@@ -7,7 +7,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs, Parameters, VectorSpec
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState, by_gate, clip, measure
 from nnjax._numerics.fixed_activations import layer_norm16, sigmoid16, tanh16
@@ -25,6 +25,23 @@ class Int8LSTMParams(Parameters):
     The arrays have the shapes and gate order of `LSTMParams`, and no zero points. All
     other fields are static. A scale "by gate" is a tuple with one for each gate that the
     array has, or one number for them all.
+
+    This is NNAPI's QUANTIZED_LSTM and LiteRT's fully integer LSTM. Below, s and z are the scales
+    and zero points of x, h, m (`hidden_*`), the weights and gate k's sum. c has the scale 2**n.
+
+        pre(k, c):  a = sat16(rescale(Wk·(x - zx) + bk, sWk * sx / sk))
+                    a = sat16(a + rescale(Rk·(h - zh), sRk * sh / sk))
+                    a = sat16(a + rescale(Pk * c, 2**n * sPk / sk))
+        f  = sigmoid(pre(f, c));   i = sigmoid(pre(i, c)), or 32767 - f;   g = tanh(pre(g))
+        c' = clip(sat16(rsh(f * c, 15) + rsh(i * g, 30 + n)))
+        m  = rescale(sigmoid(pre(o, c')) * tanh(c'), 2**-30 / sm)
+        h' = sat8(m + zm)                                           without a projection
+        h' = clip(sat8(rescale(Wp·(sat8(m - zm) + zm) + bp, sWp * sm / sh) + zh))
+
+    `satN` clamps to N signed bits, and `rsh` shifts right with halves away from zero. `rescale`
+    multiplies by a 31-bit fraction and shifts, and rounds after each. `sigmoid` and `tanh` are
+    the devices' own approximations, in units of 2**-15. With layer norm, `pre` ends with an
+    integer normalization, which adds bk in place of the first line.
 
     Attributes:
         input_weights: int8.
@@ -102,7 +119,7 @@ def check_cell_scale(name: str, scale: float) -> None:
         )
 
 
-def _ports(params: Int8LSTMParams, name: str) -> Ports:
+def _specs(params: Int8LSTMParams, name: str) -> CellSpecs:
     fields = Fields(params, name, dtypes=_DTYPES)
     gates, units, outputs = measure(fields)
     fields.scales("input_weights_scale", gates)
@@ -122,13 +139,13 @@ def _ports(params: Int8LSTMParams, name: str) -> Ports:
     if type(params) is Int8LSTMParams:
         check_cell_scale(f"{name}.cell_scale", cell_scale)
 
-    def port(width: int, role: str) -> Port:
+    def spec(width: int, role: str) -> VectorSpec:
         zero_point = fields.zero_point(f"{role}_zero_point", "int8")
-        return Port(width, "int8", fields.scale(f"{role}_scale"), zero_point)
+        return VectorSpec(width, "int8", fields.scale(f"{role}_scale"), zero_point)
 
     x, _ = fields.inputs(gates * units)
-    h, c = port(outputs, "output"), Port(units, "int16", params.cell_scale)
-    return Ports(port(x.width, "input"), None, h, LSTMState(h, c))  # type: ignore[arg-type]
+    h, c = spec(outputs, "output"), VectorSpec(units, "int16", params.cell_scale)
+    return CellSpecs(spec(x.width, "input"), None, h, LSTMState(h, c))  # type: ignore[arg-type]
 
 
 def _step(
@@ -193,4 +210,4 @@ def _step(
     return h, LSTMState(h, c.astype(jnp.int16))
 
 
-INT8_LSTM = Cell(_ports, _step)
+INT8_LSTM = Cell(_specs, _step, is_integer=True)

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports, input_sum
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs, Parameters, VectorSpec, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, glorot, init_gates, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -40,6 +40,8 @@ class LSTMParams(Parameters):
 
     Absent terms drop out, and `norm` with L. Rows are in the order i, f, g, o, so there
     are G = 4 gates. Weights for only f, g, o (G = 3) make the layer CIFG.
+    `norm(z)` is `(z - mean(z)) / sqrt(var(z) + 1e-8)` over one gate. The cell is never
+    normalized, and nothing but b is added to the forget gate.
 
     Attributes:
         input_weights: W, `[G*U, I]`.
@@ -171,14 +173,14 @@ def measure(fields: Fields) -> tuple[int, int, int]:
     return (4 if rows == 4 * units else 3), units, outputs
 
 
-def _ports(params: LSTMParams, name: str) -> Ports:
+def _specs(params: LSTMParams, name: str) -> CellSpecs:
     fields = Fields(params, name)
     gates, units, outputs = measure(fields)
-    state = LSTMState(Port(outputs), Port(units))  # type: ignore[arg-type]
-    return Ports(*fields.inputs(gates * units), output=Port(outputs), state=state)
+    state = LSTMState(VectorSpec(outputs), VectorSpec(units))  # type: ignore[arg-type]
+    return CellSpecs(*fields.inputs(gates * units), output=VectorSpec(outputs), state=state)
 
 
-def _blocks(params: LSTMParams) -> dict[str, int]:
+def _scale_counts(params: LSTMParams) -> dict[str, int]:
     gates, _, _ = measure(Fields(params, "params"))
     others = {"peephole_weights": gates - 1, "projection_weights": 1}
     return dict.fromkeys(GATE_MATRICES, gates) | others
@@ -233,4 +235,4 @@ def clip(x: Array, bound: float) -> Array:
     return jnp.clip(x, -bound, bound) if bound else x
 
 
-LSTM = Cell(_ports, _step, _blocks)
+LSTM = Cell(_specs, _step, _scale_counts)

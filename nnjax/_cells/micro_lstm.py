@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Ports
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs
 from nnjax._cells.int8_lstm import INT8_LSTM, Int8LSTMParams
 from nnjax._cells.lstm import LSTMState, clip
 from nnjax._numerics import interpolation
@@ -26,10 +26,10 @@ class MicroLSTMParams(Int8LSTMParams):
     dtype: str = static(default="int8")  # of x and h
 
 
-def _ports(params: MicroLSTMParams, name: str) -> Ports:
-    ports = INT8_LSTM.ports(params, name)
-    x, h = (dataclasses.replace(port, dtype=params.dtype) for port in (ports.input, ports.output))
-    return Ports(x, None, h, ports.state._replace(h=h))
+def _specs(params: MicroLSTMParams, name: str) -> CellSpecs:
+    specs = INT8_LSTM.specs(params, name)
+    x, h = (dataclasses.replace(spec, dtype=params.dtype) for spec in (specs.input, specs.output))
+    return CellSpecs(x, None, h, specs.state._replace(h=h))
 
 
 def _step(
@@ -61,4 +61,4 @@ def _step(
     return h, LSTMState(h, c.astype(jnp.int16))
 
 
-MICRO_LSTM = Cell(_ports, _step)
+MICRO_LSTM = Cell(_specs, _step, is_integer=True)

@@ -30,7 +30,15 @@ def quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
     """Rounds weights to int8, so that every operator computes TFLite's hybrid form.
 
     Each gate's matrix gets a scale of its own, as does each peephole. Biases and layer-norm
-    weights stay in float.
+    weights stay in float. Peepholes and SVDF's time weights are dequantized for use.
+
+    Weights are rounded once, with `symmetric`. Each row v that meets a matrix is rounded at each
+    step. Halves go away from zero, and a row of zeros has s = 1.
+
+        symmetric(v):   s = max|v| / 127,  z = 0,  q = round(v / s)
+        asymmetric(v):  s = (hi - lo) / 255,  z = round(-128 - lo / s),  q = clamp(round(z + v / s))
+                        where lo = min(0, min v) and hi = max(0, max v)
+        W·v = float(Wq·(q - z)) * (s * sW)        the sum is exact, in int32
 
     Args:
         params: Any pytree. Whatever is not one of nnjax's parameter classes is left alone.
@@ -91,12 +99,12 @@ def _convert_cell(convert: Callable[[str, Any, int], Any], path: Any, node: Any)
     if type(node) not in CELLS:
         return node
     cell, name = CELLS[type(node)], f"params{jax.tree_util.keystr(path)}"
-    if cell.blocks is None:
+    if cell.is_integer:
         raise ValueError(f"{name} is quantized already: it is {type(node).__name__}.")
-    cell.ports(node, name)
+    cell.specs(node, name)
     converted = {
         field: convert(f"{name}.{field}", weights, blocks)
-        for field, blocks in cell.blocks(node).items()
+        for field, blocks in cell.scale_counts(node).items()
         if (weights := getattr(node, field)) is not None
     }
     return dataclasses.replace(node, **converted)

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports, input_sum
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs, Parameters, VectorSpec, input_sum
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import GATE_MATRICES, init_gates
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -53,12 +53,12 @@ def init_rnn(
     return RNNParams(**weights, activation=activation)
 
 
-def _ports(params: RNNParams, name: str) -> Ports:
+def _specs(params: RNNParams, name: str) -> CellSpecs:
     fields = Fields(params, name)
     rows, units = fields.matrix("recurrent_weights")
     if rows != units:
         raise fields.misshapen("recurrent_weights", "be [units, units]")
-    return Ports(*fields.inputs(rows), output=Port(units), state=Port(units))
+    return CellSpecs(*fields.inputs(rows), output=VectorSpec(units), state=VectorSpec(units))
 
 
 def _step(
@@ -69,4 +69,4 @@ def _step(
     return h, h
 
 
-RNN = Cell(_ports, _step, lambda _: dict.fromkeys(GATE_MATRICES, 1))
+RNN = Cell(_specs, _step, lambda _: dict.fromkeys(GATE_MATRICES, 1))

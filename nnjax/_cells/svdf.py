@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs, Parameters, VectorSpec
 from nnjax._cells.fields import Fields
 from nnjax._cells.weights import glorot, split_key
 from nnjax._numerics.activations import ACTIVATIONS, Activation
@@ -79,7 +79,7 @@ def init_svdf(
     )
 
 
-def _ports(params: SVDFParams, name: str) -> Ports:
+def _specs(params: SVDFParams, name: str) -> CellSpecs:
     fields = Fields(params, name)
     rank = checks.count(f"{name}.rank", params.rank)
     filters, input_size = fields.matrix("feature_weights")
@@ -90,7 +90,12 @@ def _ports(params: SVDFParams, name: str) -> Ports:
     if filters % rank:
         raise fields.misshapen("feature_weights", f"have a multiple of rank = {rank} rows")
     fields.vector("bias", filters // rank, f"one value for every {rank} of {filters} filters")
-    return Ports(Port(input_size), None, Port(filters // rank), state=Port(filters * memory))
+    return CellSpecs(
+        VectorSpec(input_size),
+        None,
+        VectorSpec(filters // rank),
+        state=VectorSpec(filters * memory),
+    )
 
 
 def _step(p: SVDFParams, use: Arithmetic, x: Array, _: None, state: Array) -> tuple[Array, Array]:
@@ -107,4 +112,4 @@ def _step(p: SVDFParams, use: Arithmetic, x: Array, _: None, state: Array) -> tu
     return ACTIVATIONS[p.activation](use.biased(y, p.bias)), shifted.reshape(state.shape)
 
 
-SVDF = Cell(_ports, _step, lambda _: {"feature_weights": 1, "time_weights": 1})
+SVDF = Cell(_specs, _step, lambda _: {"feature_weights": 1, "time_weights": 1})

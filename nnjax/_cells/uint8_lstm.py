@@ -5,7 +5,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.pytree import public, pytree, static
-from nnjax._cells.base import Arithmetic, Cell, Parameters, Port, Ports
+from nnjax._cells.base import Arithmetic, Cell, CellSpecs, Parameters, VectorSpec
 from nnjax._cells.fields import Fields
 from nnjax._cells.lstm import LSTMState
 from nnjax._numerics.fixed_activations import sigmoid16, tanh16
@@ -19,7 +19,12 @@ class Uint8LSTMParams(Parameters):
     """A plain tanh LSTM in integers, with I inputs and U units.
 
     x and h are uint8 with scale 1/128 and zero point 128, and c is int16 with scale 2**-11.
-    Rows are in the order i, f, g, o.
+    Rows are in the order i, f, g, o. This is NNAPI's QUANTIZED_16BIT_LSTM, and with `halves_up`
+    TFLite's basic kernel. In the terms of `Int8LSTMParams`, with mul(a, b) = (a * b + 2**14) >> 15:
+
+        a  = sat16(rescale((W - zw)·(x - 128) + (R - zw)·(h - 128) + b, 32 * sw))
+        c' = sat16(rsh(mul(sigmoid(ai), tanh(ag)), 4) + mul(sigmoid(af), c))
+        h' = 128 + sat8(rsh(mul(sigmoid(ao), tanh(sat16(2 * c'))), 8))
 
     Attributes:
         input_weights: uint8, `[4U, I]`.
@@ -42,7 +47,7 @@ class Uint8LSTMParams(Parameters):
 _DTYPES = {"input_weights": "uint8", "recurrent_weights": "uint8", "bias": "int32"}
 
 
-def _ports(params: Uint8LSTMParams, name: str) -> Ports:
+def _specs(params: Uint8LSTMParams, name: str) -> CellSpecs:
     fields = Fields(params, name, dtypes=_DTYPES)
     rows, units = fields.matrix("recurrent_weights")
     if rows != 4 * units:
@@ -50,9 +55,9 @@ def _ports(params: Uint8LSTMParams, name: str) -> Ports:
     fields.scale("weights_scale")
     fields.zero_point("weights_zero_point", "uint8")
     x, _ = fields.inputs(rows)
-    h = Port(units, "uint8", 1 / 128, 128)
-    state = LSTMState(h, Port(units, "int16", 2**-11))  # type: ignore[arg-type]
-    return Ports(Port(x.width, "uint8", 1 / 128, 128), None, h, state)
+    h = VectorSpec(units, "uint8", 1 / 128, 128)
+    state = LSTMState(h, VectorSpec(units, "int16", 2**-11))  # type: ignore[arg-type]
+    return CellSpecs(VectorSpec(x.width, "uint8", 1 / 128, 128), None, h, state)
 
 
 def _step(
@@ -72,4 +77,4 @@ def _step(
     return h, LSTMState(h, c.astype(jnp.int16))
 
 
-UINT8_LSTM = Cell(_ports, _step)
+UINT8_LSTM = Cell(_specs, _step, is_integer=True)

@@ -1,4 +1,11 @@
-"""Reading cases from JSON, gzipped or not."""
+"""Reading cases from JSON, gzipped or not: `{"format": "nnapi-cases/1", "cases": [...]}`.
+
+- A case has `name`, `relaxed`, `expect_failure`, `operands`, `operations`, and the indices
+  `inputs` and `outputs`.
+- An operation has `type` (a name), `inputs` and `outputs`.
+- An operand has `name`, `type`, `dimensions`, `scale`, `zero_point`, `channel_quant` (null, or
+  `channel_dim` and `scales`), `lifetime` (AOSP's name), `ignored` and `data` (flat, or null).
+"""
 
 import gzip
 import json

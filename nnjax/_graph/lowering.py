@@ -31,7 +31,7 @@ _observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 
 @contextlib.contextmanager
 def observed(observer: Observer | None) -> Iterator[None]:
-    """Shows it each operation that is traced, in loops too, with its inputs and results."""
+    """Calls the observer with each traced operation, its inputs and its results, in loops too."""
     token = _observer.set(observer)
     try:
         yield

@@ -10,9 +10,9 @@ import jax
 import numpy as np
 from jax import Array
 from jax.extend import source_info_util
-from jax.extend.core import ClosedJaxpr, Jaxpr, jaxprs_in_params
+from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from nnjax._base.equations import PLAIN_CALLS, Equation, Variable, flatten
+from nnjax._base.equations import PLAIN_CALLS, Equation, Variable, flatten, nested
 from nnjax._base.placement import sharded_as
 from nnjax._base.source import Source, user_line
 
@@ -134,7 +134,7 @@ def run(
 
     for equation in equations:
         *inner, outermost = equation.source
-        traceback = next((t for t in inner if user_line((t,))), outermost)
+        traceback = next((origin for origin in inner if user_line((origin,))), outermost).traceback
         with source_info_util.user_context(traceback), equation.original.ctx.manager:
             results = apply(equation, *map(read, equation.inputs))
         results = results if equation.original.primitive.multiple_results else [results]
@@ -145,12 +145,7 @@ def run(
 
 def has_product(equation: Equation) -> bool:
     """Whether it is a matrix product or a convolution, or calls one."""
-
-    def search(original: Any) -> bool:
-        called = (inner for jaxpr in jaxprs_in_params(original.params) for inner in jaxpr.eqns)
-        return original.primitive.name in PRODUCTS or any(map(search, called))
-
-    return search(equation.original)
+    return any(inner.primitive.name in PRODUCTS for inner in nested([equation.original]))
 
 
 def multiplications(equation: Equation) -> int:

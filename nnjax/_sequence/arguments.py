@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array
 
 from nnjax._base import checks
-from nnjax._cells.base import Port, State
+from nnjax._cells.base import State, VectorSpec
 from nnjax._cells.table import cell_of
-from nnjax._sequence.driver import Timing
+from nnjax._sequence.driver import SequenceOptions
 
 
 class Names(NamedTuple):
@@ -26,17 +26,15 @@ class Names(NamedTuple):
         return f"reset_{self.state}"
 
 
-class Frame(NamedTuple):
-    """The checked input of a call, and the options that go with its shape."""
-
+class CheckedInput(NamedTuple):
     x: Any
     leading: tuple[int, ...]  # the batch axes, and the time axis if there is one
     batch: tuple[int, ...]
     reading: str  # how these were found in x, for error messages
-    timing: Timing = Timing()
+    options: SequenceOptions = SequenceOptions()
 
 
-def sequence_frame(
+def check_sequence(
     x: Any,
     is_tree: bool,
     lengths: Any,
@@ -46,7 +44,7 @@ def sequence_frame(
     checkpoint: Any,
     *,
     batch_ndim: Any = None,
-) -> Frame:
+) -> CheckedInput:
     """x may be any pytree if `is_tree`. Otherwise it is one array of features."""
     time_major = checks.flag("time_major", time_major)
     layout = "[time, ..., features]" if time_major else "[..., time, features]"
@@ -65,8 +63,8 @@ def sequence_frame(
     if widest.ndim <= count:
         raise ValueError(f"{name} has no time axis after its {count} batch axes: {reading}.")
     leading = widest.shape[: count + 1]
-    frame = Frame(x, leading, leading[1:] if time_major else leading[:-1], reading)
-    _check_leading("x", x, frame)
+    checked = CheckedInput(x, leading, leading[1:] if time_major else leading[:-1], reading)
+    _check_leading("x", x, checked)
 
     if lengths is not None:
         if isinstance(lengths, np.ndarray | np.generic) and lengths.dtype.name.endswith("int64"):
@@ -74,26 +72,28 @@ def sequence_frame(
         lengths = checks.array("lengths", lengths)
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
-        checks.shape("lengths", lengths, frame.batch, f"the batch shape, since {reading}")
-    timing = Timing(
+        checks.shape("lengths", lengths, checked.batch, f"the batch shape, since {reading}")
+    options = SequenceOptions(
         lengths=lengths,
-        mask=_flags("mask", mask, frame),
-        reset=_flags("reset", reset, frame),
+        mask=_flags("mask", mask, checked),
+        reset=_flags("reset", reset, checked),
         time_major=time_major,
         checkpoint=None if checkpoint is None else checks.count("checkpoint", checkpoint),
     )
-    return frame._replace(timing=timing)
+    return checked._replace(options=options)
 
 
-def step_frame(x: Any, is_tree: bool, mask: Any = None, reset: Any = None) -> Frame:
+def check_step(x: Any, is_tree: bool, mask: Any = None, reset: Any = None) -> CheckedInput:
     x, name, widest = _widest_leaf(x, is_tree)
     if not is_tree and widest.ndim < 1:
         raise ValueError("x has shape (), but must be [..., features].")
     batch = widest.shape[:-1]
-    frame = Frame(x, batch, batch, f"{name} {widest.shape} is read as [..., features]")
-    _check_leading("x", x, frame)
-    timing = Timing(mask=_flags("mask", mask, frame), reset=_flags("reset", reset, frame))
-    return frame._replace(timing=timing)
+    checked = CheckedInput(x, batch, batch, f"{name} {widest.shape} is read as [..., features]")
+    _check_leading("x", x, checked)
+    options = SequenceOptions(
+        mask=_flags("mask", mask, checked), reset=_flags("reset", reset, checked)
+    )
+    return checked._replace(options=options)
 
 
 def leaves_by_name(name: str, tree: Any) -> dict[str, Any]:
@@ -119,89 +119,89 @@ def _widest_leaf(x: Any, is_tree: bool) -> tuple[Any, str, Array]:
     return x, *max(leaves.items(), key=lambda item: item[1].ndim)
 
 
-def _check_leading(name: str, tree: Any, frame: Frame) -> None:
+def _check_leading(name: str, tree: Any, checked: CheckedInput) -> None:
     for leaf_name, a in leaves_by_name(name, tree).items():
-        if a.shape[: len(frame.leading)] != frame.leading:
+        if a.shape[: len(checked.leading)] != checked.leading:
             raise ValueError(
-                f"{leaf_name} has shape {a.shape}, but must start with {frame.leading}: "
-                f"{frame.reading}."
+                f"{leaf_name} has shape {a.shape}, but must start with {checked.leading}: "
+                f"{checked.reading}."
             )
 
 
-def _flags(name: str, value: Any, frame: Frame) -> Array | None:
+def _flags(name: str, value: Any, checked: CheckedInput) -> Array | None:
     if value is None:
         return None
     flags = checks.array(name, value)
     if flags.dtype != bool:
         raise TypeError(f"{name} must be bool, got {flags.dtype}. Try {name} != 0.")
-    checks.shape(name, flags, frame.leading, frame.reading)
+    checks.shape(name, flags, checked.leading, checked.reading)
     return flags
 
 
-def beside(name: str, value: Any, frame: Frame, is_tree: bool = False) -> Any:
+def beside(name: str, value: Any, checked: CheckedInput, is_tree: bool = False) -> Any:
     """Checks another input, which has the steps of x and a width of its own."""
     if is_tree:
-        _check_leading(name, value := arrays(name, value), frame)
+        _check_leading(name, value := arrays(name, value), checked)
         return value
     value = checks.array(name, value)
-    if value.ndim != len(frame.leading) + 1 or value.shape[:-1] != frame.leading:
+    if value.ndim != len(checked.leading) + 1 or value.shape[:-1] != checked.leading:
         raise ValueError(
-            f"{name} has shape {value.shape}, but must be {frame.leading} and then one axis of "
-            f"features: {frame.reading}."
+            f"{name} has shape {value.shape}, but must be {checked.leading} and then one axis of "
+            f"features: {checked.reading}."
         )
     return value
 
 
 def cell_arguments(
-    params: Any, frame: Frame, aux: Any, state: Any, reset_state: Any, names: Names
+    params: Any, checked: CheckedInput, aux: Any, state: Any, reset_state: Any, names: Names
 ) -> tuple[Array, Array | None, State, State]:
     """Checks a built-in cell against what it is given. Returns x, aux and the two states."""
-    ports = cell_of(params, names.params).ports(params, names.params)
-    x = beside(names.x, frame.x, frame)
-    _features(names.x, x, ports.input, f"the weights of {names.params} take")
-    if aux is not None and ports.aux is None:
+    specs = cell_of(params, names.params).specs(params, names.params)
+    x = beside(names.x, checked.x, checked)
+    _features(names.x, x, specs.input, f"the weights of {names.params} take")
+    if aux is not None and specs.aux is None:
         raise ValueError(f"aux is given, but {names.params} has no aux_weights to multiply it by.")
-    if ports.aux is not None:
+    if specs.aux is not None:
         if aux is None:
             raise ValueError(
-                f"{names.params} has aux_weights, so it needs aux with {ports.aux.width} "
+                f"{names.params} has aux_weights, so it needs aux with {specs.aux.width} "
                 "features, but has none."
             )
-        aux = beside("aux", aux, frame)
-        _features("aux", aux, ports.aux, f"{names.params}.aux_weights takes")
+        aux = beside("aux", aux, checked)
+        _features("aux", aux, specs.aux, f"{names.params}.aux_weights takes")
     if state is not None:
-        state = _state(names.state, state, ports.state, frame.batch)
+        state = _state(names.state, state, specs.state, checked.batch)
     if reset_state is not None:
-        reset_state = _state(names.reset_state, reset_state, ports.state, ())
+        reset_state = _state(names.reset_state, reset_state, specs.state, ())
     return x, aux, state, reset_state
 
 
-def _features(name: str, value: Array, port: Port, whose: str) -> None:
-    checks.dtype(name, value, port.dtype)
-    if value.shape[-1] != port.width:
+def _features(name: str, value: Array, spec: VectorSpec, whose: str) -> None:
+    checks.dtype(name, value, spec.dtype)
+    if value.shape[-1] != spec.width:
         raise ValueError(
             f"{name} has shape {value.shape}, with {value.shape[-1]} features, "
-            f"but {whose} {port.width}."
+            f"but {whose} {spec.width}."
         )
 
 
-def _state(name: str, state: Any, ports: Any, batch: tuple[int, ...]) -> State:
-    if isinstance(ports, tuple):
-        kind: Any = type(ports)
-        parts = items(name, state, len(ports), f"an {kind.__name__}({', '.join(kind._fields)})")
-        fields = zip(kind._fields, parts, ports, strict=True)
-        return kind(*(_state(f"{name}.{field}", part, port, batch) for field, part, port in fields))
+def _state(name: str, state: Any, specs: Any, batch: tuple[int, ...]) -> State:
+    if isinstance(specs, tuple):
+        kind: Any = type(specs)
+        parts = items(name, state, len(specs), f"an {kind.__name__}({', '.join(kind._fields)})")
+        fields = zip(kind._fields, parts, specs, strict=True)
+        return kind(*(_state(f"{name}.{field}", part, spec, batch) for field, part, spec in fields))
     state = checks.array(name, state)
-    checks.dtype(name, state, ports.dtype)
-    if state.shape != (ports.width,):
+    checks.dtype(name, state, specs.dtype)
+    if state.shape != (specs.width,):
         why = "the batch shape of x, then the state's width" if batch else "one row's state"
-        checks.shape(name, state, (*batch, ports.width), why)
+        checks.shape(name, state, (*batch, specs.width), why)
     return state
 
 
-def same_codes(first: tuple[str, Port], second: tuple[str, Port], why: str) -> None:
-    """Refuses two named ports on which one code would stand for two numbers."""
-    codes = [(port.dtype, np.float32(port.scale), port.zero_point) for _, port in (first, second)]
+def same_codes(first: tuple[str, VectorSpec], second: tuple[str, VectorSpec], why: str) -> None:
+    """Refuses two named specs on which one code would stand for two numbers."""
+    codes = [(spec.dtype, np.float32(spec.scale), spec.zero_point) for _, spec in (first, second)]
     if codes[0] != codes[1]:
         a, b = (
             f"{dtype} with scale {scale:g} and zero point {zero}" if dtype else "float"

@@ -18,7 +18,7 @@ from nnjax._cells.base import Arithmetic, State
 from nnjax._cells.table import Params, cell_of
 from nnjax._kernel.loop import where_rows
 from nnjax._numerics.policy import Policy
-from nnjax._sequence.driver import Reset, RowCell, Timing, drive_sequence, drive_step
+from nnjax._sequence.driver import Reset, RowCell, SequenceOptions, drive_sequence, drive_step
 
 
 class Inputs(NamedTuple):
@@ -36,15 +36,15 @@ def run_step(
     reset_state: State,
     inputs: Inputs,
     state: State,
-    timing: Timing,
+    options: SequenceOptions,
     *,
     policy: Policy,
 ) -> tuple[Array, State]:
     batch = inputs.x.shape[:-1]
     y, state = drive_step(
-        *_prepare(params, reset_state, inputs, state, batch, policy), timing, batch
+        *_prepare(params, reset_state, inputs, state, batch, policy), options, batch
     )
-    return _with_zero_point(params, y, timing.mask), state
+    return _with_zero_point(params, y, options.mask), state
 
 
 @interceptable("sequence")
@@ -54,16 +54,16 @@ def run_sequence(
     reset_state: State,
     inputs: Inputs,
     state: State,
-    timing: Timing,
+    options: SequenceOptions,
     *,
     reverse: bool,
     policy: Policy,
 ) -> tuple[Array, State]:
     leading = inputs.x.shape[:-1]
-    batch = leading[1:] if timing.time_major else leading[:-1]
+    batch = leading[1:] if options.time_major else leading[:-1]
     prepared = _prepare(params, reset_state, inputs, state, batch, policy)
-    y, state = drive_sequence(*prepared, timing, leading, reverse)
-    return _with_zero_point(params, y, timing.included(leading)), state
+    y, state = drive_sequence(*prepared, options, leading, reverse)
+    return _with_zero_point(params, y, options.included(leading)), state
 
 
 def _prepare(
@@ -77,13 +77,13 @@ def _prepare(
     """Settles the dtypes. Weights are gathered once, since every step needs all of them."""
     dtype = policy.state_dtype(params, reset_state, state, inputs.x, inputs.aux)
     kind = cell_of(params)
-    ports = kind.ports(params, "params").state
+    specs = kind.specs(params, "params").state
     params, reset_state = jax.tree.map(lambda a: sharded_as(a, ()), (params, reset_state))
     params, inputs = policy.cast(params), policy.cast(inputs)._replace(dropout=inputs.dropout)
 
     def filled(given: State, batch: tuple[int, ...]) -> State:
         if given is None:
-            return jax.tree.map(lambda port: port.zeros(batch, dtype), ports)
+            return jax.tree.map(lambda spec: spec.zeros(batch, dtype), specs)
         given = jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, given)
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), given)
 
@@ -97,7 +97,7 @@ def _prepare(
 
 def _with_zero_point(params: Params, y: Array, included: Array | None) -> Array:
     """An integer cell puts out the code for zero at an excluded step."""
-    zero_point = cell_of(params).ports(params, "params").output.zero_point
+    zero_point = cell_of(params).specs(params, "params").output.zero_point
     if included is None or not zero_point:
         return y
     return where_rows(included, y, jnp.full_like(y, zero_point))

@@ -63,28 +63,28 @@ def _jvp(
     by_xla = loop.implementation == "scan" or any(jax.typeof(mask).sharding.spec)
     plain = {} if by_xla else parts.plain_products
 
-    def streams_or_vectors(included: Array, seen: list[Array], d_xs: list[Array]) -> list[Array]:
+    def hoisted_or_vectors(included: Array, seen: list[Array], d_xs: list[Array]) -> list[Array]:
         known = d_weights | assign(seen_names + parts.d_xs, seen + d_xs)
         if loop.masked:
             # Padding may hold NaN, and 0 * NaN would spoil the weights' gradients.
             inputs = [v for v in parts.operands if v not in parts.records]
             known |= assign(inputs, where_rows(included, step.evaluate(inputs, known)))
-        return step.evaluate([plain[v][1] if v in plain else v for v in parts.streams], known)
+        return step.evaluate([plain[v][1] if v in plain else v for v in parts.hoisted], known)
 
     def linear(carried: tuple[Any, Any], now: tuple[Any, Any]) -> tuple[Any, Any]:
-        (d_carry, riders), (seen, streams) = carried, now
-        names = parts.d_carry + parts.riders + seen_names + parts.streams
-        known = weights | assign(names, d_carry + riders + seen + streams)
+        (d_carry, carried_weights), (seen, hoisted) = carried, now
+        names = parts.d_carry + parts.carried_weights + seen_names + parts.hoisted
+        known = weights | assign(names, d_carry + carried_weights + seen + hoisted)
         d_results = step.evaluate(parts.d_results, known)
-        return (d_results[: len(d_carry)], riders), d_results[len(d_carry) :]
+        return (d_results[: len(d_carry)], carried_weights), d_results[len(d_carry) :]
 
-    found = assign(parts.streams, over_rows(streams_or_vectors, mask, mask, seen, d_xs))
+    found = assign(parts.hoisted, over_rows(hoisted_or_vectors, mask, mask, seen, d_xs))
     for v, (equation, _, matrix) in plain.items():
         found[v] = large_products.multiply(equation, found[v], *step.evaluate([matrix], d_weights))
-    streams = [*found.values()]
-    shared = step.evaluate(parts.riders, d_weights)
-    riders = over_rows(lambda: shared, mask.any(loop.time_axis(mask)))
-    (d_last, _), d_ys = row_scan(linear, loop, mask, (d_carry, riders), (seen, streams))
+    hoisted = [*found.values()]
+    shared = step.evaluate(parts.carried_weights, d_weights)
+    carried_weights = over_rows(lambda: shared, mask.any(loop.time_axis(mask)))
+    (d_last, _), d_ys = row_scan(linear, loop, mask, (d_carry, carried_weights), (seen, hoisted))
     return last + ys, d_last + d_ys
 
 

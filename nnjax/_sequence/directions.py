@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import jaxprs_in_params
 
+from nnjax._base.equations import nested
 from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptor
 from nnjax._cells.base import State
 from nnjax._kernel.step import Step, open_closure
-from nnjax._sequence.arguments import Frame, beside
+from nnjax._sequence.arguments import CheckedInput, beside
 
 Result = tuple[Any, State]
 
@@ -24,13 +24,13 @@ Result = tuple[Any, State]
 class Direction(NamedTuple):
     """A cell, with all that it reads at each step."""
 
-    cell: Callable[..., Result]  # `over_sequence`, from the frame on
-    frame: Frame
+    cell: Callable[..., Result]  # `over_sequence`, from the checked input on
+    checked: CheckedInput
     aux: Any = None
     dropout: Array | None = None
 
     def run(self, reverse: bool) -> Result:
-        return self.cell(self.frame, reverse=reverse, aux=self.aux, dropout=self.dropout)
+        return self.cell(self.checked, reverse=reverse, aux=self.aux, dropout=self.dropout)
 
 
 def run_both(forward: Direction, backward: Direction) -> list[Result]:
@@ -48,7 +48,7 @@ def run_both(forward: Direction, backward: Direction) -> list[Result]:
         if chosen == "scan":
             return together()
         return lax.platform_dependent(cpu=apart, default=together)
-    except NotImplementedError:  # what a cell does to its weights has no rule for vmap
+    except NotImplementedError:  # the cell applies a primitive without a vmap rule to its weights
         return apart()
 
 
@@ -66,25 +66,25 @@ class _Program(NamedTuple):
 
 def _sharing_a_loop(forward: Direction, backward: Direction) -> Callable[[], list[Result]] | None:
     """If the two are one program on different data, returns a function that maps it over both."""
-    frame = forward.frame
-    axis = frame.timing.time_axis(frame.leading)
+    checked = forward.checked
+    axis = checked.options.time_axis(checked.leading)
 
     def flipped(tree: Any) -> Any:
         return jax.tree.map(lambda a: jnp.flip(a, axis), tree)
 
     def traced(direction: Direction, reverse: bool) -> _Program:
-        def run(x: Any, aux: Any, dropout: Any, timing: Any) -> Result:
+        def run(x: Any, aux: Any, dropout: Any, options: Any) -> Result:
             return direction.cell(
-                direction.frame._replace(x=x, timing=timing),
+                direction.checked._replace(x=x, options=options),
                 reverse=False,
                 aux=aux,
                 dropout=dropout,
             )
 
-        aux = None if direction.aux is None else beside("aux", direction.aux, frame)
-        inputs = direction.frame.x, aux, direction.dropout
-        timing = frame.timing.in_order_of_steps(frame.leading, reverse)
-        arguments = *(flipped(inputs) if reverse else inputs), timing
+        aux = None if direction.aux is None else beside("aux", direction.aux, checked)
+        inputs = direction.checked.x, aux, direction.dropout
+        options = checked.options.in_order_of_steps(checked.leading, reverse)
+        arguments = *(flipped(inputs) if reverse else inputs), options
         closed, results = jax.make_jaxpr(run, return_shape=True)(*arguments)
         operands = [*closed.consts, *jax.tree.leaves(arguments)]
         return _Program(open_closure(closed), operands, jax.tree.structure(results))
@@ -106,7 +106,6 @@ def _sharing_a_loop(forward: Direction, backward: Direction) -> Callable[[], lis
 
 def _has_unusual_keys(jaxpr: Any) -> bool:
     """Under `vmap`, generators such as rbg draw from the first key alone."""
-    dtypes = {v.aval.dtype for equation in jaxpr.eqns for v in equation.invars}
+    dtypes = {v.aval.dtype for equation in nested(jaxpr.eqns) for v in equation.invars}
     keys = {str(dtype) for dtype in dtypes if jnp.issubdtype(dtype, jax.dtypes.prng_key)}
-    inner = (called for e in jaxpr.eqns for called in jaxprs_in_params(e.params))
-    return bool(keys - {"key<fry>"}) or any(map(_has_unusual_keys, inner))
+    return bool(keys - {"key<fry>"})

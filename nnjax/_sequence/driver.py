@@ -23,7 +23,7 @@ Reset = Callable[[State], State]  # one row's state, to what a reset makes of it
 
 
 @pytree
-class Timing:
+class SequenceOptions:
     """The options that all layers of one call share, in the caller's layout."""
 
     lengths: Array | None = None
@@ -57,7 +57,12 @@ class Timing:
 
 
 def drive_step(
-    cell: RowCell, fresh: Reset, x: Any, state: State, timing: Timing, batch: tuple[int, ...]
+    cell: RowCell,
+    fresh: Reset,
+    x: Any,
+    state: State,
+    options: SequenceOptions,
+    batch: tuple[int, ...],
 ) -> tuple[Any, State]:
     """One step for each row, with no loop."""
 
@@ -68,7 +73,7 @@ def drive_step(
         y, after = cell(where_rows(mask, x), state)  # 0 * NaN would spoil the weights' gradients
         return where_rows(mask, y), where_rows(mask, after, state)
 
-    rows, state, inputs = _placed(jnp.ones(batch, bool), state, (x, timing.mask, timing.reset))
+    rows, state, inputs = _placed(jnp.ones(batch, bool), state, (x, options.mask, options.reset))
     return over_rows(step, rows, state, *inputs)
 
 
@@ -77,13 +82,13 @@ def drive_sequence(
     fresh: Reset,
     x: Any,
     state: State,
-    timing: Timing,
+    options: SequenceOptions,
     leading: tuple[int, ...],
     reverse: bool,
 ) -> tuple[Any, State]:
     """`leading` is the shape of the batch and time axes, with which each leaf of x starts."""
-    axis, included = timing.time_axis(leading), timing.included(leading)
-    reset, late_reset = _resets(timing, leading, reverse)
+    axis, included = options.time_axis(leading), options.included(leading)
+    reset, late_reset = _resets(options, leading, reverse)
 
     def step(state: State, inputs: tuple[Any, Array | None]) -> tuple[State, Any]:
         x, reset = inputs
@@ -97,11 +102,11 @@ def drive_sequence(
         traced = trace_step(step, mask, state, inputs)
     traced = with_weights_prepared(traced, mask, state, inputs)
 
-    loop = new_loop(masked=included is not None, reverse=reverse, time_major=timing.time_major)
-    if timing.checkpoint is None:
+    loop = new_loop(masked=included is not None, reverse=reverse, time_major=options.time_major)
+    if options.checkpoint is None:
         state, y = scan_traced(traced, loop, mask, state, inputs)
     else:
-        state, y = scan_in_chunks(traced, loop, mask, state, inputs, timing.checkpoint)
+        state, y = scan_in_chunks(traced, loop, mask, state, inputs, options.checkpoint)
     if late_reset is not None:
         rows, state, _ = _placed(late_reset, state, ())
         state = over_rows(lambda *row: _after_reset(fresh, *row), rows, rows, state)
@@ -113,15 +118,15 @@ def _after_reset(fresh: Reset, reset: Array | None, state: State) -> State:
 
 
 def _resets(
-    timing: Timing, leading: tuple[int, ...], reverse: bool
+    options: SequenceOptions, leading: tuple[int, ...], reverse: bool
 ) -> tuple[Array | None, Array | None]:
     """The steps that start from a reset state, and the rows whose last state is reset.
 
     The loop skips excluded steps, so a reset on one waits for the next step that is taken.
     """
-    if timing.reset is None:
+    if options.reset is None:
         return None, None
-    axis, ordered = timing.time_axis(leading), timing.in_order_of_steps(leading, reverse)
+    axis, ordered = options.time_axis(leading), options.in_order_of_steps(leading, reverse)
     reset, late = jnp.asarray(ordered.reset), None
 
     def latest(flags: Array) -> Array:

@@ -11,7 +11,7 @@ from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import cell_of
-from nnjax._sequence.arguments import Frame
+from nnjax._sequence.arguments import CheckedInput
 
 
 def is_active(name: str, rate: Any, key: Any) -> bool:
@@ -43,17 +43,19 @@ def dropped(x: Any, rate: float | Array, key: Array) -> Any:
     return jax.tree.map(lambda a: _drop(a, rate, next(keys)) if checks.is_float(a) else a, x)
 
 
-def recurrent_factors(cell: Any, name: str, frame: Frame, rate: float | Array, key: Array) -> Array:
+def recurrent_factors(
+    cell: Any, name: str, checked: CheckedInput, rate: float | Array, key: Array
+) -> Array:
     """One mask for each row, repeated at every step."""
     if not isinstance(cell, RNNParams | GRUParams | LSTMParams):
         raise ValueError(
             f"recurrent_dropout needs float RNN, GRU or LSTM layers, but {name} is "
             f"{checks.describe(cell)}. A cell of your own can read a mask from x or its state."
         )
-    width = cell_of(cell).ports(cell, name).output.width
-    factors = _drop(jnp.ones((*frame.batch, width), jnp.float32), rate, key)
-    factors = jnp.expand_dims(factors, frame.timing.time_axis(frame.leading))
-    return jnp.broadcast_to(factors, (*frame.leading, width))
+    width = cell_of(cell).specs(cell, name).output.width
+    factors = _drop(jnp.ones((*checked.batch, width), jnp.float32), rate, key)
+    factors = jnp.expand_dims(factors, checked.options.time_axis(checked.leading))
+    return jnp.broadcast_to(factors, (*checked.leading, width))
 
 
 def _drop(x: Array, rate: float | Array, key: Array) -> Array:

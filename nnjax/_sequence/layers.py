@@ -11,18 +11,18 @@ from jax.typing import ArrayLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import same_structure
-from nnjax._cells.base import Port, State
+from nnjax._cells.base import State, VectorSpec
 from nnjax._cells.table import cell_of, is_own_cell
 from nnjax._cells.weights import split_key
 from nnjax._numerics.policy import current_policy
 from nnjax._sequence.arguments import (
-    Frame,
+    CheckedInput,
     Names,
     beside,
+    check_sequence,
+    check_step,
     items,
     same_codes,
-    sequence_frame,
-    step_frame,
 )
 from nnjax._sequence.directions import Direction, run_both
 from nnjax._sequence.dropout import dropped, is_active, recurrent_factors
@@ -38,15 +38,17 @@ class _Member(NamedTuple):
     reset_state: State
     names: Names
 
-    def run(self, frame: Frame, **options: Any) -> tuple[Any, State]:
-        return over_sequence(self.cell, frame, self.state, self.reset_state, self.names, **options)
+    def run(self, checked: CheckedInput, **options: Any) -> tuple[Any, State]:
+        return over_sequence(
+            self.cell, checked, self.state, self.reset_state, self.names, **options
+        )
 
-    def port(self, side: str) -> tuple[str, Port]:
+    def spec(self, side: str) -> tuple[str, VectorSpec]:
         """Its named "input" or "output". A user's cell has no scale, like a float one."""
-        name, port = self.names.params, Port(0)
+        name, spec = self.names.params, VectorSpec(0)
         if not is_own_cell(self.cell, name):
-            port = getattr(cell_of(self.cell).ports(self.cell, name), side)
-        return f"the {side} of {name}", port
+            spec = getattr(cell_of(self.cell).specs(self.cell, name), side)
+        return f"the {side} of {name}", spec
 
 
 def bidirectional(
@@ -81,23 +83,23 @@ def bidirectional(
         y, or `(fw_y, bw_y)` if not merged, and `(fw_state, bw_state)`.
     """
     merge_outputs = checks.flag("merge_outputs", merge_outputs)
-    frame = back_frame = sequence_frame(
+    checked = checked_backward = check_sequence(
         x, is_own_cell(fw, "fw"), lengths, mask, reset, time_major, checkpoint
     )
     forward, backward = _pair({"fw": fw, "bw": bw}, state, reset_state, Names())
     if backward_x is not None:
-        second = beside("backward_x", backward_x, frame, is_own_cell(bw, "bw"))
-        back_frame = frame._replace(x=second)
+        second = beside("backward_x", backward_x, checked, is_own_cell(bw, "bw"))
+        checked_backward = checked._replace(x=second)
         backward = backward._replace(names=backward.names._replace(x="backward_x"))
     (fw_y, fw_state), (bw_y, bw_state) = run_both(
-        Direction(forward.run, frame, aux), Direction(backward.run, back_frame, aux)
+        Direction(forward.run, checked, aux), Direction(backward.run, checked_backward, aux)
     )
     if backward_x is None:
-        same_codes(forward.port("input"), backward.port("input"), "Give bw its own backward_x.")
+        same_codes(forward.spec("input"), backward.spec("input"), "Give bw its own backward_x.")
     if not merge_outputs:
         return (fw_y, bw_y), (fw_state, bw_state)
-    same_codes(forward.port("output"), backward.port("output"), "Use merge_outputs=False.")
-    return _merged(fw_y, bw_y, len(frame.leading)), (fw_state, bw_state)
+    same_codes(forward.spec("output"), backward.spec("output"), "Use merge_outputs=False.")
+    return _merged(fw_y, bw_y, len(checked.leading)), (fw_state, bw_state)
 
 
 def stack(
@@ -141,7 +143,7 @@ def stack(
         UserWarning: `dropout` is given for a single layer, where it does nothing.
     """
     entries, reverse = list(_entries(layers, state, reset_state)), checks.flag("reverse", reverse)
-    frame = sequence_frame(
+    checked = check_sequence(
         x, _starts_with_own_cell(entries), lengths, mask, reset, time_major, checkpoint
     )
     between = is_active("dropout", dropout, key)
@@ -156,23 +158,23 @@ def stack(
     states = []
     for i, members in enumerate(entries):
         if between and i > 0:
-            frame = frame._replace(x=dropped(frame.x, dropout, keys[i]))
+            checked = checked._replace(x=dropped(checked.x, dropout, keys[i]))
         directions = []
         for j, member in enumerate(members):
             factors = None
             if within:
                 name, own_key = member.names.params, jax.random.fold_in(keys[i], j)
-                factors = recurrent_factors(member.cell, name, frame, recurrent_dropout, own_key)
+                factors = recurrent_factors(member.cell, name, checked, recurrent_dropout, own_key)
             second = aux if _takes_aux(member.cell) else None
-            directions.append(Direction(member.run, frame, second, factors))
+            directions.append(Direction(member.run, checked, second, factors))
         if len(directions) == 1:
             results = [directions[0].run(reverse)]
         else:
             results = run_both(*directions[::-1])[::-1] if reverse else run_both(*directions)
         ys, after = zip(*results, strict=True)
-        frame = frame._replace(x=_merged(*ys, len(frame.leading)) if len(ys) == 2 else ys[0])
+        checked = checked._replace(x=_merged(*ys, len(checked.leading)) if len(ys) == 2 else ys[0])
         states.append(after if len(after) == 2 else after[0])
-    return frame.x, states
+    return checked.x, states
 
 
 def step(
@@ -198,7 +200,7 @@ def step(
         The last layer's output, and a list of every layer's state.
     """
     entries = list(_entries(layers, state, reset_state))
-    frame = step_frame(x, _starts_with_own_cell(entries), mask, reset)
+    checked = check_step(x, _starts_with_own_cell(entries), mask, reset)
     states = []
     for i, (member, *others) in enumerate(entries):
         if others:
@@ -206,10 +208,10 @@ def step(
                 f"layers[{i}] is bidirectional, but step needs one-way layers: "
                 "a backward cell reads the future. Use stack on the whole sequence."
             )
-        y, after = one_step(member.cell, frame, member.state, member.reset_state, member.names)
-        frame = frame._replace(x=y)
+        y, after = one_step(member.cell, checked, member.state, member.reset_state, member.names)
+        checked = checked._replace(x=y)
         states.append(after)
-    return frame.x, states
+    return checked.x, states
 
 
 def zero_state(params: Any, batch_shape: int | Sequence[int] = ()) -> State:
@@ -224,9 +226,9 @@ def zero_state(params: Any, batch_shape: int | Sequence[int] = ()) -> State:
             states = [of(part, f"{name}[{i}]") for i, part in enumerate(params)]
             return states if name == "params" and isinstance(params, list) else tuple(states)
         if not is_own_cell(params, name):
-            ports = cell_of(params).ports(params, name).state
+            specs = cell_of(params).specs(params, name).state
             dtype = current_policy().state_dtype(params)
-            return jax.tree.map(lambda port: port.zeros(batch, dtype), ports)
+            return jax.tree.map(lambda spec: spec.zeros(batch, dtype), specs)
         if (row := zero_state_of(params, name)) is None:
             raise TypeError(f"{name} has no zero_state() method that returns one row's state.")
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, *a.shape)), row)
@@ -296,7 +298,7 @@ def _entries(layers: Any, state: Any, reset_state: Any) -> Iterator[list[_Member
         [None] * len(layers) if given is None else items(name, given, len(layers), needed)
         for name, given in (("state", state), ("reset_state", reset_state))
     )
-    joint: list[tuple[str, Port]] = []  # the ports that meet between two layers
+    joint: list[tuple[str, VectorSpec]] = []  # the specs that meet between two layers
     for i, layer in enumerate(layers):
         names = Names(f"layers[{i}]", f"the output of layers[{i - 1}]" if i else "x", f"state[{i}]")
         members = [_Member(layer, states[i], resets[i], names)]
@@ -304,12 +306,12 @@ def _entries(layers: Any, state: Any, reset_state: Any) -> Iterator[list[_Member
             pair = items(names.params, layer, 2, "a cell or a pair (fw, bw)")
             cells = {f"{names.params}[{j}]": cell for j, cell in enumerate(pair)}
             members = _pair(cells, states[i], resets[i], names)
-        _check_joint(joint + [member.port("input") for member in members])
-        joint = [member.port("output") for member in members]
+        _check_joint(joint + [member.spec("input") for member in members])
+        joint = [member.spec("output") for member in members]
         yield members
     _check_joint(joint)
 
 
-def _check_joint(ports: list[tuple[str, Port]]) -> None:
-    for other in ports[1:]:
-        same_codes(ports[0], other, "A stack converts nothing between its layers.")
+def _check_joint(specs: list[tuple[str, VectorSpec]]) -> None:
+    for other in specs[1:]:
+        same_codes(specs[0], other, "A stack converts nothing between its layers.")

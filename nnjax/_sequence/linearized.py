@@ -24,11 +24,11 @@ from nnjax._kernel.step import (
 )
 from nnjax._sequence.large_products import plain_side
 
-# The result of one of these takes no more room than its costly operand, and saves more work.
+# Recording one of these takes no more room than recording its operand, and saves computing it.
 _WORTH_FOLLOWING = {"add", "add_any", "moving_as", "split", "slice", "logistic", "tanh"}
 # These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
 _LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
-# A tangent may pass through these on its way to one of those.
+# A tangent may pass through these on its way to one of `_LARGE`.
 _ON_THE_WAY = {
     *("convert_element_type", "reshape", "squeeze", "transpose"),
     *("broadcast_in_dim", "slice", "split"),
@@ -75,7 +75,7 @@ class Linearized:
         self.per_row = step.dependents(self.step.carry + self.step.xs + self.d_carry + self.d_xs)
 
     @functools.cached_property
-    def streams(self) -> list[Variable]:
+    def hoisted(self) -> list[Variable]:
         """The tangents that are computed for all steps at once, and that the linear loop reads."""
         early, found = (self.tangents - self.per_row) | set(self.d_xs), list(self.d_xs)
         for equation in self.step.equations:
@@ -90,35 +90,35 @@ class Linearized:
 
     @functools.cached_property
     def plain_products(self) -> dict[Variable, tuple[Equation, Any, Any]]:
-        """The streams that are a row's vector times a shared matrix's tangent, with those two."""
+        """The hoisted products of a row's vector and a matrix's tangent, with their operands."""
         found = {}
-        for equation in self.step.needed(self.streams):
-            if (side := plain_side(equation)) is not None and equation.outputs[0] in self.streams:
+        for equation in self.step.needed(self.hoisted):
+            if (side := plain_side(equation)) is not None and equation.outputs[0] in self.hoisted:
                 vector, matrix = equation.inputs[1 - side], equation.inputs[side]
                 if (self.tangents - self.per_row).intersection(variables([matrix])):
                     found[equation.outputs[0]] = equation, vector, matrix
         return found
 
     @functools.cached_property
-    def riders(self) -> list[Variable]:
+    def carried_weights(self) -> list[Variable]:
         """The tangents of weights that act element by element, such as biases.
 
         Each row carries a copy. In reverse mode their gradients add up there, and are summed
         over the batch once, so a sharded batch needs no collective at each step.
         """
         shared = [v for v in inputs_of(self.step.equations) if v not in self.per_row]
-        read = self._read_by_linear_loop([*self.streams, *shared])
+        read = self._read_by_linear_loop([*self.hoisted, *shared])
         return [v for v in read if v in self.tangents and v not in self.per_row]
 
     def would_carry_a_matrix(self) -> Equation | None:
         """A call, such as a `cond`, that hides a product with a weight's tangent."""
-        inside = self.step.needed(self.d_results, self.streams + self.riders)
+        inside = self.step.needed(self.d_results, self.hoisted + self.carried_weights)
         return next(filter(self._contracts_weights, inside), None)
 
     @functools.cached_property
     def operands(self) -> list[Variable]:
-        """The values of each step that the streams are computed from."""
-        equations = [e for e in self.step.needed(self.streams) if self._is_linear(e)]
+        """The values of each step that the hoisted tangents are computed from."""
+        equations = [e for e in self.step.needed(self.hoisted) if self._is_linear(e)]
         return [v for v in inputs_of(equations) if v in self.per_row and v not in self.tangents]
 
     @functools.cached_property
@@ -132,7 +132,7 @@ class Linearized:
         remembered = step.dependents([*step.carry, *costly])
         operands = [v for v in self.operands if v in remembered]
         kept = {*step.carry, *costly, *operands}
-        read = self._read_by_linear_loop([*self.streams, *self.riders, *kept])
+        read = self._read_by_linear_loop([*self.hoisted, *self.carried_weights, *kept])
         return variables([*operands, *(v for v in read if v in kept)])
 
     def _read_by_linear_loop(self, given: Sequence[Variable]) -> list[Variable]:
@@ -147,7 +147,7 @@ class Linearized:
 
 
 def find_moving_results(body: Any, loop: Loop, moving_inputs: Sequence[bool]) -> list[bool]:
-    """Which results get a tangent. One of zeros is not harmless: it meets infinite slopes."""
+    """Which results get a tangent. A zero one is not safe, since 0 * inf is NaN."""
     step = Step.read(body, loop.consts, loop.carry)
     inputs = step.consts + step.carry + step.xs
     moving = set(itertools.compress(inputs, moving_inputs))

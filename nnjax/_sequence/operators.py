@@ -16,7 +16,13 @@ from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import AnyLSTMParams, cell_of, is_own_cell
 from nnjax._numerics.policy import current_policy
 from nnjax._sequence import own_cell
-from nnjax._sequence.arguments import Frame, Names, cell_arguments, sequence_frame, step_frame
+from nnjax._sequence.arguments import (
+    CheckedInput,
+    Names,
+    cell_arguments,
+    check_sequence,
+    check_step,
+)
 from nnjax._sequence.built_in import Inputs, run_sequence, run_step
 from nnjax._sequence.driver import drive_sequence, drive_step
 
@@ -25,7 +31,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 def over_sequence(
     cell: Any,
-    frame: Frame,
+    checked: CheckedInput,
     state: Any,
     reset_state: Any,
     names: Names,
@@ -38,21 +44,23 @@ def over_sequence(
     if is_own_cell(cell, names.params):
         if aux is not None:
             raise ValueError(f"aux is given, but {names.params} takes none. Make it a part of x.")
-        prepared = own_cell.prepare(cell, frame, state, reset_state, names)
-        return drive_sequence(*prepared, frame.timing, frame.leading, reverse)
-    x, aux, state, reset_state = cell_arguments(cell, frame, aux, state, reset_state, names)
-    arguments = cell, reset_state, Inputs(x, aux, dropout), state, frame.timing
+        prepared = own_cell.prepare(cell, checked, state, reset_state, names)
+        return drive_sequence(*prepared, checked.options, checked.leading, reverse)
+    x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
+    arguments = cell, reset_state, Inputs(x, aux, dropout), state, checked.options
     return run_sequence(*arguments, reverse=reverse, policy=current_policy())
 
 
 def one_step(
-    cell: Any, frame: Frame, state: Any, reset_state: Any, names: Names, aux: Any = None
+    cell: Any, checked: CheckedInput, state: Any, reset_state: Any, names: Names, aux: Any = None
 ) -> tuple[Any, State]:
     if is_own_cell(cell, names.params):
-        prepared = own_cell.prepare(cell, frame, state, reset_state, names)
-        return drive_step(*prepared, frame.timing, frame.batch)
-    x, aux, state, reset_state = cell_arguments(cell, frame, aux, state, reset_state, names)
-    return run_step(cell, reset_state, Inputs(x, aux), state, frame.timing, policy=current_policy())
+        prepared = own_cell.prepare(cell, checked, state, reset_state, names)
+        return drive_step(*prepared, checked.options, checked.batch)
+    x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
+    return run_step(
+        cell, reset_state, Inputs(x, aux), state, checked.options, policy=current_policy()
+    )
 
 
 def scan(
@@ -98,8 +106,8 @@ def scan(
         The ys, laid out like x, and the state after the last step taken.
     """
     options = lengths, mask, reset, time_major, checkpoint
-    frame = sequence_frame(x, is_own_cell(cell, "cell"), *options, batch_ndim=batch_ndim)
-    return over_sequence(cell, frame, state, reset_state, Names("cell"), reverse=reverse)
+    checked = check_sequence(x, is_own_cell(cell, "cell"), *options, batch_ndim=batch_ndim)
+    return over_sequence(cell, checked, state, reset_state, Names("cell"), reverse=reverse)
 
 
 class Options(TypedDict, total=False):
@@ -131,8 +139,8 @@ def _sequence_operator(
     checkpoint: int | None = None,
 ) -> tuple[Array, State]:
     cell_of(params, kinds=kinds)
-    frame = sequence_frame(x, False, lengths, mask, reset, time_major, checkpoint)
-    return over_sequence(params, frame, state, reset_state, Names(), reverse=reverse, aux=aux)
+    checked = check_sequence(x, False, lengths, mask, reset, time_major, checkpoint)
+    return over_sequence(params, checked, state, reset_state, Names(), reverse=reverse, aux=aux)
 
 
 def _listing_options(f: F) -> F:
@@ -190,7 +198,7 @@ def _step_operator(
     kinds: tuple[type, ...], params: Any, x: ArrayLike, state: State, aux: ArrayLike | None
 ) -> tuple[Array, State]:
     cell_of(params, kinds=kinds)
-    return one_step(params, step_frame(x, False), state, None, Names(), aux)
+    return one_step(params, check_step(x, False), state, None, Names(), aux)
 
 
 def lstm_cell(

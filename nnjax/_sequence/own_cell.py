@@ -15,7 +15,7 @@ from nnjax._cells.base import State
 from nnjax._kernel.step import PRODUCTS, Step, assign, bind, open_closure, run
 from nnjax._numerics.policy import Policy, current_policy, without_policy
 from nnjax._numerics.tangents import straight_through
-from nnjax._sequence.arguments import Frame, Names, arrays, leaves_by_name
+from nnjax._sequence.arguments import CheckedInput, Names, arrays, leaves_by_name
 from nnjax._sequence.driver import Reset, RowCell
 
 
@@ -27,7 +27,7 @@ def zero_state_of(cell: Any, name: str) -> State:
 
 
 def prepare(
-    cell: Any, frame: Frame, state: State, reset_state: State, names: Names
+    cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
 ) -> tuple[RowCell, Reset, Any, State]:
     """Returns the driver's first arguments."""
     zeros = zero_state_of(cell, names.params)
@@ -43,7 +43,7 @@ def prepare(
         if zeros is not None:
             _check_alike(names.reset_state, reset_state, source, zeros)
         row, source = reset_state, names.reset_state
-    state = _batched(names.state, state, source, row, frame)
+    state = _batched(names.state, state, source, row, checked)
 
     def fresh(state: State) -> State:
         if row is not None:
@@ -51,7 +51,7 @@ def prepare(
         # A PRNG key has no zero that would serve: every row would then draw the same numbers.
         return jax.tree.map(lambda a: a if _is_key(a) else jnp.zeros_like(a), state)
 
-    return _under(current_policy(), _checked(cell, frame, names)), fresh, frame.x, state
+    return _under(current_policy(), _checked(cell, checked, names)), fresh, checked.x, state
 
 
 def _state_arrays(name: str, state: State) -> State:
@@ -59,15 +59,15 @@ def _state_arrays(name: str, state: State) -> State:
     return state if current_policy().storage is None else _floats_as(jnp.float32, state)
 
 
-def _batched(name: str, state: State, source: str, row: State, frame: Frame) -> State:
+def _batched(name: str, state: State, source: str, row: State, checked: CheckedInput) -> State:
     """Checks the first state, and broadcasts the leaves that are one row's."""
-    batch = frame.batch
+    batch = checked.batch
     if row is None:
         for leaf_name, a in leaves_by_name(name, state).items():
             if a.shape[: len(batch)] != batch:
                 raise ValueError(
                     f"{leaf_name} has shape {a.shape}, but must start with the batch shape "
-                    f"{batch}: {frame.reading}. To broadcast one row's state, give the cell a "
+                    f"{batch}: {checked.reading}. To broadcast one row's state, give the cell a "
                     "zero_state() method."
                 )
         return state
@@ -78,14 +78,14 @@ def _batched(name: str, state: State, source: str, row: State, frame: Frame) -> 
         if a.dtype != one.dtype:
             raise TypeError(f"{leaf_name} must be {one.dtype}, as in {source}, got {a.dtype}.")
         if a.shape != one.shape:
-            why = f"the batch shape, then one row's as in {source}; {frame.reading}"
+            why = f"the batch shape, then one row's as in {source}; {checked.reading}"
             checks.shape(leaf_name, a, (*batch, *one.shape), why)
         return jnp.broadcast_to(a, (*batch, *one.shape))
 
     return jax.tree.map_with_path(spread, state, row)
 
 
-def _checked(cell: Any, frame: Frame, names: Names) -> RowCell:
+def _checked(cell: Any, checked: CheckedInput, names: Names) -> RowCell:
     # Flax's cells take and return the state first.
     order = slice(None, None, -1 if hasattr(cell, "initialize_carry") else 1)
 
@@ -96,7 +96,7 @@ def _checked(cell: Any, frame: Frame, names: Names) -> RowCell:
             shown = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", (x, state))
             error.add_note(
                 f"nnjax called {names.params} for one row and one step, with x = {shown[0]} and "
-                f"state = {shown[1]}: {frame.reading}."
+                f"state = {shown[1]}: {checked.reading}."
             )
             raise
         if not isinstance(result, tuple | list) or len(result) != 2:

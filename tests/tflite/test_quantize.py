@@ -15,7 +15,6 @@ from helpers import (
     layer,
     normal,
     run,
-    sweep,
     sweep_product,
     thorough,
 )
@@ -292,7 +291,7 @@ BAD = {
 }
 
 
-@pytest.mark.parametrize("message", sweep(BAD, *BAD))
+@pytest.mark.parametrize("message", BAD)
 def test_bad_data(message):
     model = exported(jnp.log, abs(X)).model
     for data in BAD[message]:

@@ -7,7 +7,7 @@ from random_operators import RECIPES
 from runtimes import Runtime, in_micro
 
 from nnjax.tflite._format import micro, reader
-from nnjax.tflite._load.operators import ROWS
+from nnjax.tflite._load.operators import SPECS
 
 
 @pytest.fixture(scope="module")
@@ -18,7 +18,7 @@ def runtime():
 
 
 def test_every_operator_has_a_recipe():
-    assert ROWS.keys() - RECIPES.keys() == {k for k in ROWS if "TensorList" in k}
+    assert SPECS.keys() - RECIPES.keys() == {k for k in SPECS if "TensorList" in k}
 
 
 @pytest.mark.parametrize("kind", RECIPES)

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from nnjax._graph.operators import (
-    arithmetic,
     codes,
     control,
     dense,
+    element_wise,
     indexing,
     integer_cells,
     lstm,
@@ -42,7 +42,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "DEQUANTIZE": codes.dequantize,
     "WHILE": control.while_loop,
     "IF": control.branch,
-    **arithmetic.ELEMENT_WISE,
+    **element_wise.ELEMENT_WISE,
     **indexing.INDEXING,
     **reductions.REDUCTIONS,
     **shapes.SHAPES,

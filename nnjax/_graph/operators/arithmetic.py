@@ -1,4 +1,4 @@
-"""Element-wise operators."""
+"""How each element-wise operator computes its result, on floats and on codes."""
 
 import functools
 import math
@@ -20,13 +20,12 @@ from nnjax._graph.operators.codes import (
     store,
 )
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
-from nnjax._numerics import interpolation
 from nnjax._numerics.activations import ACTIVATIONS, BOUNDS, Activation
-from nnjax._numerics.fixed_activations import hard_swish8, look_up, reciprocal32
+from nnjax._numerics.fixed_activations import hard_swish8, reciprocal32
 from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt, mul32, shift_right
 
 
-def _broadcast(*tensors: Tensor) -> list[Tensor]:
+def broadcast(*tensors: Tensor) -> list[Tensor]:
     try:
         shape = jnp.broadcast_shapes(*(tensor.shape for tensor in tensors))
     except ValueError:
@@ -42,7 +41,7 @@ def _each(f: Callable[..., Array]) -> Callable[..., Array]:
     def operator(
         outputs: Outputs, *tensors: Tensor, activation: Activation = "identity", **options: Any
     ) -> Array:
-        result = f(*map(real, _broadcast(*tensors)), **options)
+        result = f(*map(real, broadcast(*tensors)), **options)
         if result.dtype.kind == "i" and activation != "identity":
             info = np.iinfo(result.dtype)
             return result.clip(*map(int, np.clip(BOUNDS[activation], info.min, info.max)))
@@ -68,7 +67,7 @@ def _sum(
 def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[float, list[Array]]:
     """Both as multiples of a common scale, with so many more bits."""
     common = 2 * max(a.scale, b.scale)
-    terms = [Multiplier.of(t.scale / common)(centred(t) << bits) for t in _broadcast(a, b)]
+    terms = [Multiplier.of(t.scale / common)(centred(t) << bits) for t in broadcast(a, b)]
     return common / 2**bits, terms
 
 
@@ -86,14 +85,14 @@ def _ratio(output: Operand, *scales: float) -> float:
 def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
     if not is_coded(a):
         return _each(jnp.multiply)(outputs, a, b, activation=activation)
-    product = jnp.multiply(*map(centred, _broadcast(a, b)))
+    product = jnp.multiply(*map(centred, broadcast(a, b)))
     return rescaled(product, _ratio(outputs[0], a.scale, b.scale), outputs[0], activation)
 
 
 def _divide(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
     if not is_coded(a):
         return _each(lax.div)(outputs, a, b, activation=activation)
-    top, bottom = map(centred, _broadcast(a, b))
+    top, bottom = map(centred, broadcast(a, b))
     top = jnp.where(bottom < 0, -top, top)
     inverse, zeros = reciprocal32(jnp.maximum(abs(bottom), 1))
     headroom = lax.clz(jnp.where(top < 0, ~top, top)) - 1
@@ -167,7 +166,7 @@ def _hard_swish(outputs: Outputs, x: Tensor) -> Array:
 
 
 def _prelu(outputs: Outputs, x: Tensor, slope: Tensor) -> Array:
-    x, slope = _broadcast(x, slope)
+    x, slope = broadcast(x, slope)
     if not is_coded(x):
         return jnp.where(real(x) >= 0, real(x), real(x) * real(slope))
     above = Multiplier.of(_ratio(outputs[0], x.scale))(centred(x))
@@ -181,7 +180,7 @@ def _select(outputs: Outputs, condition: Tensor, a: Tensor, b: Tensor) -> Array:
         condition = condition._replace(
             value=jnp.expand_dims(condition.array, range(1, len(a.shape)))
         )
-    return _OPERATORS["SELECT_V2"](outputs, condition, a, b)
+    return COMPUTED["SELECT_V2"](outputs, condition, a, b)
 
 
 _FUNCTIONS: dict[str, Callable[..., Array]] = {
@@ -219,7 +218,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
     "ZEROS_LIKE": jnp.zeros_like,
 }
 
-_OPERATORS: dict[str, Callable[..., Array]] = {
+COMPUTED: dict[str, Callable[..., Array]] = {
     **{name: _each(f) for name, f in _FUNCTIONS.items()},
     "ADD": functools.partial(_sum, jnp.add),
     "SUB": functools.partial(_sum, jnp.subtract),
@@ -239,69 +238,3 @@ _OPERATORS: dict[str, Callable[..., Array]] = {
     "RELU6": functools.partial(_clamp, "relu6"),
     "SELECT": _select,
 }
-
-
-def _looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
-    """On one or two tensors of 8-bit codes, an operator is a table of all its results.
-
-    A lookup is quicker than the arithmetic, and far quicker to compile in an unrolled model.
-    """
-
-    def wrapped(outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
-        if len(tensors) not in (1, 2) or not all(
-            is_coded(t) and t.dtype.itemsize == 1 for t in tensors
-        ):
-            return operator(outputs, *tensors, **options)
-        kinds = tuple(Operand("an input", t.dtype, per_tensor(t)) for t in tensors)
-        table = _table(operator, outputs[0], kinds, tuple(options.items()))
-        codes = (t.array.astype(jnp.int32) - np.iinfo(t.dtype).min for t in _broadcast(*tensors))
-        return look_up(table, functools.reduce(lambda a, b: 256 * a + b, codes) - len(table) // 2)
-
-    return wrapped
-
-
-@functools.lru_cache(maxsize=512)
-def _table(
-    operator: Callable[..., Array], output: Operand, kinds: tuple[Operand, ...], options: Any
-) -> np.ndarray:
-    grids = np.indices([256] * len(kinds)).reshape(len(kinds), -1)
-    with jax.ensure_compile_time_eval():
-        tensors = (
-            Tensor(name, jnp.asarray((grid + np.iinfo(dtype).min).astype(dtype)), quantization)
-            for grid, (name, dtype, quantization) in zip(grids, kinds, strict=True)
-        )
-        return np.asarray(operator((output,), *tensors, **dict(options))).astype(output.dtype)
-
-
-def _sampled(f: Callable[[np.ndarray, float], np.ndarray]) -> Callable[..., Array]:
-    """`f` also gets the largest number that the output can hold."""
-
-    def operator(outputs: Outputs, x: Tensor) -> Array:
-        scale = per_tensor(outputs[0]).scale
-        table = interpolation.table_of(lambda v: f(v, 32767 * scale), x.scale, x.zero_point, scale)
-        return interpolation.interpolate(table, x.array.astype(jnp.int32))
-
-    return operator
-
-
-# Where 16-bit codes have a method of their own.
-_INTERPOLATED: dict[str, Callable[..., Array]] = {
-    "LOGISTIC": lambda _, x: interpolation.sigmoid(centred(x), x.scale),
-    "TANH": lambda _, x: interpolation.tanh(centred(x), x.scale),
-    "EXP": _sampled(lambda x, _: np.exp(x)),
-    "LOG": _sampled(lambda x, top: np.where(x > 0, np.log(x), -top * 32768 / 32767)),
-    "RSQRT": _sampled(lambda x, top: np.where(x > 0, 1 / np.float32(np.sqrt(x)), top)),
-}
-
-
-def _in_any_type(name: str) -> Callable[..., Array]:
-    usual = _looked_up(_OPERATORS[name])
-
-    def operator(outputs: Outputs, x: Tensor, *others: Tensor, **options: Any) -> Array:
-        wide = is_coded(x) and x.dtype == np.int16
-        return (_INTERPOLATED[name] if wide else usual)(outputs, x, *others, **options)
-
-    return operator if name in _INTERPOLATED else usual
-
-
-ELEMENT_WISE = {name: _in_any_type(name) for name in _OPERATORS}

@@ -16,7 +16,7 @@ from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import CALLED
 from nnjax.tflite._load.constants import Constants
-from nnjax.tflite._load.operators import ROWS, translate
+from nnjax.tflite._load.operators import SPECS, translate
 
 Wanted = Callable[[FileOperator, FileGraph], bool]
 
@@ -40,7 +40,11 @@ def _expanded(file: File, wanted: Wanted, target: Target, fuses: bool) -> File:
 
     def rewrite(draft: Draft, op: FileOperator) -> None:
         tensors = [file.tensor(key) for key in keys(draft.index, op.inputs + op.outputs)]
-        if op.kind not in ROWS or any(t.quantization for t in tensors) or not wanted(op, draft.old):
+        if (
+            op.kind not in SPECS
+            or any(t.quantization for t in tensors)
+            or not wanted(op, draft.old)
+        ):
             return
         try:
             inner, inputs = _exported(constants, draft.index, op, target, fuses)
@@ -59,13 +63,13 @@ def _exported(
 ) -> tuple[File, list[int]]:
     """Returns the tensors that are its inputs too."""
     graph = constants.file.graphs[g]
-    row, _ = translate(op, graph)
+    spec, _ = translate(op, graph)
     known = {i: constants.value((g, i)) for i in op.inputs if i >= 0}
     computed = {*graph.inputs, *graph.writers}
     inputs = [i for i, value in known.items() if value is None and i in computed]
-    states = {op.inputs[p]: k for k, p in enumerate(row.states, len(op.outputs))}
+    states = {op.inputs[p]: k for k, p in enumerate(spec.states, len(op.outputs))}
     kept = {i: place for i, place in states.items() if known[i] is None and i not in computed}
-    if any(op.inputs[p] in inputs for p, name in row.reads.items() if name and p < len(op.inputs)):
+    if any(op.inputs[p] in inputs for p, name in spec.reads.items() if name and p < len(op.inputs)):
         raise Unexportable
     handles = sum(other.kind == "VAR_HANDLE" for _, other in operators_of(constants.file))
     names = {i: f"{handles}_{g}_{i}" for i in kept}  # which no earlier expansion has used

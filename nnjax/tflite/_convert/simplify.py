@@ -11,7 +11,7 @@ from nnjax.tflite._format.links import keys
 from nnjax.tflite._format.options import CALLED, called, table_of
 from nnjax.tflite._load.constants import Constants
 
-_SMALL = 256  # bytes of sizes or indices, which are worth more known than they take of room
+_SMALL = 256  # folding may add this many bytes of integers, so that sizes and indices are known
 # These describe the tensors and operators as they were.
 _STALE_METADATA = "OfflineMemoryAllocation", "min_runtime_version", "model_control_dependencies"
 

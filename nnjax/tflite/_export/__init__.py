@@ -108,14 +108,14 @@ def to_file(
     if target == "litert":
         main = main._replace(checks=[check for value in inputs for check in shape_checks(value)])
     kept = {names[count + i]: initial[i] for i in positions}
-    ports = [*names[:count], *kept, *output_names, *(f"{name}/next" for name in kept)]
+    all_names = [*names[:count], *kept, *output_names, *(f"{name}/next" for name in kept)]
     outputs = main.outputs[: len(output_names)]
     for name, tensor in zip(names + output_names, [*map(Value.like, types), *outputs], strict=True):
         lowering.check_port(name, tensor)
     if lowering.problems:
         raise Unexportable(*lowering.problems.lines())
 
-    file, sources = flatten.to_file(main, ports)
+    file, sources = flatten.to_file(main, all_names)
     if target == "micro":
         file = with_short_concatenations(file)
         for g, op in operators_of(file):

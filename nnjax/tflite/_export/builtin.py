@@ -15,6 +15,7 @@ import numpy as np
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._export.marks import opaque_primitive
 from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._format.graph import NARROW
 from nnjax.tflite._format.micro import Target
 
 Rule = Callable[..., Any]
@@ -24,16 +25,14 @@ MAX_RANK = 5  # beyond which several of LiteRT's kernels abort
 
 NUMBERS = "float32", "int32", "int64"
 MOVABLE = *NUMBERS, "bool"
-# Most operators take these for quantized numbers, so they are widened on their way through.
-NARROW = "int8", "uint8", "int16"
-STORABLE = *MOVABLE, *NARROW
+STORABLE = *MOVABLE, *NARROW  # for other operators, narrow integers are widened on the way
 
 
 class Unsupported(Exception):
     """Completes the sentence "the function uses ...", after the primitive's name."""
 
 
-class Stream(NamedTuple):
+class FusedState(NamedTuple):
     initial: list[np.ndarray]
     keep: Callable[[], None]  # a rule calls it if a fused operator holds the state
 
@@ -45,8 +44,8 @@ class Site(NamedTuple):
     used: list[bool]  # a rule need not compute a result that nothing reads
     warn: Callable[[str], None]
     fused_for: Target | None  # the runtime whose fused operators may be written
-    stream: Stream | None  # given where a fused operator may hold a state that the file keeps
-    in_stream: bool  # whether the file keeps its state, in whichever way
+    fused_state: FusedState | None  # given if a fused operator may hold the equation's state
+    file_keeps_state: bool  # in a fused operator or in resource variables
 
     @property
     def result(self) -> Any:
@@ -60,7 +59,7 @@ class Named(NamedTuple):
     value: Any
     quantization: Quantization | None = None
     variable: bool = False  # if so, the value gives only its type
-    owner: object = None  # operators with one owner have one tensor for this input
+    share_key: object = None  # inputs with the same key become one tensor
 
 
 def by_row(scales: Any) -> Quantization:

@@ -66,7 +66,7 @@ class _Flattener:
                     return -1
                 if isinstance(value := next(operands), Value):
                     return scaled(indices[value], label.quantization)
-                if (key := (label.owner or node, position)) not in indices:
+                if (key := (label.share_key or node, position)) not in indices:
                     fields = {"variable": True} if label.variable else {"data": value}
                     own_name = f"{name}/{label.name or position}"
                     indices[key] = new(value, own_name, quantization=label.quantization, **fields)
@@ -107,7 +107,7 @@ class _Flattener:
 
 
 def _with_scales_on_copies(file: File) -> File:
-    """So that an input or output tells what its codes stand for."""
+    """Spreads scales across RESHAPEs, so that the file's inputs and outputs have them."""
     copies = (
         keys(g, (op.inputs[0], *op.outputs)) for g, op in operators_of(file) if op.kind == "RESHAPE"
     )

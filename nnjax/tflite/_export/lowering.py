@@ -12,7 +12,7 @@ import numpy as np
 from nnjax._base.equations import Equation, Variable, constant, flatten
 from nnjax._base.source import Source, user_line
 from nnjax.tflite._export import fusion, marks, micro, sizes
-from nnjax.tflite._export.builtin import STORABLE, Site, Stream, Unsupported, builtin, typed
+from nnjax.tflite._export.builtin import STORABLE, FusedState, Site, Unsupported, builtin, typed
 from nnjax.tflite._export.nodes import Region, Value, emit, recomputed
 from nnjax.tflite._export.rules import RULES, fourier
 from nnjax.tflite._format.micro import Target
@@ -37,7 +37,7 @@ class _Complex(Value):
 
 
 class Lowering:
-    """It goes on past a problem, to find them all."""
+    """Lowers a jaxpr to TFLite's operators, and collects every use that is unsupported."""
 
     def __init__(self, target: Target, *, fuses: bool = True) -> None:
         self.target, self._fuses = target, fuses
@@ -47,14 +47,14 @@ class Lowering:
         self._initial: Mapping[Value, Any] = {}
         self._offered: Set[Value] = set()
         self._sizes: dict[str, Value] = {}  # the open ones by name, in the current subgraph
-        self._consequences: set[Value] = set()  # of problems, in types that no file holds
+        self._already_reported: set[Value] = set()  # whose type no file can hold
 
     def main(
         self, jaxpr: Any, inputs: list[Value], state: Mapping[Value, Any], offered: Set[Value]
     ) -> list[Any]:
         """`state` has each part's first value. A fused operator may keep those `offered`."""
         self._initial, self._offered, inputs = state, offered, [*inputs, *state]
-        self._consequences.update(v for v in inputs if v.dtype.name not in STORABLE)
+        self._already_reported.update(v for v in inputs if v.dtype.name not in STORABLE)
         for name, (position, place) in sizes.solve([value.shape for value in inputs]).items():
             (self._sizes[name],) = self._call(functools.partial(_size, place), [inputs[position]])
         return self.run(jaxpr, inputs)
@@ -73,12 +73,16 @@ class Lowering:
             except Unsupported as reason:
                 name, call = equation.name, equation.original.params.get("call")
                 name = "an nnjax operator" if isinstance(call, marks.Call) else name
-                follows = not self._consequences.isdisjoint(_tensors([*map(read, equation.inputs)]))
+                follows = not self._already_reported.isdisjoint(
+                    _tensors([*map(read, equation.inputs)])
+                )
                 # A primitive that has no rule is a cause in any type.
                 if not follows or not reason.args:
                     self.problems.add(f"{name} {reason}".strip(), equation.source)
                 outputs = [v and Value.like(v.aval) for v in equation.outputs]
-                self._consequences.update(v for v in outputs if v and v.dtype.name not in STORABLE)
+                self._already_reported.update(
+                    v for v in outputs if v and v.dtype.name not in STORABLE
+                )
             values.update(zip(equation.outputs, outputs, strict=True))
         return [*map(read, results)]
 
@@ -136,7 +140,7 @@ class Lowering:
             [variable is not None for variable in equation.outputs],
             functools.partial(self.warnings.add, source=equation.source),
             self.target if self._fuses else None,
-            Stream([self._initial[v] for v in state], lambda: self.kept.append({}))
+            FusedState([self._initial[v] for v in state], lambda: self.kept.append({}))
             if offered
             else None,
             not self._initial.keys().isdisjoint(_tensors(state)),

@@ -29,9 +29,11 @@ class Call:
     results: Any  # `ShapeDtypeStruct`s
 
     def state(self, leaves: Sequence[Any]) -> list[Any]:
-        """Those of its operands that are a recurrent operator's state."""
-        recurrent = self.kind in ("sequence", "step")
-        return jax.tree.leaves(self.arguments.unflatten(leaves)[3]) if recurrent else []
+        """Picks a recurrent operator's state from its operands."""
+        if self.kind not in ("sequence", "step"):
+            return []
+        _params, _reset_state, _inputs, state, *_ = self.arguments.unflatten(leaves)
+        return jax.tree.leaves(state)
 
 
 def opaque_primitive(name: str) -> Primitive:
@@ -103,11 +105,11 @@ def _map(f: Callable[..., Any], kind: Kind, size: int, batched: Any, arguments: 
     )
     if kind != "sequence" or not data[-1].time_major:
         return f(*arguments[:count], *data)
-    inputs, state, timing = data
+    inputs, state, options = data
     inputs, mask, reset = jax.tree.map(
-        lambda a: a.swapaxes(0, 1), (inputs, timing.mask, timing.reset)
+        lambda a: a.swapaxes(0, 1), (inputs, options.mask, options.reset)
     )
     y, state = f(
-        *arguments[:count], inputs, state, dataclasses.replace(timing, mask=mask, reset=reset)
+        *arguments[:count], inputs, state, dataclasses.replace(options, mask=mask, reset=reset)
     )
     return y.swapaxes(0, 1), state

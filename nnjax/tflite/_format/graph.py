@@ -16,6 +16,7 @@ from nnjax._graph.graph import Quantization
 MAX_BYTES = 2**31 - 1  # of a file, as of any flatbuffer, and of one tensor
 MAX_TABLES = 200_000  # subgraphs, tensors, operators and buffers together
 
+NARROW = "int8", "uint8", "int16"  # the types that most operators take for quantized numbers
 CUSTOM = "custom operator "  # with its name, the kind of one that is not built in
 
 Key = tuple[int, int]  # a subgraph's index, and a tensor's within it

@@ -18,6 +18,7 @@ from nnjax.tflite._format.options import ACTIVATIONS, table_of
 
 Target = Literal["litert", "micro"]
 TARGETS = get_args(Target)
+RUNTIMES = {"litert": "LiteRT", "micro": "TFLite Micro"}
 
 _ANY = "float32 int8 uint8 int16 int32 int64 bool"
 

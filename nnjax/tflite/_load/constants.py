@@ -51,24 +51,24 @@ class Constants:
     def call(self, g: int, op: FileOperator, inputs: list[Any]) -> list[Any]:
         """Runs an operator on these values. Its new states follow its outputs."""
         graph = self.file.graphs[g]
-        (row, options), tensors = operators.translate(op, graph), []
+        (spec, options), tensors = operators.translate(op, graph), []
         for position, (index, value) in enumerate(zip(op.inputs, inputs, strict=True)):
-            if position not in row.reads:
+            if position not in spec.reads:
                 stored = graph.tensors[index]
                 tensors.append(Tensor(stored.name, value, stored.quantization))
-            elif option := row.reads[position]:
+            elif option := spec.reads[position]:
                 options[option] = np.asarray(value).tolist()
         outputs = tuple(map(_operand, (graph.tensors[i] for i in op.outputs)))
-        results = jax.tree.leaves(row.operator(outputs, *tensors, **options))
+        results = jax.tree.leaves(spec.operator(outputs, *tensors, **options))
         typed = [result.astype(o.dtype) for result, o in zip(results, outputs, strict=False)]
         return typed + results[len(outputs) :]
 
     def _results(self, g: int, op: FileOperator, depth: int) -> list[Any]:
-        graph, row = self.file.graphs[g], operators.ROWS.get(op.kind)
-        if row is None or row.states or not op.inputs or any(operators.problems(op, graph)):
+        graph, spec = self.file.graphs[g], operators.SPECS.get(op.kind)
+        if spec is None or spec.states or not op.inputs or any(operators.problems(op, graph)):
             return []
         inputs = [None if i < 0 else self.value((g, i), depth) for i in op.inputs]
-        if row.shapes_only and self._shapes_hold:
+        if spec.shapes_only and self._shapes_hold:
             inputs = [np.broadcast_to(np.int8(0), graph.tensors[op.inputs[0]].shape)]
         if any(value is None and i >= 0 for value, i in zip(inputs, op.inputs, strict=False)):
             return []

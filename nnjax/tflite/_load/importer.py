@@ -165,25 +165,25 @@ class _Scope:
     def _compute(self, op: FileOperator, place: int, name: str) -> None:
         if not op.inputs:
             raise ValueError(f"{name} has no inputs.")
-        row, options = operators.translate(op, self.graph, self.importer.target)
+        spec, options = operators.translate(op, self.graph, self.importer.target)
         reads: dict[str, Read] = {}
         tensors: dict[int, int | None] = {}
         for position, index in enumerate(op.inputs):
-            if position not in row.reads:
+            if position not in spec.reads:
                 # Converters omit an optional tensor with -1, or by giving it no elements.
-                omitted = index < 0 or (row.states and self._is_hollow(index))
+                omitted = index < 0 or (spec.states and self._is_hollow(index))
                 tensors[position] = None if omitted else self.read(index, name)
-            elif option := row.reads[position]:
+            elif option := spec.reads[position]:
                 reads[option] = Read(self.read(index, name))
         outputs = [self.write(index, name) for index in op.outputs]
-        for index in (at(op.inputs, position, name, "input") for position in row.states):
+        for index in (at(op.inputs, position, name, "input") for position in spec.states):
             variable = self.names.get(index)
             outputs.append(
                 self.renew(variable)
                 if variable
                 else self.new(self.graph.tensors[index], (self.index, index))
             )
-        operator = row.operator
+        operator = spec.operator
         if trained := self._trained(place, (operator, options), list(tensors)):
             operator, options = trained, {}
         self.operations.append(
@@ -194,8 +194,8 @@ class _Scope:
                 tuple(outputs),
                 tuple((options | reads).items()),
                 positions=tuple(tensors),
-                wanted=tuple(i for i in map(tensors.get, row.bounds) if i is not None),
-                shapes_only=row.shapes_only,
+                wanted=tuple(i for i in map(tensors.get, spec.bounds) if i is not None),
+                shapes_only=spec.shapes_only,
             )
         )
 
@@ -214,11 +214,11 @@ class _Scope:
             data = constants.file.tensor(constants.origin((self.index, index))).data
             return graph.tensors[index]._replace(data=data)
 
-        row, options = operators.translate(op, graph, self.importer.target)
+        spec, options = operators.translate(op, graph, self.importer.target)
         inputs = [stored(op.inputs[position]) for position in positions]
-        results = [graph.tensors[i] for i in (*op.outputs, *(op.inputs[p] for p in row.states))]
+        results = [graph.tensors[i] for i in (*op.outputs, *(op.inputs[p] for p in spec.states))]
         steep = op.kind in training.STEEP_AT_ZERO
-        return training.operator_of((row.operator, options), smooth, inputs, results, steep)
+        return training.operator_of((spec.operator, options), smooth, inputs, results, steep)
 
     def _is_hollow(self, index: int) -> bool:
         tensor = self.graph.tensors[index]

@@ -16,7 +16,7 @@ from nnjax.tflite._format.graph import File, FileTensor, Key
 from nnjax.tflite._format.links import passed_to
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import floats
-from nnjax.tflite._load.operators import ROWS
+from nnjax.tflite._load.operators import SPECS
 
 _WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
 
@@ -158,17 +158,17 @@ def _uses(file: File, key: Key) -> Iterator[str]:
         for op, position in graph.readers.get(index, ()):
             if op.kind == through or passed_to(file, g, op, position):
                 continue
-            row = ROWS.get(op.kind)
+            spec = SPECS.get(op.kind)
             to_floats = bool(op.outputs) and graph.tensors[op.outputs[0]].type.startswith("float")
             scalar = op.kind in _WITH_SCALARS and math.prod(tensor.shape) == 1
-            if row is None or position in row.reads or scalar:
+            if spec is None or position in spec.reads or scalar:
                 yield "other"
             elif tensor.type.startswith("float"):
                 yield "half" if graph.tensors[index].type == "float16" else "float"
             elif tensor.quantization is not None and to_floats and tensor.dtype.itemsize == 1:
                 dequantizes = op.kind in ("DEQUANTIZE", "GATHER")
-                yield "product" if row.hybrid else "float" if dequantizes else "integer"
+                yield "product" if spec.hybrid else "float" if dequantizes else "integer"
             elif tensor.quantization is not None and tensor.dtype.itemsize <= 2:
                 yield "integer"
             else:
-                yield "integer" if row.hybrid and op.kind != "EMBEDDING_LOOKUP" else "other"
+                yield "integer" if spec.hybrid and op.kind != "EMBEDDING_LOOKUP" else "other"

@@ -76,11 +76,11 @@ def quantized(
         if only_weights:
             rounded = weights.in_float16 if mode == "float16" else weights.in_hybrid_form
             return Result(finished(rounded(file), model._signature), None)
-        narrow = "int8" if mode == "int8" else "int16"
-        file = preparation.prepared(file, model._program.index, narrow, target)
+        activation_type = "int8" if mode == "int8" else "int16"
+        file = preparation.prepared(file, model._program.index, activation_type, target)
         forms.check(file, target)
         program = Program(file, None)
-        plan = Plan(program, calibration.ranges(program, data), narrow, target)
+        plan = Plan(program, calibration.ranges(program, data), activation_type, target)
         file = integers.written(plan, float_io)
         _convert.check(file, target)
     except ValueError as error:

@@ -14,7 +14,7 @@ class EncodedDraft(Draft):
         self.plan, self._forms = plan, dict[tuple[int, Encoding], int]()
         for i, tensor in enumerate(self.tensors):
             if tensor.type == "float32":
-                home = plan.home((index, i))
+                home = plan.stored((index, i))
                 self.tensors[i], self._forms[i, home] = home.applied(tensor), i
 
     def form(self, index: int, encoding: Encoding) -> int:
@@ -43,20 +43,20 @@ class EncodedDraft(Draft):
             )
         return self.add(encoding.applied(FileTensor(name, "float32", (size,), data=data)))
 
-    def port(self, index: int, in_float: bool, *, is_input: bool) -> int:
+    def boundary(self, index: int, in_float: bool, *, is_input: bool) -> int:
         """A tensor for the caller, which takes over the name."""
         tensor, key = self.old.tensors[index], (0, index)
         if tensor.type != "float32":
             return index
         if not in_float:
-            is_state = any(key in ports for ports in self.plan.groups.state_ports)
-            if is_state or self.plan.home(key).type == self.plan.narrow:
+            is_state = any(key in pair for pair in self.plan.groups.state_pairs)
+            if is_state or self.plan.stored(key).type == self.plan.activation_type:
                 return index
-            tensor = self.plan.own(key, self.plan.narrow).applied(tensor)
-        port = self.add(tensor._replace(data=None))
+            tensor = self.plan.for_reader(key, self.plan.activation_type).applied(tensor)
+        outer = self.add(tensor._replace(data=None))
         self.tensors[index] = self.tensors[index]._replace(name=f"{tensor.name}/inside")
         if is_input:
-            self.emit("QUANTIZE", [port], index)
+            self.emit("QUANTIZE", [outer], index)
         else:
-            self.emit("DEQUANTIZE" if in_float else "QUANTIZE", [index], port)
-        return port
+            self.emit("DEQUANTIZE" if in_float else "QUANTIZE", [index], outer)
+        return outer

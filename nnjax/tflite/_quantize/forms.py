@@ -54,7 +54,7 @@ def floats(op: FileOperator, graph: FileGraph) -> list[int]:
 
 
 def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
-    """Those in which it can run."""
+    """Returns the integer types in which the target can run the operator."""
     if op.kind == "CAST":  # an integer is its own code
         return ["int16"] * (graph.tensors[op.outputs[0]].type == "float32")
     found = ["int8", "int16"] if op.kind in OF_ONE_SCALE | _COMPUTING else []
@@ -71,7 +71,7 @@ def check(file: File, target: Target) -> None:
         problem for g, op in operators_of(file) for problem in _problems(op, file.graphs[g], target)
     )
     if found:
-        runtime = "TFLite Micro" if target == "micro" else "LiteRT"
+        runtime = micro.RUNTIMES[target]
         lines = (problem + f" ({n} times)" * (n > 1) for problem, n in found.items())
         raise ValueError("\n  ".join([f"these have no integer form in {runtime}:", *lines]))
 

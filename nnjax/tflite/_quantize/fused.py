@@ -41,7 +41,7 @@ class _Operands:
 def lstm(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
     plan = draft.plan
     given, output = _Operands(draft, operands.LSTM, op), (draft.index, op.outputs[0])
-    y, sums = plan.home((draft.index, given.indices["h"])), []
+    y, sums = plan.stored((draft.index, given.indices["h"])), []
     for gate in "ifgo":
         w, r, p, norm, bias = (
             f"{field}_{gate}"
@@ -77,7 +77,7 @@ def lstm(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperat
 def svdf(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
     plan = draft.plan
     given, rank = _Operands(draft, operands.SVDF, op), op.options.rank
-    state, time = plan.home((draft.index, given.indices["state"])), given.data("time_weights")
+    state, time = plan.stored((draft.index, given.indices["state"])), given.data("time_weights")
     given.round("feature_weights", for_weights(given.data("feature_weights")))
     # The finest scale at which a unit's sum stays within int32, whatever the state holds.
     largest = abs(time).reshape(-1, rank * time.shape[1]).sum(1).max() * 2**15
@@ -88,5 +88,5 @@ def svdf(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperat
     )
     # LiteRT insists on this activation, and neither runtime applies it.
     options = table("SVDF", rank=rank, fused_activation_function=ACTIVATIONS.index("relu"))
-    y = plan.shared((draft.index, op.outputs[0]), "int8")
+    y = plan.for_group((draft.index, op.outputs[0]), "int8")
     return op._replace(inputs=tuple(given.indices.values()), options=options), y

@@ -31,13 +31,13 @@ class Computation(NamedTuple):
 
 class Groups:
     def __init__(self, file: File, ranges: Ranges) -> None:
-        self.state_ports = list(_state_ports(file, ranges))
+        self.state_pairs = list(_state_pairs(file, ranges))
         floats = [
             (g, op, keys(g, forms.floats(op, file.graphs[g]))) for g, op in operators_of(file)
         ]
         moved = (operands for _, op, operands in floats if op.kind in forms.OF_ONE_SCALE)
         tensors = [(g, i) for g, graph in enumerate(file.graphs) for i in range(len(graph.tensors))]
-        members = groups([*links(file), *moved, *self.state_ports, *([key] for key in tensors)])
+        members = groups([*links(file), *moved, *self.state_pairs, *([key] for key in tensors)])
         self.of: dict[Key, Group] = {}
         for key in tensors:
             self.of[key] = self.of.setdefault(members[key][0], key)
@@ -46,11 +46,11 @@ class Groups:
             for g, op, operands in floats
             if operands and op.kind not in (*forms.OF_ONE_SCALE, *STRUCTURAL)
         ]
-        self.carried = {self.of[key] for key in itertools.chain(_carried(file), *self.state_ports)}
+        self.carried = {self.of[key] for key in itertools.chain(_carried(file), *self.state_pairs)}
         self.wide = self._wide()
 
     def _wide(self) -> set[Group]:
-        """Where 8 bits would lose too much, and the element-wise work that leads there."""
+        """Returns the groups that are int16 in an int8 model, since 8 bits would lose too much."""
         everything = self.computations
         sources, results = _edges(everything), _edges(everything, forward=True)
         # In a cell, rounding errors go round and add up.
@@ -78,7 +78,7 @@ def _edges(computations: Iterable[Computation], forward: bool = False) -> dict[G
 
 
 def _reached(starts: Iterable[Group], edges: Mapping[Group, set[Group]]) -> set[Group]:
-    """By one edge or more."""
+    """Returns the groups that one edge or more lead to."""
     found, pending = set[Group](), list(starts)
     while pending:
         new = edges.get(pending.pop(), set()) - found
@@ -97,11 +97,11 @@ def _carried(file: File) -> Iterator[Key]:
             yield from ((g, index) for index, before, after in triples if before != after)
 
 
-def _state_ports(file: File, ranges: Ranges) -> Iterator[list[Key]]:
-    """Inputs with the outputs that may come back as them, in a step that hands its state out.
+def _state_pairs(file: File, ranges: Ranges) -> Iterator[list[Key]]:
+    """Pairs the inputs of a step that hands its state out with the outputs that feed them back.
 
-    Those are the outputs of the same name. Without names that match, they are those of the same
-    shape and of no smaller values. The first input is data, and so is a first output that is over.
+    They are paired by name or, if no names match, by shape and size of values. The first input is
+    never a state. Nor is the first output, if its shape has more outputs than state inputs.
     """
     main, (_, sides) = file.graphs[0], interface(file, None)
     inputs, outputs = (

@@ -18,11 +18,11 @@ from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, fo
 
 def written(plan: Plan, float_io: bool) -> File:
     main, *others = (EncodedDraft(plan, g) for g in range(len(plan.file.graphs)))
-    main.inputs = [main.port(index, float_io, is_input=True) for index in main.inputs]
+    main.inputs = [main.boundary(index, float_io, is_input=True) for index in main.inputs]
     for draft in main, *others:
         for op in draft.old.operators:
             _write(draft, op)
-    main.outputs = [main.port(index, float_io, is_input=False) for index in main.outputs]
+    main.outputs = [main.boundary(index, float_io, is_input=False) for index in main.outputs]
 
     inputs = dict(zip(main.old.inputs, main.inputs, strict=True))
     outputs = dict(zip(main.old.outputs, main.outputs, strict=True))
@@ -43,9 +43,9 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
         draft.operators.append(op)
         return
     type = draft.plan.type_of(draft.index, op)
-    for_reading = draft.plan.shared if op.kind in forms.OF_ONE_SCALE else draft.plan.own
+    for_reading = draft.plan.for_group if op.kind in forms.OF_ONE_SCALE else draft.plan.for_reader
     encodings = {i: for_reading((draft.index, i), type) for i in floats}
-    results = {i: draft.plan.shared((draft.index, i), type) for i in op.outputs if i in floats}
+    results = {i: draft.plan.for_group((draft.index, i), type) for i in op.outputs if i in floats}
     if fixed := forms.FIXED.get((op.kind, type)):
         results = {op.outputs[0]: Encoding(type, fixed)}
     op = op._replace(options=_integer_options(op), version=None)
@@ -105,7 +105,7 @@ def _product(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOp
     w = for_weights(values, "int8", axis, least)
     b = for_bias(x.scale, w, "int32" if x.type == "int8" else "int64")
     inputs = first, draft.read(weights, w), draft.bias(bias, values.shape[axis], b)
-    return op._replace(inputs=inputs), draft.plan.shared((draft.index, op.outputs[0]), x.type)
+    return op._replace(inputs=inputs), draft.plan.for_group((draft.index, op.outputs[0]), x.type)
 
 
 _WITH_WEIGHTS = {

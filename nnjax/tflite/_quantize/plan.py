@@ -20,9 +20,11 @@ _HEADROOM = 2  # of int16, which has bits to spare for what the data did not sho
 
 
 class Plan:
-    def __init__(self, program: Program, ranges: Ranges, narrow: str, target: Target) -> None:
-        """`narrow` is the type of most activations."""
-        self.program, self.ranges, self.narrow, self.target = program, ranges, narrow, target
+    def __init__(
+        self, program: Program, ranges: Ranges, activation_type: str, target: Target
+    ) -> None:
+        self.program, self.ranges, self.target = program, ranges, target
+        self.activation_type = activation_type  # of most tensors: some are int16 in any mode
         self.file, self.groups = program.file, Groups(program.file, ranges)
         self._spans = spans(self.file, self.groups, ranges)
         self._dictated: dict[tuple[Group, str], Encoding] = {}
@@ -33,20 +35,20 @@ class Plan:
             self._settle_states(computation.graph, computation.op)
 
     def type_of(self, g: int, op: FileOperator) -> str:
-        """In which an operator runs: that of its result if it can."""
+        """Returns the type that an operator runs in, which is its result's if possible."""
         graph = self.file.graphs[g]
         possible, last = forms.types(op, graph, self.target), forms.floats(op, graph)[-1]
-        wanted = self.narrow if op.kind == forms.LSTM else self.home((g, last)).type
+        wanted = self.activation_type if op.kind == forms.LSTM else self.stored((g, last)).type
         return wanted if wanted in possible else possible[0]
 
-    def home(self, key: Key) -> Encoding:
-        """What the tensor has in the file. An operator may want another, and convert."""
+    def stored(self, key: Key) -> Encoding:
+        """Returns the tensor's encoding in the file. A reader that needs another converts it."""
         group = self.groups.of[key]
-        type = "int16" if group in self.groups.wide else self.narrow
-        return self._states.get(group) or self.shared(key, type)
+        type = "int16" if group in self.groups.wide else self.activation_type
+        return self._states.get(group) or self.for_group(key, type)
 
-    def shared(self, key: Key, type: str) -> Encoding:
-        """One that holds all of the tensor's group."""
+    def for_group(self, key: Key, type: str) -> Encoding:
+        """Returns an encoding of the given type that spans the tensor's whole group."""
         group = self.groups.of[key]
         for given in self._states.get(group), self._dictated.get((group, type)):
             if given and given.type == type:
@@ -54,10 +56,10 @@ class Plan:
         # Micro resets a resource variable to the code 0, which must therefore stand for zero.
         return self._of_span(group, self.span(key), type, group in self.groups.carried)
 
-    def own(self, key: Key, type: str) -> Encoding:
-        """For an operator that reads it alone. If it must be converted, then to its own range."""
-        if self.home(key).type == type or key not in self.ranges:
-            return self.shared(key, type)
+    def for_reader(self, key: Key, type: str) -> Encoding:
+        """Returns the encoding to read it in. One that needs converting gets its own range."""
+        if self.stored(key).type == type or key not in self.ranges:
+            return self.for_group(key, type)
         (low, high), (lowest, highest) = self.ranges[key], self.span(key)
         span = max(min(low, FINEST * lowest), lowest), min(max(high, FINEST * highest), highest)
         return self._of_span(key, span, type)
@@ -70,7 +72,7 @@ class Plan:
         return Encoding.of_range(room * span[0], room * span[1], type, symmetric)
 
     def _adopt_dictated_scale(self, computation: Computation) -> None:
-        """It saves a conversion, if it covers all that the group holds."""
+        """Gives a group the scale that its writer must use, if that covers the group's span."""
         g, op, _, group = computation
         type, (low, high) = self.type_of(g, op), self._spans[group]
         if (fixed := forms.FIXED.get((op.kind, type))) and op.kind != "CAST":
@@ -85,7 +87,7 @@ class Plan:
         output = g, op.outputs[0]
         if op.kind == "SVDF":
             state = g, op.inputs[-1]
-            self._states[self.groups.of[state]] = self.shared(state, "int16")
+            self._states[self.groups.of[state]] = self.for_group(state, "int16")
         elif op.kind == forms.LSTM:
             h, c = (self.groups.of[g, op.inputs[i]] for i in operands.states(operands.LSTM))
             reach = _HEADROOM * self.ranges.get((output, "c"), (0, 0))[1]
@@ -94,9 +96,9 @@ class Plan:
             self._states.setdefault(h, self._lstm_output(output, op))
 
     def _lstm_output(self, key: Key, op: FileOperator) -> Encoding:
-        """That of its group, unless that is much coarser than h needs."""
+        """Returns h's encoding, which is its group's unless that is much coarser than h needs."""
         # LiteRT clips a projection around the code 0.
         clipped = "a projection" in lstm_extras(op) and bool(table_of(op).projClip)
-        own = self._of_span(key, self.ranges.get(key, (0, 0)), self.narrow, clipped)
-        shared = self.shared(key, self.narrow)
+        own = self._of_span(key, self.ranges.get(key, (0, 0)), self.activation_type, clipped)
+        shared = self.for_group(key, self.activation_type)
         return own if clipped or shared.scale > 1.5 * own.scale else shared

@@ -17,7 +17,7 @@ from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.constants import Constants
-from nnjax.tflite._load.operators import ROWS, STRUCTURAL
+from nnjax.tflite._load.operators import SPECS, STRUCTURAL
 from nnjax.tflite._load.program import Program, integer_operators
 from nnjax.tflite._quantize import forms
 
@@ -36,11 +36,11 @@ def as_floats(stored: File, program: Program) -> File:
     )
 
 
-def prepared(file: File, index: int, narrow: str, target: Target) -> File:
-    """Of the subgraph at `index`. `narrow` is the type of most activations."""
+def prepared(file: File, index: int, activation_type: str, target: Target) -> File:
+    """Returns a file that holds the subgraph at `index`, ready to be calibrated."""
     file = _convert.convert(pruned(file, index), {}, target)
     file = rewritten(file, _with_plain_states)
-    file = expanded(file, functools.partial(_has_no_form, narrow, target), target)
+    file = expanded(file, functools.partial(_has_no_form, activation_type, target), target)
     constants = Constants(file)
     file = rewritten(file, functools.partial(_with_stored_weights, constants))
 
@@ -53,11 +53,11 @@ def prepared(file: File, index: int, narrow: str, target: Target) -> File:
     return rewritten(pruned(rewritten(simplified(file), rewrite)), _with_own_constants)
 
 
-def _has_no_form(narrow: str, target: Target, op: FileOperator, graph: FileGraph) -> bool:
+def _has_no_form(activation_type: str, target: Target, op: FileOperator, graph: FileGraph) -> bool:
     """Whether it is a fused operator that must become a loop or a step."""
-    if op.kind not in ROWS or not ROWS[op.kind].states:
+    if op.kind not in SPECS or not SPECS[op.kind].states:
         return False
-    if op.kind not in (forms.LSTM, "SVDF") or narrow not in forms.types(op, graph, target):
+    if op.kind not in (forms.LSTM, "SVDF") or activation_type not in forms.types(op, graph, target):
         return True
     if op.kind == "SVDF":
         return False
@@ -72,7 +72,7 @@ def _has_no_form(narrow: str, target: Target, op: FileOperator, graph: FileGraph
 
 def _with_plain_states(draft: Draft, op: FileOperator) -> None:
     """Older files leave a state unmarked, and give an omitted operand no elements."""
-    if op.kind in ROWS and (states := ROWS[op.kind].states):
+    if op.kind in SPECS and (states := SPECS[op.kind].states):
         for index in (op.inputs[position] for position in states):
             if draft.tensors[index].data is None and index not in draft.inputs:
                 draft.tensors[index] = draft.tensors[index]._replace(variable=True)

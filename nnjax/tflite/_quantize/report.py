@@ -86,10 +86,10 @@ def _of_weights(model: Model, small: Model, plan: Plan | None) -> list[Loss]:
 
 def _of_activations(plan: Plan, data: Iterable[Any]) -> list[Loss]:
     """In the coarsest form that each is rounded to."""
-    coarsest = {key: plan.home(key) for key in plan.groups.of if is_source(plan.file, key)}
+    coarsest = {key: plan.stored(key) for key in plan.groups.of if is_source(plan.file, key)}
     for g, op, *_ in plan.groups.computations:
         for key in keys(g, op.inputs):
-            if (form := plan.own(key, plan.type_of(g, op))).scale > plan.home(key).scale:
+            if (form := plan.for_reader(key, plan.type_of(g, op))).scale > plan.stored(key).scale:
                 coarsest[key] = form
 
     def squares(key: Any, x: Array) -> Array | None:

@@ -14,7 +14,7 @@ from nnjax.tflite._quantize.groups import Computation, Group, Groups
 
 Span = tuple[float, float]
 
-FINEST = 2**-10  # of a result's range, beside that of what it is computed from
+FINEST = 2**-10  # a result's range is at least this fraction of its inputs'
 _LINEAR = "ABS", "ADD", "LEAKY_RELU", "MEAN", "RELU", "SUB", "SUM"
 _MASKED = 16  # a logit that is so far below all others has no share in a softmax
 
@@ -44,7 +44,7 @@ def _hull(a: Span, b: Span) -> Span:
 
 
 def _of_constant(file: File, key: Key) -> Span:
-    """One that is only moved counts as far as it arrives. A bound of a clip may never do."""
+    """A constant that is only copied or selected adds no range: calibration sees what is used."""
     tensor, readers = file.tensor(key), file.graphs[key[0]].readers.get(key[1], ())
     if (
         tensor.data is None
@@ -81,7 +81,7 @@ def _fit_to_operator(file: File, computation: Computation, found: dict[Group, Sp
     low, high = found[output]
     if op.kind in ("LOGISTIC", "TANH", *forms.SOFTMAXES):
         found[inputs[0]] = _hull(found[inputs[0]], (-FINEST, FINEST))
-    elif op.kind == "RSQRT":  # an input below one code is beyond its reach
+    elif op.kind == "RSQRT":  # the largest result is that of the smallest input above zero
         found[output] = low, min(high, (reaches[0] / 2**14) ** -0.5)
     elif op.kind == "CAST" and max(-low, high) >= 2**15:
         name = printable(file.tensor((computation.graph, op.inputs[0])).name)

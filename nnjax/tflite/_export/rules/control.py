@@ -9,15 +9,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import jaxpr_as_fun
 
+from nnjax._base.equations import nested
 from nnjax._base.primitives import DEFINITIONS
 from nnjax._kernel.loop import Loop, definition
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 from nnjax.tflite._export.sizes import is_open
 
-_LONG = 2**17  # bytes of a loop's stacked outputs, beyond which copying them costs more than a step
+# LiteRT copies a loop's stacked outputs at each step. Above this many bytes, two loops are nested.
+_MAX_STACKED_BYTES = 2**17
 
 
 def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **_: Any) -> Any:
@@ -38,13 +40,13 @@ def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **
         return tuple(results[:carried]), {i: results[i] for i in stacked}
 
     size = sum(y.size * y.dtype.itemsize for y in stacked.values())
-    long = not is_open(length, size) and length > 16 and size > _LONG
+    long = not is_open(length, size) and length > 16 and size > _MAX_STACKED_BYTES
     carry, ys = (_loop_in_chunks if long else _loop)(step, length, reverse, carry)
     return [*carry, *(ys.get(i) for i in range(carried, len(site.results)))]
 
 
 def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> Any:
-    """`lax.scan` over the steps' numbers, on top of `lax.while_loop`."""
+    """Runs `step(carry, t)` for each t in a `while_loop`, and stacks the outputs."""
     if length == 1:
         carry, rows = step(carry, np.int32(0))
         return carry, jax.tree.map(lambda row: row[None], rows)
@@ -67,7 +69,7 @@ def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> A
 
 
 def _loop_in_chunks(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> Any:
-    """LiteRT copies a loop's stacked outputs at each step. Nesting two loops keeps those short."""
+    """`_loop` as two nested ones, each of which stacks about the square root of `length`."""
     size = math.isqrt(length)
 
     def chunk(carry: Any, number: Array) -> Any:
@@ -86,18 +88,10 @@ def _cond(_: Site, index: Any, *operands: Any, branches: Sequence[Any], **__: An
     """Runs every branch, as under `vmap`. LiteRT's IF corrupts memory if one returns a constant."""
     if is_constant(index):
         return jaxpr_as_fun(branches[int(index)])(*operands)
-    if any(map(_has_while, branches)):
+    if any(e.primitive.name == "while" for branch in branches for e in nested(branch.eqns)):
         raise Unsupported("around a while_loop, which might never end where it is not chosen")
     results = (jaxpr_as_fun(branch)(*operands) for branch in branches)
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
-
-
-def _has_while(jaxpr: Any) -> bool:
-    return any(
-        equation.primitive.name == "while"
-        or any(map(_has_while, jaxprs_in_params(equation.params)))
-        for equation in jaxpr.eqns
-    )
 
 
 def _platform_index(_: Site, *, platforms: Sequence[Any]) -> np.ndarray:
@@ -110,9 +104,13 @@ def _row_scan(_: Site, *operands: Any, body: Any, loop: Loop) -> Any:
     return definition(body, loop, loop.split(operands))
 
 
+def _by_definition(f: Callable[..., Any]) -> Rule:
+    return lambda _site, *operands, **parameters: f(*operands, **parameters)
+
+
 RULES: dict[str, Rule] = {
     "row_scan": _row_scan,
-    **{name: lambda _, *a, f=f, **p: f(*a, **p) for name, f in DEFINITIONS.items()},
+    **{name: _by_definition(f) for name, f in DEFINITIONS.items()},
     "scan": _scan,
     "cond": _cond,
     "platform_index": _platform_index,

@@ -17,9 +17,9 @@ from nnjax._cells.rnn import RNNParams
 from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
 from nnjax._graph import operands
-from nnjax._graph.graph import Quantization
 from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
-from nnjax.tflite._export.builtin import STORABLE, Named, builtin, by_row, is_constant, typed, zeros
+from nnjax.tflite._export.builtin import Named, builtin, by_row, is_constant, typed, zeros
+from nnjax.tflite._export.rules import lstm
 from nnjax.tflite._export.rules.indexing import take
 from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.micro import Target
@@ -28,7 +28,6 @@ from nnjax.tflite._format.options import ACTIVATIONS
 Params = RNNParams | LSTMParams | SVDFParams
 
 _LSTMS = LSTMParams, Int8LSTMParams
-_LSTM_FIELDS = *operands.GATES, "projection_weights", "projection_bias"
 _LSTM_VARIANTS = {
     "peephole_weights": "take peepholes",
     "projection_weights": "take a projection",
@@ -52,16 +51,16 @@ def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Ite
         activations = {"tanh"} if target == "micro" else activations - {"identity"}
         if target == "micro":
             yield from (text for f, text in _LSTM_VARIANTS.items() if vars(params)[f] is not None)
-            yield from ["couple two gates"] * _is_coupled(params)
+            if lstm.is_coupled(params):
+                yield "couple two gates"
     if isinstance(params, Int8LSTMParams):
         if params.peephole_weights is not None and params.projection_weights is not None:
             yield "take both peepholes and a projection in int8"  # LiteRT gets those wrong
         return
     if params.activation not in activations:
         yield f"apply the activation {params.activation!r}"
-    blocks = cell_of(params).blocks
-    assert blocks is not None
-    weights = [(w, n) for f, n in blocks(params).items() if (w := getattr(params, f)) is not None]
+    counts = cell_of(params).scale_counts(params)
+    weights = [(w, n) for f, n in counts.items() if (w := getattr(params, f)) is not None]
     hybrid = [(w, count) for w, count in weights if is_quantized(w)]
     if 0 < len(hybrid) < len(weights):
         yield "mix float and quantized weights"
@@ -71,10 +70,6 @@ def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Ite
         yield "mix symmetric and asymmetric inputs"
     if any(np.ptp(_gate_scales(w, count), axis=1).any() for w, count in hybrid):
         yield "take several scales for one gate"
-
-
-def _is_coupled(params: Any) -> bool:
-    return bool(shape_of(params.recurrent_weights)[0] == 3 * params.units)
 
 
 def sequence(
@@ -104,7 +99,7 @@ def sequence(
             return a
         return jnp.flip(a, time) if lengths is None else at(a, lengths - 1 - t, row)
 
-    operator: Any = {SVDFParams: _frames, Int8LSTMParams: _integer_lstm}.get(
+    operator: Any = {SVDFParams: _frames, Int8LSTMParams: lstm.in_integers}.get(
         type(params), _sequence
     )
     y = operator(params, in_order(rows), time, keeps)
@@ -126,8 +121,8 @@ def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) 
     if isinstance(params, LSTMParams):
         kind, order = "UNIDIRECTIONAL_SEQUENCE_LSTM", operands.LSTM
         options |= {"cell_clip": params.cell_clip, "proj_clip": params.proj_clip}
-        for field in _LSTM_FIELDS:
-            given |= _parts(params, field, _names(params, field))
+        for field in lstm.FIELDS:
+            given |= _parts(params, field, lstm.operand_names(params, field))
         given["c"] = _state("c", batch, params.units, keeps)
     else:
         kind, order = "UNIDIRECTIONAL_SEQUENCE_RNN", operands.RNN
@@ -137,67 +132,12 @@ def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) 
     return builtin(kind, result, *map(given.get, order), time_major=not time, **options)
 
 
-def _names(params: Any, field: str) -> list[str]:
-    return operands.by_gate(field)[_is_coupled(params) and field in operands.GATES :]
-
-
-def _integer_lstm(p: Int8LSTMParams, x: Array, time: int, keeps: bool) -> Array:
-    def each(scales: Any, count: int) -> list[Quantization]:
-        return [by_row([scale]) for scale in np.broadcast_to(np.float32(scales), count)]
-
-    def state(name: str, width: int, dtype: Any, codes: Quantization) -> Any:
-        result, zero = typed((x.shape[1 - time], width), dtype), np.array(codes.zero_point, dtype)
-        if keeps:
-            return Named(name, np.zeros(result.shape, dtype), codes, variable=True)
-        inputs = Named("zero", zero, codes), list(result.shape)
-        return builtin(
-            "BROADCAST_TO", result, *inputs, takes=STORABLE, variable=True, scales=[codes]
-        )
-
-    y = Quantization(float(p.output_scale), int(p.output_zero_point))
-    hidden = Quantization(
-        y.scale if p.hidden_scale is None else float(p.hidden_scale),
-        y.zero_point if p.hidden_zero_point is None else int(p.hidden_zero_point),
-    )
-    normalized = p.layer_norm_weights is not None
-    scales: dict[str, Any] = {field: getattr(p, f"{field}_scale", None) for field in _LSTM_FIELDS}
-    scales["bias"] = (
-        np.divide(scales["layer_norm_weights"], 1024)
-        if normalized
-        else np.multiply(scales["input_weights"], p.input_scale)
-    )
-    scales["projection_bias"] = (p.projection_weights_scale or 1) * hidden.scale
-    p = p.replace(bias=np.zeros(len(p.recurrent_weights), np.int32)) if p.bias is None else p
-    given = {
-        "x": Named("x", x, Quantization(float(p.input_scale), int(p.input_zero_point))),
-        "h": state("h", p.output_size, np.int8, y),
-        "c": state("c", p.units, np.int16, Quantization(float(p.cell_scale))),
-    }
-    for field in _LSTM_FIELDS:
-        if (value := getattr(p, field, None)) is not None:
-            names = _names(p, field)
-            parts = map(Named, names, np.split(value, len(names)), each(scales[field], len(names)))
-            given |= zip(names, parts, strict=True)
-    sums = each(p.gate_scale if normalized else 2**-12, 4 - _is_coupled(p))
-    return builtin(
-        "UNIDIRECTIONAL_SEQUENCE_LSTM",
-        typed((*x.shape[:2], p.output_size), np.int8),
-        *map(given.get, operands.LSTM),
-        takes=STORABLE,
-        scales=[y, *sums[:1] * _is_coupled(p), *sums, hidden],
-        fused_activation_function=ACTIVATIONS.index("tanh"),
-        time_major=not time,
-        cell_clip=p.cell_clip,
-        proj_clip=p.proj_clip,
-    )
-
-
 def _frames(params: SVDFParams, x: Array, time: int, keeps: bool) -> Array:
     """An operator for each frame. They share their weights and their state."""
-    params, batch, owner = _with_bias(params, params.output_size), x.shape[1 - time], object()
+    params, batch, share_key = _with_bias(params, params.output_size), x.shape[1 - time], object()
     tensors = [_parts(params, field, [field])[field] for field in operands.SVDF[1:-1]]
     tensors.append(_state("state", batch, np.prod(shape_of(params.time_weights)).item(), keeps))
-    shared = [tensor._replace(owner=owner) for tensor in tensors]
+    shared = [tensor._replace(share_key=share_key) for tensor in tensors]
     result, options = typed((batch, params.output_size)), _options(params, params.feature_weights)
     frames = jnp.unstack(x, axis=time)
     ys = [builtin("SVDF", result, frame, *shared, rank=params.rank, **options) for frame in frames]

@@ -19,10 +19,11 @@ from nnjax._numerics.integer_matrix import HybridMatrix
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized
 from nnjax._sequence.built_in import Inputs
-from nnjax._sequence.driver import Timing
+from nnjax._sequence.driver import SequenceOptions
 from nnjax.tflite._export.builtin import Site, Unsupported, is_constant
 from nnjax.tflite._export.marks import Call
 from nnjax.tflite._export.rules import fused, products, reductions
+from nnjax.tflite._format.micro import RUNTIMES
 
 
 def operator(site: Site, *leaves: Any, call: Call) -> list[Any]:
@@ -30,21 +31,21 @@ def operator(site: Site, *leaves: Any, call: Call) -> list[Any]:
     if reduced := {policy.storage, policy.operands} - {None, "float32"}:
         raise Unsupported(f"under a policy that computes in {reduced.pop()}")
     rule, arguments = _RULES[call.kind], call.arguments.unflatten(leaves)
-    if site.stream and not _is_zero(arguments[0], site.stream.initial):
-        site = site._replace(stream=None)
+    if site.fused_state and not _is_zero(arguments[0], site.fused_state.initial):
+        site = site._replace(fused_state=None)
     return jax.tree.leaves(rule(site, call.f, *arguments, **call.options))
 
 
 def _is_zero(params: Any, state: Any) -> bool:
     """Whether a state is constant, and the one that a fused operator starts from."""
-    ports = jax.tree.leaves(cell_of(params).ports(params, "params").state)
-    parts = zip(jax.tree.leaves(state), ports, strict=False)
-    return all(is_constant(part) and (part == port.zero_point).all() for part, port in parts)
+    specs = jax.tree.leaves(cell_of(params).specs(params, "params").state)
+    parts = zip(jax.tree.leaves(state), specs, strict=False)
+    return all(is_constant(part) and (part == spec.zero_point).all() for part, spec in parts)
 
 
 def _checked(policy: Policy, params: Any, *data: Any) -> Any:
     """Refuses what no form of a recurrent operator can take. Returns the arguments, cast."""
-    if cell_of(params).blocks is None:
+    if cell_of(params).is_integer:
         if type(params) is not Int8LSTMParams:
             raise Unsupported(f"with {type(params).__name__}")
         _check_constant(params)
@@ -68,51 +69,53 @@ def _check_constant(weights: Any) -> None:
 
 def _step(site: Site, run: Callable[..., Any], *arguments: Any, policy: Policy) -> Any:
     """A step that keeps its state is a sequence of one frame."""
-    params, reset_state, inputs, state, timing = _checked(policy, *arguments)
+    params, reset_state, inputs, state, options = _checked(policy, *arguments)
     integer = isinstance(params, Int8LSTMParams)
-    if (site.stream or integer) and fused.exists(params, site.fused_for, True):
+    if (site.fused_state or integer) and fused.exists(params, site.fused_for, True):
         frame = jax.tree.map(lambda a: a[..., None, :], inputs)
-        if not _obstacles(site, params, frame, state, timing):
-            y, state = _fused(site, params, frame, state, timing, False)
+        if not _obstacles(site, params, frame, state, options):
+            y, state = _fused(site, params, frame, state, options, False)
             return y[..., 0, :], state
-    return run(params, reset_state, inputs, state, timing, policy=policy)
+    return run(params, reset_state, inputs, state, options, policy=policy)
 
 
 def _sequence(
     site: Site, run: Callable[..., Any], *arguments: Any, reverse: bool, policy: Policy
 ) -> Any:
-    params, reset_state, inputs, state, timing = _checked(policy, *arguments)
-    if fused.exists(params, site.fused_for, site.stream is not None):
-        if not (causes := _obstacles(site, params, inputs, state, timing)):
-            return _fused(site, params, inputs, state, timing, reverse)
+    params, reset_state, inputs, state, options = _checked(policy, *arguments)
+    if fused.exists(params, site.fused_for, site.fused_state is not None):
+        if not (causes := _obstacles(site, params, inputs, state, options)):
+            return _fused(site, params, inputs, state, options, reverse)
         name = type(params).__name__.removesuffix("Params")
-        runtime = "TFLite Micro" if site.fused_for == "micro" else "TFLite"
+        runtime = RUNTIMES[site.fused_for or "litert"]
         site.warn(
             f"An {name} is exported as a WHILE loop, because {runtime}'s fused operator "
             f"cannot {', or '.join(causes)}"
         )
-    timing = dataclasses.replace(timing, checkpoint=None)
-    return run(params, reset_state, inputs, state, timing, reverse=reverse, policy=policy)
+    options = dataclasses.replace(options, checkpoint=None)
+    return run(params, reset_state, inputs, state, options, reverse=reverse, policy=policy)
 
 
-def _obstacles(site: Site, params: Any, inputs: Inputs, state: Any, timing: Timing) -> list[str]:
-    given = {"take a mask": timing.mask, "take a reset": timing.reset}
+def _obstacles(
+    site: Site, params: Any, inputs: Inputs, state: Any, options: SequenceOptions
+) -> list[str]:
+    given = {"take a mask": options.mask, "take a reset": options.reset}
     given["apply recurrent dropout"] = inputs.dropout
-    if site.stream:
-        given["keep its state past padding"] = timing.lengths
+    if site.fused_state:
+        given["keep its state past padding"] = options.lengths
     causes = [cause for cause, value in given.items() if value is not None]
-    if site.in_stream and not site.stream:
+    if site.file_keeps_state and not site.fused_state:
         causes.append(
             "keep a state unless it starts at zero, the function only passes it through, "
             "and no size is open"
         )
-    elif not site.stream:
+    elif not site.fused_state:
         if not _is_zero(params, state):
             causes.append("take an initial state")
-        if any(site.used[2:]):
+        if any(site.used[2:]):  # the results are y, h and c
             causes.append("return its final c")
     sizes = list(inputs.x.shape[:-1])
-    steps = sizes.pop(timing.time_axis(inputs.x.shape[:-1]))
+    steps = sizes.pop(options.time_axis(inputs.x.shape[:-1]))
     causes += fused.obstacles(params, site.fused_for, math.prod(sizes), steps)
     if causes and isinstance(params, Int8LSTMParams):  # which has no other form
         raise Unsupported(
@@ -122,20 +125,20 @@ def _obstacles(site: Site, params: Any, inputs: Inputs, state: Any, timing: Timi
 
 
 def _fused(
-    site: Site, params: Any, inputs: Inputs, state: Any, timing: Timing, reverse: bool
+    site: Site, params: Any, inputs: Inputs, state: Any, options: SequenceOptions, reverse: bool
 ) -> Any:
     y, h = fused.sequence(
         params,
         inputs.x,
         inputs.aux,
-        timing.lengths,
-        time_major=timing.time_major,
+        options.lengths,
+        time_major=options.time_major,
         reverse=reverse,
-        keeps=site.stream is not None,
+        keeps=site.fused_state is not None,
     )
-    if site.stream is None:
-        return y, (h, h)
-    site.stream.keep()
+    if site.fused_state is None:
+        return y, (h, h)  # nothing reads the second, which stands in for an LSTM's c
+    site.fused_state.keep()
     # What stays inside the operator has no tensor. A stand-in that is computed from the initial
     # state takes its place, so that `streams` notices if anything reads it.
     if isinstance(params, SVDFParams):

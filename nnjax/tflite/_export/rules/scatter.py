@@ -15,7 +15,7 @@ from nnjax.tflite._export.sizes import is_open
 
 Combine = Callable[[Array, Array], Array]
 
-_FEW = 8  # writes, which a loop makes sooner than a table of positions is worth its room
+_FEW = 8  # up to this many writes take a loop, even where a table of positions could serve
 
 
 def _scatter(

@@ -1,0 +1,83 @@
+"""The element-wise operators, which read tables in place of their arithmetic where they can."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._graph.graph import Operand
+from nnjax._graph.operators.arithmetic import COMPUTED, broadcast
+from nnjax._graph.operators.codes import centred, is_coded
+from nnjax._graph.tensor import Outputs, Tensor, per_tensor
+from nnjax._numerics import interpolation
+from nnjax._numerics.fixed_activations import look_up
+
+
+def _looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
+    """On one or two tensors of 8-bit codes, an operator is a table of all its results.
+
+    A lookup is quicker than the arithmetic, and far quicker to compile in an unrolled model.
+    """
+
+    def wrapped(outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
+        if len(tensors) not in (1, 2) or not all(
+            is_coded(t) and t.dtype.itemsize == 1 for t in tensors
+        ):
+            return operator(outputs, *tensors, **options)
+        kinds = tuple(Operand("an input", t.dtype, per_tensor(t)) for t in tensors)
+        table = _table(operator, outputs[0], kinds, tuple(options.items()))
+        codes = (t.array.astype(jnp.int32) - np.iinfo(t.dtype).min for t in broadcast(*tensors))
+        return look_up(table, functools.reduce(lambda a, b: 256 * a + b, codes) - len(table) // 2)
+
+    return wrapped
+
+
+@functools.lru_cache(maxsize=512)
+def _table(
+    operator: Callable[..., Array], output: Operand, kinds: tuple[Operand, ...], options: Any
+) -> np.ndarray:
+    grids = np.indices([256] * len(kinds)).reshape(len(kinds), -1)
+    with jax.ensure_compile_time_eval():
+        tensors = (
+            Tensor(name, jnp.asarray((grid + np.iinfo(dtype).min).astype(dtype)), quantization)
+            for grid, (name, dtype, quantization) in zip(grids, kinds, strict=True)
+        )
+        return np.asarray(operator((output,), *tensors, **dict(options))).astype(output.dtype)
+
+
+def _sampled(f: Callable[[np.ndarray, float], np.ndarray]) -> Callable[..., Array]:
+    """`f` also gets the largest number that the output can hold."""
+
+    def operator(outputs: Outputs, x: Tensor) -> Array:
+        scale = per_tensor(outputs[0]).scale
+        table = interpolation.table_of(lambda v: f(v, 32767 * scale), x.scale, x.zero_point, scale)
+        return interpolation.interpolate(table, x.array.astype(jnp.int32))
+
+    return operator
+
+
+# Where 16-bit codes have a method of their own.
+_INTERPOLATED: dict[str, Callable[..., Array]] = {
+    "LOGISTIC": lambda _, x: interpolation.sigmoid(centred(x), x.scale),
+    "TANH": lambda _, x: interpolation.tanh(centred(x), x.scale),
+    "EXP": _sampled(lambda x, _: np.exp(x)),
+    "LOG": _sampled(lambda x, top: np.where(x > 0, np.log(x), -top * 32768 / 32767)),
+    "RSQRT": _sampled(lambda x, top: np.where(x > 0, 1 / np.float32(np.sqrt(x)), top)),
+}
+
+
+def _in_any_type(name: str) -> Callable[..., Array]:
+    usual = _looked_up(COMPUTED[name])
+
+    def operator(outputs: Outputs, x: Tensor, *others: Tensor, **options: Any) -> Array:
+        wide = is_coded(x) and x.dtype == np.int16
+        return (_INTERPOLATED[name] if wide else usual)(outputs, x, *others, **options)
+
+    return operator if name in _INTERPOLATED else usual
+
+
+ELEMENT_WISE = {name: _in_any_type(name) for name in COMPUTED}
