@@ -4,23 +4,11 @@ theme: readthedocs
 
 nav:
   - index.md
-  - operators.md
-  - own-cell.md
-  - padding.md
-  - frameworks.md
-  - training.md
-  - precision.md
-  - quantization.md
-  - devices.md
-  - export.md
-  - integer.md
-  - tflite.md
-  - nnapi.md
-  - kernel.md
-  - performance.md
-  - api.md
-  - development.md
-  - architecture.md
+  - start.md
+  - Research: [operators.md, own-cell.md, padding.md, training.md, frameworks.md]
+  - Devices: [devices.md, export.md, quantize.md, tflite.md, nnapi.md]
+  - Reference: [api.md, differences.md, kernel.md, performance.md]
+  - Changing nnjax: [architecture.md, development.md]
 
 validation:
   omitted_files: warn

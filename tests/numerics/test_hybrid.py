@@ -203,7 +203,7 @@ def test_differentiating_a_scale_is_refused(field, op):
 
 def test_the_docs_quote_jaxs_refusal_of_int8_leaves():
     quoted = "grad requires real- or complex-valued inputs"
-    assert quoted in (helpers.ROOT / "docs" / "quantization.md").read_text("utf-8")
+    assert quoted in (helpers.ROOT / "docs" / "quantize.md").read_text("utf-8")
     with pytest.raises(TypeError, match=quoted):
         jax.grad(lambda p: nnjax.rnn(p, normal(0, 5, 3))[0].sum())(nnjax.quantize(layer("rnn")))
 

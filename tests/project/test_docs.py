@@ -4,8 +4,16 @@ import pytest
 from helpers import ROOT
 from tflite_models import loop_model
 
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
+
+
+def run_blocks(page):
+    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
+    for block in BLOCK.finditer(text):
+        lines_above = "\n" * text.count("\n", 0, block.start(1))
+        exec(compile(lines_above + block[1], page, "exec"), names)
+    return names
 
 
 @pytest.mark.thorough
@@ -14,7 +22,7 @@ BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
     "page", [page for page in PAGES if BLOCK.search(page.read_text("utf-8"))], ids=lambda p: p.name
 )
 def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
-    text, names = page.read_text("utf-8"), {"__name__": "__main__"}
+    text = page.read_text("utf-8")
     for name in "torch", "keras":
         if f"import {name}" in text:
             pytest.importorskip(name, reason="needs the frameworks extra")
@@ -22,12 +30,24 @@ def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
         pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.tflite").write_bytes(loop_model().content())
-    for block in BLOCK.finditer(text):
-        lines_above = "\n" * text.count("\n", 0, block.start(1))
-        exec(compile(lines_above + block[1], page, "exec"), names)
+    run_blocks(page)
+
+
+@pytest.mark.usefixtures("standard_promotion", "implementation")
+def test_the_readmes_code_runs_outside_the_checkout(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    names = run_blocks(ROOT / "README.md")
+    assert names["y"].shape == (3, 20, 64)
+    assert (tmp_path / "lstm.tflite").exists()
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_files(page):
     for target in re.findall(r"\]\((?!https?:)([^)#\s]+)[^)]*\)", page.read_text("utf-8")):
         assert (page.parent / target).exists(), target
+
+
+def test_the_files_on_the_map_of_the_code_exist():
+    named = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs" / "architecture.md").read_text("utf-8"))
+    assert named
+    assert not [n for n in named if not ((ROOT / "nnjax" / n).exists() or (ROOT / n).exists())]
