@@ -107,7 +107,6 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
             main,
             dict(enumerate(inputs)),
             outputs[0],
-            [graph.tensors[i] for i in op.intermediates],
         )
         checks = (check for kinds, check in _CHECKS if op.kind in kinds.split())
         yield from (f"{op.kind} {problem}" for check in checks for problem in check(use))
@@ -145,7 +144,6 @@ class _Use(NamedTuple):
     main: FileTensor
     inputs: Mapping[int, FileTensor | None]
     output: FileTensor
-    intermediates: list[FileTensor]
 
     @property
     def options(self) -> Any:
@@ -190,8 +188,6 @@ def _lstm(use: _Use) -> Iterator[str]:
         yield "with a state that is not a variable"
     elif c.quantization and not _is_power_of_two(c.quantization.scale):
         yield "with a cell scale that is no power of two"
-    elif any(t.quantization not in (None, h.quantization) for t in use.intermediates[4:]):
-        yield from ["with a hidden scale that is not the output's"] * (not extras)
 
 
 def _is_power_of_two(scale: Any) -> bool:

@@ -56,6 +56,9 @@ def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Ite
     if isinstance(params, Int8LSTMParams):
         if params.peephole_weights is not None and params.projection_weights is not None:
             yield "take both peepholes and a projection in int8"  # LiteRT gets those wrong
+        y, hidden = lstm.output_and_hidden(params)
+        if target == "micro" and params.projection_weights is None and hidden != y:
+            yield "take a hidden scale that is not the output's"  # Micro ignores it
         return
     if params.activation not in activations:
         yield f"apply the activation {params.activation!r}"

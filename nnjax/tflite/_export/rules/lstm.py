@@ -24,6 +24,15 @@ def operand_names(params: Any, field: str) -> list[str]:
     return names[1:] if is_coupled(params) and field in operands.GATES else names
 
 
+def output_and_hidden(p: Int8LSTMParams) -> tuple[Quantization, Quantization]:
+    """Returns the quantizations of h, and of the product that precedes a projection."""
+    y = Quantization(float(p.output_scale), int(p.output_zero_point))
+    return y, Quantization(
+        y.scale if p.hidden_scale is None else float(p.hidden_scale),
+        y.zero_point if p.hidden_zero_point is None else int(p.hidden_zero_point),
+    )
+
+
 def in_integers(p: Int8LSTMParams, x: Array, time: int, keeps: bool) -> Array:
     def each(scales: Any, count: int) -> list[Quantization]:
         return [by_row([scale]) for scale in np.broadcast_to(np.float32(scales), count)]
@@ -37,11 +46,7 @@ def in_integers(p: Int8LSTMParams, x: Array, time: int, keeps: bool) -> Array:
             "BROADCAST_TO", result, *inputs, takes=STORABLE, variable=True, scales=[codes]
         )
 
-    y = Quantization(float(p.output_scale), int(p.output_zero_point))
-    hidden = Quantization(
-        y.scale if p.hidden_scale is None else float(p.hidden_scale),
-        y.zero_point if p.hidden_zero_point is None else int(p.hidden_zero_point),
-    )
+    y, hidden = output_and_hidden(p)
     normalized = p.layer_norm_weights is not None
     scales: dict[str, Any] = {field: getattr(p, f"{field}_scale", None) for field in FIELDS}
     scales["bias"] = (
