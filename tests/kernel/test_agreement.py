@@ -68,7 +68,8 @@ def random_call(rng, kind):
     helpers.sweep_product(
         KINDS,
         ["host", "avx2", "sse2"],
-        plain=[("lstm", "host"), ("gru", "avx2"), ("svdf", "sse2"), ("rnn", "sse2")],
+        plain=[("lstm", "host"), ("gru", "avx2"), ("svdf", "sse2")],
+        every=2,
     ),
 )
 @helpers.costly

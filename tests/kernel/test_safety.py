@@ -33,7 +33,7 @@ def python(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("target", ["host", *helpers.thorough("avx2"), *helpers.exhaustive("sse2")])
+@pytest.mark.parametrize("target", ["host", *helpers.exhaustive("avx2", "sse2")])
 def test_no_access_outside_a_buffer_and_no_growing_stack(target):
     with kernels.target(target):
         sweep = ["thorough"] * (helpers.is_thorough() and target == "host")
@@ -81,7 +81,7 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
 
 
 @pytest.mark.parametrize(
-    ("cores", "rows"), helpers.sweep_product([1, 64], [2, 21], plain=[(1, 2), (64, 21)])
+    ("cores", "rows"), helpers.sweep_product([1, 64], [2, 21], plain=[(64, 21)], every=2)
 )
 def test_many_callers_get_the_same_bits_and_no_deadlock(cores, rows):
     """Threads share the rows between them, or with few rows each product."""
@@ -156,6 +156,7 @@ print(sum(hits), y.tobytes().hex())
 """
 
 
+@pytest.mark.thorough
 def test_the_persistent_cache_in_a_second_process(tmp_path):
     settings = {
         "JAX_COMPILATION_CACHE_DIR": str(tmp_path),

@@ -246,7 +246,9 @@ def test_weights_that_are_not_codes_are_refused(values, scale, message):
             use(params)
 
 
-@pytest.mark.parametrize("loop", ["lax.scan", *helpers.thorough("auto", "scan"), "checkpoint"])
+@pytest.mark.parametrize(
+    "loop", [*helpers.thorough("lax.scan", "auto", "checkpoint"), *helpers.exhaustive("scan")]
+)
 def test_second_derivatives_through_fake_quantize(loop):
     params, x = layer("rnn"), normal(0, 2, 4, 3)
 

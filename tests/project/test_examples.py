@@ -56,6 +56,7 @@ def test_streaming(tmp_path):
         assert "float32" not in tensor_types((tmp_path / f"{cell}_int8.tflite").read_bytes())
 
 
+@pytest.mark.exhaustive
 def test_own_cells(tmp_path):
     pytest.importorskip("sktime", reason="needs the examples extra")
     rows = re.findall(

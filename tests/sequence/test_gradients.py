@@ -27,7 +27,7 @@ def test_a_hessian_vector_product():
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     "name",
-    ["gru", "lstm", "svdf", *helpers.exhaustive("rnn", "gru_reset_before", "lstm_everything")],
+    ["lstm", "svdf", *helpers.exhaustive("rnn", "gru", "gru_reset_before", "lstm_everything")],
 )
 def test_second_order_in_both_modes(name):
     params = layer(name, **({} if name == "svdf" else {"aux_size": 2}))

@@ -54,7 +54,7 @@ QUICK = (
 @pytest.mark.parametrize(
     ("name", "reverse"),
     helpers.sweep_product(
-        cells.CASES, [False, True], plain=[(n, n == "custom_jvp") for n in QUICK]
+        cells.CASES, [False, True], plain=[(n, n == "custom_jvp") for n in QUICK], every=2
     ),
 )
 def test_values_and_gradients_with_nan_in_the_padding(name, reverse):

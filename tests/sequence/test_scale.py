@@ -61,7 +61,7 @@ def test_checkpoints_save_memory():
     assert memory(None) >= 8 * memory(64)
 
 
-@pytest.mark.parametrize("quantized", [False, *helpers.thorough(True)])
+@pytest.mark.parametrize("quantized", helpers.thorough(False, True))
 def test_export_with_a_symbolic_batch_and_time(quantized):
     layers = [(layer("lstm_everything"), layer("gru")), layer("svdf", 6)]
 

@@ -54,7 +54,9 @@ def two_devices(axis_type):
 
 
 @pytest.mark.parametrize("checkpoint", [None, *helpers.thorough(2)])
-@pytest.mark.parametrize("name", ["rnn", *helpers.thorough("gru", "lstm_everything", "svdf")])
+@pytest.mark.parametrize(
+    "name", ["rnn", *helpers.thorough("lstm_everything"), *helpers.exhaustive("gru", "svdf")]
+)
 @pytest.mark.parametrize("kind", ["shard_map", "explicit", *helpers.thorough("auto")])
 def test_the_default_state_under_sharding(kind, name, checkpoint):
     params, x = layer(name), normal(0, 4, 5, 3)

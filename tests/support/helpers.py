@@ -66,14 +66,16 @@ def sweep(values, *plain):
 def sweep_product(*axes, plain, every=1):
     """`sweep` over every combination, for a `parametrize` with several names.
 
-    CI runs one in `every` of those that are not plain. The others are exhaustive.
+    CI runs one in `every` of those that are not plain, along diagonals so that no axis is stuck
+    on one value. The others are exhaustive.
     """
     rows = list(itertools.product(*axes))
     assert all(row in rows for row in plain), plain
     marks = [pytest.mark.thorough, pytest.mark.exhaustive]
+    diagonals = map(sum, itertools.product(*(range(len(axis)) for axis in axes)))
     return [
         row if row in plain else pytest.param(*row, marks=marks[: 1 + bool(i % every)])
-        for i, row in enumerate(rows)
+        for i, row in zip(diagonals, rows, strict=True)
     ]
 
 

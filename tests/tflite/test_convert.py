@@ -194,7 +194,7 @@ def test_what_micro_lacks_is_written_with_what_it_has(stream, capsys):
     assert f"Resource variables to allocate: {3 * stream}" in output
 
 
-@pytest.mark.parametrize("layout", ["streams", *thorough("samples", "no batch", "by columns")])
+@pytest.mark.parametrize("layout", thorough("streams", "samples", "no batch", "by columns"))
 def test_quantizing_by_command(layout, capsys):
     gru, head = layer("gru"), normal(1, 4, 2)
 
@@ -252,7 +252,7 @@ def test_data_that_does_not_fit(capsys):
         nnjax.tflite.load("new.tflite")
 
 
-@pytest.mark.parametrize("form", ["float", *thorough("hybrid", "float16")])
+@pytest.mark.parametrize("form", thorough("float", "hybrid", "float16"))
 def test_cells_run_and_train_on_sequences_of_any_length(form):
     stack = [layer("lstm_everything"), layer("rnn", 2), layer("svdf", 4)]
     state = nnjax.zero_state(stack, 2)

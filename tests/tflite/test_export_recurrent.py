@@ -160,7 +160,7 @@ def test_a_state_counts_only_if_the_result_needs_it():
 @pytest.mark.parametrize(
     ("form", "kinds"),
     sweep_product(
-        ["symmetric", "asymmetric"], ["rnn", "gru lstm rnn"], plain=[("symmetric", "rnn")]
+        ["symmetric", "asymmetric"], ["rnn", "gru lstm rnn"], plain=[("symmetric", "rnn")], every=2
     ),
 )
 def test_inputs_are_rounded_as_the_parameters_say(form, kinds):

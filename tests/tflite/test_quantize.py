@@ -50,7 +50,7 @@ def kinds(model):
         TARGETS,
         [False, True],
         plain=[("lstm", "litert", False), ("gru", "micro", True), ("svdf", "micro", True)],
-        every=3,
+        every=5,
     ),
 )
 def test_every_cell_in_int8(kind, target, stream):
@@ -72,7 +72,7 @@ def test_every_cell_in_int8(kind, target, stream):
 
 @pytest.mark.parametrize(
     ("kind", "target"),
-    sweep_product(["lstm", "gru", "svdf"], TARGETS, plain=[("lstm", "micro")]),
+    sweep_product(["lstm", "gru", "svdf"], TARGETS, plain=[("lstm", "micro")], every=2),
 )
 def test_16x8(kind, target):
     params = layer(kind)

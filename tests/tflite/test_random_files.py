@@ -21,7 +21,7 @@ def test_every_operator_has_a_recipe():
     assert SPECS.keys() - RECIPES.keys() == {k for k in SPECS if "TensorList" in k}
 
 
-@pytest.mark.parametrize("kind", RECIPES)
+@pytest.mark.parametrize("kind", helpers.sweep(RECIPES, *list(RECIPES)[::4]))
 def test_against_litert(kind, runtime, tmp_path, request):
     count = request.config.getoption("files") or (8 if helpers.is_thorough() else 1)
     samples = (random_files.sample(kind, seed, runtime) for seed in range(count))

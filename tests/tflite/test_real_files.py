@@ -185,7 +185,7 @@ def test_mnist_under_vmap(name):
     [
         "har_lstm_metadata",
         "hey_mycroft_gru_while",
-        "keras2_bilstm32_hybrid",
+        *helpers.exhaustive("keras2_bilstm32_hybrid"),
         "keras3_lstm32_hybrid",
         "keras3_stateful_float",
     ],
