@@ -1,7 +1,8 @@
 """Argument checks whose errors say what came and what was needed."""
 
 import numbers
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import jax
@@ -20,6 +21,11 @@ def describe(value: object) -> str:
     if type(value) in (list, tuple):
         return f"a {type(value).__name__} of length {len(value)}"  # type: ignore[arg-type]
     return f"a value of type {type(value).__name__}"
+
+
+def tallied(problems: Iterable[str]) -> list[str]:
+    """Lists each problem once, with its count if it repeats."""
+    return [problem + f" ({n} times)" * (n > 1) for problem, n in Counter(problems).items()]
 
 
 def printable(text: str) -> str:

@@ -115,8 +115,8 @@ def hard_swish8(codes: Array, scale: float, output_scale: float) -> Array:
     """Multiples of one scale to multiples of another, in 16-bit fractions."""
 
     def short(ratio: np.float32) -> tuple[int, int]:
-        mantissa, exponent = map(int, Multiplier.of(ratio))
-        return min((mantissa + 2**15) >> 16, 2**15 - 1), exponent
+        multiplier = Multiplier.of(ratio)
+        return int(multiplier.short_mantissa()), int(multiplier.exponent)
 
     x, unit = codes << 7, np.float32(scale / 128)
     mantissa, exponent = short(unit / np.float32(3 / 32768))

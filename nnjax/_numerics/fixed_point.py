@@ -62,6 +62,10 @@ class Multiplier(NamedTuple):
         parts = (np.where(exponent < -31, 0, part) for part in (mantissa, exponent))
         return cls(*(part.astype(np.int32) for part in parts))
 
+    def short_mantissa(self) -> np.ndarray:
+        """Rounded to 15 bits, as the runtimes do it."""
+        return np.minimum((np.asarray(self.mantissa, np.int64) + 2**15) >> 16, 2**15 - 1)
+
     @functools.partial(jax.jit, static_argnames="halves_up")
     def __call__(self, x: Array, *, halves_up: bool = False) -> Array:
         """Rounds twice, as the devices do. A left shift that overflows wraps."""

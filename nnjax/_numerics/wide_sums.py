@@ -46,9 +46,9 @@ class WideSums(NamedTuple):
 
     def times_short(self, ratios: Any) -> Array:
         """As the runtimes rescale an int64 sum: by a mantissa of 15 bits, with halves up."""
-        mantissa, exponent = Multiplier.of(ratios)
-        short = np.minimum((mantissa.astype(np.int64) + 2**15) >> 16, 2**15 - 1)
-        return self.times(np.ldexp(short.astype(np.float64), exponent - 15), halves_up=True)
+        multiplier = Multiplier.of(ratios)
+        short = multiplier.short_mantissa().astype(np.float64)
+        return self.times(np.ldexp(short, multiplier.exponent - 15), halves_up=True)
 
 
 @jax.jit

@@ -3,13 +3,13 @@
 It lacks some operators and many types, and for some of those it gives wrong numbers with no error.
 """
 
-import collections
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 
+from nnjax._base.checks import tallied
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax._graph.tensor import describe
@@ -122,7 +122,7 @@ def registration(kind: str) -> str:
 
 def problems_of(file: File) -> list[str]:
     found = (p for graph in file.graphs for op in graph.operators for p in problems(op, graph))
-    return [p + f" ({n} times)" * (n > 1) for p, n in collections.Counter(found).items()]
+    return tallied(found)
 
 
 def _advice(remedy: str | None) -> str:

@@ -13,7 +13,7 @@ from nnjax.tflite._format.graph import File, Key
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.constants import Constants
-from nnjax.tflite._load.operators import SPECS
+from nnjax.tflite._load.operators import states_of
 
 
 def find(file: File, index: int, weights: Mapping[Key, Any]) -> list[Any]:
@@ -32,7 +32,7 @@ def find(file: File, index: int, weights: Mapping[Key, Any]) -> list[Any]:
 
 def _fused(file: File, g: int) -> Iterator[tuple[int, int]]:
     for position, op in enumerate(file.graphs[g].operators):
-        if op.kind in SPECS and SPECS[op.kind].states:
+        if states_of(op):
             yield g, position
         for inner in dict.fromkeys(called(op)):
             yield from _fused(file, inner)
@@ -47,7 +47,7 @@ def _parameters(constants: Constants, g: int, position: int) -> Any:
         tensor = graph.tensors[index]
         if index < 0 or not (tensor.shape and all(tensor.shape)):
             return None
-        if place in (0, *SPECS[op.kind].states) or len(tensor.shape) == 3:
+        if place in (0, *states_of(op)) or len(tensor.shape) == 3:
             return jnp.zeros(tensor.shape, tensor.dtype)
         if (known := constants.value((g, index))) is None and not tensor.variable:
             raise ValueError(f"The weights '{printable(tensor.name)}' depend on an input.")

@@ -155,6 +155,11 @@ SPECS: dict[str, OperatorSpec] = {
 _ONLY_8_BITS = {"BATCH_MATMUL", "GELU", "HARD_SWISH", "LOG_SOFTMAX", "PRELU"}
 
 
+def states_of(op: FileOperator) -> tuple[int, ...]:
+    """The positions of a fused recurrent operator's states. Any other operator has none."""
+    return SPECS[op.kind].states if op.kind in SPECS else ()
+
+
 def translate(
     op: FileOperator, graph: FileGraph, target: Target = "litert"
 ) -> tuple[OperatorSpec, dict[str, Any]]:

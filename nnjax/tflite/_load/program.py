@@ -1,6 +1,5 @@
 """One signature of a file, as a pure function of its weights, inputs and state."""
 
-import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -97,19 +96,19 @@ def _trained(name: str, weight: Weight) -> Weight:
 
 
 def unsupported(file: File) -> list[str]:
-    found = collections.Counter(
+    found = [
         problem
         for graph in file.graphs
         for op in graph.operators
         for problem in dict.fromkeys(operators.problems(op, graph))
-    )
-    found.update(
+    ]
+    found.extend(
         f"an input or output among {problem}"
         for graph in file.graphs
         for index in (*graph.inputs, *graph.outputs)
         if (problem := graph.tensors[index].problem)
     )
-    return [problem + f" ({count} times)" * (count > 1) for problem, count in found.items()]
+    return checks.tallied(found)
 
 
 def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:

@@ -8,7 +8,7 @@ import numpy as np
 from nnjax.tflite._format.graph import File, FileGraph, FileTensor, Key
 from nnjax.tflite._format.links import resource_name
 from nnjax.tflite._load import floats
-from nnjax.tflite._load.operators import SPECS
+from nnjax.tflite._load.operators import states_of
 
 
 class Variable(NamedTuple):
@@ -61,7 +61,7 @@ def _variable_tensors(graph: FileGraph) -> Iterator[int]:
     """Older files do not mark a state as variable. They leave it unwritten."""
     written = {*graph.inputs, *(i for op in graph.operators for i in op.outputs)}
     for op in graph.operators:
-        recurrent = op.kind in SPECS and SPECS[op.kind].states
+        recurrent = bool(states_of(op))
         for index in op.inputs:
             if index >= 0 and index not in written:
                 tensor = graph.tensors[index]

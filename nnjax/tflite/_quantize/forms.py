@@ -1,9 +1,9 @@
 """Which operators have an integer form, in which types, and what that asks of their scales."""
 
-import collections
 import math
 from collections.abc import Iterator
 
+from nnjax._base.checks import tallied
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._format import micro
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
@@ -67,13 +67,12 @@ def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
 
 
 def check(file: File, target: Target) -> None:
-    found = collections.Counter(
+    found = tallied(
         problem for g, op in operators_of(file) for problem in _problems(op, file.graphs[g], target)
     )
     if found:
         runtime = micro.RUNTIMES[target]
-        lines = (problem + f" ({n} times)" * (n > 1) for problem, n in found.items())
-        raise ValueError("\n  ".join([f"these have no integer form in {runtime}:", *lines]))
+        raise ValueError("\n  ".join([f"these have no integer form in {runtime}:", *found]))
 
 
 def _problems(op: FileOperator, graph: FileGraph, target: Target) -> Iterator[str]:

@@ -17,7 +17,7 @@ from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.constants import Constants
-from nnjax.tflite._load.operators import SPECS, STRUCTURAL
+from nnjax.tflite._load.operators import STRUCTURAL, states_of
 from nnjax.tflite._load.program import Program, integer_operators
 from nnjax.tflite._quantize import forms
 
@@ -55,7 +55,7 @@ def prepared(file: File, index: int, activation_type: str, target: Target) -> Fi
 
 def _has_no_form(activation_type: str, target: Target, op: FileOperator, graph: FileGraph) -> bool:
     """Whether it is a fused operator that must become a loop or a step."""
-    if op.kind not in SPECS or not SPECS[op.kind].states:
+    if not states_of(op):
         return False
     if op.kind not in (forms.LSTM, "SVDF") or activation_type not in forms.types(op, graph, target):
         return True
@@ -72,7 +72,7 @@ def _has_no_form(activation_type: str, target: Target, op: FileOperator, graph: 
 
 def _with_plain_states(draft: Draft, op: FileOperator) -> None:
     """Older files leave a state unmarked, and give an omitted operand no elements."""
-    if op.kind in SPECS and (states := SPECS[op.kind].states):
+    if states := states_of(op):
         for index in (op.inputs[position] for position in states):
             if draft.tensors[index].data is None and index not in draft.inputs:
                 draft.tensors[index] = draft.tensors[index]._replace(variable=True)
