@@ -7,10 +7,11 @@ import jax
 import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
+from nnjax._base.parameters import unhandled
 from nnjax._base.source import Origin, Source
 
 # Primitives that only call the one jaxpr among their parameters.
-PLAIN_CALLS = frozenset({"jit", "closed_call", "core_call", "remat2"})
+PLAIN_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", "remat2"})
 # Also the calls that have custom rules for JAX's transformations, which inlining drops.
 ALL_CALLS = PLAIN_CALLS | {"composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 
@@ -36,7 +37,7 @@ class Equation(NamedTuple):
 def flatten(
     jaxpr: Any, inputs: Sequence[Any], source: Source = (), calls: Set[str] = ALL_CALLS
 ) -> tuple[list[Equation], list[Any]]:
-    """Inlines the `calls`. Returns the equations, and the results."""
+    """Inlines the `calls` that have no unknown parameter. Returns the equations and the results."""
     equations: list[Equation] = []
     results = _inline(jaxpr, inputs, source, calls, equations)
     needed, kept = {id(result) for result in results}, []
@@ -79,7 +80,7 @@ def _inline(
 
     for equation in jaxpr.eqns:
         operands, here = [*map(read, equation.invars)], (Origin.of(equation, jaxpr), *source)
-        if equation.primitive.name in calls:
+        if equation.primitive.name in calls and not unhandled(equation):
             (called,) = (p for p in equation.params.values() if _is_jaxpr(p))
             outputs = _inline(called, operands, here, calls, out)
         else:

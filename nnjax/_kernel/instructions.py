@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax._base.equations import Equation, Variable, flatten
+from nnjax._base.parameters import unhandled
 from nnjax._kernel import functions
 from nnjax._kernel.ir import Writer
 from nnjax._kernel.memory import View
+from nnjax._kernel.step import Unsupported
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 # Registers hold these as their bits. Arithmetic widens them, and rounds its result.
@@ -55,6 +57,8 @@ _LIBRARY = {
         *("sinh", "cosh", "asinh", "acosh", "atanh", "erf", "erfc"),
     )
 }
+# The parameters that `Lanes.apply` reads.
+PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
 
 
 class Vector(NamedTuple):
@@ -322,4 +326,7 @@ def _traced(
         jaxpr = jax.make_jaxpr(functools.partial(f, **static))(*types)
     inputs = [*map(Variable, types)]
     equations, (result,) = flatten(jaxpr, inputs)
+    for equation in equations:
+        if settings := unhandled(equation.original, PARAMETERS.get(equation.name, ())):
+            raise Unsupported(f"it has no {equation.name} with {settings}")
     return inputs, equations, result

@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from nnjax._base.equations import Equation
-from nnjax._kernel import instructions
+from nnjax._base.parameters import unhandled
+from nnjax._kernel import instructions, simplify
 from nnjax._kernel.memory import Buffer, Kind, Shape, View, squeezed
 from nnjax._kernel.schedule import Schedule
 from nnjax._kernel.stages import CACHE_LINE, Operand, Pack, Reduce, Stage, Stages
@@ -19,12 +20,27 @@ from nnjax._kernel.values import Sum, Values, type_of
 
 # These change no value, and no value's place in row-major order.
 _SAME = {
-    *("copy", "stop_gradient", "name", "pvary", "reshard", "mesh_cast", "sharding_constraint"),
+    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
     *("reshape", "squeeze"),
 }
 _VIEWS = {"broadcast_in_dim", "transpose", "slice", "rev"}
 _REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
 _REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
+# The parameters that the translation honours. `obstacle` limits those of gather and reshape.
+_PARAMETERS = {
+    **instructions.PARAMETERS,
+    **{name: {"axes"} for name in _REDUCTIONS},
+    "broadcast_in_dim": {"broadcast_dimensions"},
+    "concatenate": {"dimension"},
+    "dot_general": {"dimension_numbers"},
+    "gather": {"dimension_numbers", "fill_value", "mode", "slice_sizes"},
+    "pad": {"padding_config"},
+    "reshape": {"dimensions"},
+    "rev": {"dimensions"},
+    "slice": {"start_indices", "strides"},
+    "split": {"axis", "sizes"},
+    "transpose": {"permutation"},
+}
 
 
 class Program(NamedTuple):
@@ -52,19 +68,22 @@ def obstacle(equation: Equation) -> str | None:
     if name == "dot_general":
         floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
         known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
-        known &= not isinstance(params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
     elif name == "gather":  # only a look-up of single entries in a vector
         axes = params["dimension_numbers"]
         known = params["slice_sizes"] == (
             1,
         ) and axes.collapsed_slice_dims == axes.start_index_map == (0,)
-        known &= params["mode"].name in ("CLIP", "PROMISE_IN_BOUNDS")
-    elif name == "reshape":
-        known = params["dimensions"] is None
+        if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
+            return f"it has no gather with mode={params['mode'].name}"
+    elif name == "reshape" and params["dimensions"] is not None:
+        return f"it has no reshape with dimensions={params['dimensions']}"
     elif name in {*_SAME, *_VIEWS, *_REDUCTIONS, "split", "concatenate", "pad"}:
         known = True
     else:
         known = instructions.has(name, given, made)
+    lost = unhandled(original, _PARAMETERS.get(name, ())) if known else simplify.unhandled(equation)
+    if lost:
+        return f"it has no {name} with {lost}"
     return None if known else f"it has no {name} of {' and '.join(dict.fromkeys(map(str, given)))}"
 
 

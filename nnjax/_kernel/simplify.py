@@ -12,10 +12,12 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from nnjax._base.equations import Equation, Variable, flatten
+from nnjax._base import parameters
+from nnjax._base.equations import ALL_CALLS, Equation, Variable, flatten
 from nnjax._base.primitives import DEFINITIONS
 from nnjax._kernel.step import Step, multiplications, variables
 from nnjax._numerics.cumulative import cumulative
+from nnjax._numerics.multiply import multiply
 
 _MOST_UNROLLED = 8
 _MOST_TERMS = 2**14
@@ -46,16 +48,26 @@ def simplify(step: Step) -> Step:
     return dataclasses.replace(step, equations=step.needed(step.results))
 
 
+def unhandled(equation: Equation) -> str:
+    """The parameters that keep a call from being inlined, or a primitive from being rewritten."""
+    if f := _RULES.get(equation.name) or DEFINITIONS.get(equation.name):
+        return parameters.unhandled(equation.original, parameters.named_by(f))
+    return parameters.unhandled(equation.original) if equation.name in ALL_CALLS else ""
+
+
 def _rewrite(
     equation: Equation, inputs: list[Any], shared: list[bool]
 ) -> tuple[list[Equation], list[Any]] | None:
     original = equation.original
     f = _RULES.get(equation.name) or DEFINITIONS.get(equation.name)
-    if f is None or not _applies(equation, shared):
+    if f is None or not _applies(equation, shared) or unhandled(equation):
         return None
+    f = functools.partial(f, **parameters.taken_by(f, original))
+    if equation.name == "dot_general":
+        f = functools.partial(f, original.outvars[0].aval.dtype)
 
     def rule(*operands: Array) -> Any:
-        results = jax.tree.leaves(f(*operands, **original.params))
+        results = jax.tree.leaves(f(*operands))
         return [a.astype(v.aval.dtype) for a, v in zip(results, original.outvars, strict=True)]
 
     with original.ctx.manager:
@@ -76,10 +88,13 @@ def _applies(equation: Equation, shared: list[bool]) -> bool:
         outer = [v.aval.ndim for v in (*original.invars, *original.outvars)]
         inner = [aval.ndim for aval in (*params["jaxpr"].in_avals, *params["jaxpr"].out_avals)]
         return outer == inner and params["length"] <= _MOST_UNROLLED
+    if equation.name == "mul":
+        return params.get("out_dtype") is not None
     return True
 
 
-def _unrolled(*operands: Array, jaxpr: Any, length: int, **_: Any) -> Any:
+def _unrolled(*operands: Array, jaxpr: Any, length: int, reverse: bool) -> Any:
+    """With nothing sliced or stacked, both directions compute the same."""
     start = len(operands) - len(jaxpr.out_avals)
     carry = operands[start:]
     for _step in range(length):
@@ -87,11 +102,8 @@ def _unrolled(*operands: Array, jaxpr: Any, length: int, **_: Any) -> Any:
     return carry
 
 
-def _dot(
-    a: Array, b: Array, *, dimension_numbers: Any, preferred_element_type: Any, **_: Any
-) -> Any:
-    """A product of a row's own values, as a sum of element-wise products."""
-    dtype = np.dtype(preferred_element_type or a.dtype)
+def _dot(dtype: np.dtype, a: Array, b: Array, *, dimension_numbers: Any) -> Any:
+    """A product of a row's own values, as a sum of element-wise products in its result's type."""
     if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
         dtype = np.dtype(np.float32)
 
@@ -126,6 +138,7 @@ def _tile(x: Array, *, reps: Sequence[int]) -> Array:
 
 _RULES: dict[str, Callable[..., Any]] = {
     "dot_general": _dot,
+    "mul": multiply,
     "argmax": _position(jnp.max),
     "argmin": _position(jnp.min),
     "cumsum": functools.partial(cumulative, lax.add),

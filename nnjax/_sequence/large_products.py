@@ -15,6 +15,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad
 
 from nnjax._base.equations import Equation
+from nnjax._base.parameters import unhandled
 from nnjax._base.primitives import defined_by
 from nnjax._kernel import lowering, outer_sum
 
@@ -24,8 +25,8 @@ def plain_side(equation: Equation) -> int | None:
     avals = [v.aval for v in (*equation.original.invars, *equation.original.outvars)]
     if equation.name != "dot_general" or sorted(aval.ndim for aval in avals) != [1, 1, 2]:
         return None
-    params = equation.original.params
-    if any(params["dimension_numbers"][1]) or not isinstance(params["precision"], tuple | None):
+    original = equation.original
+    if any(original.params["dimension_numbers"][1]) or unhandled(original, {"dimension_numbers"}):
         return None
     if any(aval.dtype != jnp.float32 or any(aval.sharding.spec) for aval in avals):
         return None
