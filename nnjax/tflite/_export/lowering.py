@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
 
-from nnjax._base.equations import Equation, Variable, constant, flatten
+from nnjax._base.equations import ALL_CALLS, Equation, Variable, constant, flatten
+from nnjax._base.parameters import named_by, taken_by, unhandled
 from nnjax._base.source import Source, user_line
 from nnjax.tflite._export import fusion, marks, micro, sizes
 from nnjax.tflite._export.builtin import STORABLE, FusedState, Site, Unsupported, builtin, typed
@@ -98,6 +99,7 @@ class Lowering:
         if equation.name == "tflite":
             return self._builtin(params["call"], operands, equation.source)
         if equation.name == "dim_as_value":
+            _check_parameters(equation, {"dim"})
             names = sorted(sizes.names_in(params["dim"]))
             return self._call(
                 lambda *known: sizes.evaluate(params["dim"], dict(zip(names, known, strict=True))),
@@ -106,14 +108,19 @@ class Lowering:
         fixed = not sizes.is_open(*(size for t in types for size in t.shape))
         if equation.name != "platform_index" and fixed and not _tensors(operands):
             with jax.ensure_compile_time_eval():
-                results = primitive.bind(*operands, **params)
+                results = primitive.bind(*operands, **primitive.get_bind_params(params))
             return [*map(constant, results if primitive.multiple_results else [results], types)]
         if fixed and all(isinstance(t.dtype, np.dtype) and not t.size for t in types):
             return [np.zeros(t.shape, t.dtype) for t in types]
         if equation.name in ("complex", "real", "imag"):
+            _check_parameters(equation)
             return [_paired(equation.name, types[0], operands)]
         if equation.name == "while":
-            return self._while(equation.source, operands, **params)
+            _check_parameters(equation, named_by(Lowering._while))
+            given = taken_by(Lowering._while, equation.original)
+            return self._while(equation.source, operands, **given)
+        if equation.name in ALL_CALLS:  # only an unknown parameter keeps one from being inlined
+            _check_parameters(equation)
         return self._rewrite(equation, operands)
 
     def _builtin(self, call: Any, operands: list[Any], source: Source) -> list[Any]:
@@ -128,11 +135,15 @@ class Lowering:
         """Lowers the primitive's rule in its place."""
         primitive, params = equation.original.primitive, equation.original.params
         types = [typed(v.aval.shape, v.aval.dtype) for v in equation.original.outvars]
-        rule = RULES.get(primitive.name)
-        if rule is None and primitive.name not in ("fft", "conj"):
+        if primitive.name not in RULES:
             raise Unsupported
+        rule = RULES[primitive.name]
+        _check_parameters(equation, named_by(rule))
+        given = taken_by(rule, equation.original)
         if any(getattr(value.dtype, "kind", "") == "c" for value in (*operands, *types)):
-            rule = fourier.rule_for(primitive)
+            rule = fourier.rule_for(equation.original, given)
+        else:
+            rule = functools.partial(rule, **given)
         state = params["call"].state(operands) if primitive.name == "nnjax" else []
         offered = 0 < len(state) == len(self._offered & {*_tensors(state)})
         site = Site(
@@ -147,7 +158,9 @@ class Lowering:
         )
 
         def rewritten(*arguments: Any) -> list[Any]:
-            results = rule(site, *arguments, **params)  # type: ignore[misc]
+            # The equation has its own precision, so the caller's default is not for the rule.
+            with jax.default_matmul_precision(None):
+                results = rule(site, *arguments)
             results = results if primitive.multiple_results else [results]
             return list(itertools.compress(results, site.used))
 
@@ -208,6 +221,11 @@ class Lowering:
         inputs = *map(recomputed, initial), *fixed
         results = emit("WHILE", inputs, *inputs, cond_subgraph_index=cond, body_subgraph_index=body)
         return results[: len(carry)]
+
+
+def _check_parameters(equation: Equation, read: Collection[str] = ()) -> None:
+    if settings := unhandled(equation.original, read):
+        raise Unsupported(f"with {settings}")
 
 
 def _tensors(values: Sequence[Any]) -> list[Value]:

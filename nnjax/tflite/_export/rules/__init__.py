@@ -1,9 +1,14 @@
-"""The rule for each JAX primitive that can be exported, by the primitive's name."""
+"""The rule for each JAX primitive that can be exported, by the primitive's name.
+
+A rule's keyword-only arguments are the parameters that it honours. An equation with any other is
+refused, unless `nnjax._base.parameters` knows that a rule may ignore it.
+"""
 
 from nnjax.tflite._export.builtin import Rule
 from nnjax.tflite._export.rules import (
     arithmetic,
     control,
+    fourier,
     indexing,
     operators,
     products,
@@ -20,5 +25,6 @@ RULES: dict[str, Rule] = {
     **scatter.RULES,
     **reductions.RULES,
     **products.RULES,
+    **fourier.RULES,
     "nnjax": operators.operator,
 }

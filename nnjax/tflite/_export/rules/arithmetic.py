@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._numerics.multiply import multiply
 from nnjax.tflite._export.builtin import (
     NUMBERS,
     STORABLE,
@@ -24,14 +25,14 @@ from nnjax.tflite._export.builtin import (
 _FLOAT, _BOOL = ("float32",), ("bool",)
 
 
-def _each(kind: str, takes: tuple[str, ...], site: Site, *operands: Any, **_: Any) -> Array:
+def _each(kind: str, takes: tuple[str, ...], site: Site, *operands: Any) -> Array:
     operands = tuple(map(compact, operands))
     shape = jnp.broadcast_shapes(*(operand.shape for operand in operands))
     result = builtin(kind, typed(shape, site.result.dtype), *operands, takes=takes)
     return jnp.broadcast_to(result, site.result.shape)
 
 
-def _commutative(kind: str, neutral: float, site: Site, a: Any, b: Any, **_: Any) -> Array:
+def _commutative(kind: str, neutral: float, site: Site, a: Any, b: Any) -> Array:
     x, other = (b, compact(a)) if is_constant(a) else (a, compact(b))
     number = other.item() if is_constant(other) and not other.ndim else None
     if number == neutral:
@@ -39,6 +40,14 @@ def _commutative(kind: str, neutral: float, site: Site, a: Any, b: Any, **_: Any
     if (kind, number) == ("MAXIMUM", 0) and x.dtype == np.float32:
         return _each("RELU", _FLOAT, site, x)
     return _each(kind, NUMBERS, site, x, other)
+
+
+def _multiply(site: Site, a: Any, b: Any, *, out_dtype: Any = None) -> Array:
+    if out_dtype is None:
+        return _commutative("MUL", 1, site, a, b)
+    if site.result.dtype.name not in (*STORABLE, "complex64"):
+        raise Unsupported(f"with out_dtype={site.result.dtype}")
+    return multiply(a, b, out_dtype=site.result.dtype)
 
 
 def _compare(kind: str, site: Site, a: Any, b: Any) -> Array:
@@ -62,7 +71,7 @@ def _select(site: Site, which: Any, *cases: Any) -> Array:
     return _each("SELECT_V2", _BOOL, site, which, cases[-1], cases[0])
 
 
-def _convert(site: Site, x: Array, **_: Any) -> Array:
+def _convert(site: Site, x: Array) -> Array:
     if x.dtype == site.result.dtype:
         return x
     if site.result.dtype.name not in STORABLE:
@@ -116,7 +125,7 @@ def _unless_zero(divisor: Any, f: Callable[[Any], Array], otherwise: Any) -> Arr
     return jnp.where(zero, otherwise, f(jnp.where(zero, 1, divisor)))
 
 
-def _logistic(site: Site, x: Array, **_: Any) -> Array:
+def _logistic(site: Site, x: Array) -> Array:
     """XNNPACK gives NaN for huge numbers, such as a mask's -1e30."""
     return builtin("LOGISTIC", site.result, jnp.clip(x, -100, 100), takes=_FLOAT)
 
@@ -153,7 +162,7 @@ def _erfc(x: Array) -> Array:
 
 
 def _composed(f: Callable[..., Array]) -> Rule:
-    return lambda site, *operands, **_: f(*operands)
+    return lambda site, *operands: f(*operands)
 
 
 _KINDS = {
@@ -174,7 +183,7 @@ RULES: dict[str, Rule] = {
     },
     **{name: functools.partial(_compare, kind) for name, kind in _COMPARISONS.items()},
     **dict.fromkeys(("add", "add_any"), functools.partial(_commutative, "ADD", 0)),
-    "mul": functools.partial(_commutative, "MUL", 1),
+    "mul": _multiply,
     "max": functools.partial(_commutative, "MAXIMUM", -math.inf),
     "min": functools.partial(_commutative, "MINIMUM", math.inf),
     "div": _divide,

@@ -22,7 +22,7 @@ from nnjax.tflite._export.sizes import is_open
 _MAX_STACKED_BYTES = 2**17
 
 
-def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool, **_: Any) -> Any:
+def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool) -> Any:
     """A counted loop, which stacks only the outputs that are read."""
     # The parameters that count a scan's operands differ between JAX's versions. In all of them,
     # what is sliced or stacked has one more axis outside the loop than inside it.
@@ -84,7 +84,7 @@ def _loop_in_chunks(step: Callable[..., Any], length: int, reverse: bool, carry:
     return carry, jax.tree.map(lambda y: y.reshape(-1, *y.shape[2:])[:length], ys)
 
 
-def _cond(_: Site, index: Any, *operands: Any, branches: Sequence[Any], **__: Any) -> Any:
+def _cond(_: Site, index: Any, *operands: Any, branches: Sequence[Any]) -> Any:
     """Runs every branch, as under `vmap`. LiteRT's IF corrupts memory if one returns a constant."""
     if is_constant(index):
         return jaxpr_as_fun(branches[int(index)])(*operands)
@@ -105,7 +105,8 @@ def _row_scan(_: Site, *operands: Any, body: Any, loop: Loop) -> Any:
 
 
 def _by_definition(f: Callable[..., Any]) -> Rule:
-    return lambda _site, *operands, **parameters: f(*operands, **parameters)
+    """The rule has the function's signature, and so names the same parameters."""
+    return functools.wraps(f)(lambda _site, *operands, **parameters: f(*operands, **parameters))
 
 
 RULES: dict[str, Rule] = {

@@ -11,7 +11,6 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import Primitive
 
 from nnjax.tflite._export.builtin import Ints, Rule, Site, Unsupported
 from nnjax.tflite._export.rules import arithmetic
@@ -21,41 +20,50 @@ _SHORT = 32  # the longest transform that is one product with a matrix, where it
 _LINEAR = """add add_any sub neg broadcast_in_dim concatenate copy cumsum dynamic_slice
     dynamic_update_slice gather pad reduce_sum reshape rev scatter scatter-add scatter-sub select_n
     slice split squeeze stack stop_gradient tile transpose unstack"""
+# These cannot be bound again as they are, since their `update_jaxpr` takes complex numbers.
+_SCATTERS: dict[str, Rule] = {"scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
 
 
-def rule_for(primitive: Primitive) -> Rule:
-    """For an equation with a complex operand or result."""
-    if primitive.name in _LINEAR.split():
-        return functools.partial(_on_each_part, primitive)
-    if primitive.name in ("mul", "dot_general"):
-        return functools.partial(_product, primitive)
-    if primitive.name not in _RULES:
+def rule_for(equation: Any, params: dict[str, Any]) -> Rule:
+    """For an equation with a complex operand or result. `params` are those of its usual rule."""
+    name = equation.primitive.name
+    if params.get("update_jaxpr") is not None:  # the function need not be linear
+        raise Unsupported("with an update_jaxpr on complex numbers")
+    if name in _LINEAR.split():
+        return functools.partial(_on_each_part, equation)
+    if name in ("mul", "dot_general") and params.get("out_dtype") is None:
+        return functools.partial(_product, equation)
+    if name not in _RULES:
         raise Unsupported("on complex numbers")
-    return _RULES[primitive.name]
+    return functools.partial(_RULES[name], **params)
 
 
 def _joined(real: Any, imaginary: Any) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imaginary))
 
 
-def _on_each_part(primitive: Primitive, _: Site, *operands: Any, **params: Any) -> Any:
+def _on_each_part(equation: Any, _: Site, *operands: Any) -> Any:
+    primitive, params = equation.primitive, equation.params
+
     def on(part: Callable[[Any], Any]) -> Any:
         fill = {k: part(v) for k, v in params.items() if k == "fill_value" and v is not None}
         parts = (part(a) if a.dtype.kind == "c" else a for a in operands)
+        if scatter := _SCATTERS.get(primitive.name):
+            return scatter(*parts, params["dimension_numbers"], mode=params["mode"])
         return primitive.bind(*parts, **params | fill)
 
     parts = on(lambda z: z.real), on(lambda z: z.imag)
     return [*map(_joined, *parts)] if primitive.multiple_results else _joined(*parts)
 
 
-def _product(primitive: Primitive, _: Site, a: Any, b: Any, **params: Any) -> Array:
-    params = {k: None if isinstance(v, np.dtype) else v for k, v in params.items()}
-    times = functools.partial(primitive.bind, **params)
+def _product(equation: Any, _: Site, a: Any, b: Any) -> Array:
+    params = {k: None if isinstance(v, np.dtype) else v for k, v in equation.params.items()}
+    times = functools.partial(equation.primitive.bind, **params)
     real = times(a.real, b.real) + times(a.imag, -b.imag)
     return _joined(real, times(a.real, b.imag) + times(a.imag, b.real))
 
 
-def _convert(site: Site, x: Any, **_: Any) -> Array:
+def _convert(site: Site, x: Any) -> Array:
     if site.result.dtype.kind != "c":
         return x.real.astype(site.result.dtype)
     if site.result.dtype != np.complex64:
@@ -72,7 +80,7 @@ def _divide(_: Site, a: Any, b: Any) -> Array:
     return _joined(product.real / size, product.imag / size)
 
 
-def _exp(_: Site, z: Any, **__: Any) -> Array:
+def _exp(_: Site, z: Any) -> Array:
     return _joined(jnp.exp(z.real) * jnp.cos(z.imag), jnp.exp(z.real) * jnp.sin(z.imag))
 
 
@@ -104,12 +112,14 @@ def _fft(site: Site, x: Array, *, fft_type: lax.FftType, fft_lengths: Ints) -> A
     return parts[0] if fft_type == lax.FftType.IRFFT else _joined(*parts)
 
 
+# These primitives always have a complex operand or result.
+RULES: dict[str, Rule] = {"conj": lambda _, z: _joined(z.real, -z.imag), "fft": _fft}
+
 _RULES: dict[str, Rule] = {
-    **{name: arithmetic.RULES[name] for name in ("integer_pow", "square")},
+    **RULES,
+    **{name: arithmetic.RULES[name] for name in ("integer_pow", "mul", "square")},
     "abs": lambda _, z: jnp.sqrt(_squared_size(z)),
-    "conj": lambda _, z, **__: _joined(z.real, -z.imag),
     "convert_element_type": _convert,
     "div": _divide,
     "exp": _exp,
-    "fft": _fft,
 }

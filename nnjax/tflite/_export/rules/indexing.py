@@ -18,6 +18,7 @@ from nnjax.tflite._export.builtin import (
     Named,
     Rule,
     Site,
+    Unsupported,
     builtin,
     is_constant,
     typed,
@@ -29,6 +30,11 @@ def take(x: Any, indices: Any, axis: int = 0) -> Array:
     """The indices must be in range."""
     result = typed((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
     return builtin("GATHER", result, Named("table", x), indices, takes=STORABLE, axis=axis)
+
+
+def check_mode(mode: lax.GatherScatterMode) -> None:
+    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+        raise Unsupported(f"with mode={mode.name}")
 
 
 def _clamped(start: Any, last: int) -> Array:
@@ -45,9 +51,9 @@ def _gather(
     slice_sizes: Sequence[int],
     mode: lax.GatherScatterMode,
     fill_value: Any,
-    **_: Any,
 ) -> Array:
     """Merges the axes that are indexed into one, for a single GATHER."""
+    check_mode(mode)
     numbers, batch = dimension_numbers, indices.shape[:-1]
     starts = dict(zip(numbers.start_index_map, jnp.unstack(indices, axis=-1), strict=True))
     clamped = {a: _clamped(start, x.shape[a] - slice_sizes[a]) for a, start in starts.items()}

@@ -51,7 +51,7 @@ def _check_floats(site: Site, *operands: Any) -> None:
             raise Unsupported(f"on {value.dtype}")
 
 
-def _dot(site: Site, a: Any, b: Any, *, dimension_numbers: Any, **_: Any) -> Array:
+def _dot(site: Site, a: Any, b: Any, *, dimension_numbers: Any) -> Array:
     _check_floats(site, a, b)
 
     def as_rows(x: Any, summed: Ints, batch: Ints) -> Any:
@@ -81,7 +81,6 @@ def _convolution(
     dimension_numbers: lax.ConvDimensionNumbers,
     feature_group_count: int,
     batch_group_count: int,
-    **_: Any,
 ) -> Array:
     """A 1-D convolution is a 2-D one over an image of one row."""
     _check_floats(site, x, kernel)

@@ -14,7 +14,7 @@ from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.schema import schema
 
 
-def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:
+def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints) -> Array:
     if x.size == site.result.size:
         return x.reshape(site.result.shape)
     if x.dtype == bool and kind in ("REDUCE_MAX", "REDUCE_MIN"):
@@ -22,7 +22,7 @@ def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints, **_: Any
     return builtin(kind, site.result, x, list(axes), takes=takes)
 
 
-def _find(kind: str, site: Site, x: Array, *, axes: Ints, **_: Any) -> Array:
+def _find(kind: str, site: Site, x: Array, *, axes: Ints) -> Array:
     indices, code = typed(site.result.shape, np.int32), schema().TensorType.INT32
     takes = "float32", "int32", "bool"
     found = builtin(kind, indices, x, list(axes), takes=takes, output_type=code)
@@ -34,11 +34,11 @@ def top_k(x: Array, k: int) -> list[Array]:
     return builtin("TOPK_V2", results, x, k, takes=NUMBERS)
 
 
-def _top_k(_: Site, x: Array, *, k: int, axis: int = -1, **__: Any) -> list[Array]:
+def _top_k(_: Site, x: Array, *, k: int, axis: int = -1) -> list[Array]:
     return [result.swapaxes(axis, -1) for result in top_k(x.swapaxes(axis, -1), k)]
 
 
-def _sort(_: Site, key: Any, *others: Any, dimension: int, num_keys: int, **__: Any) -> list[Array]:
+def _sort(_: Site, key: Any, *others: Any, dimension: int, num_keys: int) -> list[Array]:
     """TOPK_V2 gives the first of equal values first, so this is stable."""
     if num_keys > 1:
         raise Unsupported("by several keys")

@@ -5,12 +5,13 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from nnjax.tflite._export.builtin import Rule, Site, is_constant
-from nnjax.tflite._export.rules.indexing import take, update_slice
+from nnjax.tflite._export.rules.indexing import check_mode, take, update_slice
 from nnjax.tflite._export.sizes import is_open
 
 Combine = Callable[[Array, Array], Array]
@@ -27,8 +28,8 @@ def _scatter(
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
-    **__: Any,
 ) -> Array:
+    check_mode(mode)
     if not updates.size:
         return x
     numbers, batch = dimension_numbers, indices.shape[:-1]
@@ -58,6 +59,25 @@ def _scatter(
     return lax.scan(write, x, (starts, updates))[0]
 
 
+def _set_or_apply(
+    site: Site,
+    *operands: Any,
+    update_jaxpr: Any,
+    dimension_numbers: lax.ScatterDimensionNumbers,
+    mode: lax.GatherScatterMode,
+) -> Array:
+    """`x.at[i].apply(f)` gives f as a jaxpr of two scalars, and `x.at[i].set(y)` gives None."""
+
+    def combine(old: Array, update: Array) -> Array:
+        if update_jaxpr is None:
+            return update
+        if old.ndim:
+            return jax.vmap(combine)(old, update)
+        return jax.core.eval_jaxpr(update_jaxpr, (), old, update)[0]
+
+    return _scatter(combine, site, *operands, dimension_numbers=dimension_numbers, mode=mode)
+
+
 def _at_known_positions(
     combine: Combine, x: Any, starts: np.ndarray, updates: Array, drops: bool
 ) -> Array:
@@ -78,15 +98,10 @@ def _at_known_positions(
 
 
 RULES: dict[str, Rule] = {
-    name: functools.partial(_scatter, combine)
-    for name, combine in dict[str, Combine](
-        {
-            "scatter": lambda _, update: update,
-            "scatter-add": lax.add,
-            "scatter-sub": lax.sub,
-            "scatter-mul": lax.mul,
-            "scatter-max": lax.max,
-            "scatter-min": lax.min,
-        }
-    ).items()
+    "scatter": _set_or_apply,
+    "scatter-add": functools.partial(_scatter, lax.add),
+    "scatter-sub": functools.partial(_scatter, lax.sub),
+    "scatter-mul": functools.partial(_scatter, lax.mul),
+    "scatter-max": functools.partial(_scatter, lax.max),
+    "scatter-min": functools.partial(_scatter, lax.min),
 }

@@ -32,7 +32,7 @@ def _reshaped(x: Array, shape: Ints) -> Array:
     return builtin("RESHAPE", typed(shape, x.dtype), x, list(shape), takes=STORABLE)
 
 
-def _reshape(site: Site, x: Array, *, dimensions: Ints | None, **_: Any) -> Array:
+def _reshape(site: Site, x: Array, *, dimensions: Ints | None) -> Array:
     return _reshaped(x if dimensions is None else x.transpose(dimensions), site.result.shape)
 
 
@@ -43,7 +43,7 @@ def _transpose(site: Site, x: Array, *, permutation: Ints) -> Array:
     return builtin("TRANSPOSE", site.result, x, list(permutation))
 
 
-def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints, **_: Any) -> Array:
+def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints) -> Array:
     if is_constant(x) and not (value := compact(x)).ndim and x.dtype.itemsize >= 4:
         return builtin("FILL", site.result, list(shape), value)
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
@@ -54,7 +54,7 @@ def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints,
     return builtin("BROADCAST_TO", site.result, x, list(shape))
 
 
-def _iota(site: Site, *, shape: Ints, dimension: int, **_: Any) -> Array:
+def _iota(site: Site, *, shape: Ints, dimension: int) -> Array:
     """With no open size it would be a constant."""
     count = shape[dimension]
     steps = builtin("RANGE", typed([count], np.int32), 0, count, 1)
@@ -137,11 +137,11 @@ def _unstack(_: Site, x: Array, *, axis: int) -> list[Array]:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
-        ("stop_gradient", "copy", "name", "sharding_constraint", "reshard"), lambda _, x, **__: x
+        ("stop_gradient", "copy", "name", "sharding_constraint", "reshard"), lambda _, x: x
     ),
-    **dict.fromkeys(("optimization_barrier", "device_put"), lambda _, *values, **__: values),
+    **dict.fromkeys(("optimization_barrier", "device_put"), lambda _, *values: values),
     "reshape": _reshape,
-    "squeeze": lambda site, x, **_: _reshaped(x, site.result.shape),
+    "squeeze": lambda site, x: _reshaped(x, site.result.shape),
     "transpose": _transpose,
     "broadcast_in_dim": _broadcast,
     "iota": _iota,
