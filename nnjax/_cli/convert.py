@@ -1,16 +1,23 @@
 """`nnjax convert`."""
 
 import argparse
+import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from nnjax._base.checks import printable
 from nnjax._cli.inspect import print_interface, print_section, tensor_row
-from nnjax._cli.samples import Samples
+from nnjax._cli.samples import Samples, add_reading_to, describe
 from nnjax.tflite import _convert, _quantize
-from nnjax.tflite._format import reader, writer
-from nnjax.tflite._format.micro import TARGETS
+from nnjax.tflite._data.ports import Frame, Ports
+from nnjax.tflite._format import metadata, reader
+from nnjax.tflite._format.graph import File
+from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.model import Model, reading
 from nnjax.tflite._quantize import report
+from nnjax.tflite._quantize.feeding import Feeding
+from nnjax.tflite._targets.micro import TARGETS
 
 
 def add_to(commands: Any) -> None:
@@ -31,13 +38,16 @@ def add_to(commands: Any) -> None:
         metavar="NAME=1,20,4",
         help="the shape of an input with open sizes; an open batch is otherwise 1",
     )
+    parser.add_argument("--signature", help="keep only this one of the model's signatures")
     parser.add_argument("--quantize", choices=_quantize.MODES, help="the form of the new file")
     parser.add_argument(
         "--data",
         type=Path,
-        metavar="FILE.npz",
-        help="an array for each input, with an axis for the samples in front, or two for streams",
+        action="append",
+        metavar="FILE",
+        help="a .npz file of samples or recordings, or a .npy file for each input, as for run",
     )
+    add_reading_to(parser)
     parser.add_argument(
         "--float-io", action="store_true", help="keep an integer model's inputs and outputs float"
     )
@@ -53,52 +63,76 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _run(arguments: argparse.Namespace) -> int:
     mode, target = arguments.quantize, arguments.target
-    if mode is None and (arguments.data or arguments.float_io):
-        raise ValueError("--data and --float-io go with --quantize.")
+    if mode is None and (arguments.data or arguments.float_io or arguments.reading):
+        raise ValueError("--data, --as and --float-io go with --quantize.")
     if mode in ("int8", "16x8") and arguments.data is None:
         raise ValueError(f"--quantize {mode} needs --data, to measure the range of each tensor.")
     with reading(arguments.file, "convert"):
-        Model(file := reader.read(arguments.file), None, target)
+        file = stored = reader.read(arguments.file)
+        index = Model(stored, arguments.signature, target)._program.index
+        if arguments.signature is not None:
+            file = pruned(file, index)
+        elif mode in ("int8", "16x8"):
+            _quantize.check_one_signature(file)
         file = _convert.convert(file, dict(arguments.shape), target)
         if mode is None:
             _convert.check(file, target)
-        model = Model(reader.parse(writer.serialize(file)), None, target)
+        model = _convert.as_model(file, None, target)
     if mode is None:
-        return _write(arguments.output, model)
+        _write(arguments.output, model, stored)
+        return 0
+    with contextlib.ExitStack() as stack:
+        _quantize_and_report(arguments, model, stored, stack)
+    return 0
 
-    data = arguments.data and Samples(arguments.data, model.inputs)
+
+def _quantize_and_report(
+    arguments: argparse.Namespace, model: Model, stored: File, stack: contextlib.ExitStack
+) -> None:
+    ports = Ports(model._program, splits_batch=True)
+    data = arguments.data and Samples(arguments.data, ports, arguments.reading, stack)
+    small, plan = _quantize.quantized(
+        model,
+        lambda _: _progress(data, "calibrating"),
+        arguments.quantize,
+        arguments.target,
+        arguments.float_io,
+    )
+    feeding, recorded = (plan.feeding, plan.state_pairs) if plan else (Feeding(ports), {})
+    errors = report.output_errors(model, small, feeding, _progress(data, "comparing"), recorded)
+    losses = report.losses(model, small, plan, _progress(data, "measuring"))
+
     if data is not None:
-        print(f"Reading {arguments.data} as {data}.")
-    with _progress(data, "calibrating") as samples:
-        small, plan = _quantize.quantized(model, samples, mode, target, arguments.float_io)
-    with _progress(data, "comparing") as samples:
-        errors = {} if data is None else report.output_errors(model, small, samples)
-    with _progress(data if plan else None, "measuring") as samples:
-        losses = report.losses(model, small, plan, samples)
-
-    _write(arguments.output, small)
+        describe(data, feeding.pairs)
+    _write(arguments.output, small, stored)
     print_section(
         "Error against the float model" + ", which needs --data" * (data is None),
         (
-            [name, f"largest {e.largest:.3g}", f"RMS {e.rms:.3g}", f"{e.relative:.2%} of its RMS"]
-            for name, e in errors.items()
+            [
+                *(name, f"largest {e.largest:.3g}", f"RMS {e.rms:.3g}"),
+                *(f"{e.relative:.2%} of its RMS", way * (len(errors) > 1)),
+            ]
+            for way, by_output in errors.items()
+            for name, e in by_output.items()
         ),
     )
     print_section(
         "Tensors that lose the most by their own rounding",
         ([f"{loss.relative:.2%}", *tensor_row((loss.name, loss.tensor))] for loss in losses[:5]),
     )
-    return 0
 
 
-def _write(path: Path, model: Model) -> int:
+def _write(path: Path, model: Model, source: File) -> None:
     model.save(path, model.params)
-    print(f"Wrote {path}, {len(model._stored.content):,} bytes.")
+    print(f"Wrote {printable(str(path))}, {len(model._stored.content):,} bytes.")
+    for note in metadata.left_out(source, model._stored):
+        print(note)
     print_interface(model._stored)
-    return 0
 
 
-def _progress(samples: Samples | None, activity: str) -> Any:
+def _progress(samples: Samples | None, activity: str) -> Iterator[Frame]:
+    """The bar appears only once a frame is asked for."""
     from tqdm import tqdm
 
-    return tqdm(samples or (), activity, unit="sample", mininterval=0.5, disable=samples is None)
+    if samples is not None:
+        yield from tqdm(samples, activity, unit="invocation", mininterval=0.5)

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from nnjax._base.checks import printable
+from nnjax._base.checks import printable, tallied
 from nnjax._graph.tensor import describe
-from nnjax.tflite._format import micro, reader
+from nnjax.tflite._format import reader
 from nnjax.tflite._format.graph import File, FileTensor
-from nnjax.tflite._load import model, program, rewrites
-from nnjax.tflite._load.state import find_variables
+from nnjax.tflite._load import model, program, rewrites, shapes
+from nnjax.tflite._load.state import find_variables, never_filled
 from nnjax.tflite._load.weights import find_weights
+from nnjax.tflite._targets import micro
 
 
 def add_to(commands: Any) -> None:
@@ -56,9 +57,19 @@ def _run(arguments: argparse.Namespace) -> int:
     known = sorted(kinds.keys() & micro.TYPES.keys())
     print_section(f"Operators to register, {len(known)}", ([micro.registration(k)] for k in known))
     print(f"Resource variables to allocate: {sum(v.key is None for v in variables.values())}")
-    problems = micro.problems_of(stored)
+    problems = micro.problems_of(stored) + _misdeclared(stored) + never_filled(file)
     print_section("What TFLite Micro cannot run", ([problem] for problem in problems))
     return int(bool(problems))
+
+
+def _misdeclared(file: File) -> list[str]:
+    """Micro allocates each tensor by the shape that the file declares for it."""
+    try:
+        wrong = shapes.corrections(file)
+    except ValueError:  # nnjax cannot run the file, as the list of what is unsupported has said
+        return []
+    problem = "a tensor whose declared shape is not its true one: nnjax convert corrects it"
+    return tallied([problem] * len(wrong))
 
 
 def print_interface(file: File) -> None:

@@ -2,29 +2,32 @@
 
 import argparse
 import contextlib
+import functools
 import io
-import re
 import signal
 import zipfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import jax
 import numpy as np
 
 from nnjax import tflite
 from nnjax._base import files
 from nnjax._base.checks import printable
-from nnjax.tflite._format.micro import TARGETS
+from nnjax._cli.inspect import tensor_row
+from nnjax._cli.samples import Recording, Samples, add_reading_to, describe
+from nnjax.tflite._data.player import Player
+from nnjax.tflite._data.ports import Ports
 from nnjax.tflite._load.model import invoke
+from nnjax.tflite._targets.micro import TARGETS
 
 
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
         help="run a .tflite model on arrays from files",
-        description="Invokes a .tflite model once, from a fresh state.",
+        description="Invokes a .tflite model on one input, on several samples, or on a recording.",
     )
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument(
@@ -32,7 +35,7 @@ def add_to(commands: Any) -> None:
         nargs="*",
         type=Path,
         metavar="INPUT",
-        help="a .npy file for each input, in order, or a .npz file with them by name",
+        help="a .npy file for each input, in order, or a .npz file with them",
     )
     parser.add_argument(
         "-o",
@@ -44,47 +47,68 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--target", choices=TARGETS, default="litert", help="whose integer rounding to follow"
     )
+    add_reading_to(parser)
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    model, target = (
-        tflite.load(arguments.file, signature=arguments.signature, target=arguments.target),
-        arguments.output,
-    )
-    suffixes = (".npz", ".npy") if len(model.outputs) == 1 else (".npz",)
-    if target is not None and target.suffix.lower() not in suffixes:
-        raise ValueError(
-            f"{target} must end in {' or '.join(suffixes)}: the outputs are {list(model.outputs)}."
-        )
-    positional, named = _inputs(arguments.inputs, model)
-    with _interruptible():
-        results = jax.device_get(invoke(model, positional, named))
-    outputs = dict(zip(model.outputs, results, strict=True))
-    for name, array in outputs.items():
-        print(f"{printable(name)}: {array.dtype}{list(array.shape)}")
-        if target is None:
-            print(array)
-    if target is not None:
-        files.write_atomically(target, _serialize(outputs, target.suffix.lower()))
+    model = tflite.load(arguments.file, signature=arguments.signature, target=arguments.target)
+    ports, path = Ports(model._program), arguments.output
+    with contextlib.ExitStack() as stack:
+        samples = Samples(arguments.inputs, ports, arguments.reading, stack)
+        count = len(samples.recordings)
+        suffixes = (".npz", ".npy") if len(model.outputs) == count == 1 else (".npz",)
+        if path is not None and path.suffix.lower() not in suffixes:
+            raise ValueError(
+                f"{path} must end in {' or '.join(suffixes)}: the outputs are {list(model.outputs)}"
+                + (f", for each of {count} recordings." if count > 1 else ".")
+            )
+        first = samples.recordings[0].layouts
+        once = [name for name, layout in first.by_input.items() if layout.leading != first.leading]
+        pairs = ports.pairing.pairs([*once, *(ports.inputs.keys() - first.by_input)])
+        if samples.reading is None:
+            is_stream = pairs or (ports.keeps_state and not ports.takes_windows)
+            samples.reading = "stream" if is_stream else "samples"
+        if len(samples) != 1 or samples.unused:
+            describe(samples, pairs)
+        player, outputs = Player(model._program, functools.partial(invoke, model)), {}
+        for number, recording in enumerate(samples.recordings):
+            with _interruptible():
+                results = [player(frame, pairs) for frame in samples.frames(_whole(recording))]
+            for name, tensor in ports.outputs.items():
+                key = name if count == 1 else f"{name}_{number}"
+                outputs[key] = array = _stacked([result[name] for result in results], recording)
+                codes = tensor_row((name, tensor))[2]
+                print(
+                    f"{printable(key)}: {array.dtype}{list(array.shape)}{', ' * bool(codes)}{codes}"
+                )
+                if path is None:
+                    print(array)
+    if path is not None:
+        files.write_atomically(path, _serialize(outputs, path.suffix.lower()))
     return 0
 
 
-def _inputs(paths: Sequence[Path], model: tflite.Model) -> tuple[list[Any], dict[str, Any]]:
-    positional, named, origins = [], {}, dict[str, Path]()
-    for path in paths:
-        if not isinstance(loaded := _load(path), dict):
-            positional.append(loaded)
-            continue
-        for name, array in loaded.items():
-            # np.savez numbers the arrays that it got by position.
-            if re.fullmatch(r"arr_\d+", name) and name not in model.inputs:
-                positional.append(array)
-            elif name in named:
-                raise ValueError(f"{name!r} is in both {origins[name]} and {path}.")
-            else:
-                named[name], origins[name] = array, path
-    return positional, named
+def _whole(recording: Recording) -> Recording:
+    """Refuses a recording that is empty, or whose end the model would never get."""
+    for name, layout in recording.layouts.by_input.items():
+        if 0 in layout.leading:
+            raise ValueError(f"{recording.arrays[name]} is empty.")
+        if layout.unused:
+            raise ValueError(
+                f"{recording.arrays[name]} has the shape {recording.arrays[name].shape}, which is "
+                f"no whole number of the chunks that the input {name!r} takes: {layout.shape}."
+            )
+    return recording
+
+
+def _stacked(results: list[np.ndarray], recording: Recording) -> np.ndarray:
+    """The samples take the place of a batch axis of 1 if they did so in the inputs."""
+    leading, shape = recording.layouts.leading, results[0].shape
+    layouts = recording.layouts.by_input.values()
+    if leading and shape[:1] == (1,) and not any(x.has_batch and x.leading for x in layouts):
+        shape = shape[1:]
+    return np.reshape(results, (*leading, *shape))
 
 
 @contextlib.contextmanager
@@ -95,16 +119,6 @@ def _interruptible() -> Iterator[None]:
         yield
     finally:
         signal.signal(signal.SIGINT, usual)
-
-
-def _load(path: Path) -> Any:
-    with path.open("rb") as file:
-        try:
-            loaded = np.load(file)
-            return loaded if isinstance(loaded, np.ndarray) else dict(loaded)
-        except Exception as error:  # NumPy passes on whatever its parsers raise
-            reason = "it is another format" if "pickle" in str(error) else error
-            raise ValueError(f"Cannot read {path} as .npy or .npz: {reason}") from None
 
 
 def _serialize(outputs: Mapping[str, np.ndarray], suffix: str) -> bytes:

@@ -1,95 +1,177 @@
-"""Calibration data from a `.npz` file, read one sample at a time."""
+"""The data that `nnjax run` and `nnjax convert` take: which arrays to use, and how to read them."""
 
+import argparse
 import contextlib
-import io
 import math
-import zipfile
-import zlib
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any
+from typing import NamedTuple
 
-import numpy as np
+from nnjax._base.checks import printable
+from nnjax._cli.arrays import StoredArray, arrays_in
+from nnjax.tflite._data.layout import is_numeric
+from nnjax.tflite._data.pairs import Pairs
+from nnjax.tflite._data.ports import Frame, Layouts, Ports
 
-from nnjax.tflite import TensorInfo
+Arrays = dict[str, StoredArray]  # by the name of the input
+
+_AS_RECORDINGS = "Save recordings of different lengths with np.savez(path, *recordings)."
+
+
+def add_reading_to(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--as",
+        dest="reading",
+        choices=("samples", "stream"),
+        help="for a model with a state: whether an array holds samples that each start from a "
+        "fresh state, or the frames of one stream",
+    )
+
+
+class Recording(NamedTuple):
+    """An array for each input, except any state that is left out."""
+
+    arrays: Arrays
+    layouts: Layouts
 
 
 class Samples:
-    """An array for each input, by name or in order.
+    """The frames in some files. They can be read any number of times."""
 
-    It has one more axis in front for the samples, or two for streams and their invocations. Where
-    the input's first axis has the size 1, the array may leave that out.
-    """
+    def __init__(
+        self, paths: Sequence[Path], ports: Ports, reading: str | None, stack: contextlib.ExitStack
+    ) -> None:
+        stored = [array for path in paths for array in arrays_in(path, stack)]
+        self._ports, self.reading = ports, reading
+        self.recordings = [self._fitted(arrays) for arrays in _assigned(stored, ports)]
+        used = {array for arrays, _ in self.recordings for array in arrays.values()}
+        self.unused = [array for array in stored if array not in used]
 
-    def __init__(self, path: Path, inputs: Mapping[str, TensorInfo]) -> None:
-        self._path, self._inputs = path, inputs
-        with self._opened() as arrays:
-            leading = {name: array.leading for name, array in zip(inputs, arrays, strict=True)}
-        if len(set(leading.values())) > 1:
-            raise ValueError(f"The arrays in {path} differ in their numbers of samples: {leading}.")
-        self._leading = next(iter(leading.values()))
+    def _fitted(self, arrays: Arrays) -> Recording:
+        for array in arrays.values():
+            _check_numbers(array)
+        shapes = {name: array.shape for name, array in arrays.items()}
+        is_fed = len(arrays) < len(self._ports.inputs)
+        return Recording(arrays, self._ports.layouts(shapes, splits_batch=is_fed))
 
     def __len__(self) -> int:
-        return self._leading[0]
+        return sum(math.prod(layouts.leading) for _, layouts in self.recordings)
 
     def __str__(self) -> str:
-        if len(self._leading) == 1:
-            return f"{len(self):,} samples, each from a fresh state"
-        return f"{len(self):,} streams of {self._leading[1]:,} invocations"
+        leading = self.recordings[0].layouts.leading
+        if len(self.recordings) > 1:
+            return f"{len(self.recordings):,} recordings of {len(self):,} invocations in all"
+        if len(leading) == 2:
+            return f"{leading[0]:,} streams of {leading[1]:,} invocations"
+        if self.reading == "stream":
+            return f"one stream of {len(self):,} invocations"
+        text = f"{len(self):,} sample{'s' * (len(self) != 1)}"
+        is_fresh = self.reading == "samples" and self._ports.keeps_state
+        return text + ", each from a fresh state (--as stream would carry it)" * is_fresh
 
-    def __iter__(self) -> Iterator[Any]:
-        with self._opened() as arrays:
-            for _ in range(len(self)):
-                sample = tuple(array.read() for array in arrays)
-                yield sample if len(self._leading) == 1 else list(zip(*sample, strict=True))
+    def __iter__(self) -> Iterator[Frame]:
+        for recording in self.recordings:
+            yield from self.frames(recording)
 
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[list["_Array"]]:
-        try:
-            with zipfile.ZipFile(self._path) as archive, contextlib.ExitStack() as stack:
-                stored = [name.removesuffix(".npy") for name in archive.namelist()]
-                names = list(self._inputs)
-                numbered = [f"arr_{i}" for i in range(len(names))]
-                fits = (n for n in (names, numbered) if set(n) <= set(stored))
-                chosen = stored if len(stored) == len(names) == 1 else next(fits, None)
-                if chosen is None:
-                    raise ValueError(f"it has the arrays {stored}, but the inputs are {names}.")
-                yield [
-                    _Array(name, stack.enter_context(archive.open(f"{name}.npy")), info.shape)
-                    for name, info in zip(chosen, self._inputs.values(), strict=True)
-                ]
-        except (ValueError, KeyError, EOFError, zipfile.BadZipFile, zlib.error) as error:
-            raise ValueError(f"Cannot read {self._path} as .npz data: {error}") from None
+    def frames(self, recording: Recording) -> Iterator[Frame]:
+        arrays, layouts = recording
+        where = "data" if len(self.recordings) == 1 else str(next(iter(arrays.values())))
+        for frame in layouts.frames(where, arrays):
+            if self.reading and frame.may_be_alone:
+                starts = frame.starts or self.reading == "samples"
+                frame = frame._replace(starts=starts, may_be_alone=False)
+            yield frame
 
 
-class _Array:
-    def __init__(self, name: str, file: IO[bytes], needed: tuple[int | None, ...]) -> None:
-        version = np.lib.format.read_magic(file)
-        header = getattr(np.lib.format, f"read_array_header_{min(version[0], 2)}_0")
-        shape, by_columns, self._dtype = header(file)
-        self.leading, sizes = _split(name, shape, needed)
-        self._file, self._shape = file, (*self.leading[1:], *sizes)
-        if by_columns:  # no sample lies in one piece
-            file.seek(0)
-            self._file = io.BytesIO(np.lib.format.read_array(file).tobytes())
-
-    def read(self) -> np.ndarray:
-        content = self._file.read(math.prod(self._shape) * self._dtype.itemsize)
-        return np.frombuffer(content, self._dtype).reshape(self._shape)
+def describe(samples: Samples, pairs: Pairs) -> None:
+    """Prints how the data was read."""
+    lines = [f"Read the data as {samples}."]
+    lines += (f"Left out {array}." for array in samples.unused)
+    lines += (f"Fed the output {o!r} back to the input {i!r}." for i, o in pairs.items())
+    print(*map(printable, lines), sep="\n")
 
 
-def _split(
-    name: str, shape: tuple[int, ...], needed: tuple[int | None, ...]
-) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """Returns the axes in front, and the shape of one input."""
-    for left_out in (0, 1) if needed[:1] in ((1,), (None,)) else (0,):
-        count = len(shape) - len(needed) + left_out
-        sizes = (1,) * left_out + shape[count:]
-        if count in (1, 2) and all(
-            n in (None, size) for n, size in zip(needed, sizes, strict=True)
-        ):
-            return shape[:count], sizes
+def _assigned(stored: list[StoredArray], ports: Ports) -> list[Arrays]:
+    """Arrays go to inputs by name, else by position, else where only one of them fits."""
+    named: Arrays = {}
+    for array in stored:
+        if array.name in ports.inputs and named.setdefault(array.name, array) is not array:
+            raise ValueError(
+                f"{array.name!r} is in both {named[array.name].path} and {array.path}."
+            )
+    if len(named) == len(ports.inputs):
+        return [named]
+    others = [array for array in stored if array.name not in named]
+    # np.savez numbers the arrays that it got by position.
+    numbered = [a for a in others if a.name is None or re.fullmatch(r"arr_\d+", a.name)]
+    if found := (numbered and _by_position(numbered, named, ports)) or _by_fit(
+        others, named, ports
+    ):
+        return found
+    if len(others) == 1 and (names := ports.in_order([others[0].shape], named)):
+        return [named | {names[0]: others[0]}]  # which will be refused for its shape or type
+    for array in others:
+        if array.dtype.hasobject:
+            _check_numbers(array)
+    got = [array.name or str(array.path) for array in stored]
     raise ValueError(
-        f"{name!r} has the shape {shape}, but must be {needed} with an axis for the samples in "
-        "front, or two for streams."
+        f"The data does not fit: it has the arrays {got}, but the inputs are {list(ports.inputs)}."
+        f"\nThe model takes the inputs {ports}, and got {_listed(stored) or 'nothing'}."
     )
+
+
+def _by_position(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list[Arrays]:
+    """The arrays are the inputs in order or, for a model of one input, its recordings."""
+    names = ports.in_order([array.shape for array in arrays], named)
+    in_order = [named | dict(zip(names, arrays, strict=True))] if names else []
+    if named or not (only := ports.in_order([arrays[0].shape])):
+        return in_order
+    if len(_fitting(only[0], arrays, ports)) < 2 or (names and _agree(in_order[0], ports)):
+        return in_order
+    return [{only[0]: array} for array in arrays]
+
+
+def _agree(arrays: Arrays, ports: Ports) -> bool:
+    """Whether they fit these inputs, and hold the same number of invocations."""
+    try:
+        ports.layouts({name: array.shape for name, array in arrays.items()})
+    except ValueError:
+        return False
+    return True
+
+
+def _by_fit(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list[Arrays]:
+    """A state that can be fed back takes no array this way, since labels might fit it."""
+    found, remaining = dict(named), list(arrays)
+    for name in sorted(ports.inputs, key=ports.pairing.candidates.__contains__):
+        if name in found or ports.can_leave_out(found):
+            continue
+        if len(fitting := _fitting(name, remaining, ports)) > 1:
+            raise ValueError(
+                f"{_listed(fitting)} all fit the input {name!r}. Save the one to use under that "
+                "name, or several as np.savez(path, *arrays)."
+            )
+        if fitting:
+            found[name] = remaining.pop(remaining.index(fitting[0]))
+    return [found] if ports.can_leave_out(found) else []
+
+
+def _fitting(name: str, arrays: list[StoredArray], ports: Ports) -> list[StoredArray]:
+    """A vector can be cut to fit many an input, so beside an array of more axes it is labels."""
+    found = [a for a in arrays if is_numeric(a.dtype) and ports.layout(name, a.shape)]
+    return [array for array in found if len(array.shape) > 1] or found
+
+
+def _check_numbers(array: StoredArray) -> None:
+    if array.dtype.hasobject:
+        raise ValueError(
+            f"{array} holds Python objects, which is how NumPy saves ragged data. Reading them "
+            f"could run code from the file, so nnjax does not. {_AS_RECORDINGS}"
+        )
+    if not is_numeric(array.dtype):
+        raise ValueError(f"{array} must hold real numbers, got {array.dtype}.")
+
+
+def _listed(arrays: Sequence[StoredArray]) -> str:
+    return ", ".join(f"{array} {array.shape}" for array in arrays)

@@ -9,6 +9,7 @@ import jax
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 from ai_edge_litert.interpreter import OpResolverType
+from firmware import wrong_in_firmware
 from runtimes import in_micro
 from tflite_models import chained, litert
 
@@ -60,6 +61,7 @@ def check(fn, *inputs, atol=1e-5, state=None, target="litert"):
         "loaded back": chained(file.model, *flat),
     }
     if target == "micro":
+        assert not wrong_in_firmware(file.content)
         runs["TFLite Micro"] = in_micro(file.content, *flat)
     for runtime, actual in runs.items():
         for call, results in enumerate(zip(actual, expected, strict=True)):

@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from firmware import wrong_in_firmware
 from helpers import assert_close
 from runtimes import in_micro
 from tflite_models import OpResolverType, chained, litert, schema
@@ -54,6 +55,7 @@ def check_quantized(model, data, mode, target, atol, **options):
     small = nnjax.tflite.quantize(model, iter(data), mode=mode, target=target, **options)
     content, stream = saved_bytes(small), data[0] if isinstance(data[0], list) else data[:1]
     assert ("float32" in tensor_types(content)) == options.get("float_io", False)
+    assert target != "micro" or not wrong_in_firmware(content)
     calls = [encoded(inputs, small.inputs) for inputs in stream]
     results = run(content, target, *calls)
     assert_close(chained(small, *calls), results, 0, 0)

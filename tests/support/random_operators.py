@@ -433,6 +433,20 @@ def _convolution(kind, d, x):
     return [x, w, d.bias(x, w, (channels * multiple,))], [d.out(x)], table
 
 
+@recipe("TRANSPOSE_CONV", rank=4)
+def _transposed_convolution(kind, d, x):
+    fields, units, window = _window(d), d.between(1, 3), d.between(1, 4, 2).tolist()
+    strides = fields["strideH"], fields["strideW"]
+    sizes = [
+        (size - 1) * stride + (taps if fields["padding"] else 1) + d.between(0, stride - 1)
+        for size, stride, taps in zip(x.value.shape[1:3], strides, window, strict=True)
+    ]
+    w = d.weights(x, (units, *window, _size(x, 3)), 0)
+    inputs = [d.sizes([_size(x, 0), *sizes, units], wide=False), w, x]
+    inputs += [d.bias(x, w, (units,))] * d.chance(0.7)
+    return inputs, [d.out(x)], options("TransposeConv", **fields)
+
+
 @recipe("AVERAGE_POOL_2D MAX_POOL_2D", rank=4)
 def _pool(kind, d, x):
     window = {"filterWidth": d.between(1, 3), "filterHeight": d.between(1, 3)}

@@ -213,7 +213,7 @@ def test_quantizing_by_command(layout, capsys):
     errors, losses = output.split("Error against the float model:")[1].split("Tensors that lose")
 
     model, gaps = nnjax.tflite.load("model.tflite"), []
-    for stream in frames[:, :1] if layout == "samples" else frames:
+    for stream in frames[None, :, 0] if layout == "samples" else frames:
         results = in_micro(file.content, *(encoded([x], file.model.inputs) for x in stream))
         ys = [decoded(y, file.model.outputs) for y in results]
         gaps.append(abs(np.array(ys) - np.array(chained(model, *stream[:, None]))).max())

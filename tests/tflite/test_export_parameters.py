@@ -5,9 +5,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from exporting import check, exported
-from helpers import normal, sweep
+from helpers import layer, normal, sweep
 from jax import lax
 from made_up import IN_BOTH, with_a_new_parameter
+
+import nnjax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 X, W = 5 * normal(0, 4), normal(1, 4, 4)
@@ -121,3 +123,14 @@ CASES = IN_BOTH | {
 @pytest.mark.parametrize("name", sweep(CASES, "tanh", "jit", "while", "rev"))
 def test_a_parameter_of_a_newer_jax_is_refused(name):
     assert_refused(with_a_new_parameter(name, CASES[name]), f"{name} with made_up=1")
+
+
+def test_a_fused_cell_under_a_preset_that_float32_does_not_satisfy():
+    lstm, x = layer("lstm"), normal(0, 1, 2, 3)
+
+    def f(x):
+        with jax.default_matmul_precision("BF16_BF16_F32"):
+            return nnjax.lstm(lstm, x)[0]
+
+    with pytest.raises(ValueError, match="an nnjax operator with precision=BF16_BF16_F32"):
+        exported(f, x)

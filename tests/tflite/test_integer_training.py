@@ -28,6 +28,7 @@ import nnjax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
 
+FUSED = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 X, W = normal(0, 2, 6, 3), normal(1, 8, 3) / 2
 DATA = [(normal(seed, *X.shape),) for seed in range(8)]
 
@@ -149,12 +150,17 @@ def test_fine_tuning_wins_back_what_a_coarse_quantization_lost():
                 (jax.vmap(lambda x: trainable(params, x)[0][0])(training) - exact(training)) ** 2
             )
 
-        updates, state = optimizer.update(jax.grad(loss)(params), state)
-        return optax.apply_updates(params, updates), state
+        value, gradient = jax.value_and_grad(loss)(params)
+        updates, state = optimizer.update(gradient, state)
+        return value, optax.apply_updates(params, updates), state
 
-    params, state = trainable.params, optimizer.init(trainable.params)
+    # Coarse weights flip between two codes to the very end, so the best step is kept.
+    params, state, tried = trainable.params, optimizer.init(trainable.params), []
     for _ in range(200):
-        params, state = step(params, state)
+        value, after, state = step(params, state)
+        tried.append((float(value), params))
+        params = after
+    _, params = min(tried, key=lambda entry: entry[0])
     assert error_in_micro(params) < error_in_micro(trainable.params) / 2
 
 
@@ -179,7 +185,7 @@ def test_int8_parameters_export_to_the_fused_operator(case):
             exported(f, x, lengths)
         params = params.replace(peephole_weights=None)
     file = check(f, x, lengths, atol=0)
-    assert file.kinds.count("UNIDIRECTIONAL_SEQUENCE_LSTM") == 2
+    assert file.kinds.count(FUSED) == 2
     assert file.model.inputs["x"].zero_point == params.input_zero_point
 
 
@@ -198,7 +204,9 @@ def test_an_int8_stream():
     assert_close(
         in_micro(file.content, *calls), chained(reloaded(file.model, target="micro"), *calls), 0, 0
     )
-    assert_close(in_micro(file.content, *calls), chained(file.model, *calls), 2, 0)
+    assert FUSED not in file.kinds
+    expected = nnjax.lstm(params, np.stack([codes] * 3), time_major=True)[0]
+    assert_close(np.array(in_micro(file.content, *calls))[:, 0], expected, 2, 0)
     other = params.replace(hidden_scale=0.01)
     with pytest.raises(ValueError, match="hidden scale that is not the output's"):
         exported(lambda x: nnjax.lstm(other, x[None])[0], codes, target="micro")

@@ -66,7 +66,7 @@ def test_every_cell_in_int8(kind, target, stream):
         np.int8
     ] * 2
     fused = ["lstm", *["lstm_cifg", "lstm_projected", "lstm_normalized"] * (target == "litert")]
-    assert (FUSED in kinds(small)) == (kind in fused)
+    assert (FUSED in kinds(small)) == (kind in fused and not (stream and target == "micro"))
     assert ("SVDF" in kinds(small)) == (kind == "svdf" and stream)
 
 
@@ -79,7 +79,13 @@ def test_16x8(kind, target):
     model = exported(lambda x, s: run(params, x, s), X, state=nnjax.zero_state(params, 2)).model
     small = check_quantized(model, [DATA[:2], DATA[2:]], "16x8", target, 0.02)
     assert small.inputs["x"].dtype == small.outputs["output_0"].dtype == np.int16
-    assert (FUSED in kinds(small)) == ((kind, target) == ("lstm", "micro"))
+    assert FUSED not in kinds(small)
+
+
+@pytest.mark.thorough
+def test_micros_lstm_over_a_whole_sequence_stays_fused_in_16x8():
+    model = exported(lambda x: run(layer("lstm"), x)[0], X).model
+    assert FUSED in kinds(check_quantized(model, DATA, "16x8", "micro", 0.02))
 
 
 W, KERNEL, TABLE, GRU = normal(1, 3, 4), normal(2, 3, 3, 3) / 2, normal(3, 9, 3), layer("gru")

@@ -6,8 +6,9 @@ import random_files
 from random_operators import RECIPES
 from runtimes import Runtime, in_micro
 
-from nnjax.tflite._format import micro, reader
+from nnjax.tflite._format import reader
 from nnjax.tflite._load.operators import SPECS
+from nnjax.tflite._targets import micro
 
 
 @pytest.fixture(scope="module")

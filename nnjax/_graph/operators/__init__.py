@@ -36,6 +36,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "BATCH_MATMUL": dense.batch_matmul,
     "CONV_2D": functools.partial(windows.convolution, depthwise=False),
     "DEPTHWISE_CONV_2D": functools.partial(windows.convolution, depthwise=True),
+    "TRANSPOSE_CONV": windows.transposed_convolution,
     "AVERAGE_POOL_2D": functools.partial(windows.pool, average=True),
     "MAX_POOL_2D": functools.partial(windows.pool, average=False),
     "QUANTIZE": codes.quantize,

@@ -3,13 +3,14 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._graph.graph import Operand
 from nnjax._graph.operators.codes import centred, finish, is_coded, real
 from nnjax._graph.operators.dense import Rounding, rescale, to_output, with_bias
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
@@ -49,14 +50,8 @@ def convolution(
         precision="highest",
     )
     if is_coded(x):
-        ratios, codes = to_output(x, weights, outputs[0]), centred(x)
-        kernel = weights.array.astype(jnp.float32) - weights.shared_zero_point
-        exact = functools.partial(
-            _exactly, convolve, kernel=kernel, terms=math.prod(weights.shape[1:3]) * depth
-        )
-        wide = x.dtype == np.int16
-        sums = WideSums(exact(codes >> 8), exact(codes & 255)) if wide else exact(codes)
-        return finish(rescale(sums, bias, ratios, rounding), outputs[0], activation)
+        terms = math.prod(weights.shape[1:3]) * depth
+        return _in_integers(convolve, terms, outputs[0], x, weights, bias, activation, rounding)
     images = real(x)
     if weights.quantization is not None:
         # TFLite rounds each whole image, with a zero point unless the weights have one scale.
@@ -77,6 +72,72 @@ def convolution(
             return ACTIVATIONS[activation](with_bias(product[:, None, None], bias))
         images = rounded(rows, asymmetric).reshape(x.shape)
     return ACTIVATIONS[activation](with_bias(convolve(images, real(weights)), bias))
+
+
+def transposed_convolution(
+    outputs: Outputs,
+    weights: Tensor,
+    x: Tensor,
+    bias: Tensor | None = None,
+    *,
+    shape: Sequence[int],
+    padding: str,
+    strides: Pair,
+    activation: Activation,
+    rounding: Rounding = "twice",
+) -> Array:
+    """The transpose of the convolution that takes an image of `shape` to one of x's shape.
+
+    Weights are `[out, height, width, in]`.
+    """
+    batch, *sizes, channels = x.sizes("batch", "height", "width", "channels")
+    units, *window, _ = weights.sizes("out", "height", "width", channels)
+    if len(shape) != 4 or (shape[0], shape[3]) != (batch, units) or min(*strides, *shape) < 1:
+        raise ValueError(
+            f"its output has the shape {list(shape)} and the strides {list(strides)}, but needs "
+            f"the shape [{batch}, height, width, {units}] and positive strides."
+        )
+    widths = []
+    forward = lax.padtype_to_pads(shape[1:3], window, strides, padding)
+    for size, wanted, taps, stride, (low, high) in zip(
+        sizes, shape[1:3], window, strides, forward, strict=True
+    ):
+        if (wanted + low + high - taps) // stride + 1 != size:
+            raise ValueError(f"{x.name} {list(x.shape)} cannot give the shape {list(shape)}.")
+        widths.append((taps - 1 - low, wanted + low - (size - 1) * stride - 1))
+
+    def convolve(images: Array, kernel: Array) -> Array:
+        layout, flipped = ("NHWC", "OHWI", "NHWC"), jnp.flip(kernel, (1, 2))
+        return lax.conv_general_dilated(
+            images, flipped, (1, 1), widths, strides, None, layout, precision="highest"
+        )
+
+    if is_coded(x):
+        taps_used = (-(-taps // stride) for taps, stride in zip(window, strides, strict=True))
+        terms = math.prod(taps_used) * channels
+        return _in_integers(convolve, terms, outputs[0], x, weights, bias, activation, rounding)
+    images = real(x)
+    if weights.quantization is not None:  # TFLite rounds each whole image, with a zero point
+        images = rounded(images.reshape(batch, -1), True).reshape(x.shape)
+    return ACTIVATIONS[activation](with_bias(convolve(images, real(weights)), bias))
+
+
+def _in_integers(
+    convolve: Callable[..., Array],
+    terms: int,
+    output: Operand,
+    x: Tensor,
+    weights: Tensor,
+    bias: Tensor | None,
+    activation: Activation,
+    rounding: Rounding,
+) -> Array:
+    """Each element of the convolution is a sum of at most `terms` products."""
+    ratios, codes = to_output(x, weights, output), centred(x)
+    kernel = weights.array.astype(jnp.float32) - weights.shared_zero_point
+    exact = functools.partial(_exactly, convolve, kernel=kernel, terms=terms)
+    sums = WideSums(exact(codes >> 8), exact(codes & 255)) if x.dtype == np.int16 else exact(codes)
+    return finish(rescale(sums, bias, ratios, rounding), output, activation)
 
 
 def _exactly(convolve: Callable[..., Array], codes: Array, kernel: Array, terms: int) -> Array:

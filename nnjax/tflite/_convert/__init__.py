@@ -4,11 +4,15 @@ from collections.abc import Mapping, Sequence
 
 from nnjax.tflite._convert import expansion, shapes
 from nnjax.tflite._convert.simplify import simplified
-from nnjax.tflite._export.micro import with_short_concatenations
-from nnjax.tflite._format import micro
+from nnjax.tflite._format import metadata, reader, writer
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
-from nnjax.tflite._format.micro import Target
+from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load import rewrites
+from nnjax.tflite._load.model import Model
+from nnjax.tflite._load.shapes import corrections
+from nnjax.tflite._targets import micro
+from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets.substitutes import for_micro
 
 
 def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> File:
@@ -19,13 +23,20 @@ def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> F
     file = simplified(rewrites.with_fixed_shapes_in_loops(file))
     if sizes or target == "micro" or shapes.has_lists(file):
         file = simplified(shapes.fixed(file, sizes), shapes_hold=True)
+    else:
+        file = file.with_tensors(corrections(file))
     if target == "litert":
         return file
 
     def is_lacking(op: FileOperator, graph: FileGraph) -> bool:
         return any(micro.problems(op, graph))
 
-    return expansion.expanded(with_short_concatenations(file), is_lacking, target)
+    return expansion.expanded(pruned(for_micro(file)), is_lacking, target)
+
+
+def as_model(file: File, signature: str | None, target: Target) -> Model:
+    """The model that loading the rewritten file would give."""
+    return Model(reader.parse(writer.serialize(metadata.refreshed(file))), signature, target)
 
 
 def check(file: File, target: Target) -> None:

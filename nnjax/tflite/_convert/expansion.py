@@ -13,10 +13,10 @@ from nnjax.tflite._export import Unexportable, to_file
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.links import keys, operators_of
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import CALLED
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.operators import SPECS, translate
+from nnjax.tflite._targets.micro import Target
 
 Wanted = Callable[[FileOperator, FileGraph], bool]
 

@@ -1,22 +1,16 @@
 """Giving every tensor one shape, and with that, built-in operators for TensorFlow's lists."""
 
-import math
 from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 
 from nnjax._base import checks
-from nnjax._graph.graph import Graph, Operation
-from nnjax._graph.lowering import Values, observed
-from nnjax._numerics.quantized import shape_of
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key
-from nnjax.tflite._format.links import groups, keys, links, operators_of
+from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._load import lists
-from nnjax.tflite._load.program import Program, interface
-
-Shape = tuple[int, ...]
+from nnjax.tflite._load.program import interface
+from nnjax.tflite._load.shapes import traced
 
 
 def has_lists(file: File) -> bool:
@@ -38,10 +32,7 @@ def fixed(file: File, sizes: Mapping[str, Sequence[int]]) -> File:
     file = file.with_tensors(
         {key: _input(name, file.tensor(key), sizes.get(name)) for key, name in inputs}
     )
-    shapes = _traced_shapes(file)
-    for key, group in groups(links(file)).items():  # what only passes through, or is a variable
-        if key not in shapes and (known := [shapes[k] for k in group if k in shapes]):
-            shapes[key] = max(known, key=math.prod)
+    shapes = traced(file)
     changed = {
         (g, i): tensor._replace(shape=shapes.get((g, i), tensor.shape), open_axes=frozenset())
         for g, graph in enumerate(file.graphs)
@@ -66,20 +57,6 @@ def _input(name: str, tensor: FileTensor, given: Sequence[int] | None) -> FileTe
             f"use nnjax convert --shape {name}={listed}, with a number for each ?."
         )
     return tensor._replace(shape=tuple(map(int, shape)), open_axes=frozenset())
-
-
-def _traced_shapes(file: File) -> dict[Key, Shape]:
-    shapes: dict[Key, Shape] = {}
-
-    def note(graph: Graph, operation: Operation, values: Values) -> None:
-        for index in *operation.sources(), *operation.outputs:
-            shapes[graph.origins[index]] = shape_of(values[index])
-
-    for signature in None, *(name for name, s in file.signatures.items() if s.graph):
-        program = Program(file, signature)
-        with observed(note):
-            jax.eval_shape(program, program.stored_weights(), program.input_types(), None)
-    return shapes
 
 
 def _without_lists(draft: Draft, op: FileOperator) -> None:

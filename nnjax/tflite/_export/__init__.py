@@ -20,13 +20,15 @@ from nnjax._base import checks, files
 from nnjax._base.pytree import same_structure
 from nnjax.tflite._export import flatten, marks, sizes, streams
 from nnjax.tflite._export.lowering import Lowering
-from nnjax.tflite._export.micro import with_short_concatenations
 from nnjax.tflite._export.nodes import Value, shape_checks
-from nnjax.tflite._format import micro, writer
+from nnjax.tflite._format import writer
 from nnjax.tflite._format.graph import File, FileSignature
 from nnjax.tflite._format.links import operators_of
-from nnjax.tflite._format.micro import TARGETS, Target
+from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._format.schema import schema
+from nnjax.tflite._targets import micro
+from nnjax.tflite._targets.micro import TARGETS, Target
+from nnjax.tflite._targets.substitutes import for_micro
 
 
 def export(
@@ -117,13 +119,13 @@ def to_file(
 
     file, sources = flatten.to_file(main, all_names)
     if target == "micro":
-        file = with_short_concatenations(file)
+        file = for_micro(file)
         for g, op in operators_of(file):
             for problem in micro.problems(op, file.graphs[g]):
                 lowering.problems.add(problem, sources.get(id(op), ()))
     if lowering.problems:
         raise Unexportable(*lowering.problems.lines())
-    file = streams.in_resources(file, kept)
+    file = streams.in_resources(pruned(file) if target == "micro" else file, kept)
     signature = FileSignature(
         0,
         dict(zip(names, file.graphs[0].inputs, strict=False)),

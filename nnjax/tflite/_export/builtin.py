@@ -16,7 +16,7 @@ from nnjax._graph.graph import Quantization
 from nnjax.tflite._export.marks import opaque_primitive
 from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.graph import NARROW
-from nnjax.tflite._format.micro import Target
+from nnjax.tflite._targets.micro import Target
 
 Rule = Callable[..., Any]
 Ints = Sequence[int]

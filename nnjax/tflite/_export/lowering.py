@@ -16,8 +16,8 @@ from nnjax.tflite._export import fusion, marks, micro, sizes
 from nnjax.tflite._export.builtin import STORABLE, FusedState, Site, Unsupported, builtin, typed
 from nnjax.tflite._export.nodes import Region, Value, emit, recomputed
 from nnjax.tflite._export.rules import RULES, fourier
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.schema import schema
+from nnjax.tflite._targets.micro import Target
 
 
 class Findings(dict[str, dict[str | None, None]]):

@@ -15,10 +15,8 @@ from jax import Array, lax
 
 from nnjax._numerics.cumulative import cumulative
 from nnjax.tflite._export.builtin import STORABLE, Builtin, builtin, typed
-from nnjax.tflite._format.draft import Draft, rewritten
-from nnjax.tflite._format.graph import File, FileOperator
-from nnjax.tflite._format.micro import MAIN_INPUT, MOST_PARTS, TYPES
-from nnjax.tflite._format.options import table_of
+from nnjax.tflite._targets.micro import TYPES
+from nnjax.tflite._targets.use import MAIN_INPUT
 
 Substitute = Callable[..., Any]
 
@@ -32,24 +30,6 @@ def substitute(call: Builtin, operands: Sequence[Any]) -> Substitute | None:
     if call.kind in ("ARG_MAX", "ARG_MIN") and dtype != "bool":
         return None
     return _SUBSTITUTES.get(call.kind)
-
-
-def with_short_concatenations(file: File) -> File:
-    def rewrite(draft: Draft, op: FileOperator) -> None:
-        if op.kind != "CONCATENATION" or len(op.inputs) <= MOST_PARTS:
-            return
-        axis, parts = table_of(op).axis, list(op.inputs)
-        while len(parts) > MOST_PARTS:
-            groups = [parts[i : i + MOST_PARTS] for i in range(0, len(parts), MOST_PARTS)]
-            parts = []
-            for group in groups:
-                shape = list(draft.tensors[op.outputs[0]].shape)
-                shape[axis] = sum(draft.tensors[part].shape[axis] for part in group)
-                joined = draft.like(op.outputs[0], "part", shape=tuple(shape))
-                parts.append(draft.emit("CONCATENATION", group, joined, axis=axis))
-        draft.operators.append(op._replace(inputs=tuple(parts)))
-
-    return rewritten(file, rewrite)
 
 
 def _again(call: Builtin, dtype: Any, *operands: Any) -> Any:

@@ -12,9 +12,9 @@ import numpy as np
 from nnjax.tflite._export.lowering import Lowering
 from nnjax.tflite._export.nodes import Region, Value
 from nnjax.tflite._export.sizes import is_open
-from nnjax.tflite._format import options
+from nnjax.tflite._format import variables
 from nnjax.tflite._format.draft import Draft
-from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.graph import File, FileTensor
 
 
 def lower(
@@ -65,24 +65,15 @@ def in_resources(file: File, initial: dict[str, np.ndarray]) -> File:
     """Makes variables of the main graph's last inputs and outputs, with these first values."""
     if not initial:
         return file
-    main, setup = Draft(0, file.graphs[0]), Draft(len(file.graphs), FileGraph((), (), (), ()))
+    main = Draft(0, file.graphs[0])
     before, after = main.inputs[-len(initial) :], main.outputs[-len(initial) :]
     del main.inputs[-len(initial) :], main.outputs[-len(initial) :]
-
-    def handle(draft: Draft, name: str) -> int:
-        resource = draft.add(FileTensor(f"{name}/handle", "resource", ()))
-        return draft.emit("VAR_HANDLE", [], resource, container="", shared_name=name)
-
-    table = options.table("CALL_ONCE", init_subgraph_index=setup.index)
-    main.operators.append(FileOperator("CALL_ONCE", (), (), table))
-    handles = [handle(main, name) for name in initial]
+    handles = [variables.handle(main, name) for name in initial]
     for resource, index in zip(handles, before, strict=True):
         main.emit("READ_VARIABLE", [resource], index)
     main.operators += main.old.operators
-    main.operators += [
-        FileOperator("ASSIGN_VARIABLE", p, ()) for p in zip(handles, after, strict=True)
-    ]
-    for name, value in initial.items():
-        first = setup.constant(value, value.dtype, f"{name}/initial")
-        setup.operators.append(FileOperator("ASSIGN_VARIABLE", (handle(setup, name), first), ()))
-    return file._replace(graphs=(main.finish(), *file.graphs[1:], setup.finish()))
+    for resource, index in zip(handles, after, strict=True):
+        variables.assign(main, resource, index)
+    tensors = {name: FileTensor(name, a.dtype.name, a.shape, data=a) for name, a in initial.items()}
+    setup = variables.set_up(main, len(file.graphs), tensors)
+    return file._replace(graphs=(main.finish(), *file.graphs[1:], setup))

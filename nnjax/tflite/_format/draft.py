@@ -1,12 +1,14 @@
 """A graph while a pass rewrites it."""
 
+import copy
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from nnjax.tflite._format import options
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.schema import field_name, schema
 
 
 class Draft:
@@ -16,6 +18,10 @@ class Draft:
         self.index, self.old = index, old
         self.tensors, self.operators = list(old.tensors), list[FileOperator]()
         self.inputs, self.outputs = list(old.inputs), list(old.outputs)
+
+    @classmethod
+    def empty(cls, index: int) -> Self:
+        return cls(index, FileGraph((), (), (), ()))
 
     def add(self, tensor: FileTensor) -> int:
         self.tensors.append(tensor)
@@ -41,6 +47,29 @@ class Draft:
         tensor = self.tensors[output]
         sizes = [-1 if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
         return self.emit("RESHAPE", [x, self.constant(sizes)], output)
+
+    def reshaped(self, index: int, shape: Sequence[int]) -> int:
+        """The same values in another fixed shape."""
+        tensor = self.tensors[index]
+        if tensor.shape == (shape := tuple(shape)):
+            return index
+        if tensor.data is not None:
+            return self.add(tensor._replace(shape=shape, data=tensor.data.reshape(shape)))
+        return self.reshape(index, self.like(index, "reshaped", shape=shape))
+
+    def again(self, op: FileOperator, inputs: Sequence[int], output: int, **fields: Any) -> int:
+        """The operator with other operands, and with these of its options changed."""
+        table = copy.copy(options.table_of(op) if fields else op.options)
+        for name, value in fields.items():
+            setattr(table, field_name(name), value)
+        self.operators.append(FileOperator(op.kind, tuple(inputs), (output,), table))
+        return output
+
+    def pointwise_convolution(self, inputs: Sequence[int], output: int, **fields: Any) -> int:
+        """A CONV_2D whose window is one pixel."""
+        steps = dict.fromkeys(("stride_h", "stride_w", "dilation_h_factor", "dilation_w_factor"), 1)
+        valid = schema().Padding.VALID
+        return self.emit("CONV_2D", inputs, output, padding=valid, **steps, **fields)
 
     def finish(self) -> FileGraph:
         sides = tuple(self.inputs), tuple(self.outputs)

@@ -24,6 +24,23 @@ def keys(g: int, indices: Iterable[int]) -> list[Key]:
 
 def links(file: File) -> Iterator[Sequence[Any]]:
     """Yields tensors that must have one type. A variable's handles and name are among them."""
+    yield from _passed_on(file)
+    for g, op in operators_of(file):
+        if op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
+            yield keys(g, op.inputs + op.outputs)
+
+
+def accesses(file: File) -> Iterator[tuple[str, int, FileOperator]]:
+    """Yields each read and write of a resource variable, after its name and subgraph's index."""
+    handles = groups(_passed_on(file))
+    for g, op in operators_of(file):
+        if op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE") and op.inputs:
+            linked = handles.get((g, op.inputs[0]), ())
+            yield from ((name, g, op) for name in linked if isinstance(name, str))
+
+
+def _passed_on(file: File) -> Iterator[Sequence[Any]]:
+    """Yields the tensors on each way into and out of a subgraph, and each handle with its name."""
     for g, op in operators_of(file):
         inner = [(i, at(file.graphs, i, op.kind, "subgraph")) for i in called(op)]
         inputs = [keys(i, graph.inputs) for i, graph in inner]
@@ -36,8 +53,6 @@ def links(file: File) -> Iterator[Sequence[Any]]:
             yield from zip(keys(g, op.outputs), *outputs, strict=False)
         elif op.kind == "VAR_HANDLE":
             yield *keys(g, op.outputs), resource_name(op)
-        elif op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE"):
-            yield keys(g, op.inputs + op.outputs)
 
 
 def groups(linked: Iterable[Sequence[Hashable]]) -> dict[Any, list[Any]]:

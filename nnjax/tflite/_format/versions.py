@@ -12,7 +12,7 @@ _INT8_FROM_2 = """ABS ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENA
     EXP GATHER GELU GREATER GREATER_EQUAL L2_NORMALIZATION LESS LESS_EQUAL LOG LOGISTIC LOG_SOFTMAX
     MAXIMUM MAX_POOL_2D MEAN MINIMUM MIRROR_PAD MUL NOT_EQUAL PACK PAD PADV2 REDUCE_MAX REDUCE_MIN
     REDUCE_PROD RELU RELU6 RSQRT SLICE SOFTMAX SPLIT SPLIT_V SQRT SQUARED_DIFFERENCE STRIDED_SLICE
-    SUB SUM TANH TOPK_V2 TRANSPOSE TRANSPOSE_CONV UNPACK EQUAL FLOOR_MOD"""
+    SUB SUM TANH TOPK_V2 TRANSPOSE UNPACK EQUAL FLOOR_MOD"""
 _INT16_FROM_3 = """ABS ADD AVERAGE_POOL_2D BATCH_MATMUL BROADCAST_TO CONCATENATION DEQUANTIZE FILL
     FLOOR_DIV GATHER_ND GREATER_EQUAL LESS LOGISTIC MAX_POOL_2D MEAN MIRROR_PAD PACK PAD PADV2
     REDUCE_MAX REDUCE_MIN RELU RELU6 RSQRT SOFTMAX TANH TOPK_V2"""
@@ -65,6 +65,7 @@ _OPTIONS = {
     "FULLY_CONNECTED": {"keepNumDims": 5, "quantizedBiasType": 11},
     "GATHER": {"batchDims": 5},
     "LSTM": {"kernelType": 2},
+    "TRANSPOSE_CONV": {"fusedActivationFunction": 4, "quantizedBiasType": 5},
     "STRIDED_SLICE": {"ellipsisMask": 6, "newAxisMask": 6, "offset": 8},
     "UNIDIRECTIONAL_SEQUENCE_LSTM": {"diagonalRecurrentTensors": 4},
 }
@@ -111,3 +112,5 @@ def _needs(op: FileOperator, inputs: list[FileTensor], output: FileTensor) -> It
             yield 3 if product >= output.quantization.scale else 1
         case "QUANTIZE":
             yield 3 if by_channel else 2 if output.type == "int16" else 1
+        case "TRANSPOSE_CONV":
+            yield 3 if len(inputs) == 4 else 2 if inputs[1].type == "int8" else 1

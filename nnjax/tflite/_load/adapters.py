@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from nnjax._graph import operands
@@ -82,6 +83,10 @@ def hybrid(f: Operator, outputs: Outputs, *tensors: Tensor, **options: Any) -> A
 
     floats = outputs[0].dtype.kind == "f"
     return f(outputs, *(map(as_weights, tensors) if floats else tensors), **options)
+
+
+def reshape(outputs: Outputs, x: Tensor, *, shape: Any, option: tuple[int, ...]) -> Array:
+    return OPERATORS["RESHAPE"](outputs, x, shape=shape if np.ndim(shape) == 1 else option)
 
 
 def on_codes(f: Operator, outputs: Outputs, *tensors: Tensor, **options: Any) -> Any:

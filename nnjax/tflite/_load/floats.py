@@ -34,6 +34,12 @@ def real(tensor: FileTensor, codes: Any) -> Any:
     return steps * scales(tensor.quantization, codes.ndim)
 
 
+def codes(type: str, quantization: Any, values: Any) -> Any:
+    """The opposite of `real`. The codes are rounded and clamped, but still floats."""
+    info, steps = np.iinfo(type), (values / scales(quantization, values.ndim)).round()
+    return (steps + quantization.zero_point).clip(float(info.min), float(info.max))
+
+
 def _tensor(tensor: FileTensor) -> FileTensor:
     if tensor.type != "float16" and not has_scale(tensor):
         return tensor

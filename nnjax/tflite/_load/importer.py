@@ -18,11 +18,11 @@ from nnjax._graph.graph import Operand, Operation, Read
 from nnjax._graph.operators import OPERATORS, control
 from nnjax.tflite._format.graph import MAX_TABLES, File, FileOperator, FileTensor, Key, at
 from nnjax.tflite._format.links import resource_name
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import operators, state, training
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.floats import has_scale
+from nnjax.tflite._targets.micro import Target
 
 
 class Function(NamedTuple):

@@ -2,8 +2,9 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -13,16 +14,17 @@ from jax.typing import ArrayLike
 
 from nnjax._base import checks, files
 from nnjax._graph import failures
+from nnjax._graph.graph import GraphError
 from nnjax.tflite._format import reader, writer
 from nnjax.tflite._format.graph import File, FileTensor
-from nnjax.tflite._format.micro import TARGETS, Target
-from nnjax.tflite._load import cells, saving
+from nnjax.tflite._load import cells, saving, shapes
 from nnjax.tflite._load.program import Program, Tree, canonical
+from nnjax.tflite._targets.micro import TARGETS, Target
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class TensorInfo:
-    """An input or an output, as the file declares it.
+    """An input or an output of a model.
 
     Attributes:
         shape: None stands for a size that the file leaves open.
@@ -94,14 +96,31 @@ class Model:
         self._weights = program.weights
         self.inputs = {name: info_of(tensor) for name, tensor in program.inputs.items()}
         self.outputs = {name: info_of(tensor) for name, tensor in program.outputs.items()}
+        is_open = any(tensor.open_axes for tensor in program.inputs.values())
         self._jitted = jax.jit(self._run)
         with jax.ensure_compile_time_eval():
             self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
             coded = {n: w.stored_operand() for n, w in self._weights.items() if w.hybrid}
             self._as_loaded = {n: (self.params[n], a) for n, a in jax.device_put(coded).items()}
         self._param_types = jax.tree.map(jax.typeof, self.params)
-        examples = program.input_types()
-        _, self._state_types = self._jitted.eval_shape(*self._sorted(self.params), examples, None)
+        self._traces: dict[tuple[Any, ...], Any] = {}
+        try:
+            results, _ = self._result_types(program.input_types())
+        except GraphError:
+            if not is_open:  # an open size's placeholder may be one that the model cannot take
+                raise
+            return
+        for (name, tensor), result in zip(program.outputs.items(), results, strict=True):
+            if not shapes.fits(tensor, result.shape):
+                shape = (None,) * result.ndim if is_open else result.shape
+                self.outputs[name] = dataclasses.replace(self.outputs[name], shape=shape)
+
+    def _result_types(self, inputs: Sequence[Any]) -> Any:
+        """The types of the outputs and of the state, for inputs of these shapes."""
+        if (key := tuple(x.shape for x in inputs)) not in self._traces:
+            types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in inputs]
+            self._traces[key] = self._jitted.eval_shape(*self._sorted(self.params), types, None)
+        return self._traces[key]
 
     def __call__(
         self,
@@ -126,9 +145,10 @@ class Model:
 
     def _arguments(self, params: Any, inputs: Sequence[Any], state: Any, named_inputs: Any) -> Any:
         """Those of `_run`."""
-        checked = fitted_inputs(self.inputs, inputs, named_inputs)
+        checked = _fitted_inputs(self.inputs, inputs, named_inputs)
         if state is not None:
-            state = _fit_all("state", state, self._state_types) or None  # {} needs no new trace
+            _, needed = self._result_types(checked)
+            state = _fit_all("state", state, needed) or None  # {} needs no new trace
         return *self._sorted(params), checked, state
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
@@ -149,7 +169,15 @@ class Model:
         """
         params = self.params if params is None else _fit_all("params", params, self._param_types)
         weights = {weight.key: params[name] for name, weight in self._weights.items()}
-        return cells.find(self._program.file, self._program.index, weights)
+        return cells.find(self._with_true_shapes, self._program.index, weights)
+
+    @functools.cached_property
+    def _with_true_shapes(self) -> File:
+        return self._program.file.with_tensors(shapes.corrections(self._stored))
+
+    @functools.cached_property
+    def _reporting(self) -> Callable[..., Any]:
+        return failures.reporting(self._run)
 
     def _sorted(self, params: Mapping[str, ArrayLike]) -> tuple[Tree, dict[str, Any]]:
         """The parameters to round, and the file's own codes for those that are still as loaded."""
@@ -168,14 +196,13 @@ class Model:
 
 
 def invoke(
-    model: Model, inputs: Sequence[Any], named_inputs: Mapping[str, Any]
-) -> tuple[Array, ...]:
-    """One call from a fresh state, which raises where a device would fail."""
-    arguments = model._arguments(model.params, inputs, None, named_inputs)
-    return failures.reporting(model._run)(*arguments)[0]
+    model: Model, inputs: Sequence[Any], state: Tree | None
+) -> tuple[tuple[Array, ...], Tree]:
+    """One call, which raises where a device would fail."""
+    return model._reporting(*model._arguments(model.params, inputs, state, {}))
 
 
-def fitted_inputs(
+def _fitted_inputs(
     needed: Mapping[str, TensorInfo], inputs: Sequence[Any], named_inputs: Mapping[str, Any]
 ) -> list[Array]:
     names = list(needed)

@@ -10,12 +10,12 @@ import numpy as np
 from nnjax._graph import operands
 from nnjax._graph.operators import OPERATORS, element_wise, indexing, reductions, shapes
 from nnjax.tflite._format.graph import NARROW, FileGraph, FileOperator
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._format.reader import listed
 from nnjax.tflite._format.schema import field_name
 from nnjax.tflite._load import adapters, lists, micro, variants
 from nnjax.tflite._load.variants import OperatorSpec
+from nnjax.tflite._targets.micro import Target
 
 # These concern the graph's wiring, so the importer handles them itself.
 STRUCTURAL = "WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"
@@ -100,6 +100,9 @@ SPECS: dict[str, OperatorSpec] = {
     **_filter("FULLY_CONNECTED", options=(*_HYBRID, "keep_num_dims"), check=variants.check_dense),
     **_product("BATCH_MATMUL", options=("adj_x", "adj_y", "asymmetric_inputs")),
     **_filter("CONV_2D", "DEPTHWISE_CONV_2D", options=(*_WINDOW, "dilations")),
+    **_filter(
+        "TRANSPOSE_CONV", options=_WINDOW, reads={0: "shape"}, check=variants.check_transposed
+    ),
     **_product("EMBEDDING_LOOKUP", unscaled=NARROW),
     **_specs("AVERAGE_POOL_2D", "MAX_POOL_2D", options=(*_WINDOW, "window")),
     **_specs("ADD", options=("activation",), unscaled=("int16",), refine=variants.refine_sum),

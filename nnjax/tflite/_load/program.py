@@ -11,12 +11,12 @@ from nnjax._base import checks
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor, Key
 from nnjax.tflite._format.links import keys, operators_of
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._load import operators, rewrites
 from nnjax.tflite._load.floats import has_scale, in_floats
 from nnjax.tflite._load.importer import Function, Importer
-from nnjax.tflite._load.state import find_variables
+from nnjax.tflite._load.state import find_variables, never_filled
 from nnjax.tflite._load.weights import Weight, find_weights
+from nnjax.tflite._targets.micro import Target
 
 Tree = dict[str, Array]
 
@@ -108,7 +108,7 @@ def unsupported(file: File) -> list[str]:
         for index in (*graph.inputs, *graph.outputs)
         if (problem := graph.tensors[index].problem)
     )
-    return checks.tallied(found)
+    return checks.tallied(found) + never_filled(file)
 
 
 def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:

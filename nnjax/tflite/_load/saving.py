@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from nnjax.tflite._format.graph import File, FileTensor, Key
 from nnjax.tflite._load import training
@@ -24,9 +25,7 @@ def changed_tensors(
         if not (np.abs(values) <= largest).all():
             raise ValueError(f"params[{name!r}] holds NaN, or a value beyond ±{largest:g}.")
         if weight.trained:
-            values = jax.device_get(
-                jax.jit(functools.partial(training.codes, weight.tensor))(values)
-            )
+            values = jax.device_get(jax.jit(functools.partial(_codes, weight))(values))
         elif weight.hybrid:
             values, scale = jax.device_get(jax.jit(weight.quantize)(values))
             changed |= {
@@ -35,6 +34,10 @@ def changed_tensors(
         tensor = changed.get(weight.key, file.tensor(weight.key))
         changed[weight.key] = tensor._replace(data=values.astype(dtype).view(tensor.dtype))
     return changed
+
+
+def _codes(weight: Weight, parameter: Array) -> Array:
+    return training.codes(weight.tensor, weight.operand(parameter))
 
 
 def _with_scale(tensor: FileTensor, scale: np.ndarray) -> FileTensor:

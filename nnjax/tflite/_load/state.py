@@ -5,8 +5,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnjax._base.checks import printable
 from nnjax.tflite._format.graph import File, FileGraph, FileTensor, Key
-from nnjax.tflite._format.links import resource_name
+from nnjax.tflite._format.links import accesses
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.operators import states_of
 
@@ -33,21 +34,9 @@ class Variable(NamedTuple):
 
 def find_variables(file: File) -> dict[str, Variable]:
     variables: dict[str, Variable] = {}
-    for graph in file.graphs:
-        handles = {
-            i: resource_name(op)
-            for op in graph.operators
-            if op.kind == "VAR_HANDLE"
-            for i in op.outputs
-        }
-        for op in graph.operators:
-            if (
-                op.kind in ("READ_VARIABLE", "ASSIGN_VARIABLE")
-                and op.inputs[:1]
-                and op.inputs[0] in handles
-            ):
-                value = graph.tensors[(*op.inputs, *op.outputs)[-1]]
-                variables.setdefault(handles[op.inputs[0]], Variable(value, None))
+    for name, g, op in accesses(file):
+        value = file.tensor((g, (*op.inputs, *op.outputs)[-1]))
+        variables.setdefault(name, Variable(value, None))
     for g, graph in enumerate(file.graphs):
         for index in sorted(set(_variable_tensors(graph))):
             name = graph.tensors[index].name
@@ -55,6 +44,16 @@ def find_variables(file: File) -> dict[str, Variable]:
                 name += f"#{g}.{index}"
             variables[name] = Variable(graph.tensors[index], (g, index))
     return variables
+
+
+def never_filled(file: File) -> list[str]:
+    """Describes each resource variable that the file reads and never writes."""
+    found = list(accesses(file))
+    filled = {name for name, _, op in found if op.kind == "ASSIGN_VARIABLE"}
+    return [
+        f"the variable '{printable(name)}', which the file reads but never fills"
+        for name in dict.fromkeys(name for name, _, _ in found if name not in filled)
+    ]
 
 
 def _variable_tensors(graph: FileGraph) -> Iterator[int]:

@@ -17,10 +17,12 @@ from nnjax._cells.micro_lstm import MicroLSTMParams
 from nnjax._graph import operands
 from nnjax._graph.operators import OPERATORS
 from nnjax.tflite._format.graph import NARROW, FileGraph, FileOperator
-from nnjax.tflite._format.micro import Target, lstm_extras
+from nnjax.tflite._format.kinds import bias_type, main_input
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._format.reader import listed
+from nnjax.tflite._format.schema import schema
 from nnjax.tflite._load import adapters
+from nnjax.tflite._targets.micro import Target, lstm_extras
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,20 +48,26 @@ class OperatorSpec:
 def refine_reshape(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, _: Target
 ) -> OperatorSpec:
-    """The shape is an input if that is a vector, and otherwise an option."""
-    if len(op.inputs) > 1 and op.inputs[1] >= 0 and len(graph.tensors[op.inputs[1]].shape) == 1:
-        return spec
+    """The shape is an input if that is a vector, and otherwise an option.
+
+    A file may declare any shape for a tensor that is computed, so that one's value decides.
+    """
     shape = listed(table_of(op).newShape)
-    fixed = {"shape": () if shape == [0] else tuple(shape)}
-    return dataclasses.replace(spec, reads={1: None}, fixed=fixed)
+    option = () if shape == [0] else tuple(shape)
+    if len(op.inputs) > 1 and (index := op.inputs[1]) >= 0:
+        if len(graph.tensors[index].shape) == 1:
+            return spec
+        if index in graph.writers or index in graph.inputs:
+            return dataclasses.replace(spec, operator=adapters.reshape, fixed={"option": option})
+    return dataclasses.replace(spec, reads={1: None}, fixed={"shape": option})
 
 
 def refine_product(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, target: Target
 ) -> OperatorSpec:
     """Sums of 16-bit codes are int64, unless the bias is int32."""
-    bias = [graph.tensors[i].type for i in op.inputs[2:] if i >= 0]
-    rounding = "short" if main_type(op, graph) == "int16" and bias != ["int32"] else "twice"
+    narrow = main_type(op, graph) != "int16" or bias_type(op, graph) == "int32"
+    rounding = "twice" if narrow else "short"
     if (op.kind, target) == ("FULLY_CONNECTED", "litert"):
         rounding = "once"
     return dataclasses.replace(spec, fixed={"rounding": rounding})
@@ -144,7 +152,8 @@ def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
 
 
 def main_type(op: FileOperator, graph: FileGraph) -> str:
-    return next(graph.tensors[i].type for i in (*op.inputs, *op.outputs) if i >= 0)
+    operands = (*op.inputs, *op.outputs)
+    return next(graph.tensors[i].type for i in (*operands[main_input(op) :], *operands) if i >= 0)
 
 
 def check_floats(op: FileOperator, graph: FileGraph) -> Iterator[str]:
@@ -173,6 +182,13 @@ def check_dense(op: FileOperator, _: FileGraph) -> Iterator[str]:
     table = table_of(op)
     if table.weightsFormat or getattr(table, "quantSpec", None) is not None:
         yield "with shuffled or specially quantized weights"
+
+
+def check_transposed(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    """Unless its options say otherwise, both runtimes read a 16x8 operator's bias as int64."""
+    declared = table_of(op).quantizedBiasType == schema().TensorType.INT32
+    if (main_type(op, graph), bias_type(op, graph)) == ("int16", "int32") and not declared:
+        yield "in 16x8, with an int32 bias that its options do not declare"
 
 
 def check_unquantized(op: FileOperator, graph: FileGraph) -> Iterator[str]:

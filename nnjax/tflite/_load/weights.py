@@ -12,13 +12,16 @@ from jax import Array, lax
 from nnjax._graph.operators.codes import scales
 from nnjax._numerics.quantized import QuantizedWeights, float_codes, symmetric
 from nnjax._numerics.tangents import straight_through
-from nnjax.tflite._format.graph import File, FileTensor, Key
+from nnjax.tflite._format.graph import File, FileGraph, FileTensor, Key
 from nnjax.tflite._format.links import passed_to
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.operators import SPECS
 
 _WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
+# This ends the name of the vector that `quantize` multiplies a dense layer's result by, in place of
+# a scale for each channel. It is no weight, and the layer's float parameters include it.
+CHANNEL_SCALES = "/channel_scales"
 
 
 class Weight(NamedTuple):
@@ -30,10 +33,11 @@ class Weight(NamedTuple):
     hybrid: bool
     widened: bool  # whether operators take it as float32
     trained: bool = False  # whether an integer operator's codes are a float32 parameter
+    factors: Any = np.float32(1)  # for each row, from a dense layer's vector of channel scales
 
     def parameter(self) -> np.ndarray:
         if self.trained:
-            return floats.real(self.tensor, self.stored)
+            return floats.real(self.tensor, self.stored) * self.factors
         if not self.hybrid:
             return self.stored.astype(np.float32) if self.stored.dtype.kind == "f" else self.stored
         return (self.stored.astype(np.float32) - self._zero_point) * self._scale
@@ -42,10 +46,14 @@ class Weight(NamedTuple):
         """The `operand` of the parameter as it was loaded, which needs no rounding."""
         if self._stays_coded:
             return QuantizedWeights(self.stored, self._scale.ravel())
-        return self.parameter()
+        return floats.real(self.tensor, self.stored) if self.trained else self.parameter()
 
     def operand(self, parameter: Array) -> Any:
         """What the operators get: the parameter, rounded as the file would round it."""
+        if self.trained and np.ndim(self.factors):
+            # Only the change is divided, so that a value which has not changed keeps its code.
+            change = lax.optimization_barrier((parameter - self.parameter()) * (1 / self.factors))
+            return self.stored_operand() + change
         if self.stored.dtype == np.float16:
             return _to_float16(parameter).astype(jnp.float32 if self.widened else jnp.float16)
         if not self.hybrid:
@@ -103,7 +111,7 @@ def find_weights(file: File) -> dict[str, Weight]:
     seen = collections.Counter[str]()
     for g, graph in enumerate(file.graphs):
         for index, tensor in enumerate(graph.tensors if g not in setup else ()):
-            if tensor.data is None or not tensor.shape:
+            if tensor.data is None or not tensor.shape or tensor.name.endswith(CHANNEL_SCALES):
                 continue
             if not (kinds := set(_uses(file, (g, index)))) - {"other"}:
                 continue
@@ -115,8 +123,23 @@ def find_weights(file: File) -> dict[str, Weight]:
             while name in weights:
                 seen[stem] += 1
                 name = f"{stem}#{seen[stem] + 1}"
-            weights[name] = Weight((g, index), tensor, stored, hybrid, widened)
+            weights[name] = Weight(
+                (g, index), tensor, stored, hybrid, widened, factors=_factors(graph, index)
+            )
     return weights
+
+
+def _factors(graph: FileGraph, index: int) -> Any:
+    """The channel scales of the dense layer whose weights or bias this is, or else 1."""
+    shape = graph.tensors[index].shape
+    for dense, _ in graph.readers.get(index, ()):
+        is_dense = dense.kind == "FULLY_CONNECTED" and dense.outputs
+        for op, _ in graph.readers.get(dense.outputs[0], ()) if is_dense else ():
+            vector = graph.tensors[op.inputs[-1]]
+            is_stored = vector.data is not None and vector.shape == shape[:1]
+            if is_stored and vector.name.endswith(CHANNEL_SCALES):
+                return floats.real(vector, vector.data).reshape(-1, *[1] * len(shape[1:]))
+    return np.float32(1)
 
 
 def _is_hybrid(tensor: FileTensor, uses: set[str]) -> bool:

@@ -1,6 +1,7 @@
 """Running a float model on data, and measuring each of its tensors on the way."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+import functools
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any
 
 import jax
@@ -15,24 +16,36 @@ from nnjax._graph.lowering import Values, observed
 from nnjax._graph.operators import lstm
 from nnjax._graph.tensor import Tensor
 from nnjax._sequence.operators import lstm_cell, scan
+from nnjax.tflite._data.player import Player
+from nnjax.tflite._data.ports import Frame
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._format.links import keys
-from nnjax.tflite._load.model import fitted_inputs, info_of
 from nnjax.tflite._load.program import Program
 from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize.feeding import ALONE, STREAM, Feeding
 
 # By a tensor's key. An LSTM's output also has (key, "c") for its cell and (key, gate) for the sums.
+# A dense layer's output has (key, "rows") for its sums if each row's largest weight were 1.
 Ranges = Mapping[Hashable, tuple[float, float]]
 Statistic = Callable[[Any, Array], Array | None]  # two numbers, of a tensor's name and values
 
+# A state can grow without bound along windows that were never meant to follow each other. So they
+# widen a range at most this much, which leaves the windows themselves ten bits of int16.
+_MOST_GROWTH = 16
 
-def ranges(program: Program, data: Any) -> Ranges:
+
+def ranges(program: Program, feeding: Feeding, frames: Iterable[Frame]) -> Ranges:
     """The lowest and highest value of each float tensor, and zero."""
 
     def extremes(_: Any, x: Array) -> Array:
         return jnp.stack([-x.min(initial=0), x.max(initial=0)])
 
-    found = measure(program, data, extremes, jnp.maximum)
+    names, readings = measure(program, feeding, frames, extremes, jnp.maximum)
+    feeding.check()
+    if feeding.ports.takes_windows and feeding.is_all_ambiguous:
+        most = _MOST_GROWTH * readings[ALONE].max(1, keepdims=True)
+        readings[STREAM] = np.fmin(readings[STREAM], most)
+    found = dict(zip(names, np.max([*readings.values()], 0), strict=False))
     for key, pair in found.items():
         if np.isnan(pair).any() and isinstance(key[0], int):
             raise not_finite(program.file.tensor(key))
@@ -45,9 +58,16 @@ def not_finite(tensor: FileTensor) -> ValueError:
 
 
 def measure(
-    program: Program, data: Any, statistic: Statistic, combine: Callable[[Array, Array], Array]
-) -> dict[Any, np.ndarray]:
-    """Combines a statistic of each tensor over all steps and invocations, starting from zeros."""
+    program: Program,
+    feeding: Feeding,
+    frames: Iterable[Frame],
+    statistic: Statistic,
+    combine: Callable[[Array, Array], Array],
+) -> tuple[list[Any], dict[str, np.ndarray]]:
+    """Combines a statistic of each tensor over all steps and invocations, starting from zeros.
+
+    Returns the tensors' names, and for each reading of the data an array with a row for each.
+    """
     places: dict[Any, int] = {}
     tensors = sum(len(graph.tensors) for graph in program.file.graphs)
 
@@ -64,6 +84,9 @@ def measure(
         def observe(graph: Graph, operation: Operation, values: Values) -> None:
             for index in operation.outputs:
                 note(graph.origins[index], values[index])
+            if operation.name.startswith("FULLY_CONNECTED"):
+                sums = _normalized_sums(operation, values)
+                note((graph.origins[operation.outputs[0]], "rows"), sums)
             if operation.name.startswith(forms.LSTM):
                 for name, x in _inside_lstm(operation, values).items():
                     note((graph.origins[operation.outputs[0]], name), x)
@@ -72,19 +95,34 @@ def measure(
         for key, x in zip(keys(program.index, main.inputs), inputs, strict=True):
             note(key, x)
         with observed(observe):
-            _, state = program(weights, inputs, state)
-        return state, reference[...]
+            results = program(weights, inputs, state)
+        return results, reference[...]
 
     weights = jax.device_put(program.stored_weights())
-    totals, count = jnp.zeros((tensors, 2), jnp.float32), 0  # an LSTM has more weights than parts
-    for stream in streams(program, data):
-        state = None
-        for inputs in stream:
-            state, totals = jax.block_until_ready(invoke(weights, inputs, state or None, totals))
-            count += 1
-    if not count:
-        raise ValueError("the data is empty.")
-    return dict(zip(places, np.asarray(totals), strict=False))
+    zeros = jnp.zeros((2 * tensors, 2), jnp.float32)  # with room for what is inside operators
+    totals: dict[str, Array] = {}
+
+    def step(reading: str, inputs: list[np.ndarray], state: Any) -> Any:
+        results, totals[reading] = invoke(
+            weights, inputs, state or None, totals.get(reading, zeros)
+        )
+        return results
+
+    players, fed = dict[str, Player](), feeding.pairs
+    for reading, frame, pairs in feeding.invocations(frames):
+        if not fed.items() <= feeding.pairs.items():  # an input has turned out to be no state
+            totals.pop(STREAM, None)
+        fed = feeding.pairs
+        if reading not in players:
+            players[reading] = Player(program, functools.partial(step, reading))
+        players[reading](frame, pairs)
+    return list(places), jax.device_get(totals)
+
+
+def _normalized_sums(operation: Operation, values: Values) -> Array:
+    x, weights = (jnp.asarray(values[i]) for i in operation.inputs[:2] if i is not None)
+    sums = jnp.matmul(x.reshape(-1, weights.shape[1]), weights.T, precision="highest")
+    return sums / jnp.maximum(abs(weights).max(1), 1e-20)[None]
 
 
 def _inside_lstm(operation: Operation, values: Values) -> dict[str, Array]:
@@ -109,27 +147,3 @@ def _inside_lstm(operation: Operation, values: Values) -> dict[str, Array]:
         return found, after
 
     return scan(cell, x.array, state, time_major=options["time_major"])[0]
-
-
-def streams(program: Program, data: Any) -> Iterator[Iterator[list[Array]]]:
-    """Each yields the checked inputs of its invocations."""
-    if not isinstance(data, Iterable) or isinstance(data, str | Mapping):
-        raise TypeError(f"data must yield tuples of inputs, got {checks.describe(data)}.")
-    needed = {name: info_of(tensor) for name, tensor in program.inputs.items()}
-
-    def checked(where: str, entry: Any) -> list[Array]:
-        given = entry if isinstance(entry, tuple) else (entry,)
-        try:
-            inputs = fitted_inputs(needed, given, {})
-        except (ValueError, TypeError) as error:
-            raise ValueError(f"{where} does not fit: {error}") from None
-        for name, x in zip(needed, inputs, strict=True):
-            if not np.isfinite(np.asarray(x)).all():
-                raise ValueError(f"{where} holds NaN or infinity in the input {name!r}.")
-        return inputs
-
-    for i, entry in enumerate(data):
-        if isinstance(entry, list):
-            yield (checked(f"data[{i}][{j}]", frame) for j, frame in enumerate(entry))
-        else:
-            yield iter([checked(f"data[{i}]", entry)])

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from nnjax._graph.graph import Quantization
 from nnjax.tflite._format.draft import Draft
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._quantize.plan import Plan
@@ -12,6 +13,7 @@ class EncodedDraft(Draft):
     def __init__(self, plan: Plan, index: int) -> None:
         super().__init__(index, plan.file.graphs[index])
         self.plan, self._forms = plan, dict[tuple[int, Encoding], int]()
+        self._quotients: dict[tuple[int, bytes, Encoding], int] = {}
         for i, tensor in enumerate(self.tensors):
             if tensor.type == "float32":
                 home = plan.stored((index, i))
@@ -42,6 +44,28 @@ class EncodedDraft(Draft):
                 np.resize(np.asarray(self.old.tensors[index].data), size),
             )
         return self.add(encoding.applied(FileTensor(name, "float32", (size,), data=data)))
+
+    def divided(self, index: int, divisors: np.ndarray, encoding: Encoding) -> int:
+        """A constant over these divisors, or zeros if it is omitted. Equal ones are one tensor."""
+        if (key := (index, divisors.tobytes(), encoding)) not in self._quotients:
+            tensor = self.old.tensors[index] if index >= 0 else FileTensor("bias", "float32", ())
+            data = np.zeros(1) if tensor.data is None else tensor.data
+            data = (data if divisors.ndim > 1 else data.ravel()) / divisors
+            self._quotients[key] = self.add(
+                encoding.applied(tensor._replace(shape=data.shape, data=data))
+            )
+        return self._quotients[key]
+
+    def for_ids(self, index: int, in_float: bool) -> int:
+        """The caller's tensor for an input of token ids, each of which is its own code."""
+        tensor = self.tensors[index]
+        if not in_float:
+            self.tensors[index] = tensor._replace(quantization=Quantization(1.0))
+            return index
+        outer = self.add(tensor._replace(type="float32"))
+        self.tensors[index] = tensor._replace(name=f"{tensor.name}/inside")
+        self.emit("CAST", [outer], index)
+        return outer
 
     def boundary(self, index: int, in_float: bool, *, is_input: bool) -> int:
         """A tensor for the caller, which takes over the name."""

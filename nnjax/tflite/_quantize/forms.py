@@ -3,26 +3,20 @@
 import math
 from collections.abc import Iterator
 
+import numpy as np
+
 from nnjax._base.checks import tallied
 from nnjax._graph.graph import Quantization
-from nnjax.tflite._format import micro
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
+from nnjax.tflite._format.kinds import COMPARISONS, MOVING, PRODUCTS, main_input
 from nnjax.tflite._format.links import operators_of
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._load.operators import STRUCTURAL
+from nnjax.tflite._targets import micro
+from nnjax.tflite._targets.micro import Target
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
-# By the axis of their weights that runs over the output's channels.
-PRODUCTS = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3}
 WITH_WEIGHTS = {*PRODUCTS, "BATCH_MATMUL", LSTM, "SVDF"}
-COMPARISONS = {"EQUAL", "NOT_EQUAL", "LESS", "LESS_EQUAL", "GREATER", "GREATER_EQUAL"}
-# These only move or choose codes, so all their operands have one scale.
-MOVING = set(
-    """BROADCAST_TO CONCATENATION DYNAMIC_UPDATE_SLICE EMBEDDING_LOOKUP EXPAND_DIMS GATHER GATHER_ND
-    MAXIMUM MAX_POOL_2D MINIMUM MIRROR_PAD ONE_HOT PACK PAD PADV2 RANK REDUCE_MAX REDUCE_MIN RESHAPE
-    REVERSE_SEQUENCE REVERSE_V2 SELECT SELECT_V2 SHAPE SLICE SPLIT SPLIT_V SQUEEZE STRIDED_SLICE
-    TILE TRANSPOSE UNPACK""".split()  # noqa: SIM905
-)
+# All their operands have one scale.
 OF_ONE_SCALE = MOVING | COMPARISONS | {"ARG_MAX", "ARG_MIN", "AVERAGE_POOL_2D", "RELU6", "TOPK_V2"}
 _COMPUTING = {*PRODUCTS, LSTM} | set(
     """ABS ADD BATCH_MATMUL CAST ELU EXP GELU HARD_SWISH L2_NORMALIZATION LEAKY_RELU LOG LOGISTIC
@@ -61,9 +55,17 @@ def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
     table = op.kind.startswith("GATHER") and graph.tensors[op.inputs[0]].data is not None
     if op.kind in _ONLY_INT8 or table or (op.kind, target) == (LSTM, "litert"):
         found = found[:1]
+    if (op.kind, target) == ("FULLY_CONNECTED", "micro") and has_channel_scales(op, graph):
+        found = ["int16"]  # its sums are rounded twice, which would lose too much in 8 bits
     if target == "micro" and op.kind not in COMPARISONS:
         found = [name for name in found if name in micro.TYPES.get(op.kind, ())]
     return found
+
+
+def has_channel_scales(op: FileOperator, graph: FileGraph) -> bool:
+    """Whether a dense layer has rows whose largest weights differ."""
+    weights = graph.tensors[op.inputs[1]].data
+    return weights is not None and bool(np.ptp(abs(weights).max(1)))
 
 
 def check(file: File, target: Target) -> None:
@@ -83,6 +85,7 @@ def _problems(op: FileOperator, graph: FileGraph, target: Target) -> Iterator[st
     elif not types(op, graph, target):
         yield f"CAST to {graph.tensors[op.outputs[0]].type}" if op.kind == "CAST" else op.kind
     elif op.kind in (*PRODUCTS, LSTM, "SVDF"):
-        weights = (graph.tensors[i] for i in op.inputs[1:] if i >= 0)
+        others = (i for p, i in enumerate(op.inputs) if p not in (0, main_input(op)) and i >= 0)
+        weights = (graph.tensors[i] for i in others)
         if any(t.data is None and not t.variable for t in weights):
             yield f"{op.kind} with weights that depend on an input"

@@ -9,13 +9,14 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._format.graph import File, FileOperator, Key
 from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load.operators import STRUCTURAL
-from nnjax.tflite._load.program import interface
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import Ranges
+from nnjax.tflite._quantize.feeding import Feeding
 
 Group = Key  # its first tensor
 
@@ -30,8 +31,8 @@ class Computation(NamedTuple):
 
 
 class Groups:
-    def __init__(self, file: File, ranges: Ranges) -> None:
-        self.state_pairs = list(_state_pairs(file, ranges))
+    def __init__(self, file: File, state_pairs: list[list[Key]]) -> None:
+        self.state_pairs = state_pairs
         floats = [
             (g, op, keys(g, forms.floats(op, file.graphs[g]))) for g, op in operators_of(file)
         ]
@@ -97,38 +98,26 @@ def _carried(file: File) -> Iterator[Key]:
             yield from ((g, index) for index, before, after in triples if before != after)
 
 
-def _state_pairs(file: File, ranges: Ranges) -> Iterator[list[Key]]:
-    """Pairs the inputs of a step that hands its state out with the outputs that feed them back.
+def state_pairs(feeding: Feeding, ranges: Ranges) -> Pairs:
+    """The float inputs that a caller may feed from outputs, and that therefore share their scales.
 
-    They are paired by name or, if no names match, by shape and size of values. The first input is
-    never a state. Nor is the first output, if its shape has more outputs than state inputs.
+    Besides those that calibration fed back, an input after the first may be a state for which the
+    data held recorded values. It is not, if its values are far larger than the output's.
     """
-    main, (_, sides) = file.graphs[0], interface(file, None)
-    inputs, outputs = (
-        {
-            name: (0, i)
-            for name, i in zip(side, indices, strict=True)
-            if side[name].type == "float32"
-        }
-        for side, indices in zip(sides, (main.inputs, main.outputs), strict=True)
-    )
-    if named := [[key, outputs[name]] for name, key in inputs.items() if name in outputs]:
-        yield from named
-        return
+    pairing, inputs = feeding.ports.pairing, feeding.ports.inputs
 
     def reach(key: Key) -> float:
         return max(map(abs, ranges.get(key, (0, 0))))
 
-    for shape in {file.tensor(key).shape for key in inputs.values()}:
-        results = [key for key in outputs.values() if file.tensor(key).shape == shape]
-        later = [
-            key
-            for key in inputs.values()
-            if key[1] != main.inputs[0]
-            and file.tensor(key).shape == shape
-            and any(reach(key) <= 8 * reach(result) for result in results)
-        ]
-        if len(results) > len(later) and results[0][1] == main.outputs[0]:
-            del results[0]
-        if later and results:
-            yield later + results
+    likely = {
+        i: o
+        for i, o in pairing.closest({*feeding.pairs, *list(inputs)[1:]}).items()
+        if reach(pairing.input_keys[i]) <= 8 * reach(pairing.output_keys[o])
+        and o not in feeding.pairs.values()
+    }
+    same = {name: name for name in inputs if name in feeding.ports.outputs}
+    return {
+        i: o
+        for i, o in (likely | same | feeding.pairs).items()
+        if inputs[i].type == feeding.ports.outputs[o].type == "float32"
+    }

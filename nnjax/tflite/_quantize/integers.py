@@ -1,24 +1,28 @@
 """Writing each float operator in its integer form, with conversions where two scales meet."""
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
-import numpy as np
-
 from nnjax._graph.graph import Quantization
-from nnjax.tflite._convert.simplify import pruned
 from nnjax.tflite._format import options
 from nnjax.tflite._format.graph import File, FileOperator, FileSignature
+from nnjax.tflite._format.kinds import COMPARISONS, PRODUCTS, main_input
+from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.operators import STRUCTURAL
-from nnjax.tflite._quantize import forms, fused
+from nnjax.tflite._quantize import forms, fused, products
 from nnjax.tflite._quantize.encoded import EncodedDraft
 from nnjax.tflite._quantize.plan import Plan
-from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, for_weights
+from nnjax.tflite._quantize.rounding import Encoding
 
 
-def written(plan: Plan, float_io: bool) -> File:
+def written(plan: Plan, float_io: bool, ids: Collection[int]) -> File:
+    """`ids` are the positions of the inputs that hold token ids, and were floats."""
     main, *others = (EncodedDraft(plan, g) for g in range(len(plan.file.graphs)))
-    main.inputs = [main.boundary(index, float_io, is_input=True) for index in main.inputs]
+    main.inputs = [
+        main.for_ids(index, float_io) if i in ids else main.boundary(index, float_io, is_input=True)
+        for i, index in enumerate(main.inputs)
+    ]
     for draft in main, *others:
         for op in draft.old.operators:
             _write(draft, op)
@@ -51,12 +55,13 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
     op = op._replace(options=_integer_options(op), version=None)
 
     if op.kind in _WITH_WEIGHTS:
-        x = encodings[op.inputs[0]]
-        op = op._replace(inputs=(draft.read(op.inputs[0], x), *op.inputs[1:]))
+        inputs, x = list(op.inputs), encodings[op.inputs[main_input(op)]]
+        inputs[main_input(op)] = draft.read(inputs[main_input(op)], x)
+        op = op._replace(inputs=tuple(inputs))
         op, results[op.outputs[0]] = _WITH_WEIGHTS[op.kind](draft, op, x)
     else:
         inputs = [draft.read(i, encodings[i]) if i in encodings else i for i in op.inputs]
-        if op.kind in forms.COMPARISONS:  # the runtimes would round codes further
+        if op.kind in COMPARISONS:  # the runtimes would round codes further
             inputs = [_plain(draft, index) for index in inputs]
         op = op._replace(inputs=tuple(inputs))
 
@@ -84,8 +89,8 @@ def _in_two_ranges(draft: EncodedDraft, op: FileOperator, scale: float) -> None:
 
 
 def _integer_options(op: FileOperator) -> Any:
-    table = copy.copy(options.table_of(op) if op.kind in ("ADD", "SUB") else op.options)
-    for field in "asymmetricQuantizeInputs", "potScaleInt16":
+    table = copy.copy(options.table_of(op) if op.kind in ("ADD", "SUB", *PRODUCTS) else op.options)
+    for field in "asymmetricQuantizeInputs", "potScaleInt16", "quantizedBiasType":
         if hasattr(table, field):
             setattr(table, field, False)
     return table
@@ -97,19 +102,8 @@ def _plain(draft: EncodedDraft, index: int) -> int:
     return draft.emit("CAST", [index], draft.like(index, "codes", type="int32", quantization=None))
 
 
-def _product(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
-    first, weights, bias, *_ = *op.inputs, -1
-    values: Any = draft.old.tensors[weights].data
-    added: Any = draft.old.tensors[bias].data if bias >= 0 else 0
-    axis, least = forms.PRODUCTS[op.kind], np.ravel(abs(added)) / (x.scale * LARGEST_BIAS)
-    w = for_weights(values, "int8", axis, least)
-    b = for_bias(x.scale, w, "int32" if x.type == "int8" else "int64")
-    inputs = first, draft.read(weights, w), draft.bias(bias, values.shape[axis], b)
-    return op._replace(inputs=inputs), draft.plan.for_group((draft.index, op.outputs[0]), x.type)
-
-
 _WITH_WEIGHTS = {
-    **dict.fromkeys(forms.PRODUCTS, _product),
+    **dict.fromkeys(PRODUCTS, products.product),
     forms.LSTM: fused.lstm,
     "SVDF": fused.svdf,
 }

@@ -7,25 +7,35 @@ import numpy as np
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._format.graph import FileOperator, Key
-from nnjax.tflite._format.micro import Target, lstm_extras
 from nnjax.tflite._format.options import table_of
 from nnjax.tflite._load.program import Program
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import Ranges
-from nnjax.tflite._quantize.groups import Computation, Group, Groups
+from nnjax.tflite._quantize.feeding import Feeding
+from nnjax.tflite._quantize.groups import Computation, Group, Groups, state_pairs
 from nnjax.tflite._quantize.rounding import Encoding
 from nnjax.tflite._quantize.spans import FINEST, Span, spans
+from nnjax.tflite._targets.micro import Target, lstm_extras
 
-_HEADROOM = 2  # of int16, which has bits to spare for what the data did not show
+HEADROOM = 2  # of int16, which has bits to spare for what the data did not show
 
 
 class Plan:
     def __init__(
-        self, program: Program, ranges: Ranges, activation_type: str, target: Target
+        self,
+        program: Program,
+        feeding: Feeding,
+        ranges: Ranges,
+        activation_type: str,
+        target: Target,
     ) -> None:
         self.program, self.ranges, self.target = program, ranges, target
         self.activation_type = activation_type  # of most tensors: some are int16 in any mode
-        self.file, self.groups = program.file, Groups(program.file, ranges)
+        self.feeding, self.state_pairs = feeding, state_pairs(feeding, ranges)
+        before, after = feeding.ports.pairing.input_keys, feeding.ports.pairing.output_keys
+        paired = [[before[i], after[o]] for i, o in self.state_pairs.items()]
+        self.file, self.groups = program.file, Groups(program.file, paired)
+        self._logits = self._wide_logits()
         self._spans = spans(self.file, self.groups, ranges)
         self._dictated: dict[tuple[Group, str], Encoding] = {}
         self._states: dict[Group, Encoding] = {}
@@ -39,12 +49,16 @@ class Plan:
         graph = self.file.graphs[g]
         possible, last = forms.types(op, graph, self.target), forms.floats(op, graph)[-1]
         wanted = self.activation_type if op.kind == forms.LSTM else self.stored((g, last)).type
+        if op.kind == "SOFTMAX" and self.groups.of[g, op.inputs[0]] in self._logits:
+            wanted = "int16"
         return wanted if wanted in possible else possible[0]
 
     def stored(self, key: Key) -> Encoding:
         """Returns the tensor's encoding in the file. A reader that needs another converts it."""
         group = self.groups.of[key]
-        type = "int16" if group in self.groups.wide else self.activation_type
+        type = (
+            "int16" if group in self.groups.wide or group in self._logits else self.activation_type
+        )
         return self._states.get(group) or self.for_group(key, type)
 
     def for_group(self, key: Key, type: str) -> Encoding:
@@ -67,15 +81,32 @@ class Plan:
     def span(self, key: Key) -> Span:
         return self._spans[self.groups.of[key]]
 
+    def _wide_logits(self) -> set[Group]:
+        """The inputs of softmaxes that come from an operator which runs only in int16.
+
+        Rounding them to int8 on the way would lose more than all else in a classifier.
+        """
+        everything = self.groups.computations
+        read = {c.inputs[0] for c in everything if c.op.kind == "SOFTMAX"}
+        return {
+            output
+            for g, op, _, output in everything
+            if output in read and forms.types(op, self.file.graphs[g], self.target) == ["int16"]
+        }
+
     def _of_span(self, key: Key, span: Span, type: str, symmetric: bool = False) -> Encoding:
-        room = _HEADROOM if type == "int16" and self.file.tensor(key).data is None else 1
+        room = HEADROOM if type == "int16" and self.file.tensor(key).data is None else 1
         return Encoding.of_range(room * span[0], room * span[1], type, symmetric)
 
     def _adopt_dictated_scale(self, computation: Computation) -> None:
         """Gives a group the scale that its writer must use, if that covers the group's span."""
         g, op, _, group = computation
-        type, (low, high) = self.type_of(g, op), self._spans[group]
-        if (fixed := forms.FIXED.get((op.kind, type))) and op.kind != "CAST":
+        (low, high), types = self._spans[group], {self.type_of(g, op)}
+        if op.kind == "SOFTMAX":  # whose int8 scale suits it also if it runs in int16
+            types.add(self.activation_type)
+        for type in types if op.kind != "CAST" else ():
+            if not (fixed := forms.FIXED.get((op.kind, type))):
+                continue
             info = np.iinfo(type)
             first, last = (fixed.scale * (q - fixed.zero_point) for q in (info.min, info.max + 1))
             covers = (op.kind == "LOG_SOFTMAX" or first <= low) and high <= last
@@ -90,7 +121,7 @@ class Plan:
             self._states[self.groups.of[state]] = self.for_group(state, "int16")
         elif op.kind == forms.LSTM:
             h, c = (self.groups.of[g, op.inputs[i]] for i in operands.states(operands.LSTM))
-            reach = _HEADROOM * self.ranges.get((output, "c"), (0, 0))[1]
+            reach = HEADROOM * self.ranges.get((output, "c"), (0, 0))[1]
             power = min(math.ceil(math.log2(max(reach, 1))), 6)  # as far as LiteRT goes
             self._states[c] = Encoding("int16", Quantization(2.0 ** (power - 15)))
             self._states.setdefault(h, self._lstm_output(output, op))

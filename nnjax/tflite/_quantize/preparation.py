@@ -9,17 +9,19 @@ import numpy as np
 from nnjax._graph import operands
 from nnjax.tflite import _convert
 from nnjax.tflite._convert.expansion import expanded
-from nnjax.tflite._convert.simplify import pruned, simplified
-from nnjax.tflite._format import micro
+from nnjax.tflite._convert.simplify import simplified
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
-from nnjax.tflite._format.micro import Target
+from nnjax.tflite._format.kinds import PRODUCTS
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
+from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.operators import STRUCTURAL, states_of
 from nnjax.tflite._load.program import Program, integer_operators
 from nnjax.tflite._quantize import forms
+from nnjax.tflite._targets import micro, vendors
+from nnjax.tflite._targets.micro import Target
 
 
 def as_floats(stored: File, program: Program) -> File:
@@ -36,9 +38,9 @@ def as_floats(stored: File, program: Program) -> File:
     )
 
 
-def prepared(file: File, index: int, activation_type: str, target: Target) -> File:
-    """Returns a file that holds the subgraph at `index`, ready to be calibrated."""
-    file = _convert.convert(pruned(file, index), {}, target)
+def prepared(file: File, activation_type: str, target: Target) -> File:
+    """Returns the file, ready to be calibrated."""
+    file = _convert.convert(file, {}, target)
     file = rewritten(file, _with_plain_states)
     file = expanded(file, functools.partial(_has_no_form, activation_type, target), target)
     constants = Constants(file)
@@ -61,6 +63,8 @@ def _has_no_form(activation_type: str, target: Target, op: FileOperator, graph: 
         return True
     if op.kind == "SVDF":
         return False
+    if target == "micro" and not vendors.starts_from_zero(op, graph):
+        return True
     given, table = operands.named(operands.LSTM, op.inputs, -1), table_of(op)
     return (
         table.fusedActivationFunction != ACTIVATIONS.index("tanh")
@@ -90,7 +94,7 @@ def _with_stored_weights(constants: Constants, draft: Draft, op: FileOperator) -
             return index
         return draft.constant(value, value.dtype, draft.tensors[index].name)
 
-    if op.kind in (*forms.PRODUCTS, forms.LSTM, "SVDF"):
+    if op.kind in (*PRODUCTS, forms.LSTM, "SVDF"):
         draft.operators.append(op._replace(inputs=(op.inputs[0], *map(stored, op.inputs[1:]))))
 
 

@@ -1,5 +1,7 @@
 """How far a quantized model is from its float one, and where the accuracy went."""
 
+import collections
+import functools
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -7,14 +9,17 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax.tflite._data.pairs import Pairs
+from nnjax.tflite._data.player import Player
+from nnjax.tflite._data.ports import Frame
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._load.weights import find_weights
 from nnjax.tflite._quantize import calibration
+from nnjax.tflite._quantize.feeding import ALONE, AS_GIVEN, STREAM, Feeding
 from nnjax.tflite._quantize.plan import Plan
-from nnjax.tflite._quantize.rounding import Encoding
 from nnjax.tflite._quantize.spans import is_source
 
 
@@ -30,41 +35,60 @@ class Loss(NamedTuple):
     tensor: FileTensor
 
 
-def output_errors(model: Model, small: Model, data: Iterable[Any]) -> dict[str, OutputError]:
-    totals = {name: np.zeros(4) for name in model.outputs}
-    for stream in calibration.streams(model._program, data):
-        state = small_state = None
-        for inputs in stream:
-            exact, state = model(model.params, *inputs, state=state)
-            given = map(_encoded, small._program.inputs.values(), map(np.asarray, inputs))
-            rounded, small_state = small(small.params, *given, state=small_state)
-            pairs = zip(exact, rounded, small._program.outputs.values(), strict=True)
-            for total, (wanted, b, tensor) in zip(totals.values(), pairs, strict=True):
-                a = np.asarray(wanted, np.float64)
-                gaps = abs(floats.real(tensor, np.asarray(b)) - a)
-                total[:3] += a.size, np.square(gaps).sum(), np.square(a).sum()
-                total[3] = max(total[3], gaps.max(initial=0))
+def output_errors(
+    model: Model, small: Model, feeding: Feeding, frames: Iterable[Frame], recorded: Pairs
+) -> dict[str, dict[str, OutputError]]:
+    """For each reading of the data, by the output's name. Each model carries its own state.
+
+    The inputs in `recorded` are fed back too, where the data holds the float model's last output.
+    """
+
+    @functools.cache
+    def player(_reading: str, m: Model) -> Player:
+        return Player(m._program, lambda inputs, state: m(m.params, *inputs, state=state))
+
+    totals = collections.defaultdict[tuple[str, str], np.ndarray](lambda: np.zeros(4))
+    for reading, frame, pairs in feeding.invocations(frames):
+        if reading == AS_GIVEN:
+            continue
+        last = player(reading, model).outputs
+        pairs = pairs | {
+            i: o for i, o in recorded.items() if _same(frame.inputs.get(i), last.get(o))
+        }
+        exact, rounded = (player(reading, m)(frame, pairs) for m in (model, small))
+        for (name, wanted), (key, tensor) in zip(
+            exact.items(), small._program.outputs.items(), strict=True
+        ):
+            a, total = np.asarray(wanted, np.float64), totals[reading, name]
+            gaps = abs(floats.real(tensor, rounded[key]) - a)
+            total[:3] += a.size, np.square(gaps).sum(), np.square(a).sum()
+            total[3] = max(total[3], gaps.max(initial=0))
     return {
-        name: OutputError(largest, (error / max(count, 1)) ** 0.5, _ratio(error, signal))
-        for name, (count, error, signal, largest) in totals.items()
+        reading: {name: _error(*totals[reading, name]) for name in model.outputs}
+        for reading in (STREAM, ALONE)
+        if any(reading == key[0] for key in totals)
     }
 
 
-def _encoded(tensor: FileTensor, x: np.ndarray) -> np.ndarray:
-    if tensor.quantization is None:
-        return x
-    return Encoding(tensor.type, tensor.quantization).codes(x).astype(tensor.dtype)
+def _same(given: np.ndarray | None, computed: np.ndarray | None) -> bool:
+    if given is None or computed is None or given.size != computed.size:
+        return False
+    return np.allclose(given.ravel(), computed.ravel(), 1e-3, 1e-4)
+
+
+def _error(count: float, error: float, signal: float, largest: float) -> OutputError:
+    return OutputError(largest, (error / max(count, 1)) ** 0.5, _ratio(error, signal))
 
 
 def _ratio(error: float, signal: float) -> float:
     return float(error / signal) ** 0.5 if signal else 0.0
 
 
-def losses(model: Model, small: Model, plan: Plan | None, data: Iterable[Any]) -> list[Loss]:
+def losses(model: Model, small: Model, plan: Plan | None, frames: Iterable[Frame]) -> list[Loss]:
     """Of each tensor on its own, the largest first. So they show causes, and not consequences."""
     found = _of_weights(model, small, plan)
     if plan is not None:
-        found += _of_activations(plan, data)
+        found += _of_activations(plan, frames)
     return sorted(found, key=lambda loss: -loss.relative)
 
 
@@ -75,7 +99,7 @@ def _of_weights(model: Model, small: Model, plan: Plan | None) -> list[Loss]:
         originals.setdefault((weight.tensor.name, values.shape), []).append(values)
     found = []
     for name, weight in small._program.weights.items():
-        values = floats.real(weight.tensor, weight.stored)
+        values = floats.real(weight.tensor, weight.stored) * weight.factors
         ratios = [
             _ratio(np.square(values - original).sum(), np.square(original).sum())
             for original in originals.get((weight.tensor.name, values.shape), ())
@@ -84,7 +108,7 @@ def _of_weights(model: Model, small: Model, plan: Plan | None) -> list[Loss]:
     return found
 
 
-def _of_activations(plan: Plan, data: Iterable[Any]) -> list[Loss]:
+def _of_activations(plan: Plan, frames: Iterable[Frame]) -> list[Loss]:
     """In the coarsest form that each is rounded to."""
     coarsest = {key: plan.stored(key) for key in plan.groups.of if is_source(plan.file, key)}
     for g, op, *_ in plan.groups.computations:
@@ -99,6 +123,7 @@ def _of_activations(plan: Plan, data: Iterable[Any]) -> list[Loss]:
         steps = encoding.codes(x) - encoding.quantization.zero_point
         return jnp.stack([jnp.square(steps * encoding.scale - x).sum(), jnp.square(x).sum()])
 
-    sums = calibration.measure(plan.program, data, squares, jnp.add)
+    names, readings = calibration.measure(plan.program, plan.feeding, frames, squares, jnp.add)
+    sums = dict(zip(names, readings[STREAM], strict=False))
     tensors = {key: coarsest[key].applied(plan.file.tensor(key)) for key in sums}
     return [Loss(_ratio(*pair), tensors[key].name, tensors[key]) for key, pair in sums.items()]

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjax._graph.graph import Quantization
-from nnjax._graph.operators.codes import scales
 from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._load import floats
 
 LARGEST_BIAS = 2**30  # in codes, which leaves room for the sums
 
@@ -29,10 +29,7 @@ class Encoding(NamedTuple):
         return self.quantization.scale
 
     def codes(self, values: Any) -> Any:
-        """Rounded and clamped, but still floats."""
-        info, zero_point = np.iinfo(self.type), self.quantization.zero_point
-        steps = (values / scales(self.quantization, values.ndim)).round()
-        return (steps + zero_point).clip(float(info.min), float(info.max))
+        return floats.codes(self.type, self.quantization, values)
 
     def applied(self, tensor: FileTensor) -> FileTensor:
         data = tensor.data

@@ -6,6 +6,7 @@ import numpy as np
 
 from nnjax._base.checks import printable
 from nnjax.tflite._format.graph import File, Key
+from nnjax.tflite._format.kinds import MOVING, PRODUCTS
 from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms
@@ -22,7 +23,7 @@ _MASKED = 16  # a logit that is so far below all others has no share in a softma
 def is_source(file: File, key: Key) -> bool:
     """Whether values are rounded into a tensor, and not just moved there."""
     writer = file.graphs[key[0]].writers.get(key[1])
-    return writer is None or writer.kind not in (*forms.MOVING, *STRUCTURAL)
+    return writer is None or writer.kind not in (*MOVING, *STRUCTURAL)
 
 
 def spans(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span]:
@@ -49,7 +50,7 @@ def _of_constant(file: File, key: Key) -> Span:
     if (
         tensor.data is None
         or tensor.type != "float32"
-        or all(op.kind in forms.MOVING for op, _ in readers)
+        or all(op.kind in MOVING for op, _ in readers)
     ):
         return 0, 0
     if not np.isfinite(tensor.data).all():
@@ -66,7 +67,7 @@ def _of_interest(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span
     found |= {groups.of[key]: everything for key in keys(0, file.graphs[0].outputs)}
     for g, op in operators_of(file):
         read = op.inputs + op.outputs * (op.kind == forms.LSTM)
-        for group in map(groups.of.__getitem__, keys(g, () if op.kind in forms.MOVING else read)):
+        for group in map(groups.of.__getitem__, keys(g, () if op.kind in MOVING else read)):
             span = forms.SATURATION.get(op.kind, everything)
             if op.kind in forms.SOFTMAXES:  # below that lies only a mask's huge constant
                 span = lowest.get(group, -math.inf) - _MASKED, math.inf
@@ -88,6 +89,6 @@ def _fit_to_operator(file: File, computation: Computation, found: dict[Group, Sp
         raise ValueError(
             f"a CAST reads '{name}', whose integers exceed int16. Pass them as floats."
         )
-    elif op.kind in (*_LINEAR, *forms.PRODUCTS, "BATCH_MATMUL", "MUL"):
+    elif op.kind in (*_LINEAR, *PRODUCTS, "BATCH_MATMUL", "MUL"):
         least = FINEST * (max(reaches) if op.kind in _LINEAR else math.prod(reaches[:2]))
         found[output] = (low, high) if high - low >= least else _hull((low, high), (-least, least))

@@ -9,10 +9,11 @@ from nnjax._base.checks import printable
 from nnjax._graph import operands
 from nnjax.tflite import _convert
 from nnjax.tflite._convert.expansion import expanded
-from nnjax.tflite._convert.simplify import pruned
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileOperator, FileTensor
+from nnjax.tflite._format.kinds import PRODUCTS
 from nnjax.tflite._format.options import table_of
+from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.weights import find_weights
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.rounding import for_weights
@@ -58,7 +59,7 @@ def in_hybrid_form(file: File) -> File:
         return draft.add(for_weights(tensor.data, "int8", axis).applied(tensor))
 
     def rewrite(draft: Draft, op: FileOperator) -> None:
-        names = _ORDERS.get(op.kind, ("x", "weights") if op.kind in forms.PRODUCTS else ())
+        names = _ORDERS.get(op.kind, ("x", "weights") if op.kind in PRODUCTS else ())
         names = {"GATHER": ("weights",), "EMBEDDING_LOOKUP": ("ids", "weights")}.get(op.kind, names)
         given = enumerate(zip(names, op.inputs, strict=False))
         chosen = {p: i for p, (n, i) in given if "weights" in n and "norm" not in n and i >= 0}
@@ -66,7 +67,7 @@ def in_hybrid_form(file: File) -> File:
         if not tensors or any(t.data is None or t.type != "float32" for t in tensors):
             return
         inputs = tuple(
-            rounded(draft, i, forms.PRODUCTS.get(op.kind))
+            rounded(draft, i, PRODUCTS.get(op.kind))
             if p in chosen and all(draft.tensors[i].shape)
             else i
             for p, i in enumerate(op.inputs)

@@ -22,8 +22,8 @@ from nnjax.tflite._export.builtin import Named, builtin, by_row, is_constant, ty
 from nnjax.tflite._export.rules import lstm
 from nnjax.tflite._export.rules.indexing import take
 from nnjax.tflite._export.sizes import is_open
-from nnjax.tflite._format.micro import Target
 from nnjax.tflite._format.options import ACTIVATIONS
+from nnjax.tflite._targets.micro import Target
 
 Params = RNNParams | LSTMParams | SVDFParams
 
@@ -53,6 +53,8 @@ def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Ite
             yield from (text for f, text in _LSTM_VARIANTS.items() if vars(params)[f] is not None)
             if lstm.is_coupled(params):
                 yield "couple two gates"
+            if not all(map(is_constant, jax.tree.leaves(params))):
+                yield "take weights that depend on an input"  # with CMSIS-NN
     if isinstance(params, Int8LSTMParams):
         if params.peephole_weights is not None and params.projection_weights is not None:
             yield "take both peepholes and a projection in int8"  # LiteRT gets those wrong

@@ -11,6 +11,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.interception import Kind
+from nnjax._base.parameters import FLOAT32_PRESETS
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMState
 from nnjax._cells.svdf import SVDFParams
@@ -23,7 +24,9 @@ from nnjax._sequence.driver import SequenceOptions
 from nnjax.tflite._export.builtin import Site, Unsupported, is_constant
 from nnjax.tflite._export.marks import Call
 from nnjax.tflite._export.rules import fused, products, reductions
-from nnjax.tflite._format.micro import RUNTIMES
+from nnjax.tflite._targets.micro import RUNTIMES
+
+_FLOAT32_PRESETS = {"DEFAULT", *FLOAT32_PRESETS}
 
 
 def operator(site: Site, *leaves: Any, call: Call) -> list[Any]:
@@ -49,6 +52,8 @@ def _checked(policy: Policy, params: Any, *data: Any) -> Any:
         if type(params) is not Int8LSTMParams:
             raise Unsupported(f"with {type(params).__name__}")
         _check_constant(params)
+    elif (policy.precision or "").isupper() and policy.precision not in _FLOAT32_PRESETS:
+        raise Unsupported(f"with precision={policy.precision}")
 
     def cast(a: Any) -> Any:
         if is_quantized(a):

@@ -1,11 +1,12 @@
 """What TFLite Micro computes rightly.
 
 It lacks some operators and many types, and for some of those it gives wrong numbers with no error.
+The rules here are for its reference kernels. `vendors` has those for the ones that firmware uses.
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal, NamedTuple, get_args
+from collections.abc import Callable, Iterator
+from typing import Any, Literal, get_args
 
 import numpy as np
 
@@ -13,8 +14,11 @@ from nnjax._base.checks import tallied
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax._graph.tensor import describe
-from nnjax.tflite._format.graph import CUSTOM, File, FileGraph, FileOperator, FileTensor
-from nnjax.tflite._format.options import ACTIVATIONS, table_of
+from nnjax.tflite._format.graph import CUSTOM, File, FileGraph, FileOperator
+from nnjax.tflite._format.kinds import bias_type
+from nnjax.tflite._format.options import ACTIVATIONS
+from nnjax.tflite._targets import vendors
+from nnjax.tflite._targets.use import MAIN_INPUT, Use
 
 Target = Literal["litert", "micro"]
 TARGETS = get_args(Target)
@@ -65,7 +69,6 @@ _SHIPPED = {
 }
 TYPES |= {kind: [] for kind in _SHIPPED}
 MOST_PARTS = 10  # of a CONCATENATION
-MAIN_INPUT = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
 
 
 def lstm_extras(op: FileOperator) -> list[str]:
@@ -81,7 +84,15 @@ def lstm_extras(op: FileOperator) -> list[str]:
 
 
 def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
-    """Names each thing about an operator that Micro lacks or gets wrong."""
+    """Names each thing about an operator that Micro lacks or gets wrong, on anyone's kernels."""
+    found = list(reference_problems(op, graph))
+    yield from found
+    if not found and TYPES[op.kind]:
+        yield from vendors.problems(Use(op, graph))
+
+
+def reference_problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
+    """Likewise, on its reference kernels alone."""
     if op.kind not in TYPES:
         usual = "write a kernel for it" if op.kind.startswith(CUSTOM) else _OTHERS
         yield op.kind + _advice(
@@ -102,12 +113,7 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
     elif main.type not in TYPES[op.kind]:
         yield f"{op.kind} on {main.type}"
     else:
-        use = _Use(
-            op,
-            main,
-            dict(enumerate(inputs)),
-            outputs[0],
-        )
+        use = Use(op, graph)
         checks = (check for kinds, check in _CHECKS if op.kind in kinds.split())
         yield from (f"{op.kind} {problem}" for check in checks for problem in check(use))
 
@@ -139,24 +145,7 @@ _REMEDIES = {
 }
 
 
-class _Use(NamedTuple):
-    op: FileOperator
-    main: FileTensor
-    inputs: Mapping[int, FileTensor | None]
-    output: FileTensor
-
-    @property
-    def options(self) -> Any:
-        return table_of(self.op)
-
-    def type(self, position: int) -> str | None:
-        return tensor.type if (tensor := self.inputs.get(position)) else None
-
-    def data(self, position: int) -> Any:
-        return tensor.data if (tensor := self.inputs.get(position)) else None
-
-
-_Check = Callable[[_Use], Iterator[str]]
+_Check = Callable[[Use], Iterator[str]]
 _CHECKS: list[tuple[str, _Check]] = []
 
 
@@ -164,16 +153,16 @@ def _check(kinds: str) -> Callable[[_Check], None]:
     return lambda check: _CHECKS.append((kinds, check))
 
 
-@_check("""BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF
+@_check("""BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D FULLY_CONNECTED SVDF TRANSPOSE_CONV
     UNIDIRECTIONAL_SEQUENCE_LSTM""")
-def _hybrid(use: _Use) -> Iterator[str]:
+def _hybrid(use: Use) -> Iterator[str]:
     if use.output.type == "float32" and {"int8", "uint8"} & set(map(use.type, use.inputs)):
         remedy = 'start from float weights, and quantize the file with the mode "int8"'
         yield "with hybrid weights" + _advice(remedy)
 
 
 @_check("UNIDIRECTIONAL_SEQUENCE_LSTM")
-def _lstm(use: _Use) -> Iterator[str]:
+def _lstm(use: Use) -> Iterator[str]:
     extras = lstm_extras(use.op)
     if use.options.fusedActivationFunction != ACTIVATIONS.index("tanh"):
         extras.append("an activation other than tanh")
@@ -194,14 +183,20 @@ def _is_power_of_two(scale: Any) -> bool:
     return isinstance(scale, float) and scale > 0 and abs((math.log2(scale) + 0.5) % 1 - 0.5) < 1e-3
 
 
+@_check("DEPTHWISE_CONV_2D TRANSPOSE_CONV")
+def _narrow_bias(use: Use) -> Iterator[str]:
+    if use.main.type == "int16" and bias_type(use.op, use.graph) == "int32":
+        yield "on int16 with an int32 bias"
+
+
 @_check("SVDF")
-def _svdf(use: _Use) -> Iterator[str]:
+def _svdf(use: Use) -> Iterator[str]:
     if use.type(3) is None:
         yield "without a bias"
 
 
 @_check("ARG_MAX ARG_MIN BROADCAST_TO DYNAMIC_UPDATE_SLICE FILL GATHER GATHER_ND PAD PADV2")
-def _indices(use: _Use) -> Iterator[str]:
+def _indices(use: Use) -> Iterator[str]:
     indices = use.inputs.get({"FILL": 0, "DYNAMIC_UPDATE_SLICE": 2}.get(use.op.kind, 1))
     wide = use.op.kind in ("BROADCAST_TO", "DYNAMIC_UPDATE_SLICE", "FILL")
     if indices is None or (indices.type != "int32" and not wide):
@@ -213,14 +208,14 @@ def _indices(use: _Use) -> Iterator[str]:
 
 
 _CONSTANT_INPUTS = {
-    **dict.fromkeys(("FILL", "SPLIT"), (0,)),
+    **dict.fromkeys(("FILL", "SPLIT", "TRANSPOSE_CONV"), (0,)),
     **dict.fromkeys(("BROADCAST_TO", "EXPAND_DIMS", "PAD", "PADV2", "TRANSPOSE"), (1,)),
     **{"SPLIT_V": (2,), "STRIDED_SLICE": (1, 2, 3)},
 }
 
 
 @_check(" ".join(_CONSTANT_INPUTS))
-def _constant_inputs(use: _Use) -> Iterator[str]:
+def _constant_inputs(use: Use) -> Iterator[str]:
     values = [use.data(position) for position in _CONSTANT_INPUTS[use.op.kind]]
     if any(value is None for value in values):
         yield "with sizes or axes that are computed" + _advice("nnjax convert works them out")
@@ -229,14 +224,14 @@ def _constant_inputs(use: _Use) -> Iterator[str]:
 
 
 @_check("BROADCAST_TO L2_NORMALIZATION PAD PADV2 PRELU SLICE STRIDED_SLICE")
-def _rank(use: _Use) -> Iterator[str]:
+def _rank(use: Use) -> Iterator[str]:
     most = 4 if use.op.kind in ("L2_NORMALIZATION", "PRELU", "STRIDED_SLICE") else 5
     if max(len(use.main.shape), len(use.output.shape)) > most:
         yield f"on more than {most} axes"
 
 
 @_check("STRIDED_SLICE")
-def _strided_slice(use: _Use) -> Iterator[str]:
+def _strided_slice(use: Use) -> Iterator[str]:
     if use.options.offset or use.options.ellipsisMask or use.options.newAxisMask:
         yield "with an offset, an ellipsis or a new axis"
     elif not use.main.shape or np.size(use.data(1)) != len(use.main.shape):
@@ -244,7 +239,7 @@ def _strided_slice(use: _Use) -> Iterator[str]:
 
 
 @_check("AVERAGE_POOL_2D MAX_POOL_2D PAD PADV2 RELU6 CONCATENATION")
-def _same_scale(use: _Use) -> Iterator[str]:
+def _same_scale(use: Use) -> Iterator[str]:
     positions = {"CONCATENATION": use.inputs, "PADV2": (0, 2)}.get(use.op.kind, (0,))
     tensors = filter(None, map(use.inputs.get, positions))
     if any(tensor.quantization != use.output.quantization for tensor in tensors):
@@ -252,7 +247,7 @@ def _same_scale(use: _Use) -> Iterator[str]:
 
 
 @_check("ADD SUB MUL DIV MAX_POOL_2D")
-def _plain_integers(use: _Use) -> Iterator[str]:
+def _plain_integers(use: Use) -> Iterator[str]:
     if use.main.type == "int16" and not use.main.quantization:
         yield "on int16 without a scale"
     if (
@@ -266,7 +261,7 @@ def _plain_integers(use: _Use) -> Iterator[str]:
 
 
 @_check("CONCATENATION")
-def _concatenation(use: _Use) -> Iterator[str]:
+def _concatenation(use: Use) -> Iterator[str]:
     if use.options.fusedActivationFunction:
         yield "with an activation"
     if len(use.inputs) > MOST_PARTS:
@@ -274,7 +269,7 @@ def _concatenation(use: _Use) -> Iterator[str]:
 
 
 @_check("LOGISTIC SOFTMAX TANH")
-def _output_scale(use: _Use) -> Iterator[str]:
+def _output_scale(use: Use) -> Iterator[str]:
     needed = Quantization(2**-7) if use.op.kind == "TANH" else Quantization(2**-8, -128)
     if use.output.type == "int8" and use.output.quantization != needed:
         yield f"without {describe(needed)} for its output"
@@ -293,7 +288,7 @@ _CONVERSIONS = {
 
 
 @_check(" ".join(_CONVERSIONS))
-def _conversion(use: _Use) -> Iterator[str]:
+def _conversion(use: Use) -> Iterator[str]:
     if use.output.type not in _CONVERSIONS[use.op.kind][use.main.type].split():
         yield f"from {use.main.type} to {use.output.type}"
     if use.op.kind == "BATCH_MATMUL" and use.main.type == "int16" != use.type(1):

@@ -1,0 +1,5 @@
+"""Data as people have it, as the invocations of a model.
+
+`layout` fits one array to one input, and `ports` a set of arrays to all the inputs. `pairs` finds
+the state that a step hands out, and `frames` reads Python's objects. `player` runs the result.
+"""

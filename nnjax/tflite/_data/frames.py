@@ -1,0 +1,88 @@
+"""The frames in the data that `quantize` is given."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from nnjax._base import checks
+from nnjax.tflite._data.layout import Shape, array_of
+from nnjax.tflite._data.ports import Frame, Ports
+
+
+class _InMemory(NamedTuple):
+    array: np.ndarray
+
+    @property
+    def shape(self) -> Shape:
+        return self.array.shape
+
+    def pieces(self, sizes: Iterator[int]) -> Iterator[np.ndarray]:
+        elements = self.array.ravel()
+        for start, end in itertools.pairwise(itertools.accumulate(sizes, initial=0)):
+            yield elements[start:end]
+
+
+def frames_in(data: Any, ports: Ports) -> Iterator[Frame]:
+    """Samples that follow each other could be one stream, so only the first of them starts one."""
+    data = data() if callable(data) else data
+    if not isinstance(data, Iterable) or isinstance(data, str | Mapping):
+        raise TypeError(
+            f"data must yield tuples of inputs or dicts of them, got {checks.describe(data)}."
+        )
+    follows_sample = False
+    for i, entry in enumerate(data):
+        match entry:
+            case (str(key), Mapping() as inputs):  # as TensorFlow's converter takes them
+                if key not in ports.signatures:
+                    continue
+                entry = inputs
+        if _is_stream(entry, ports):
+            follows_sample = False
+            parts = (_frames(f"data[{i}][{j}]", part, ports)[1] for j, part in enumerate(entry))
+            for j, frame in enumerate(itertools.chain.from_iterable(parts)):
+                yield frame._replace(starts=not j, may_be_alone=False)
+            continue
+        is_sample, frames = _frames(f"data[{i}]", entry, ports)
+        for frame in frames:
+            yield frame._replace(starts=False) if is_sample and follows_sample else frame
+        follows_sample = is_sample
+
+
+def _is_stream(entry: Any, ports: Ports) -> bool:
+    """TensorFlow's converter takes a list of arrays for one invocation, and so do we if it fits."""
+    if not isinstance(entry, list):
+        return False
+    if not entry or not all(hasattr(item, "shape") for item in entry):
+        return True
+    shapes = [tuple(item.shape) for item in entry]
+    names = ports.in_order(shapes)
+    return len(entry) > 1 and (names is None or not all(map(ports.layout, names, shapes)))
+
+
+def _frames(where: str, entry: Any, ports: Ports) -> tuple[bool, Iterator[Frame]]:
+    """Returns whether the entry is a single invocation, and its frames."""
+    try:
+        sources = {name: _InMemory(array) for name, array in _by_name(entry, ports).items()}
+        layouts = ports.layouts({name: source.shape for name, source in sources.items()})
+    except ValueError as error:
+        raise ValueError(f"{where} does not fit: {error}") from None
+    return all(size == 1 for size in layouts.leading), layouts.frames(where, sources)
+
+
+def _by_name(entry: Any, ports: Ports) -> dict[str, np.ndarray]:
+    if isinstance(entry, Mapping):
+        if not (entry.keys() <= ports.inputs.keys() and ports.can_leave_out(entry)):
+            raise ports.refusal(str(list(entry)))
+        return {name: array_of(name, value) for name, value in entry.items()}
+    is_several = isinstance(entry, tuple) or (
+        isinstance(entry, list) and all(hasattr(item, "shape") for item in entry)
+    )
+    values = entry if is_several else (entry,)
+    if len(values) > len(ports.inputs):
+        raise ports.refusal(f"{len(values)} arrays")
+    arrays = list(map(array_of, ports.inputs, values))
+    if (names := ports.in_order([array.shape for array in arrays])) is None:
+        raise ports.refusal(f"{len(values)} of them")
+    return dict(zip(names, arrays, strict=True))

@@ -1,0 +1,50 @@
+"""Invoking a model frame by frame, as a device's program does."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjax.tflite._data.layout import converted
+from nnjax.tflite._data.pairs import Pairs
+from nnjax.tflite._data.ports import Frame
+from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._load import floats
+from nnjax.tflite._load.program import Program
+
+Step = Callable[[list[np.ndarray], Any], tuple[Sequence[Any], Any]]  # takes and gives a state
+
+
+class Player:
+    """Carries the state that a model keeps, and feeds back the state that it hands out."""
+
+    def __init__(self, program: Program, step: Step) -> None:
+        self._program, self._step = program, step
+        self._state: Any = None
+        self.outputs: dict[str, np.ndarray] = {}  # of the latest invocation
+
+    def __call__(self, frame: Frame, pairs: Pairs) -> dict[str, np.ndarray]:
+        if frame.starts:
+            self._state, self.outputs = None, {}
+        inputs = []
+        for name, tensor in self._program.inputs.items():
+            values = frame.inputs[name] if name in frame.inputs else _zeros(tensor, frame)
+            fed = self.outputs.get(pairs[name]) if name in pairs else None
+            if fed is not None and fed.size == values.size:  # an open batch may have changed
+                output = self._program.outputs[pairs[name]]
+                real = floats.real(output, fed) if floats.has_scale(output) else fed
+                values = real.reshape(values.shape)
+            try:
+                inputs.append(converted(name, values, tensor))
+            except ValueError as error:
+                raise ValueError(f"{frame.where} does not fit: {error}") from None
+        results, self._state = self._step(inputs, self._state)
+        self.outputs = dict(zip(self._program.outputs, map(np.asarray, results), strict=True))
+        return self.outputs
+
+
+def _zeros(tensor: FileTensor, frame: Frame) -> np.ndarray:
+    """An open size of a state is taken for the batch."""
+    batch = next((len(x) for x in frame.inputs.values() if x.ndim > 1), 1)
+    shape = [batch if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
+    return np.zeros(shape, np.float32)

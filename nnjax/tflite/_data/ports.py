@@ -1,0 +1,139 @@
+"""Fitting a set of arrays to a model's inputs, which gives the frames that it is invoked on."""
+
+import functools
+import itertools
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from nnjax.tflite._data.layout import Layout, Shape, Source, layout_of
+from nnjax.tflite._data.pairs import Pairing
+from nnjax.tflite._format.graph import File, FileOperator
+from nnjax.tflite._format.links import operators_of
+from nnjax.tflite._format.options import called, table_of
+from nnjax.tflite._load.model import info_of
+from nnjax.tflite._load.program import Program
+
+_MOST_TRIES = 1000  # ways to leave states out, of which there can be very many
+
+
+class Frame(NamedTuple):
+    """The inputs of one invocation."""
+
+    where: str  # for an error
+    inputs: dict[str, np.ndarray]  # a state that is fed back may be missing
+    starts: bool  # whether it is the first of its stream
+    may_be_alone: bool = False  # whether it could as well be a sample from a fresh state
+
+
+class Ports:
+    """A model's inputs, and the state that it keeps or hands out."""
+
+    def __init__(self, program: Program, *, splits_batch: bool = False) -> None:
+        """With `splits_batch`, an array's rows are samples where the batch is open."""
+        self.inputs, self.outputs, self.pairing = program.inputs, program.outputs, Pairing(program)
+        self.keeps_state, self.splits_batch = bool(program.variables), splits_batch
+        self._file = file = program.file
+        self.signatures = [key for key, s in file.signatures.items() if s.graph == program.index]
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name!r} {info_of(t).shape}" for name, t in self.inputs.items())
+
+    @functools.cached_property
+    def takes_sequences(self) -> bool:
+        """Whether one invocation runs over several steps."""
+        return any(_has_steps(self._file, g, op) for g, op in operators_of(self._file))
+
+    @property
+    def takes_windows(self) -> bool:
+        """Whether its state is likely meant to be reset before each invocation.
+
+        TensorFlow's converter leaves a state in the file of any recurrent model. Export does not.
+        """
+        return self.keeps_state and self.takes_sequences and self._file.description != "nnjax"
+
+    def layout(self, name: str, shape: Shape, *, splits_batch: bool = False) -> Layout | None:
+        cuts = self.keeps_state or bool(self.pairing.candidates - {name})
+        splits_batch |= self.splits_batch
+        return layout_of(shape, self.inputs[name], splits_batch=splits_batch, cuts=cuts)
+
+    def can_leave_out(self, given: Collection[str]) -> bool:
+        """Whether all the other inputs are states that an output feeds."""
+        missing = [name for name in self.inputs if name not in given]
+        return len(self.pairing.pairs(missing)) == len(missing)
+
+    def in_order(self, shapes: Sequence[Shape], taken: Collection[str] = ()) -> list[str] | None:
+        """The inputs that these arrays are for, among those not `taken`. None if there are none."""
+        free = [name for name in self.inputs if name not in taken]
+        if len(shapes) >= len(free):
+            return free if len(shapes) == len(free) else None
+        needed = [name for name in free if name not in self.pairing.candidates]
+        optional = sorted((n for n in free if n not in needed), key=self.pairing.named.__contains__)
+        choices = itertools.combinations(optional, max(len(shapes) - len(needed), 0))
+        options = (
+            [name for name in free if name in needed or name in chosen]
+            for chosen in itertools.islice(choices, _MOST_TRIES)
+        )
+        possible = [
+            n for n in options if len(n) == len(shapes) and self.can_leave_out([*taken, *n])
+        ]
+        fitting = (names for names in possible if all(map(self.layout, names, shapes)))
+        return next(itertools.chain(fitting, possible), None)
+
+    def refusal(self, got: str) -> ValueError:
+        return ValueError(f"The model takes the inputs {list(self.inputs)}, got {got}.")
+
+    def layouts(self, shapes: Mapping[str, Shape], *, splits_batch: bool = False) -> "Layouts":
+        found = {}
+        for name, shape in shapes.items():
+            if (layout := self.layout(name, shape, splits_batch=splits_batch)) is None:
+                raise ValueError(
+                    f"input {name!r} has shape {shape}, but must be "
+                    f"{info_of(self.inputs[name]).shape}, with at most two more axes in front."
+                )
+            found[name] = layout
+        leading = max((layout.leading for layout in found.values()), key=len, default=())
+        once = [n for n, layout in found.items() if leading and math.prod(layout.leading) == 1]
+        first_states = self.pairing.pairs([*once, *(self.inputs.keys() - found)])
+        for name, layout in found.items():
+            if layout.leading == leading or name in first_states:
+                continue
+            if not layout.leading:
+                raise ValueError(
+                    f"{name!r} has the shape {shapes[name]}, but must be an array of "
+                    f"{' by '.join(map(str, leading))} such inputs, as the others are."
+                )
+            counts = {name: layout.leading for name, layout in found.items()}
+            raise ValueError(f"The arrays differ in their numbers of samples: {counts}.")
+        return Layouts(found, leading)
+
+
+class Layouts(NamedTuple):
+    """Those of the arrays for each input. A state's array may hold only its first value."""
+
+    by_input: dict[str, Layout]
+    leading: Shape
+
+    def frames(self, where: str, sources: Mapping[str, Source]) -> Iterator[Frame]:
+        """With one axis in front, the arrays could be samples or one stream."""
+        readers = {name: layout.inputs(sources[name]) for name, layout in self.by_input.items()}
+        first = {
+            n: next(readers.pop(n)) for n, x in self.by_input.items() if x.leading != self.leading
+        }
+        for index in itertools.product(*map(range, self.leading)):
+            starts = not any(index[-1:])
+            inputs = {name: next(reader) for name, reader in readers.items()}
+            place = where + "".join(f"[{i}]" for i in index)
+            yield Frame(place, inputs | first if starts else inputs, starts, len(index) < 2)
+
+
+def _has_steps(file: File, g: int, op: FileOperator) -> bool:
+    if op.kind == "WHILE":
+        counts = [t.data for t in file.graphs[called(op)[0]].tensors if t.data is not None]
+        return not counts or any((count > 1).any() for count in counts)
+    if "SEQUENCE_" not in op.kind:
+        return False
+    x, time = file.tensor((g, op.inputs[0])), int(not table_of(op).timeMajor)
+    return time in x.open_axes or x.shape[time:][:1] != (1,)

@@ -1,0 +1,116 @@
+"""Leaving out the operators, tensors and subgraphs that nothing needs."""
+
+import copy
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileSignature
+from nnjax.tflite._format.links import keys
+from nnjax.tflite._format.options import CALLED, called, table_of
+
+
+def pruned(file: File, only: int | None = None) -> File:
+    """With `only`, that subgraph becomes the first, and the signatures of others are left out."""
+    roots = (
+        [only]
+        if only is not None
+        else sorted({0, *(signature.graph for signature in file.signatures.values())})
+    )
+    pruner = _Pruner(file, len(roots))
+    signatures = {}
+    for place, g in enumerate(roots):
+        graph = file.graphs[g]
+        moved = pruner.copy(g, place, range(len(graph.inputs)), range(len(graph.outputs)))
+        for name, signature in file.signatures.items():
+            if signature.graph == g:
+                sides = ({n: moved[i] for n, i in s.items() if i in moved} for s in signature[1:])
+                signatures[name] = FileSignature(place, *sides)
+    return file._replace(
+        graphs=tuple(graph for _, graph in sorted(pruner.graphs.items())),
+        signatures={name: signatures[name] for name in file.signatures if name in signatures},
+    )
+
+
+# An operator with the positions of the inputs and of the outputs that it keeps.
+_Kept = tuple[FileOperator, Sequence[int], Sequence[int]]
+
+
+class _Pruner:
+    def __init__(self, file: File, count: int) -> None:
+        self.file, self.count = file, count
+        self.graphs: dict[int, FileGraph] = {}
+        self.setups: dict[int, int] = {}  # all signatures share what CALL_ONCE runs
+
+    def copy(
+        self, g: int, place: int, inputs: Iterable[int], outputs: Sequence[int]
+    ) -> dict[int, int]:
+        """Copies a graph with these of its inputs and outputs. Returns where its tensors went."""
+        graph, moved = self.file.graphs[g], dict[int, int]()
+
+        def renumbered(indices: Iterable[int]) -> tuple[int, ...]:
+            return tuple(-1 if i < 0 else moved.setdefault(i, len(moved)) for i in indices)
+
+        new_inputs = renumbered(graph.inputs[i] for i in inputs)
+        operators = tuple(
+            op._replace(
+                inputs=renumbered(op.inputs[i] for i in read),
+                outputs=renumbered(op.outputs[i] for i in written),
+                intermediates=renumbered(op.intermediates),
+                options=self._with_copies(op, read, written),
+            )
+            for op, read, written in self._needed(g, outputs)[0]
+        )
+        new_outputs = renumbered(graph.outputs[i] for i in outputs)
+        tensors = tuple(graph.tensors[index] for index in moved)
+        self.graphs[place] = FileGraph(tensors, operators, new_inputs, new_outputs, graph.name)
+        return moved
+
+    def _with_copies(self, op: FileOperator, read: Sequence[int], written: Sequence[int]) -> Any:
+        if op.kind not in CALLED:
+            return op.options
+        table, inputs = copy.copy(table_of(op)), [i - 1 for i in read[1:]]
+        for field, g in zip(CALLED[op.kind], called(op), strict=True):
+            place = self.setups.setdefault(g, self.count) if op.kind == "CALL_ONCE" else self.count
+            setattr(table, field, place)
+            if place == self.count:
+                self.count += 1
+                outputs = [0] if field.startswith("cond") else written
+                self.copy(g, place, read if op.kind == "WHILE" else inputs, outputs)
+        return table
+
+    def _needed(self, g: int, outputs: Iterable[int]) -> tuple[list[_Kept], set[int]]:
+        """The operators that these outputs and the state need, and the positions of the inputs."""
+        graph, kept = self.file.graphs[g], list[_Kept]()
+        needed = {graph.outputs[i] for i in outputs}
+        for op in reversed(graph.operators):
+            written = {i for i, index in enumerate(op.outputs) if index in needed}
+            if not written and not self._changes_state(g, op):
+                continue
+            read = set(range(len(op.inputs)))
+            if op.kind == "WHILE":
+                cond, body = called(op)
+                read = written | self._needed(cond, [0])[1]
+                while (more := read | self._needed(body, read)[1]) != read:
+                    read = more
+                written = read
+            elif op.kind != "IF":
+                written = set(range(len(op.outputs)))
+            else:
+                read = {
+                    0,
+                    *(i + 1 for inner in called(op) for i in self._needed(inner, written)[1]),
+                }
+            kept.append((op, sorted(read), sorted(written)))
+            needed.update(op.inputs[i] for i in read)
+        return kept[::-1], {i for i, index in enumerate(graph.inputs) if index in needed}
+
+    def _changes_state(self, g: int, op: FileOperator) -> bool:
+        return (
+            op.kind in ("ASSIGN_VARIABLE", "CALL_ONCE")
+            or any(self.file.tensor(key).variable for key in keys(g, op.inputs))
+            or any(
+                self._changes_state(inner, other)
+                for inner in called(op)
+                for other in self.file.graphs[inner].operators
+            )
+        )

@@ -1,0 +1,76 @@
+"""The shapes that a file's tensors really have. Those that it declares may be placeholders."""
+
+import math
+from collections.abc import Iterator
+
+import jax
+
+from nnjax._graph.graph import Graph, GraphError, Operation
+from nnjax._graph.lowering import Values, observed
+from nnjax._numerics.quantized import shape_of
+from nnjax.tflite._format.graph import File, FileTensor, Key
+from nnjax.tflite._format.links import groups, links
+from nnjax.tflite._load.program import Program, canonical
+
+Shape = tuple[int, ...]
+
+
+def traced(file: File, stretch: int = 1) -> dict[Key, Shape]:
+    """Traces each signature. Its inputs' open sizes are `stretch` times the declared ones."""
+    shapes: dict[Key, Shape] = {}
+
+    def note(graph: Graph, operation: Operation, values: Values) -> None:
+        for index in *operation.sources(), *operation.outputs:
+            shapes[graph.origins[index]] = shape_of(values[index])
+
+    def example(tensor: FileTensor) -> jax.ShapeDtypeStruct:
+        shape = [n * stretch if i in tensor.open_axes else n for i, n in enumerate(tensor.shape)]
+        return jax.ShapeDtypeStruct(shape, canonical(tensor.dtype))
+
+    for signature in None, *(name for name, s in file.signatures.items() if s.graph):
+        program = Program(file, signature)
+        inputs = [example(tensor) for tensor in program.inputs.values()]
+        with observed(note):
+            jax.eval_shape(program, program.stored_weights(), inputs, None)
+    for key, group in groups(links(file)).items():  # what only passes through, or is a variable
+        if key not in shapes and (known := [shapes[k] for k in group if k in shapes]):
+            shapes[key] = max(known, key=math.prod)
+    return shapes
+
+
+def fits(tensor: FileTensor, shape: Shape) -> bool:
+    sizes = enumerate(zip(tensor.shape, shape, strict=False))
+    return len(shape) == len(tensor.shape) and all(
+        declared == size or axis in tensor.open_axes for axis, (declared, size) in sizes
+    )
+
+
+def corrections(file: File) -> dict[Key, FileTensor]:
+    """Returns each tensor whose declared shape is wrong, with the right one."""
+    traces = _traces(file)
+    shapes = next(traces, {})
+    wrong = {
+        (g, i): tensor
+        for g, graph in enumerate(file.graphs)
+        for i, tensor in enumerate(graph.tensors)
+        if (g, i) in shapes and tensor.data is None and tensor.type != "resource"
+        if not fits(tensor, shapes[g, i])
+    }
+    stretched = next(traces, shapes) if wrong else shapes
+
+    def corrected(key: Key, tensor: FileTensor) -> FileTensor:
+        sizes = enumerate(zip(shapes[key], stretched.get(key, ()), strict=False))
+        open_axes = frozenset(axis for axis, (a, b) in sizes if a != b)
+        return tensor._replace(shape=shapes[key], open_axes=open_axes)
+
+    return {key: corrected(key, tensor) for key, tensor in wrong.items()}
+
+
+def _traces(file: File) -> Iterator[dict[Key, Shape]]:
+    """Yields the shapes at ever larger open sizes, where the model runs at those."""
+    is_open = any(graph.tensors[i].open_axes for graph in file.graphs for i in graph.inputs)
+    for stretch in (1, 2, 8, 32, 128, 512) if is_open else (1,):
+        try:
+            yield traced(file, stretch)
+        except GraphError:
+            continue

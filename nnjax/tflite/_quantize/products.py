@@ -1,0 +1,79 @@
+"""The integer forms of dense layers and convolutions, with a scale for each channel."""
+
+from typing import Any
+
+import numpy as np
+
+from nnjax._graph.graph import Quantization
+from nnjax.tflite._format import options
+from nnjax.tflite._format.graph import FileOperator, FileTensor
+from nnjax.tflite._format.kinds import PRODUCTS, bias_of, bias_position
+from nnjax.tflite._load.weights import CHANNEL_SCALES
+from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize.encoded import EncodedDraft
+from nnjax.tflite._quantize.plan import HEADROOM
+from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, for_weights
+
+_FACTOR = Encoding("int16", Quantization(float(np.float32(1 / 32767))))  # of a channel, up to 1
+# A channel's bias may be this many times the largest sum. More would coarsen all the channels.
+_LARGEST_SHARE = 4
+
+
+def product(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
+    """Returns the operator that writes y, and y's encoding."""
+    weights, axis = op.inputs[1], PRODUCTS[op.kind]
+    values: Any = draft.old.tensors[weights].data
+    added: Any = draft.old.tensors[bias_of(op)].data if bias_of(op) >= 0 else 0
+    bias = np.resize(abs(added), values.shape[axis])
+    least = bias / (x.scale * LARGEST_BIAS)
+    y = draft.plan.for_group((draft.index, op.outputs[0]), x.type)
+    if (op.kind, draft.plan.target) != ("FULLY_CONNECTED", "micro"):
+        w = for_weights(values, "int8", axis, least)
+    elif forms.has_channel_scales(op, draft.old):
+        return _dense_then_scaled(draft, op, x, bias, least), y
+    else:
+        w = for_weights(values, "int8", None, least.max())
+    b = draft.bias(bias_of(op), values.shape[axis], _for_sums(x, w))
+    inputs = op.inputs[0], draft.read(weights, w), *op.inputs[2 : bias_position(op)], b
+    return op._replace(inputs=inputs), y
+
+
+def _for_sums(x: Encoding, w: Encoding) -> Encoding:
+    return for_bias(x.scale, w, "int32" if x.type == "int8" else "int64")
+
+
+def _dense_then_scaled(
+    draft: EncodedDraft, op: FileOperator, x: Encoding, bias: np.ndarray, least: np.ndarray
+) -> FileOperator:
+    """Vendors' kernels get a dense layer wrong unless it has one scale.
+
+    So each row keeps the codes that its own scale gives it, under the largest of those scales. A
+    MUL by a vector, which is returned, then brings each channel back to its size.
+    """
+    (output,), weights = op.outputs, op.inputs[1]
+    values: Any = draft.old.tensors[weights].data
+    measured = draft.plan.ranges.get(((draft.index, output), "rows"), (0, 0))
+    # The largest sum of real inputs times weights' codes, before the bias.
+    reach = 127 * max(-measured[0], measured[1], x.scale * 32767 / HEADROOM)
+    own = np.max([abs(values).max(1) / 127, least, bias / (_LARGEST_SHARE * reach)], 0)
+    w = Encoding("int8", Quantization(float(np.float32(own.max()))))
+    factors = np.ceil(own / w.scale * 32767).clip(1, 32767) * _FACTOR.scale
+
+    b = _for_sums(x, w)
+    inputs = [op.inputs[0]]
+    for index, encoding, shape in (weights, w, (-1, 1)), (bias_of(op), b, (-1,)):
+        inputs.append(draft.divided(index, factors.reshape(shape), encoding))
+    top = HEADROOM * reach * w.scale + (bias / factors).max()
+    sums = Encoding.of_range(0, top, "int16").applied(draft.old.tensors[output])
+    sums_index = draft.add(sums._replace(name=f"{sums.name}/unscaled"))
+    table = options.table_of(op)
+    plain = options.table(op.kind, keep_num_dims=table.keepNumDims)
+    draft.operators.append(op._replace(inputs=tuple(inputs), outputs=(sums_index,), options=plain))
+
+    vector = FileTensor(
+        draft.tensors[weights].name + CHANNEL_SCALES, "float32", own.shape, data=factors
+    )
+    scaling = options.table("MUL", fused_activation_function=table.fusedActivationFunction)
+    return FileOperator(
+        "MUL", (sums_index, draft.add(_FACTOR.applied(vector))), op.outputs, scaling
+    )

@@ -1,0 +1,63 @@
+"""Token ids that arrive as floats, as they do in Keras's `Embedding`, become an integer input."""
+
+import numpy as np
+
+from nnjax.tflite._format.draft import Draft
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.kinds import COMPARISONS
+
+_REARRANGING = set(
+    """EXPAND_DIMS GATHER RESHAPE REVERSE_V2 SLICE SPLIT SPLIT_V SQUEEZE STRIDED_SLICE TRANSPOSE
+    UNPACK""".split()  # noqa: SIM905
+)
+
+
+def with_integer_ids(file: File) -> tuple[File, list[int]]:
+    """Retypes each float input that is only cast to integers, or compared with whole numbers.
+
+    Returns the positions of those inputs too.
+    """
+    graph = file.graphs[0]
+    found = {p: ids for p, index in enumerate(graph.inputs) if (ids := _ids(graph, index))}
+    draft, changed = Draft(0, graph), set[int]().union(*found.values())
+    for index in changed:
+        draft.tensors[index] = draft.tensors[index]._replace(type="int32", stored=None)
+    for op in graph.operators:
+        if not changed.isdisjoint(op.inputs):
+            inputs = tuple(
+                draft.constant(draft.tensors[i].data) if draft.tensors[i].type == "float32" else i
+                for i in op.inputs
+            )
+            table = None if op.kind == "CAST" else op.options
+            op = op._replace(inputs=inputs, options=table, version=None)
+        draft.operators.append(op)
+    return file._replace(graphs=(draft.finish(), *file.graphs[1:])), list(found)
+
+
+def _ids(graph: FileGraph, start: int) -> list[int]:
+    """The tensors that hold this input's values, if nothing needs them to be floats."""
+    found, is_cast = [start], False
+    for index in found:
+        if graph.tensors[index].type != "float32" or index in graph.outputs:
+            return []
+        for op, _ in graph.readers.get(index, ()):
+            if op.kind in _REARRANGING:
+                found += op.outputs
+            elif op.kind == "CAST" and graph.tensors[op.outputs[0]].type in ("int32", "int64"):
+                is_cast = True
+            elif not _is_indifferent(
+                op, [graph.tensors[i] for i in op.inputs if i != index], graph
+            ):
+                return []
+    return found if is_cast else []
+
+
+def _is_indifferent(op: FileOperator, others: list[FileTensor], graph: FileGraph) -> bool:
+    """Whether an operator gives the same for whole numbers in int32 as in float32."""
+    if op.kind in COMPARISONS:
+        return all(t.data is not None and _is_whole(t.data) for t in others)
+    return op.kind == "SHAPE" or (op.kind, graph.tensors[op.outputs[0]].type) == ("CAST", "bool")
+
+
+def _is_whole(values: np.ndarray) -> bool:
+    return bool(((values == values.round()) & (abs(values) < 2**31)).all())

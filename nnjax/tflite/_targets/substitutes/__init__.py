@@ -1,0 +1,69 @@
+"""For each form that TFLite Micro or a vendor gets wrong, other operators that compute the same.
+
+A substitute mends one fault, and gives the very codes that the reference kernels gave. It may leave
+another fault, which the next round mends.
+"""
+
+from collections.abc import Callable
+
+from nnjax.tflite._format.draft import Draft, rewritten
+from nnjax.tflite._format.graph import File, FileOperator
+from nnjax.tflite._targets import micro, vendors
+from nnjax.tflite._targets.substitutes import arithmetic, axes, convolutions, products
+from nnjax.tflite._targets.substitutes.narrowing import with_narrow_integers
+from nnjax.tflite._targets.substitutes.unfusing import with_unfused_streams
+from nnjax.tflite._targets.use import Use
+
+# A substitute that cannot mend an operator writes nothing.
+_SUBSTITUTES: dict[vendors.Fault, Callable[[Draft, Use], None]] = {
+    vendors.narrow_state: products.with_wide_state,
+    vendors.channel_scales: products.dense_as_convolution,
+    vendors.wide_channel_scales: products.dense_as_convolution,
+    vendors.narrow_bias: products.dense_as_convolution,
+    vendors.dense_rank: products.dense_on_rows,
+    vendors.matmul_rank: products.one_batch_axis,
+    vendors.no_bias: products.with_bias,
+    vendors.extreme_rank: axes.element_wise,
+    vendors.extreme_broadcast: axes.element_wise,
+    vendors.sum_rank: axes.element_wise,
+    vendors.plain_difference: arithmetic.negated_sum,
+    vendors.cast_to_bool: arithmetic.not_zero,
+    vendors.pad_rank: axes.pad,
+    vendors.transpose_rank: axes.transpose,
+    vendors.matrix_transpose: axes.transpose,
+    vendors.softmax_scratch: axes.softmax_of_rows,
+    vendors.one_class: arithmetic.certainty,
+    vendors.float_depthwise: convolutions.depthwise_as_groups,
+    vendors.groups: convolutions.group_by_group,
+    vendors.pointwise_stride: convolutions.as_pointwise,
+    vendors.strided_row: convolutions.padded_first,
+    vendors.uneven_padding: convolutions.padded_first,
+    vendors.dilation: convolutions.as_pointwise,
+    vendors.small_image: convolutions.padded_first,
+    vendors.long_sums: convolutions.with_even_width,
+    vendors.transposed_activation: convolutions.clamped_afterwards,
+    vendors.transposed_geometry: convolutions.whole_then_cropped,
+    vendors.pooled_batch: convolutions.image_by_image,
+}
+
+
+def for_micro(file: File) -> File:
+    """The file's shapes must be true and fixed. What nothing can stand in for is left."""
+    is_changed = True
+
+    def rewrite(draft: Draft, op: FileOperator) -> None:
+        nonlocal is_changed
+        count = len(draft.operators)
+        if op.kind == "CONCATENATION":
+            axes.short_concatenations(draft, op)
+        elif micro.TYPES.get(op.kind) and not any(micro.reference_problems(op, draft.old)):
+            use = Use(op, draft.old)
+            if fault := next((f for f in vendors.faults(use) if f in _SUBSTITUTES), None):
+                _SUBSTITUTES[fault](draft, use)
+        is_changed |= len(draft.operators) > count
+
+    file = with_unfused_streams(with_narrow_integers(file))
+    while is_changed:
+        is_changed = False
+        file = rewritten(file, rewrite)
+    return file
