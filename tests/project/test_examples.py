@@ -5,6 +5,7 @@ import sys
 
 import jax
 import pytest
+from firmware import wrong_in_firmware
 from helpers import ROOT
 from quantizing import tensor_types
 
@@ -53,7 +54,9 @@ def test_streaming(tmp_path):
         assert whole[:3] == [in_jax] * 3
         assert min(small[:3]) >= in_jax - 1 >= 93
         assert small[3] == 0
-        assert "float32" not in tensor_types((tmp_path / f"{cell}_int8.tflite").read_bytes())
+        content = (tmp_path / f"{cell}_int8.tflite").read_bytes()
+        assert "float32" not in tensor_types(content)
+        assert not wrong_in_firmware(content)
 
 
 @pytest.mark.exhaustive

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from exporting import exported
 from helpers import layer, normal, sweep, thorough
-from quantizing import decoded, encoded, saved_bytes
+from quantizing import check_quantized, decoded, encoded, saved_bytes
 from tflite_models import litert, schema
 
 import nnjax
@@ -141,6 +141,15 @@ def test_a_state_that_grows_along_windows_does_not_coarsen_them():
     small = quantize(loaded(model, description="MLIR Converted."), windows, mode="16x8")
     (y,) = litert(saved_bytes(small), encoded(windows[:1], small.inputs))
     assert abs(decoded(y, small.outputs)[0] - windows[0].sum(1)).max() < 0.01
+
+
+@pytest.mark.thorough
+def test_a_cell_that_grows_without_bound_does_not_coarsen_the_other_units():
+    """The first unit's gates are wide open, so its c counts the frames."""
+    lstm = LSTM.replace(bias=LSTM.bias + np.tile(np.float32([20, 0, 0, 0]), 4))
+    frames, state = normal(0, 3000, 1, 3), nnjax.zero_state(lstm, 1)
+    model = exported(lambda x, s: nnjax.lstm_cell(lstm, x, s), frames[0], state=state).model
+    check_quantized(model, [[(x,) for x in frames[:50]], frames], "16x8", "micro", 0.02)
 
 
 def loaded(model, **fields):

@@ -16,6 +16,7 @@ from nnjax._cli import main
 SHIPPED = {
     "keras2_lstm_flex": {0},
     "keras2_masked_bigru_flex": {0, 1},
+    "keras2_conv_rnn_flex": {0, 1},
     "keras3_lstm_flex": {0, 1},
     "keras3_lstm32_hybrid_flex": {0},
     "loop_constants_as_inputs": set(),

@@ -1,6 +1,8 @@
 """The range of values that each group's codes must span."""
 
+import collections
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -17,6 +19,7 @@ Span = tuple[float, float]
 
 FINEST = 2**-10  # a result's range is at least this fraction of its inputs'
 _LINEAR = "ABS", "ADD", "LEAKY_RELU", "MEAN", "RELU", "SUB", "SUM"
+_LARGEST_CELL = 64  # as in the fused LSTM. It is far beyond where the cell's tanh saturates.
 _MASKED = 16  # a logit that is so far below all others has no share in a softmax
 
 
@@ -32,6 +35,8 @@ def spans(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span]:
         found[group] = _hull(found[group], ranges.get(key) or _of_constant(file, key))
     for group, (low, high) in _of_interest(file, groups, ranges).items():
         found[group] = max(found[group][0], low), min(found[group][1], high)
+    for group in _lstm_cells(file, groups):
+        found[group] = max(found[group][0], -_LARGEST_CELL), min(found[group][1], _LARGEST_CELL)
     for key, group in groups.of.items():
         if not np.isfinite(found[group]).all() and not np.isfinite(ranges.get(key, 0)).all():
             raise not_finite(file.tensor(key))
@@ -73,6 +78,25 @@ def _of_interest(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span
                 span = lowest.get(group, -math.inf) - _MASKED, math.inf
             found[group] = _hull(found.get(group, (0, 0)), span)
     return found
+
+
+def _lstm_cells(file: File, groups: Groups) -> Iterator[Group]:
+    """Yields c and f * c of each state `c = f * c + ...` of which only the tanh is used.
+
+    Along a stream such a state can grow without bound, and its small values are those that matter.
+    """
+    readers = collections.defaultdict[Group, list[Computation]](list)
+    for computation in groups.computations:
+        for group in computation.inputs:
+            readers[group].append(computation)
+    states = {key for pair in groups.state_pairs for key in pair}
+    shown = {groups.of[key] for key in keys(0, file.graphs[0].outputs) if key not in states}
+    for c in groups.carried - shown:
+        if {reader.op.kind for reader in readers[c]} != {"MUL", "TANH"}:
+            continue
+        kept = [reader.output for reader in readers[c] if reader.op.kind == "MUL"]
+        if all([(r.op.kind, r.output) for r in readers[term]] == [("ADD", c)] for term in kept):
+            yield from (c, *kept)
 
 
 def _fit_to_operator(file: File, computation: Computation, found: dict[Group, Span]) -> None:
