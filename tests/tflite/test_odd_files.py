@@ -239,6 +239,8 @@ def test_a_loop_that_counts_in_int64_is_narrowed_for_micro(capsys):
 def test_export_narrows_the_counter_of_x64_mode():
     with jax.enable_x64():
         check(lambda x: jax.lax.fori_loop(0, 3, lambda _, a: jnp.tanh(a), x), X, target="micro")
+        with pytest.raises(ValueError, match="ADD on int64"):
+            exported(lambda n: n + 1, np.int64([1]), target="micro")
 
 
 def with_a_variable_in_a_loop(is_filled):

@@ -473,6 +473,12 @@ def test_export_and_quantize_write_none_of_the_forms(name, mode):
     check_quantized(model, [(np.roll(X5, shift),) for shift in range(6)], mode, "micro", 0.08)
 
 
+@pytest.mark.thorough
+def test_a_softmax_over_many_even_classes():
+    data = [(normal(seed, 1, 600) / 100,) for seed in range(2)]
+    check_quantized(exported(jax.nn.softmax, *data[0]).model, data, "int8", "micro", 1 / 256)
+
+
 def test_an_lstm_whose_weights_are_inputs_is_a_loop():
     file = check(
         lambda p, x: nnjax.lstm(p, x)[0], layer("lstm"), normal(0, 1, 2, 3), target="micro"

@@ -31,7 +31,8 @@ def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> F
     def is_lacking(op: FileOperator, graph: FileGraph) -> bool:
         return any(micro.problems(op, graph))
 
-    return expansion.expanded(pruned(for_micro(file)), is_lacking, target)
+    file = pruned(for_micro(file, keeps_interface=False))
+    return expansion.expanded(file, is_lacking, target)
 
 
 def as_model(file: File, signature: str | None, target: Target) -> Model:

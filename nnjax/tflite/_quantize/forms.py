@@ -57,6 +57,8 @@ def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
         found = found[:1]
     if (op.kind, target) == ("FULLY_CONNECTED", "micro") and has_channel_scales(op, graph):
         found = ["int16"]  # its sums are rounded twice, which would lose too much in 8 bits
+    if (op.kind, target) == ("SOFTMAX", "micro") and graph.tensors[op.inputs[0]].shape[-1] >= 512:
+        found = ["int16"]  # in int8 it overflows, or aborts, once its exponentials sum to 512
     if target == "micro" and op.kind not in COMPARISONS:
         found = [name for name in found if name in micro.TYPES.get(op.kind, ())]
     return found

@@ -8,6 +8,7 @@ from collections.abc import Callable
 
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileOperator
+from nnjax.tflite._format.links import keys
 from nnjax.tflite._targets import micro, vendors
 from nnjax.tflite._targets.substitutes import arithmetic, axes, convolutions, products
 from nnjax.tflite._targets.substitutes.narrowing import with_narrow_integers
@@ -47,8 +48,11 @@ _SUBSTITUTES: dict[vendors.Fault, Callable[[Draft, Use], None]] = {
 }
 
 
-def for_micro(file: File) -> File:
-    """The file's shapes must be true and fixed. What nothing can stand in for is left."""
+def for_micro(file: File, *, keeps_interface: bool = True) -> File:
+    """The file's shapes must be true and fixed. What nothing can stand in for is left.
+
+    Without `keeps_interface`, int64 inputs and outputs may become int32.
+    """
     is_changed = True
 
     def rewrite(draft: Draft, op: FileOperator) -> None:
@@ -62,7 +66,8 @@ def for_micro(file: File) -> File:
                 _SUBSTITUTES[fault](draft, use)
         is_changed |= len(draft.operators) > count
 
-    file = with_unfused_streams(with_narrow_integers(file))
+    ports = keys(0, file.graphs[0].inputs + file.graphs[0].outputs) if keeps_interface else []
+    file = with_unfused_streams(with_narrow_integers(file, {*ports}))
     while is_changed:
         is_changed = False
         file = rewritten(file, rewrite)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+from collections.abc import Set
 
 import numpy as np
 
@@ -19,8 +20,11 @@ _LARGEST = 2**30  # of a constant
 _LARGEST_STEP = 2**8  # of a counter, which then stays within int32 for 2**22 trips
 
 
-def with_narrow_integers(file: File) -> File:
-    """Narrows the int64 tensors that keep an operator off Micro, unless a value could overflow."""
+def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
+    """Narrows the int64 tensors that keep an operator off Micro, unless a value could overflow.
+
+    Those in `fixed` keep their type.
+    """
 
     def wide(g: int, op: FileOperator) -> list[Key]:
         return [k for k in keys(g, op.inputs + op.outputs) if file.tensor(k).type == "int64"]
@@ -40,6 +44,7 @@ def with_narrow_integers(file: File) -> File:
         tensors = families[first]
         if (
             any(any(micro.problems(op, file.graphs[g])) for g, op in found)
+            and fixed.isdisjoint(tensors)
             and all(_is_small(file.tensor(key)) for key in tensors)
             and all(_stays_small(g, op, file.graphs[g], carried) for g, op in found)
         ):
