@@ -8,15 +8,16 @@ from typing import Any
 
 from nnjax._base.checks import printable
 from nnjax._cli.inspect import print_interface, print_section, tensor_row
-from nnjax._cli.samples import Samples, add_reading_to, describe
+from nnjax._cli.samples import Samples, add_state_to, describe
 from nnjax.tflite import _convert, _quantize
+from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.ports import Frame, Ports
 from nnjax.tflite._format import metadata, reader
 from nnjax.tflite._format.graph import File
 from nnjax.tflite._format.pruning import pruned
+from nnjax.tflite._load.kept import with_kept_state
 from nnjax.tflite._load.model import Model, reading
 from nnjax.tflite._quantize import report
-from nnjax.tflite._quantize.feeding import Feeding
 from nnjax.tflite._targets.micro import TARGETS
 
 
@@ -47,7 +48,7 @@ def add_to(commands: Any) -> None:
         metavar="FILE",
         help="a .npz file of samples or recordings, or a .npy file for each input, as for run",
     )
-    add_reading_to(parser)
+    add_state_to(parser)
     parser.add_argument(
         "--float-io", action="store_true", help="keep an integer model's inputs and outputs float"
     )
@@ -74,7 +75,11 @@ def _run(arguments: argparse.Namespace) -> int:
             file = pruned(file, index)
         elif mode in ("int8", "16x8"):
             _quantize.check_one_signature(file)
-        file = _convert.convert(file, dict(arguments.shape), target)
+        sizes = dict(arguments.shape)
+        if arguments.state:  # after the sizes are fixed, since a variable has no open one
+            file = _convert.convert(file, sizes, "litert")
+            file, sizes = with_kept_state(file, None, dict(arguments.state)), {}
+        file = _convert.convert(file, sizes, target)
         if mode is None:
             _convert.check(file, target)
         model = _convert.as_model(file, None, target)

@@ -16,7 +16,9 @@ from nnjax import tflite
 from nnjax._base import files
 from nnjax._base.checks import printable
 from nnjax._cli.inspect import tensor_row
-from nnjax._cli.samples import Recording, Samples, add_reading_to, describe
+from nnjax._cli.samples import Recording, Samples, add_state_to, describe
+from nnjax.tflite._data.feeding import Feeding
+from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.player import Player
 from nnjax.tflite._data.ports import Ports
 from nnjax.tflite._load.model import invoke
@@ -47,12 +49,17 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--target", choices=TARGETS, default="litert", help="whose integer rounding to follow"
     )
-    add_reading_to(parser)
+    add_state_to(parser)
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    model = tflite.load(arguments.file, signature=arguments.signature, target=arguments.target)
+    model = tflite.load(
+        arguments.file,
+        signature=arguments.signature,
+        state=dict(arguments.state),
+        target=arguments.target,
+    )
     ports, path = Ports(model._program), arguments.output
     with contextlib.ExitStack() as stack:
         samples = Samples(arguments.inputs, ports, arguments.reading, stack)
@@ -63,12 +70,7 @@ def _run(arguments: argparse.Namespace) -> int:
                 f"{path} must end in {' or '.join(suffixes)}: the outputs are {list(model.outputs)}"
                 + (f", for each of {count} recordings." if count > 1 else ".")
             )
-        first = samples.recordings[0].layouts
-        once = [name for name, layout in first.by_input.items() if layout.leading != first.leading]
-        pairs = ports.pairing.pairs([*once, *(ports.inputs.keys() - first.by_input)])
-        if samples.reading is None:
-            is_stream = pairs or (ports.keeps_state and not ports.takes_windows)
-            samples.reading = "stream" if is_stream else "samples"
+        pairs = _settled(samples, ports)
         if len(samples) != 1 or samples.unused:
             describe(samples, pairs)
         player, outputs = Player(model._program, functools.partial(invoke, model)), {}
@@ -87,6 +89,19 @@ def _run(arguments: argparse.Namespace) -> int:
     if path is not None:
         files.write_atomically(path, _serialize(outputs, path.suffix.lower()))
     return 0
+
+
+def _settled(samples: Samples, ports: Ports) -> Pairs:
+    """Decides whether the data is a stream, if the user has not. Returns what to feed back."""
+    if samples.reading == "stream" or samples.are_streams:
+        pairs = Feeding(ports).pairs_for(samples)
+    else:  # states that are given for every sample are used as they are
+        first = samples.recordings[0].layouts
+        given = {name for name, layout in first.by_input.items() if layout.leading == first.leading}
+        pairs = ports.pairing.pairs(ports.inputs.keys() - given)
+    is_stream = pairs or samples.are_streams or (ports.keeps_state and not ports.takes_windows)
+    samples.reading = samples.reading or ("stream" if is_stream else "samples")
+    return pairs
 
 
 def _whole(recording: Recording) -> Recording:

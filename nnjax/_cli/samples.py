@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from nnjax._base.checks import printable
 from nnjax._cli.arrays import StoredArray, arrays_in
-from nnjax.tflite._data.layout import is_numeric
+from nnjax.tflite._data.layout import Shape, is_numeric
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.ports import Frame, Layouts, Ports
 
@@ -19,7 +19,15 @@ Arrays = dict[str, StoredArray]  # by the name of the input
 _AS_RECORDINGS = "Save recordings of different lengths with np.savez(path, *recordings)."
 
 
-def add_reading_to(parser: argparse.ArgumentParser) -> None:
+def add_state_to(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--state",
+        type=_pair,
+        action="append",
+        default=[],
+        metavar="IN=OUT",
+        help="an input and the output that feeds it, which become a state that the model keeps",
+    )
     parser.add_argument(
         "--as",
         dest="reading",
@@ -27,6 +35,13 @@ def add_reading_to(parser: argparse.ArgumentParser) -> None:
         help="for a model with a state: whether an array holds samples that each start from a "
         "fresh state, or the frames of one stream",
     )
+
+
+def _pair(text: str) -> tuple[str, str]:
+    before, _, after = text.partition("=")
+    if not before or not after:
+        raise argparse.ArgumentTypeError(f"{text!r} is not two names, as in h_in=h_out")
+    return before, after
 
 
 class Recording(NamedTuple):
@@ -52,23 +67,28 @@ class Samples:
         for array in arrays.values():
             _check_numbers(array)
         shapes = {name: array.shape for name, array in arrays.items()}
-        is_fed = len(arrays) < len(self._ports.inputs)
-        return Recording(arrays, self._ports.layouts(shapes, splits_batch=is_fed))
+        return Recording(arrays, self._ports.layouts(shapes))
 
     def __len__(self) -> int:
         return sum(math.prod(layouts.leading) for _, layouts in self.recordings)
 
     def __str__(self) -> str:
-        leading = self.recordings[0].layouts.leading
+        leading, invocations = self.recordings[0].layouts.leading, _count(len(self), "invocation")
+        if self.reading == "samples":
+            fresh = ", each from a fresh state (--as stream would carry it)"
+            return _count(len(self), "sample") + fresh * self._ports.keeps_state
         if len(self.recordings) > 1:
-            return f"{len(self.recordings):,} recordings of {len(self):,} invocations in all"
+            return f"{len(self.recordings):,} recordings of {invocations} in all"
         if len(leading) == 2:
-            return f"{leading[0]:,} streams of {leading[1]:,} invocations"
-        if self.reading == "stream":
-            return f"one stream of {len(self):,} invocations"
-        text = f"{len(self):,} sample{'s' * (len(self) != 1)}"
-        is_fresh = self.reading == "samples" and self._ports.keeps_state
-        return text + ", each from a fresh state (--as stream would carry it)" * is_fresh
+            return f"{_count(leading[0], 'stream')} of {_count(leading[1], 'invocation')}"
+        if self.reading or self.are_streams:
+            return f"one stream of {invocations}"
+        return _count(len(self), "sample")
+
+    @property
+    def are_streams(self) -> bool:
+        """Whether their shapes leave no doubt of it."""
+        return not any(layouts.may_be_alone for _, layouts in self.recordings)
 
     def __iter__(self) -> Iterator[Frame]:
         for recording in self.recordings:
@@ -78,7 +98,7 @@ class Samples:
         arrays, layouts = recording
         where = "data" if len(self.recordings) == 1 else str(next(iter(arrays.values())))
         for frame in layouts.frames(where, arrays):
-            if self.reading and frame.may_be_alone:
+            if self.reading:
                 starts = frame.starts or self.reading == "samples"
                 frame = frame._replace(starts=starts, may_be_alone=False)
             yield frame
@@ -88,6 +108,8 @@ def describe(samples: Samples, pairs: Pairs) -> None:
     """Prints how the data was read."""
     lines = [f"Read the data as {samples}."]
     lines += (f"Left out {array}." for array in samples.unused)
+    if any(x.unused for r in samples.recordings for x in r.layouts.by_input.values()):
+        lines.append("Left out the end of a recording, which is too short for a chunk.")
     lines += (f"Fed the output {o!r} back to the input {i!r}." for i, o in pairs.items())
     print(*map(printable, lines), sep="\n")
 
@@ -127,18 +149,30 @@ def _by_position(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list
     in_order = [named | dict(zip(names, arrays, strict=True))] if names else []
     if named or not (only := ports.in_order([arrays[0].shape])):
         return in_order
-    if len(_fitting(only[0], arrays, ports)) < 2 or (names and _agree(in_order[0], ports)):
+    if len(_fitting(only[0], arrays, ports)) < 2:
+        return in_order
+    if names and (leading := _leading(in_order[0], ports)) is not None:
+        if leading and arrays[0].name and not all(map(_starts_at_zero, arrays[1:])):
+            raise ValueError(
+                f"{_listed(arrays)} could be recordings for the input {only[0]!r}, or the inputs "
+                f"{names} in order. Save inputs under their names, or stack the recordings."
+            )
         return in_order
     return [{only[0]: array} for array in arrays]
 
 
-def _agree(arrays: Arrays, ports: Ports) -> bool:
-    """Whether they fit these inputs, and hold the same number of invocations."""
+def _leading(arrays: Arrays, ports: Ports) -> Shape | None:
+    """The axes in front, if the arrays fit these inputs and agree on those."""
     try:
-        ports.layouts({name: array.shape for name, array in arrays.items()})
+        return ports.layouts({name: array.shape for name, array in arrays.items()}).leading
     except ValueError:
-        return False
-    return True
+        return None
+
+
+def _starts_at_zero(array: StoredArray) -> bool:
+    """Whether its first row is zero, as that of a state is."""
+    (row,) = array.pieces(iter([min(math.prod(array.shape), *array.shape[-1:])]))
+    return not row.any()
 
 
 def _by_fit(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list[Arrays]:
@@ -171,6 +205,10 @@ def _check_numbers(array: StoredArray) -> None:
         )
     if not is_numeric(array.dtype):
         raise ValueError(f"{array} must hold real numbers, got {array.dtype}.")
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
 
 
 def _listed(arrays: Sequence[StoredArray]) -> str:

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from exporting import exported
-from helpers import layer, normal, sweep, thorough
+from helpers import assert_close, layer, normal, sweep, thorough
 from quantizing import check_quantized, decoded, encoded, saved_bytes
-from tflite_models import litert, schema
+from tflite_models import chained, litert, schema
 
 import nnjax
 from nnjax._cli import main
@@ -39,7 +39,13 @@ def _in_a_folder(tmp_path, monkeypatch):
 @pytest.fixture(scope="module")
 def files():
     x = RECORDING[:1]
-    return {"kept": exported(slow, x, state=H), "handed out": exported(slow, x, H)}
+    (batch,) = jax.export.symbolic_shape("b")
+    opened = (jax.ShapeDtypeStruct((batch, width), np.float32) for width in (3, 4))
+    return {
+        "kept": exported(slow, x, state=H),
+        "handed out": exported(slow, x, H),
+        "open batch": exported(slow, *opened),
+    }
 
 
 def streamed_error(content, recording=RECORDING):
@@ -61,6 +67,9 @@ def streamed_error(content, recording=RECORDING):
 FORMS = {
     "frames that could be windows": ("kept", lambda: [(x[None],) for x in RECORDING]),
     "zeros for the state": ("handed out", lambda: [(x[None], H) for x in RECORDING]),
+    "another constant for the state": ("handed out", lambda: [(x, H + 0.1) for x in RECORDING]),
+    "a recording for an open batch": ("open batch", lambda: [RECORDING]),
+    "pytrees": ("handed out", lambda: [((x,), {"h": H}) for x in RECORDING]),
     "an array": ("kept", lambda: RECORDING),
     "recordings of different lengths": ("kept", lambda: [RECORDING[:2], RECORDING]),
     "a stream with zeros for the state": ("handed out", lambda: [[(x, H) for x in RECORDING]]),
@@ -86,6 +95,7 @@ STORED = {
     "zeros for the state": ("handed out", {"x": RECORDING, "h": np.zeros((60, 1, 4))}),
     "one recording": ("kept", {"x": RECORDING}),
     "the state left out": ("handed out", {"X_train": RECORDING, "y_train": np.arange(60)}),
+    "the first state of an open batch": ("open batch", {"x": RECORDING, "h": H}),
     "the first state": ("handed out", {"x": RECORDING, "h": H}),
     "recordings": ("kept", {"arr_0": RECORDING[:0], "arr_1": RECORDING}),
 }
@@ -99,7 +109,7 @@ def test_the_reported_error_is_the_streams(form, files, capsys):
     words = "convert model.tflite -o new.tflite --quantize int8 --data data.npz"
     assert main(words.split()) == 0
     output = capsys.readouterr().out
-    assert ("Fed the output 'output_1' back to the input 'h'" in output) == (kind == "handed out")
+    assert ("Fed the output 'output_1' back to the input 'h'" in output) == (kind != "kept")
     reported = re.search(r"output_0 .* ([\d.]+)% of its RMS +as a stream", output)[1]
     error = streamed_error(Path("new.tflite").read_bytes())
     assert float(reported) == pytest.approx(100 * error, abs=0.006)
@@ -132,8 +142,11 @@ def test_samples_are_served_as_windows_too():
 def test_a_state_that_grows_along_windows_does_not_coarsen_them():
     """TensorFlow's converter leaves a state in a model that is meant to be reset each time."""
 
+    eye = np.eye(4, dtype="f")
+    summing = nnjax.RNNParams(input_weights=eye, recurrent_weights=eye, activation="relu")
+
     def f(x, total):
-        y, total = nnjax.scan(lambda x, total: (total + x,) * 2, x, total)
+        y, total = nnjax.rnn(summing, x, total)
         return y[:, -1], total
 
     windows = 1 + normal(0, 400, 1, 3, 4) / 4
@@ -167,14 +180,41 @@ def two_lstms(p, q, r, s, x):
     return y, first.c, second.h, first.h, second.c
 
 
+W, CHUNK = normal(2, 4, 4), np.zeros((1, 3, 4), np.float32)
+
+
+def two_grus(x, state1, state2):
+    y, first = nnjax.gru_cell(layer("gru", 4, 4), x, state1)
+    y, second = nnjax.gru_cell(layer("gru", 4, 4), y, state2)
+    return y @ W, (first, second)
+
+
+def two_caches(x, p, q):
+    u = jnp.tanh(jnp.concatenate([p, x], 1)[:, :3] @ W)
+    return jnp.concatenate([q, u], 1)[:, :3] @ W, u[:, -2:], x[:, -2:]
+
+
+def two_delays(x, p, q):
+    u = jnp.tanh(x @ W + p @ W.T)
+    return u @ W + q @ W.T, x, u
+
+
+def biquad(x, s1, s2):
+    y = 0.2 * x + s1
+    return y, 0.4 * x + 0.5 * y + s2, 0.2 * x - 0.3 * y
+
+
+# A step, its inputs, and the position of the output that feeds each input but x.
 PAIRS = {
-    "by the way through the graph": (two_lstms, [H] * 4 + [H[:, :3]], [2, 1, 4, 3]),
-    "a delay": (lambda x, p: (x + 2 * p, x), [H, H], [1]),
-    "a shift register, by its names": (
-        lambda x, state: (x + state[1], (x, state[0])),
-        [H, (H, H)],
-        [1, 2],
-    ),
+    "by the way through the cells": (two_lstms, [H] * 4 + [H[:, :3]], [2, 1, 4, 3]),
+    "numbers in the names": (two_grus, [H] * 3, [1, 2]),
+    "caches in another order": (two_caches, [CHUNK, CHUNK[:, :2], CHUNK[:, :2]], [2, 1]),
+    "delays": (two_delays, [H] * 3, [1, 2]),
+    "a linear filter": (biquad, [H] * 3, [1, 2]),
+    "overlap and add": (lambda x, p: (x + p, x @ W), [H, H], [1]),
+    "a shift register": (lambda x, s: (x + s[1], (x, s[0])), [H, (H, H)], [1, 2]),
+    "the state first": (lambda p, x: (p / 2 + x, p - x), [H, H], [0]),
+    "by name": (lambda x, a, b: {"b_out": b + x, "a_next": a + b}, [H] * 3, [0, 1]),
 }
 
 
@@ -185,6 +225,34 @@ def test_which_output_feeds_which_input(name):
     states = [name for name in model.inputs if name != "x"]
     expected = {i: list(model.outputs)[o] for i, o in zip(states, positions, strict=True)}
     assert Pairing(model._program).pairs(states) == expected
+
+
+@pytest.mark.thorough
+def test_a_name_alone_makes_no_state():
+    model = exported(lambda state, action: (2 * state + action, action.sum()), H, H).model
+    data = [(normal(seed, 1, 4), normal(seed + 99, 1, 4)) for seed in range(20)]
+    check_quantized(model, data, "int8", "litert", 0.1)
+
+
+def test_a_state_that_the_user_names_is_kept(files, capsys):
+    Path("model.tflite").write_bytes(files["handed out"].content)
+    model = nnjax.tflite.load("model.tflite", state={"h": "output_1"})
+    assert (list(model.inputs), list(model.outputs)) == (["x"], ["output_0"])
+    calls = RECORDING[:3, None, None]
+    expected = litert(files["kept"].content, *calls)
+    assert_close(chained(model, *calls), expected)
+    assert_close(litert(saved_bytes(model), *calls), expected)
+    np.save("x.npy", RECORDING[:3])
+    assert main(["run", "model.tflite", "x.npy", "--state=h=output_1", "-o", "y.npy"]) == 0
+    assert_close(np.load("y.npy"), np.reshape(expected, (3, 2)))
+    assert main(["convert", "model.tflite", "--state=h=output_1", "-o", "new.tflite"]) == 0
+    assert_close(litert(Path("new.tflite").read_bytes(), *calls), expected)
+    for state, message in (
+        ({"h": "output_0"}, "cannot feed"),
+        ({"c": "output_1"}, "one of 'x', 'h'"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            nnjax.tflite.load("model.tflite", state=state)
 
 
 @pytest.mark.thorough

@@ -120,6 +120,16 @@ def test_a_recording_is_a_stream(capsys):
     for data, start in (frames, 0), ({"x": frames, "total": zeros + 5}, 5):
         ys = run(content, data, output="y.npz")
         assert_close(ys["output_0"], start + frames.cumsum(0).reshape(X.shape))
+    data = {"x": X, "total": 0 * X[:, 0]}
+    assert_close(run(content, data, output="y.npz")["output_0"], X.cumsum(1))
+    ys = run(content, data, "--as=stream", output="y.npz")
+    assert_close(ys["output_0"], frames.cumsum(0).reshape(X.shape))
+
+
+def test_two_arrays_that_could_be_recordings_or_inputs_are_refused(capsys):
+    Path("model.tflite").write_bytes(exported(lambda x, h: (x, x + h), W[:1], W[:1]).content)
+    assert main(["run", "model.tflite", saved([W, -W])]) == 1
+    assert "could be recordings for the input 'x', or the inputs" in capsys.readouterr().err
 
 
 @pytest.mark.thorough

@@ -186,7 +186,9 @@ TABLE, GRU = normal(2, 40_000, 3), layer("gru")
 
 def embedded(ids):
     """As Keras's `Embedding(mask_zero=True)`, whose input is float unless one says otherwise."""
-    return nnjax.gru(GRU, jnp.asarray(TABLE)[ids[:, ::-1].astype(jnp.int32)], mask=ids != 0)[1]
+    return nnjax.gru(
+        GRU, jnp.asarray(TABLE)[ids[:, ::-1].astype(jnp.int32)], mask=(ids != 0) & (ids >= 1.5)
+    )[1]
 
 
 @pytest.mark.parametrize(
@@ -239,8 +241,19 @@ def test_a_loop_that_counts_in_int64_is_narrowed_for_micro(capsys):
 def test_export_narrows_the_counter_of_x64_mode():
     with jax.enable_x64():
         check(lambda x: jax.lax.fori_loop(0, 3, lambda _, a: jnp.tanh(a), x), X, target="micro")
+        check(
+            lambda x: jax.lax.fori_loop(0, 2, lambda i, a: a + x.ravel()[2 * i + 1], x),
+            X,
+            target="micro",
+        )
         with pytest.raises(ValueError, match="ADD on int64"):
             exported(lambda n: n + 1, np.int64([1]), target="micro")
+        with pytest.raises(ValueError, match="MUL on int64"):
+            exported(
+                lambda x: jax.lax.fori_loop(0, 3, lambda i, a: a + (i * 2**30).astype("f"), x),
+                X,
+                target="micro",
+            )
 
 
 def with_a_variable_in_a_loop(is_filled):

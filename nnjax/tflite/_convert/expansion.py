@@ -14,6 +14,7 @@ from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._format.options import CALLED
+from nnjax.tflite._format.variables import UNFUSED
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.operators import SPECS, translate
 from nnjax.tflite._targets.micro import Target
@@ -72,7 +73,7 @@ def _exported(
     if any(op.inputs[p] in inputs for p, name in spec.reads.items() if name and p < len(op.inputs)):
         raise Unexportable
     handles = sum(other.kind == "VAR_HANDLE" for _, other in operators_of(constants.file))
-    names = {i: f"{handles}_{g}_{i}" for i in kept}  # which no earlier expansion has used
+    names = {i: f"{UNFUSED}_{handles}_{g}_{i}" for i in kept}  # which no other has used
     fuses &= all(len(graph.readers[i]) == 1 for i in kept)
 
     def operator(values: list[Any], state: Any = None) -> Any:

@@ -1,9 +1,11 @@
 """The frames in the data that `quantize` is given."""
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 
 from nnjax._base import checks
@@ -31,16 +33,17 @@ def frames_in(data: Any, ports: Ports) -> Iterator[Frame]:
         raise TypeError(
             f"data must yield tuples of inputs or dicts of them, got {checks.describe(data)}."
         )
-    follows_sample = False
+    follows_sample, keys = False, set[str]()
     for i, entry in enumerate(data):
         match entry:
             case (str(key), Mapping() as inputs):  # as TensorFlow's converter takes them
+                keys.add(key)
                 if key not in ports.signatures:
                     continue
                 entry = inputs
         if _is_stream(entry, ports):
             follows_sample = False
-            parts = (_frames(f"data[{i}][{j}]", part, ports)[1] for j, part in enumerate(entry))
+            parts = (_frames(f"data[{i}][{j}]", x, ports, True)[1] for j, x in enumerate(entry))
             for j, frame in enumerate(itertools.chain.from_iterable(parts)):
                 yield frame._replace(starts=not j, may_be_alone=False)
             continue
@@ -48,6 +51,8 @@ def frames_in(data: Any, ports: Ports) -> Iterator[Frame]:
         for frame in frames:
             yield frame._replace(starts=False) if is_sample and follows_sample else frame
         follows_sample = is_sample
+    if keys and keys.isdisjoint(ports.signatures):
+        raise ValueError(f"the data is for the signatures {keys}, and not for {ports.signatures}.")
 
 
 def _is_stream(entry: Any, ports: Ports) -> bool:
@@ -61,14 +66,18 @@ def _is_stream(entry: Any, ports: Ports) -> bool:
     return len(entry) > 1 and (names is None or not all(map(ports.layout, names, shapes)))
 
 
-def _frames(where: str, entry: Any, ports: Ports) -> tuple[bool, Iterator[Frame]]:
-    """Returns whether the entry is a single invocation, and its frames."""
+def _frames(
+    where: str, entry: Any, ports: Ports, is_frame: bool = False
+) -> tuple[bool, Iterator[Frame]]:
+    """Returns whether the entry fits a single invocation, and its frames."""
     try:
         sources = {name: _InMemory(array) for name, array in _by_name(entry, ports).items()}
-        layouts = ports.layouts({name: source.shape for name, source in sources.items()})
+        shapes = {name: source.shape for name, source in sources.items()}
+        layouts = ports.layouts(shapes, is_frame=is_frame)
     except ValueError as error:
         raise ValueError(f"{where} does not fit: {error}") from None
-    return all(size == 1 for size in layouts.leading), layouts.frames(where, sources)
+    whole = (ports.layout(name, shape, is_frame=True) for name, shape in shapes.items())
+    return all(x and math.prod(x.leading) == 1 for x in whole), layouts.frames(where, sources)
 
 
 def _by_name(entry: Any, ports: Ports) -> dict[str, np.ndarray]:
@@ -76,10 +85,9 @@ def _by_name(entry: Any, ports: Ports) -> dict[str, np.ndarray]:
         if not (entry.keys() <= ports.inputs.keys() and ports.can_leave_out(entry)):
             raise ports.refusal(str(list(entry)))
         return {name: array_of(name, value) for name, value in entry.items()}
-    is_several = isinstance(entry, tuple) or (
-        isinstance(entry, list) and all(hasattr(item, "shape") for item in entry)
-    )
-    values = entry if is_several else (entry,)
+    values = entry if isinstance(entry, tuple) else (entry,)
+    if all(hasattr(leaf, "shape") for leaf in jax.tree.leaves(entry)):
+        values = tuple(jax.tree.leaves(entry))  # such as (x, LSTMState(h, c)), in export's order
     if len(values) > len(ports.inputs):
         raise ports.refusal(f"{len(values)} arrays")
     arrays = list(map(array_of, ports.inputs, values))

@@ -27,6 +27,7 @@ class Layout(NamedTuple):
     leading: Shape  # none, the samples or frames, or the streams and then their frames
     shape: Shape  # of one input
     has_batch: bool = True  # whether the array has the input's first axis
+    is_cut: bool = False  # whether a recording was cut into chunks
     unused: int = 0  # the elements at the end of each stream that are too few for a frame
 
     def inputs(self, source: Source) -> Iterator[np.ndarray]:
@@ -39,13 +40,14 @@ class Layout(NamedTuple):
                 yield piece.reshape(self.shape)
 
 
-def layout_of(given: Shape, tensor: FileTensor, *, splits_batch: bool, cuts: bool) -> Layout | None:
+def layout_of(given: Shape, tensor: FileTensor, *, splits: int, cuts: bool) -> Layout | None:
     """None if the array does not fit. It may leave out any of the input's axes of size 1.
 
     Args:
         given: The array's shape.
         tensor: The input.
-        splits_batch: Whether an open first axis holds samples, rather than one invocation's batch.
+        splits: An open first axis holds samples or frames, and not one invocation's batch, if
+            fewer than this many axes stand before it.
         cuts: Whether a recording may be cut into chunks of the input's length.
     """
     needed, rest, shape, has_batch = info_of(tensor).shape, list(given), list[int](), True
@@ -54,8 +56,9 @@ def layout_of(given: Shape, tensor: FileTensor, *, splits_batch: bool, cuts: boo
         if not has_batch and size != 1 and (axis, size) != (0, None):
             return _in_chunks(given, needed) if cuts else None
         shape.insert(0, rest.pop() if has_batch else 1)
-    if splits_batch and not rest and has_batch and len(needed) > 1 and needed[0] is None:
-        return Layout((shape[0],), (1, *shape[1:]), has_batch=False)
+    has_rows = has_batch and len(needed) > 1 and needed[0] is None and shape[0] != 1
+    if has_rows and len(rest) < splits:
+        return Layout((*rest, shape[0]), (1, *shape[1:]), has_batch=False)
     return Layout(tuple(rest), tuple(shape), has_batch) if len(rest) <= 2 else None
 
 
@@ -71,7 +74,7 @@ def _in_chunks(given: Shape, needed: tuple[int | None, ...]) -> Layout | None:
         return None
     count, rest = divmod(given[time], chunk)
     unused = rest * math.prod(features)
-    return Layout((*given[:time], count), shape, False, unused) if count else None
+    return Layout((*given[:time], count), shape, False, True, unused) if count else None
 
 
 def array_of(name: str, value: Any) -> np.ndarray:

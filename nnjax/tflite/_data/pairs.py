@@ -1,15 +1,13 @@
 """Pairing the inputs of a step that hands its state out with the outputs that feed them."""
 
-import collections
 import functools
 import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
-from nnjax.tflite._format.graph import FileTensor, Key
-from nnjax.tflite._format.kinds import MOVING
-from nnjax.tflite._format.links import keys, links, operators_of
-from nnjax.tflite._load.operators import STRUCTURAL
+from nnjax.tflite._data.flow import Flow
+from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._format.links import keys
 from nnjax.tflite._load.program import Program
 
 Pairs = dict[str, str]  # an output's name, by the name of the input that it feeds
@@ -18,35 +16,23 @@ _DIRECTIONS = set(
     """default final in init initial input last new next old out output prev previous
     serving""".split()  # noqa: SIM905
 )
-_STATES = {"cache", "carry", "state", "states"}
-_SYMBOLS = {"c", "h", "hidden"}  # which name a state more often than not
+_STATES = {"c", "cache", "carry", "h", "hidden", "state", "states"}
 
 
 class Pairing:
-    """Ranks the outputs that could feed each input: first by name, then by the shortest way there.
-
-    In an LSTM, for example, two operators lead from c to the new c, and four from c to the new h.
-    """
+    """A file does not say which output feeds which input, so this weighs the evidence."""
 
     def __init__(self, program: Program) -> None:
         self._file, self._inputs, self._outputs = program.file, program.inputs, program.outputs
         graph = program.file.graphs[program.index]
         self.input_keys = dict(zip(self._inputs, keys(program.index, graph.inputs), strict=True))
         self.output_keys = dict(zip(self._outputs, keys(program.index, graph.outputs), strict=True))
-        self._possible = [
-            (i, o)
-            for i, before in self._inputs.items()
-            for o, after in self._outputs.items()
-            if len(self._inputs) > 1 and _form(before) == _form(after)
-        ]
-        self.candidates = {i for i, _ in self._possible}
-        # The inputs that are states by their names, whatever the data holds for them.
-        self.named = {
-            i
-            for i, o in self._possible
-            if (_match(i, o) and i != next(iter(self._inputs)))
-            or (_STATES.intersection(_words(i)) and len(self._outputs) > 1)
-        }
+        self._first_output = min(self._outputs, default="")
+        self._found: dict[frozenset[str], Pairs] = {}
+        forms = {_form(tensor) for tensor in self._outputs.values() if len(self._inputs) > 1}
+        self.candidates = {name for name, tensor in self._inputs.items() if _form(tensor) in forms}
+        # Those whose names call them states.
+        self.named = {name for name in self.candidates if _STATES.intersection(_words(name))}
 
     def pairs(self, states: Collection[str]) -> Pairs:
         """Pairs as many of these inputs as it can. At least one input is no state."""
@@ -61,78 +47,119 @@ class Pairing:
         return {
             i: o
             for i, o in found.items()
-            if _form(self._inputs[i]) not in others
-            or _match(i, o)
-            or (_STATES | _SYMBOLS).intersection(_words(i))
+            if _form(self._inputs[i]) not in others or _match(i, o) or i in self.named
         }
 
     def closest(self, states: Collection[str]) -> Pairs:
+        """Like `pairs`, but it does not doubt that these inputs are states."""
+        if (key := frozenset(self.candidates.intersection(states))) not in self._found:
+            found: Pairs = {}
+            for form in {_form(self._inputs[name]) for name in key}:
+                inputs = [n for n, t in self._inputs.items() if n in key and _form(t) == form]
+                outputs = [n for n, t in self._outputs.items() if _form(t) == form]
+                found |= self._of_one_form(inputs, outputs)
+            self._found[key] = {name: found[name] for name in self._inputs if name in found}
+        return self._found[key]
+
+    def looks_like_a_state(self, name: str) -> bool:
+        """Whether its name says so, or it is a vector that a cell makes an output from."""
+        if name in self.named or name not in self.candidates:
+            return name in self.named
+        output = self.closest([name]).get(name)
+        is_vector = math.prod(self._inputs[name].shape) > 1
+        return is_vector and output is not None and self._distance(name, output, True) < math.inf
+
+    def _of_one_form(self, inputs: list[str], outputs: list[str]) -> Pairs:
+        """Each rule gets what the surer ones before it have left."""
         found: Pairs = {}
-        for i, o in self._ranked if states else ():
-            if i in states and i not in found and o not in found.values():
-                found[i] = o
+        rules = self._by_name, self._by_cell, self._by_cache, self._by_cell, self._by_order
+        for rule in *rules, self._by_distance:
+            if inputs and outputs:
+                found |= rule(inputs, outputs)
+                inputs = [name for name in inputs if name not in found]
+                outputs = [name for name in outputs if name not in found.values()]
         return found
+
+    def _by_name(self, inputs: list[str], outputs: list[str]) -> Pairs:
+        matches = ((i, o) for i in inputs for o in outputs if _match(i, o))
+        return _greedily(sorted(matches, key=lambda pair: len(pair[1])))
+
+    def _by_cell(self, inputs: list[str], outputs: list[str]) -> Pairs:
+        """In an LSTM, two operators lead from c to the new c, and four from c to the new h."""
+        return self._by_distance(inputs, outputs, through_a_cell=True)
+
+    def _by_distance(
+        self, inputs: list[str], outputs: list[str], through_a_cell: bool = False
+    ) -> Pairs:
+        """Pairs all the inputs or none, each with the nearest output that is computed from it."""
+        distances = {(i, o): self._distance(i, o, through_a_cell) for i in inputs for o in outputs}
+        reached = (pair for pair, distance in distances.items() if distance < math.inf)
+        found = _greedily(sorted(reached, key=lambda p: (distances[p], p[1] == self._first_output)))
+        # A delay does not depend on its old value, as the model's own result does.
+        spare = [name for name in outputs if name not in found.values()]
+        is_doubtful = any(
+            o == self._first_output and self._distance(i, other) == math.inf
+            for i, o in found.items()
+            for other in spare
+        )
+        return found if len(found) == len(inputs) and not is_doubtful else {}
+
+    def _by_cache(self, inputs: list[str], outputs: list[str]) -> Pairs:
+        """A convolution's cache is joined with new frames, and the next cache is cut from those."""
+        sources = {name: self._flow.sources(self.output_keys[name]) for name in outputs}
+        found: Pairs = {}
+        for name in inputs:
+            joined = self._flow.joined_with(key := self.input_keys[name])
+            cut = [o for o, s in sources.items() if s - {key} and any(s <= j for j in joined)]
+            found |= {name: cut[0]} if len(cut) == 1 else {}
+        taken = list(found.values())
+        return {i: o for i, o in found.items() if taken.count(o) == 1}
+
+    def _by_order(self, inputs: list[str], outputs: list[str]) -> Pairs:
+        """Export keeps the function's order, in which a state comes back as it went in."""
+        is_ordered = all(name.startswith("output_") for name in outputs)
+        if self._file.description == "nnjax" and is_ordered and len(inputs) <= len(outputs):
+            comes_first = inputs[0] == next(iter(self._inputs))
+            return dict(
+                zip(inputs, outputs if comes_first else outputs[-len(inputs) :], strict=False)
+            )
+        later = [name for name in outputs if name != self._first_output] or outputs
+        return {inputs[0]: later[0]} if len(inputs) == len(later) == 1 else {}
+
+    def _distance(self, name: str, output: str, through_a_cell: bool = False) -> float:
+        ends = self.input_keys[name], self.output_keys[output]
+        return self._flow.distance(*ends, through_a_cell=through_a_cell)
 
     @functools.cached_property
-    def _ranked(self) -> list[tuple[str, str]]:
-        edges = self._edges()
-        steps = {name: _distances(key, edges) for name, key in self.input_keys.items()}
-        # An output that only copies an input has no other use than as a state.
-        copies = {o for i, o in self._possible if steps[i].get(self.output_keys[o]) == 0}
-        first = min(self._outputs)
-
-        def rank(pair: tuple[str, str]) -> tuple[float, ...]:
-            i, o = pair
-            distance = steps[i].get(self.output_keys[o], math.inf)
-            spare_copy = any((i, other) in self._possible for other in copies - {o})
-            if distance == math.inf:
-                tier = 1 if o in copies else 3
-            else:
-                tier = 2 if o == first and spare_copy else 0
-            reshaped = self._inputs[i].shape != self._outputs[o].shape
-            return not _match(i, o), reshaped, tier, distance, o == first
-
-        return sorted(self._possible, key=rank)
-
-    def _edges(self) -> dict[Key, list[tuple[Key, int]]]:
-        """For each tensor, those that follow from it, with 1 where an operator computes them."""
-        found = collections.defaultdict[Key, list[tuple[Key, int]]](list)
-        for linked in links(self._file):
-            for key in linked:
-                found[key] += ((other, 0) for other in linked)
-        for g, op in operators_of(self._file):
-            cost = op.kind not in MOVING and op.kind not in ("QUANTIZE", "DEQUANTIZE")
-            for key in keys(g, () if op.kind in STRUCTURAL else op.inputs):
-                found[key] += ((result, cost) for result in keys(g, op.outputs))
-        return found
+    def _flow(self) -> Flow:
+        return Flow(self._file)
 
 
-def _distances(start: Key, edges: dict[Key, list[tuple[Key, int]]]) -> dict[Key, int]:
-    found, pending = dict[Key, int](), collections.deque([(start, 0)])
-    while pending:
-        key, distance = pending.popleft()
-        if key not in found:
-            found[key] = distance
-            for other, cost in edges.get(key, ()):
-                (pending.append if cost else pending.appendleft)((other, distance + cost))
+def _greedily(ranked: Iterable[tuple[str, str]]) -> Pairs:
+    found, taken = Pairs(), set[str]()
+    for i, o in ranked:
+        if i not in found and o not in taken:
+            found[i] = o
+            taken.add(o)
     return found
 
 
-def _form(tensor: FileTensor) -> tuple[str, list[int]]:
+def _form(tensor: FileTensor) -> tuple[str, tuple[int, ...]]:
     sizes = (n for axis, n in enumerate(tensor.shape) if axis not in tensor.open_axes)
-    return tensor.type, [size for size in sizes if size != 1]
+    return tensor.type, tuple(size for size in sizes if size != 1)
 
 
+@functools.lru_cache(maxsize=1024)
 def _words(name: str) -> list[str]:
     words = re.findall(r"[a-z]+|\d+", re.sub(r":\d+$", "", name).lower())
     return [word for word in words if word not in _DIRECTIONS]
 
 
 def _match(before: str, after: str) -> bool:
-    """Whether they name one state, as `h_in` and `h_out` do, or `state_0_h` and `output_1_0_h`."""
+    """Whether they name one state, as `h_in` and `h_out` do, or `state_0_h` and `output_1_0_h`.
+
+    Export names an input after its parameter, and an output after its position.
+    """
     a, b = _words(before), _words(after)
-    if before == after or (a and b[-len(a) :] == a and any(map(str.isalpha, a))):
-        return True
-    path = a[1:]  # export names an input after its parameter, and an output after its position
-    is_telling = any(map(str.isalpha, path)) or not _STATES.isdisjoint(a)
-    return is_telling and 0 < len(path) < len(b) and b[-len(path) :] == path
+    tails = (words for words in (a, a[1:]) if any(map(str.isalpha, words)))
+    return before == after or any(b[-len(tail) :] == tail for tail in tails)

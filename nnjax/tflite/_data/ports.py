@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,9 +13,13 @@ from nnjax.tflite._data.pairs import Pairing
 from nnjax.tflite._format.graph import File, FileOperator
 from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.options import called, table_of
+from nnjax.tflite._format.variables import UNFUSED
 from nnjax.tflite._load.model import info_of
 from nnjax.tflite._load.program import Program
 
+NAME_THE_STATE = (
+    "If an output feeds an input, name them with --state IN=OUT, or with load(path, state=...)."
+)
 _MOST_TRIES = 1000  # ways to leave states out, of which there can be very many
 
 
@@ -34,7 +38,8 @@ class Ports:
     def __init__(self, program: Program, *, splits_batch: bool = False) -> None:
         """With `splits_batch`, an array's rows are samples where the batch is open."""
         self.inputs, self.outputs, self.pairing = program.inputs, program.outputs, Pairing(program)
-        self.keeps_state, self.splits_batch = bool(program.variables), splits_batch
+        self.keeps_state, self._splits_batch = bool(program.variables), splits_batch
+        self._variables, self._orders = program.variables, dict[Any, list[str] | None]()
         self._file = file = program.file
         self.signatures = [key for key, s in file.signatures.items() if s.graph == program.index]
 
@@ -50,14 +55,26 @@ class Ports:
     def takes_windows(self) -> bool:
         """Whether its state is likely meant to be reset before each invocation.
 
-        TensorFlow's converter leaves a state in the file of any recurrent model. Export does not.
+        TensorFlow's converter leaves a fused operator's state in the file whether or not the model
+        is stateful. Export writes one only for a stream.
         """
-        return self.keeps_state and self.takes_sequences and self._file.description != "nnjax"
+        is_left_over = all(v.key or UNFUSED in name for name, v in self._variables.items())
+        is_foreign = self._file.description != "nnjax"
+        return self.keeps_state and is_left_over and is_foreign and self.takes_sequences
 
-    def layout(self, name: str, shape: Shape, *, splits_batch: bool = False) -> Layout | None:
-        cuts = self.keeps_state or bool(self.pairing.candidates - {name})
-        splits_batch |= self.splits_batch
-        return layout_of(shape, self.inputs[name], splits_batch=splits_batch, cuts=cuts)
+    @functools.cached_property
+    def _has_open_state(self) -> bool:
+        """Whether it may hand out a state with an open batch. An array's rows are then frames."""
+        names = [name for name in self.pairing.candidates if 0 in self.inputs[name].open_axes]
+        return bool(self.pairing.pairs(names))
+
+    def layout(self, name: str, shape: Shape, *, is_frame: bool = False) -> Layout | None:
+        """If the array `is_frame` of a stream, its rows are a batch."""
+        cuts = (
+            not self.takes_windows if self.keeps_state else bool(self.pairing.candidates - {name})
+        )
+        splits = 0 if is_frame else 2 if self._has_open_state else int(self._splits_batch)
+        return layout_of(shape, self.inputs[name], splits=splits, cuts=cuts)
 
     def can_leave_out(self, given: Collection[str]) -> bool:
         """Whether all the other inputs are states that an output feeds."""
@@ -66,6 +83,11 @@ class Ports:
 
     def in_order(self, shapes: Sequence[Shape], taken: Collection[str] = ()) -> list[str] | None:
         """The inputs that these arrays are for, among those not `taken`. None if there are none."""
+        if (key := (tuple(shapes), tuple(taken))) not in self._orders:
+            self._orders[key] = self._in_order(shapes, taken)
+        return self._orders[key]
+
+    def _in_order(self, shapes: Sequence[Shape], taken: Collection[str]) -> list[str] | None:
         free = [name for name in self.inputs if name not in taken]
         if len(shapes) >= len(free):
             return free if len(shapes) == len(free) else None
@@ -76,19 +98,19 @@ class Ports:
             [name for name in free if name in needed or name in chosen]
             for chosen in itertools.islice(choices, _MOST_TRIES)
         )
-        possible = [
-            n for n in options if len(n) == len(shapes) and self.can_leave_out([*taken, *n])
-        ]
-        fitting = (names for names in possible if all(map(self.layout, names, shapes)))
-        return next(itertools.chain(fitting, possible), None)
+        # The best that does not fit is still returned, so that its error can name the shape.
+        ranked = sorted(options, key=lambda names: not all(map(self.layout, names, shapes)))
+        possible = (n for n in ranked if len(n) == len(shapes) and self.can_leave_out([*taken, *n]))
+        return next(possible, None)
 
     def refusal(self, got: str) -> ValueError:
-        return ValueError(f"The model takes the inputs {list(self.inputs)}, got {got}.")
+        advice = f" {NAME_THE_STATE}" * bool(self.pairing.candidates)
+        return ValueError(f"The model takes the inputs {list(self.inputs)}, got {got}.{advice}")
 
-    def layouts(self, shapes: Mapping[str, Shape], *, splits_batch: bool = False) -> "Layouts":
+    def layouts(self, shapes: Mapping[str, Shape], *, is_frame: bool = False) -> "Layouts":
         found = {}
         for name, shape in shapes.items():
-            if (layout := self.layout(name, shape, splits_batch=splits_batch)) is None:
+            if (layout := self.layout(name, shape, is_frame=is_frame)) is None:
                 raise ValueError(
                     f"input {name!r} has shape {shape}, but must be "
                     f"{info_of(self.inputs[name]).shape}, with at most two more axes in front."
@@ -116,8 +138,12 @@ class Layouts(NamedTuple):
     by_input: dict[str, Layout]
     leading: Shape
 
-    def frames(self, where: str, sources: Mapping[str, Source]) -> Iterator[Frame]:
+    @property
+    def may_be_alone(self) -> bool:
         """With one axis in front, the arrays could be samples or one stream."""
+        return len(self.leading) < 2 and not any(x.is_cut for x in self.by_input.values())
+
+    def frames(self, where: str, sources: Mapping[str, Source]) -> Iterator[Frame]:
         readers = {name: layout.inputs(sources[name]) for name, layout in self.by_input.items()}
         first = {
             n: next(readers.pop(n)) for n, x in self.by_input.items() if x.leading != self.leading
@@ -126,7 +152,7 @@ class Layouts(NamedTuple):
             starts = not any(index[-1:])
             inputs = {name: next(reader) for name, reader in readers.items()}
             place = where + "".join(f"[{i}]" for i in index)
-            yield Frame(place, inputs | first if starts else inputs, starts, len(index) < 2)
+            yield Frame(place, inputs | first if starts else inputs, starts, self.may_be_alone)
 
 
 def _has_steps(file: File, g: int, op: FileOperator) -> bool:

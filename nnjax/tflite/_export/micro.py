@@ -23,6 +23,8 @@ Substitute = Callable[..., Any]
 
 def substitute(call: Builtin, operands: Sequence[Any]) -> Substitute | None:
     dtype = operands[MAIN_INPUT.get(call.kind, 0)].dtype.name
+    if (call.kind, dtype) == ("SELECT_V2", "int64"):  # of an index in x64 mode, narrowed later
+        return _select
     if dtype in TYPES.get(call.kind, ()) or dtype not in ("float32", "int32", "bool", "int16"):
         return None
     if call.kind == "GATHER" and not operands[1].shape:
@@ -64,7 +66,7 @@ def _select(_: Builtin, which: Any, a: Any, b: Any) -> Array:
     which, a, b = jnp.broadcast_arrays(which, a, b)
     if a.dtype == bool:
         return (which & a) | (~which & b)
-    chosen = _wide(which)
+    chosen = which.astype(np.promote_types(np.int32, a.dtype))
     return chosen * a + (1 - chosen) * b
 
 

@@ -13,8 +13,7 @@ from nnjax.tflite._export.lowering import Lowering
 from nnjax.tflite._export.nodes import Region, Value
 from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format import variables
-from nnjax.tflite._format.draft import Draft
-from nnjax.tflite._format.graph import File, FileTensor
+from nnjax.tflite._format.graph import File
 
 
 def lower(
@@ -65,15 +64,6 @@ def in_resources(file: File, initial: dict[str, np.ndarray]) -> File:
     """Makes variables of the main graph's last inputs and outputs, with these first values."""
     if not initial:
         return file
-    main = Draft(0, file.graphs[0])
-    before, after = main.inputs[-len(initial) :], main.outputs[-len(initial) :]
-    del main.inputs[-len(initial) :], main.outputs[-len(initial) :]
-    handles = [variables.handle(main, name) for name in initial]
-    for resource, index in zip(handles, before, strict=True):
-        main.emit("READ_VARIABLE", [resource], index)
-    main.operators += main.old.operators
-    for resource, index in zip(handles, after, strict=True):
-        variables.assign(main, resource, index)
-    tensors = {name: FileTensor(name, a.dtype.name, a.shape, data=a) for name, a in initial.items()}
-    setup = variables.set_up(main, len(file.graphs), tensors)
-    return file._replace(graphs=(main.finish(), *file.graphs[1:], setup))
+    graph, places = file.graphs[0], enumerate(initial, -len(initial))
+    ports = {name: (len(graph.inputs) + i, len(graph.outputs) + i) for i, name in places}
+    return variables.kept(file, 0, ports, initial)

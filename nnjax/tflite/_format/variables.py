@@ -2,9 +2,14 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from nnjax.tflite._format import options
 from nnjax.tflite._format.draft import Draft
-from nnjax.tflite._format.graph import FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
+
+# This is in the name of a variable that holds what was a fused operator's state.
+UNFUSED = "unfused"
 
 
 def handle(draft: Draft, name: str) -> int:
@@ -28,3 +33,23 @@ def set_up(draft: Draft, index: int, initial: Mapping[str, FileTensor]) -> FileG
         first = setup.add(tensor._replace(name=f"{name}/initial"))
         assign(setup, handle(setup, name), first)
     return setup.finish()
+
+
+def kept(
+    file: File, g: int, ports: Mapping[str, tuple[int, int]], initial: Mapping[str, np.ndarray]
+) -> File:
+    """Replaces the input and the output at each pair of positions by a variable of that name."""
+    draft, tensors = Draft(g, file.graphs[g]), {}
+    handles = {name: handle(draft, name) for name in ports}
+    for name, (position, _) in ports.items():
+        index = draft.emit("READ_VARIABLE", [handles[name]], draft.inputs[position])
+        tensor = draft.tensors[index] = draft.tensors[index]._replace(open_axes=frozenset())
+        tensors[name] = tensor._replace(data=initial[name], stored=None)
+    draft.operators += draft.old.operators
+    for name, (_, position) in ports.items():
+        assign(draft, handles[name], draft.reshaped(draft.outputs[position], initial[name].shape))
+    before, after = zip(*ports.values(), strict=True)
+    draft.inputs = [index for p, index in enumerate(draft.inputs) if p not in before]
+    draft.outputs = [index for p, index in enumerate(draft.outputs) if p not in after]
+    setup = set_up(draft, len(file.graphs), tensors)
+    return file._replace(graphs=(*file.graphs[:g], draft.finish(), *file.graphs[g + 1 :], setup))

@@ -18,6 +18,7 @@ from nnjax._graph.graph import GraphError
 from nnjax.tflite._format import reader, writer
 from nnjax.tflite._format.graph import File, FileTensor
 from nnjax.tflite._load import cells, saving, shapes
+from nnjax.tflite._load.kept import with_kept_state
 from nnjax.tflite._load.program import Program, Tree, canonical
 from nnjax.tflite._targets.micro import TARGETS, Target
 
@@ -43,6 +44,7 @@ def load(
     path: str | os.PathLike[str],
     *,
     signature: str | None = None,
+    state: Mapping[str, str] | None = None,
     target: Target = "litert",
     trainable: bool = False,
 ) -> "Model":
@@ -51,6 +53,9 @@ def load(
     Args:
         path: The file.
         signature: Which signature to run, if not the first subgraph's.
+        state: For a step that hands its state out, the output that feeds each such input, as in
+            `{"h_in": "h_out"}`. They leave `inputs` and `outputs`, start at zero, and become the
+            model's state. A file that is written from the model keeps that state too.
         target: Whose integer rounding to follow: `"litert"`, or `"micro"` for TFLite Micro.
         trainable: Give a fully integer model float32 `params`, inputs, outputs and state. It
             computes the device's codes, and has the gradient of the float operators at those
@@ -61,8 +66,12 @@ def load(
     """
     checks.choice("target", target, TARGETS)
     checks.flag("trainable", trainable)
+    if not isinstance(state, Mapping | None):
+        raise TypeError(f"state must be a dict of names, got {checks.describe(state)}.")
     with reading(path):
-        return Model(reader.read(path), signature, target, trainable)
+        file = reader.read(path)
+        file = with_kept_state(file, signature, state) if state else file
+        return Model(file, signature, target, trainable)
 
 
 @contextlib.contextmanager

@@ -12,6 +12,7 @@ from typing import Any, Literal, NamedTuple, get_args
 
 from nnjax._base import checks
 from nnjax.tflite import _convert
+from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.frames import frames_in
 from nnjax.tflite._data.ports import Frame, Ports
 from nnjax.tflite._format import metadata
@@ -20,7 +21,6 @@ from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._load.program import Program
 from nnjax.tflite._quantize import calibration, forms, integers, preparation, tokens, weights
-from nnjax.tflite._quantize.feeding import Feeding
 from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._targets.micro import TARGETS, Target
 from nnjax.tflite._targets.substitutes import for_micro

@@ -16,13 +16,13 @@ from nnjax._graph.lowering import Values, observed
 from nnjax._graph.operators import lstm
 from nnjax._graph.tensor import Tensor
 from nnjax._sequence.operators import lstm_cell, scan
+from nnjax.tflite._data.feeding import ALONE, STREAM, Feeding
 from nnjax.tflite._data.player import Player
 from nnjax.tflite._data.ports import Frame
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._load.program import Program
 from nnjax.tflite._quantize import forms
-from nnjax.tflite._quantize.feeding import ALONE, STREAM, Feeding
 
 # By a tensor's key. An LSTM's output also has (key, "c") for its cell and (key, gate) for the sums.
 # A dense layer's output has (key, "rows") for its sums if each row's largest weight were 1.

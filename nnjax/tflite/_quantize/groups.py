@@ -9,6 +9,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import NamedTuple
 
+from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._format.graph import File, FileOperator, Key
 from nnjax.tflite._format.links import groups, keys, links, operators_of
@@ -16,7 +17,6 @@ from nnjax.tflite._format.options import called
 from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import Ranges
-from nnjax.tflite._quantize.feeding import Feeding
 
 Group = Key  # its first tensor
 

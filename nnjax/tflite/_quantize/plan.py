@@ -6,12 +6,12 @@ import numpy as np
 
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
+from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._format.graph import FileOperator, Key
 from nnjax.tflite._format.options import table_of
 from nnjax.tflite._load.program import Program
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import Ranges
-from nnjax.tflite._quantize.feeding import Feeding
 from nnjax.tflite._quantize.groups import Computation, Group, Groups, state_pairs
 from nnjax.tflite._quantize.rounding import Encoding
 from nnjax.tflite._quantize.spans import FINEST, Span, spans

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax.tflite._data.feeding import ALONE, AS_GIVEN, STREAM, Feeding
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.player import Player
 from nnjax.tflite._data.ports import Frame
@@ -18,7 +19,6 @@ from nnjax.tflite._load import floats
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._load.weights import find_weights
 from nnjax.tflite._quantize import calibration
-from nnjax.tflite._quantize.feeding import ALONE, AS_GIVEN, STREAM, Feeding
 from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._quantize.spans import is_source
 

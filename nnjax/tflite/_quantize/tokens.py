@@ -1,5 +1,7 @@
 """Token ids that arrive as floats, as they do in Keras's `Embedding`, become an integer input."""
 
+from typing import Any
+
 import numpy as np
 
 from nnjax.tflite._format.draft import Draft
@@ -13,7 +15,7 @@ _REARRANGING = set(
 
 
 def with_integer_ids(file: File) -> tuple[File, list[int]]:
-    """Retypes each float input that is only cast to integers, or compared with whole numbers.
+    """Retypes each float input that is only cast to integers, or compared with constants.
 
     Returns the positions of those inputs too.
     """
@@ -25,13 +27,20 @@ def with_integer_ids(file: File) -> tuple[File, list[int]]:
     for op in graph.operators:
         if not changed.isdisjoint(op.inputs):
             inputs = tuple(
-                draft.constant(draft.tensors[i].data) if draft.tensors[i].type == "float32" else i
-                for i in op.inputs
+                _bound(draft, op, position) if draft.tensors[i].type == "float32" else i
+                for position, i in enumerate(op.inputs)
             )
             table = None if op.kind == "CAST" else op.options
             op = op._replace(inputs=inputs, options=table, version=None)
         draft.operators.append(op)
     return file._replace(graphs=(draft.finish(), *file.graphs[1:])), list(found)
+
+
+def _bound(draft: Draft, op: FileOperator, position: int) -> int:
+    """For whole numbers, `ids > 0.5` is `ids > 0`, and `ids >= 0.5` is `ids >= 1`."""
+    is_down = (op.kind in ("GREATER", "LESS_EQUAL")) == bool(position)
+    values: Any = draft.tensors[op.inputs[position]].data
+    return draft.constant(np.floor(values) if is_down else np.ceil(values))
 
 
 def _ids(graph: FileGraph, start: int) -> list[int]:
@@ -55,9 +64,10 @@ def _ids(graph: FileGraph, start: int) -> list[int]:
 def _is_indifferent(op: FileOperator, others: list[FileTensor], graph: FileGraph) -> bool:
     """Whether an operator gives the same for whole numbers in int32 as in float32."""
     if op.kind in COMPARISONS:
-        return all(t.data is not None and _is_whole(t.data) for t in others)
+        return all(t.data is not None and _can_compare(op, t.data) for t in others)
     return op.kind == "SHAPE" or (op.kind, graph.tensors[op.outputs[0]].type) == ("CAST", "bool")
 
 
-def _is_whole(values: np.ndarray) -> bool:
-    return bool(((values == values.round()) & (abs(values) < 2**31)).all())
+def _can_compare(op: FileOperator, values: np.ndarray) -> bool:
+    is_order = op.kind not in ("EQUAL", "NOT_EQUAL")
+    return bool(((is_order | (values == values.round())) & (abs(values) < 2**31)).all())

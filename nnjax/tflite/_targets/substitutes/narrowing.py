@@ -3,6 +3,7 @@
 import collections
 import copy
 import dataclasses
+import math
 from collections.abc import Set
 
 import numpy as np
@@ -10,14 +11,17 @@ import numpy as np
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
 from nnjax.tflite._format.kinds import COMPARISONS, MOVING
 from nnjax.tflite._format.links import groups, keys, links, operators_of
+from nnjax.tflite._format.options import called
 from nnjax.tflite._format.schema import schema
 from nnjax.tflite._targets import micro
 
-# These make no integer that is larger than one they read, or than the size of a tensor.
-_BOUNDED = MOVING | COMPARISONS | {"IF", "WHILE", "FILL", "RANGE", "ARG_MAX", "ARG_MIN"}
-_BOUNDED |= {"ABS", "NEG", "FLOOR_DIV", "FLOOR_MOD"}
-_LARGEST = 2**30  # of a constant
-_LARGEST_STEP = 2**8  # of a counter, which then stays within int32 for 2**22 trips
+# Apart from sums and products, these make no integer larger than one they read, or than a size.
+_KNOWN = MOVING | COMPARISONS | {"IF", "WHILE", "FILL", "RANGE", "ARG_MAX", "ARG_MIN"}
+_KNOWN |= {"ADD", "SUB", "MUL", "CAST", "ABS", "NEG", "FLOOR_DIV", "FLOOR_MOD"}
+_FIRST_INDEX = {"GATHER": 1, "GATHER_ND": 1, "SLICE": 1, "DYNAMIC_UPDATE_SLICE": 2}  # of the inputs
+_OUTSIDE = 2**30  # what an input, a size or a position is taken to stay within
+_MOST_TRIPS = 2**22  # of a loop whose condition does not bound a counter
+_DEEPEST = 100  # operators in a row
 
 
 def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
@@ -30,7 +34,7 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
         return [k for k in keys(g, op.inputs + op.outputs) if file.tensor(k).type == "int64"]
 
     uses = [(g, op, tensors) for g, op in operators_of(file) if (tensors := wide(g, op))]
-    carried = groups(links(file))
+    sizes = _Sizes(file)
     passed = (group for group in links(file) if not any(isinstance(k, str) for k in group))
     meeting = (tensors for _, op, tensors in uses if op.kind not in ("WHILE", "IF"))
     families = groups([*passed, *meeting])
@@ -39,14 +43,19 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
         for first in {families[key][0] for key in tensors}:
             operators[first].append((g, op))
 
+    def fits(key: Key) -> bool:
+        """What wraps around on its way to an index still ends as the right one."""
+        is_small = sizes.of(key) < 2**31 or _only_indexes(file.graphs[key[0]], key[1])
+        return is_small and file.tensor(key).quantization is None
+
     changed: dict[Key, FileTensor] = {}
     for first, found in operators.items():
         tensors = families[first]
         if (
             any(any(micro.problems(op, file.graphs[g])) for g, op in found)
             and fixed.isdisjoint(tensors)
-            and all(_is_small(file.tensor(key)) for key in tensors)
-            and all(_stays_small(g, op, file.graphs[g], carried) for g, op in found)
+            and all(op.kind in _KNOWN for _, op in found)
+            and all(map(fits, tensors))
         ):
             changed |= {key: _narrowed(file.tensor(key)) for key in tensors}
 
@@ -59,22 +68,66 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
     return file._replace(graphs=graphs).with_tensors(changed)
 
 
-def _is_small(tensor: FileTensor) -> bool:
-    data = np.zeros(1) if tensor.data is None else tensor.data.astype(np.float64)
-    return tensor.quantization is None and bool((abs(data) < _LARGEST).all())
+class _Sizes:
+    """Bounds on the absolute values of int64 tensors. Those that a loop carries share one."""
+
+    def __init__(self, file: File) -> None:
+        self._file, self._carried, self._found = file, groups(links(file)), dict[Key, float]()
+        self._conditions = {called(op)[0] for _, op in operators_of(file) if op.kind == "WHILE"}
+
+    def of(self, key: Key, depth: int = 0) -> float:
+        members = [k for k in self._carried.get(key, [key]) if not isinstance(k, str)]
+        if (first := members[0]) not in self._found:
+            self._found[first] = math.inf  # for a value that is computed from itself
+            if depth < _DEEPEST:
+                self._found[first] = self._of_group(members, depth + 1)
+        return self._found[first]
+
+    def _of_group(self, members: list[Key], depth: int) -> float:
+        start, step = 0.0, 0.0
+        for g, index in members:
+            data, op = self._file.tensor((g, index)).data, self._file.graphs[g].writers.get(index)
+            if data is not None:
+                start = max(start, abs(data.astype(np.float64)).max(initial=0))
+            elif op is None:
+                start = max(start, _OUTSIDE * (g == 0))
+            elif op.kind in ("ADD", "SUB") and (g, op.inputs[0]) in members:  # it is a counter
+                step += self.of((g, op.inputs[1]), depth)
+            elif op.kind not in ("WHILE", "IF"):
+                start = max(start, self._of_result(g, op, depth))
+        limits = [
+            self.of((g, op.inputs[1 - position]), depth)
+            for g, index in (members if step else ())
+            for op, position in self._file.graphs[g].readers.get(index, ())
+            if g in self._conditions and op.kind in COMPARISONS - {"EQUAL"}
+            if op.outputs == self._file.graphs[g].outputs
+        ]
+        return min([start + step * _MOST_TRIPS, *(max(start, end) + step for end in limits)])
+
+    def _of_result(self, g: int, op: FileOperator, depth: int) -> float:
+        wide = [key for key in keys(g, op.inputs) if self._file.tensor(key).type == "int64"]
+        if op.kind == "CAST" and not wide:
+            source = self._file.tensor((g, op.inputs[0])).type
+            return {"float32": math.inf, "bool": 1}.get(source, _OUTSIDE)
+        sizes = [self.of(key, depth) for key in wide]
+        if op.kind in ("ADD", "SUB", "MUL"):
+            return math.prod(sizes) if op.kind == "MUL" else sum(sizes)
+        return max(sizes, default=_OUTSIDE)
 
 
-def _stays_small(g: int, op: FileOperator, graph: FileGraph, carried: dict[Key, list[Key]]) -> bool:
-    inputs = [graph.tensors[i] for i in op.inputs if i >= 0]
-    if op.kind == "CAST":  # a float can be of any size, unless it is an index
-        readers = graph.readers.get(op.outputs[0], ())
-        return inputs[0].type != "float32" or all(r.kind == "GATHER" and p for r, p in readers)
-    if op.kind not in ("ADD", "SUB", "MUL"):
-        return op.kind in _BOUNDED
-    if not (sizes := [abs(t.data).max(initial=0) for t in inputs if t.data is not None]):
-        return False
-    is_counter = (g, op.outputs[0]) in carried
-    return min(sizes) <= (1 if op.kind == "MUL" else _LARGEST_STEP if is_counter else _LARGEST)
+def _only_indexes(graph: FileGraph, start: int) -> bool:
+    """Whether a tensor ends as indices and nothing else, by way of sums and products."""
+    found, seen = [start], {start}
+    for index in found:
+        if index in graph.outputs:
+            return False
+        for op, position in graph.readers.get(index, ()):
+            if op.kind in ("ADD", "SUB", "MUL", "CONCATENATION", "PACK", "RESHAPE", "EXPAND_DIMS"):
+                found += {*op.outputs} - seen
+                seen.update(op.outputs)
+            elif position < _FIRST_INDEX.get(op.kind, len(op.inputs)):
+                return False
+    return True
 
 
 def _narrowed(tensor: FileTensor) -> FileTensor:

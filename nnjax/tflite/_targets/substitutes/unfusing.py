@@ -65,7 +65,7 @@ def _unfuse(draft: Draft, op: FileOperator, graphs: list[FileGraph]) -> dict[str
             continue
         # In int16 the zero point is 0, so that Micro's Reset() gives a state of zeros.
         tensor = layer.image(name, layer.units, layer.scale(name))
-        variable = f"{layer.tensors[name].name}/{draft.index}.{index}"
+        variable = f"{layer.tensors[name].name}/{variables.UNFUSED}_{draft.index}_{index}"
         initial[variable] = tensor._replace(data=np.zeros(tensor.shape, np.int16))
         handles[position] = variables.handle(draft, variable)
         state.append(draft.emit("READ_VARIABLE", [handles[position]], draft.add(tensor)))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnjax.tflite._data.pairs import Pairs
-from nnjax.tflite._data.ports import Frame, Ports
+from nnjax.tflite._data.ports import NAME_THE_STATE, Frame, Ports
 
 # The readings of the data.
 STREAM = "as a stream"
@@ -23,8 +23,8 @@ class Invocation(NamedTuple):
 class Feeding:
     """Finds the states that a step hands out, while the data goes by for the first time.
 
-    Such a state is an input with an output to feed it, which either its name calls a state, or for
-    which the data never has anything but zeros.
+    Such a state is an input with an output to feed it, for which the data has nothing, or only
+    zeros. If the input looks like a state, any other value that never changes counts too.
     """
 
     def __init__(self, ports: Ports) -> None:
@@ -32,7 +32,8 @@ class Feeding:
         self.is_all_ambiguous = True  # whether no frame was marked as part of a stream
         self._states: set[str] | None = None
         self._only_zeros, self._left_out = set(ports.inputs), set[str]()
-        self._first: dict[str, object] = {}
+        self._first: dict[str, np.ndarray] = {}
+        self._changed, self._repeated = set[str](), set[str]()
         self._is_empty, self._varies, self._is_carried = True, False, False
 
     def invocations(self, frames: Iterable[Frame]) -> Iterator[Invocation]:
@@ -48,6 +49,11 @@ class Feeding:
             starts = frame.starts or not before.items() <= self.pairs.items()
             yield Invocation(STREAM, frame._replace(starts=starts), self.pairs)
 
+    def pairs_for(self, frames: Iterable[Frame]) -> Pairs:
+        for frame in frames:
+            self._note(frame)
+        return self.pairs
+
     def check(self) -> None:
         """Refuses data from which no ranges can be taken, once all of it has gone by."""
         if self._is_empty:
@@ -61,7 +67,8 @@ class Feeding:
             if tensor.type == "float32" and name in self._only_zeros - self.pairs.keys():
                 raise ValueError(
                     f"the data cannot calibrate it, since the input {name!r} is zero throughout, "
-                    "and no output looks like its next value. Give the values that it will have."
+                    "and no output looks like its next value. Give the values that it will have. "
+                    + NAME_THE_STATE
                 )
         has_state = self.ports.keeps_state or self._only_zeros & self.pairs.keys()
         if has_state and not self._is_carried and not self.ports.takes_sequences:
@@ -76,19 +83,26 @@ class Feeding:
             name: x.astype(np.float32) if self.ports.inputs[name].type == "float32" else x
             for name, x in frame.inputs.items()
         }
+        for name, x in inputs.items():
+            if not np.isfinite(x).all():
+                raise ValueError(f"{frame.where} holds NaN or infinity in the input {name!r}.")
         return frame._replace(inputs=inputs)
 
     def _note(self, frame: Frame) -> None:
         self._is_empty = False
         self.is_all_ambiguous &= frame.may_be_alone
         for name, x in frame.inputs.items():
-            if not np.isfinite(x).all():
-                raise ValueError(f"{frame.where} holds NaN or infinity in the input {name!r}.")
             if x.any():
                 self._only_zeros.discard(name)
-            if x.size and not self._varies:
-                self._varies = bool((x != self._first.setdefault(name, x.flat[0])).any())
+            if name not in self._first:
+                self._first[name] = x.copy()
+                self._varies |= bool(x.size and x.min() != x.max())
+            elif name not in self._changed and not np.array_equal(x, self._first[name]):
+                self._changed.add(name)
+                self._varies |= bool(x.any() or self._first[name].any())
+            elif name not in self._changed and self.ports.pairing.looks_like_a_state(name):
+                self._repeated.add(name)
         self._left_out |= self.ports.inputs.keys() - frame.inputs
-        states = self._only_zeros | self._left_out | self.ports.pairing.named
+        states = self._only_zeros | self._left_out | (self._repeated - self._changed)
         if states != self._states:
             self._states, self.pairs = states, self.ports.pairing.pairs(states)
