@@ -124,6 +124,12 @@ def implementation(request):
 
 
 @pytest.fixture
+def in_a_folder(tmp_path, monkeypatch):
+    """For tests that write files by relative paths."""
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture
 def standard_promotion():
     """For tests that run other people's code, which may promote silently."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):

@@ -18,7 +18,7 @@ from nnjax._cli import main
 from nnjax.tflite import quantize
 from nnjax.tflite._data.pairs import Pairing
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "in_a_folder")
 
 GRU, LSTM = layer("gru", 3, 4), layer("lstm", 3, 4)
 HEAD, H = normal(1, 4, 2), np.zeros((1, 4), np.float32)
@@ -29,11 +29,6 @@ def slow(x, h):
     """A step whose state takes many frames to reach its size."""
     h = 0.95 * h + 0.2 * nnjax.gru_cell(GRU, x, h / 4)[0]
     return h @ HEAD, h
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")

@@ -13,6 +13,8 @@ from tflite_models import Builder, chained, given, litert, loop_model, result, s
 import nnjax
 from nnjax._cli import main
 
+pytestmark = pytest.mark.usefixtures("in_a_folder")
+
 SHIPPED = {
     "keras2_lstm_flex": {0},
     "keras2_masked_bigru_flex": {0, 1},
@@ -29,11 +31,6 @@ def shipped(name, shared_data):
     path = shared_data / "refused-models" / f"{name}.tflite"
     recorded = np.load(path.with_suffix(".npz"))
     return path, nnjax.tflite.load(path), recorded["x"], recorded["y"]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def converted(path, *arguments):

@@ -14,16 +14,11 @@ from tflite_models import litert
 import nnjax
 from nnjax._cli import main
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "in_a_folder")
 
 X = np.round(9 * normal(0, 6, 2, 3))  # samples of [2, 3]
 LABELS, W = np.arange(6), normal(1, 3, 4)
 RAGGED = np.array([X[0], X[1, :1]], object)
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture(scope="module")

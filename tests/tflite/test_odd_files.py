@@ -26,14 +26,9 @@ from tflite_models import (
 import nnjax
 from nnjax._cli import main
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "in_a_folder")
 
 X, W = normal(0, 2, 3), normal(1, 4, 3)
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def convert(builder, *arguments):

@@ -26,7 +26,7 @@ from nnjax.tflite._format import reader
 from nnjax.tflite._targets import micro, vendors
 from nnjax.tflite._targets.use import Use
 
-pytestmark = pytest.mark.usefixtures("standard_promotion")
+pytestmark = pytest.mark.usefixtures("standard_promotion", "in_a_folder")
 
 SCALES = {"int8": (0.02, 3), "int16": (1e-4, 0)}
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
@@ -363,11 +363,6 @@ RULES = {
     ),
 }
 CASES = [(name, i) for name, (_, _, *files) in RULES.items() for i in range(len(files))]
-
-
-@pytest.fixture(autouse=True)
-def _in_a_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
 
 
 def test_every_rule_has_a_source_and_a_file():

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from nnjax.tflite._convert import expansion, shapes
 from nnjax.tflite._convert.simplify import simplified
-from nnjax.tflite._format import metadata, reader, writer
+from nnjax.tflite._format import writer
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load import rewrites
@@ -37,7 +37,7 @@ def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> F
 
 def as_model(file: File, signature: str | None, target: Target) -> Model:
     """The model that loading the rewritten file would give."""
-    return Model(reader.parse(writer.serialize(metadata.refreshed(file))), signature, target)
+    return Model(writer.reread(file), signature, target)
 
 
 def check(file: File, target: Target) -> None:

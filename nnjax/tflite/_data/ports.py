@@ -51,7 +51,7 @@ class Ports:
         """Whether one invocation runs over several steps."""
         return any(_has_steps(self._file, g, op) for g, op in operators_of(self._file))
 
-    @property
+    @functools.cached_property
     def takes_windows(self) -> bool:
         """Whether its state is likely meant to be reset before each invocation.
 

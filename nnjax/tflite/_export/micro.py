@@ -15,8 +15,8 @@ from jax import Array, lax
 
 from nnjax._numerics.cumulative import cumulative
 from nnjax.tflite._export.builtin import STORABLE, Builtin, builtin, typed
+from nnjax.tflite._format.kinds import MAIN_INPUT
 from nnjax.tflite._targets.micro import TYPES
-from nnjax.tflite._targets.use import MAIN_INPUT
 
 Substitute = Callable[..., Any]
 

@@ -57,6 +57,14 @@ class Draft:
             return self.add(tensor._replace(shape=shape, data=tensor.data.reshape(shape)))
         return self.reshape(index, self.like(index, "reshaped", shape=shape))
 
+    def broadcast(self, x: int, output: int) -> int:
+        """To the output's declared shape."""
+        return self.emit("BROADCAST_TO", [x, self.constant(self.tensors[output].shape)], output)
+
+    def split(self, x: int, axis: int, parts: Sequence[int]) -> None:
+        inputs, table = (self.constant(axis), x), options.table("SPLIT", num_splits=len(parts))
+        self.operators.append(FileOperator("SPLIT", inputs, tuple(parts), table))
+
     def again(self, op: FileOperator, inputs: Sequence[int], output: int, **fields: Any) -> int:
         """The operator with other operands, and with these of its options changed."""
         table = copy.copy(options.table_of(op) if fields else op.options)

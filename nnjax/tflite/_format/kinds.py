@@ -12,11 +12,12 @@ MOVING = set(
 )
 # By the axis of their weights that runs over the output's channels.
 PRODUCTS = {"FULLY_CONNECTED": 0, "CONV_2D": 0, "DEPTHWISE_CONV_2D": 3, "TRANSPOSE_CONV": 0}
+# The position of the input whose type decides how an operator runs, where it is not the first.
+MAIN_INPUT = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
 
 
 def main_input(op: FileOperator) -> int:
-    """The position of x, which in a transposed convolution follows a shape and the weights."""
-    return 2 if op.kind == "TRANSPOSE_CONV" else 0
+    return MAIN_INPUT.get(op.kind, 0)
 
 
 def bias_position(op: FileOperator) -> int:

@@ -6,6 +6,7 @@ The numbers are those of LiteRT's `op_version.cc`.
 from collections.abc import Iterator
 
 from nnjax.tflite._format.graph import FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.kinds import main_input
 from nnjax.tflite._format.options import table_of
 
 _INT8_FROM_2 = """ABS ADD ARG_MAX ARG_MIN AVERAGE_POOL_2D BATCH_MATMUL CONCATENATION DEQUANTIZE
@@ -44,7 +45,6 @@ _TYPES: dict[str, dict[str, int]] = {
     "float16": {"DEQUANTIZE": 3},
     "float32": {"FLOOR_DIV": 2},
 }
-_MAIN_INPUT = {"FILL": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
 _FIVE_AXES = {"PAD": 4, "PADV2": 4, "SELECT": 3, "SLICE": 5, "STRIDED_SLICE": 4, "TRANSPOSE": 4}
 _BROADCAST_OVER_FIVE_AXES = {"DIV": 2, "MAXIMUM": 3, "MINIMUM": 3, "SUB": 3}
 # For int8 weights beside floats: plain, with asymmetric inputs, and with a scale for each channel.
@@ -79,7 +79,7 @@ def version(op: FileOperator, graph: FileGraph) -> int:
 
 
 def _needs(op: FileOperator, inputs: list[FileTensor], output: FileTensor) -> Iterator[int]:
-    kind, table, main = op.kind, table_of(op), inputs[_MAIN_INPUT.get(op.kind, 0)]
+    kind, table, main = op.kind, table_of(op), inputs[main_input(op)]
     by_channel = any(t.quantization and t.quantization.axis is not None for t in (*inputs, output))
     yield _TYPES.get(main.type, {}).get(kind, 1)
     yield from (n for field, n in _OPTIONS.get(kind, {}).items() if getattr(table, field))

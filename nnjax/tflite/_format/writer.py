@@ -6,12 +6,18 @@ from typing import Any
 
 import numpy as np
 
+from nnjax.tflite._format import metadata, reader
 from nnjax.tflite._format.archive import with_archive_of
 from nnjax.tflite._format.graph import CUSTOM, MAX_BYTES, File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.schema import pack, schema
 from nnjax.tflite._format.versions import version
 
 _SCHEMA_VERSION = 3
+
+
+def reread(file: File) -> File:
+    """What reading a rewritten file would give, once it is saved with its metadata refreshed."""
+    return reader.parse(serialize(metadata.refreshed(file)))
 
 
 def serialize(file: File) -> bytes:

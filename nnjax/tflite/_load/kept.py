@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from nnjax._base import checks
-from nnjax.tflite._format import metadata, reader, variables, writer
+from nnjax.tflite._format import variables, writer
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor
 from nnjax.tflite._load.program import interface
 
@@ -35,7 +35,7 @@ def with_kept_state(file: File, signature: str | None, pairs: Mapping[str, str])
         return FileSignature(g, *found) if old.graph == g else old
 
     file = file._replace(signatures={key: remaining(old) for key, old in file.signatures.items()})
-    return reader.parse(writer.serialize(metadata.refreshed(file)))
+    return writer.reread(file)
 
 
 def _form(tensor: FileTensor) -> tuple[object, ...]:

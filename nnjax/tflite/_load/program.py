@@ -53,8 +53,15 @@ class Program:
     def stored_weights(self) -> dict[Key, Any]:
         return {weight.key: weight.stored_operand() for weight in self.weights.values()}
 
-    def input_types(self) -> list[jax.ShapeDtypeStruct]:
-        return [jax.ShapeDtypeStruct(t.shape, canonical(t.dtype)) for t in self.inputs.values()]
+    def input_types(self, stretch: int = 1) -> list[jax.ShapeDtypeStruct]:
+        """Open sizes are `stretch` times the declared ones."""
+        return [
+            jax.ShapeDtypeStruct(
+                [n * stretch if i in t.open_axes else n for i, n in enumerate(t.shape)],
+                canonical(t.dtype),
+            )
+            for t in self.inputs.values()
+        ]
 
     def __call__(
         self, weights: Mapping[Key, Any], inputs: Sequence[Array], state: Tree | None

@@ -10,7 +10,7 @@ from nnjax._graph.lowering import Values, observed
 from nnjax._numerics.quantized import shape_of
 from nnjax.tflite._format.graph import File, FileTensor, Key
 from nnjax.tflite._format.links import groups, links
-from nnjax.tflite._load.program import Program, canonical
+from nnjax.tflite._load.program import Program
 
 Shape = tuple[int, ...]
 
@@ -23,15 +23,10 @@ def traced(file: File, stretch: int = 1) -> dict[Key, Shape]:
         for index in *operation.sources(), *operation.outputs:
             shapes[graph.origins[index]] = shape_of(values[index])
 
-    def example(tensor: FileTensor) -> jax.ShapeDtypeStruct:
-        shape = [n * stretch if i in tensor.open_axes else n for i, n in enumerate(tensor.shape)]
-        return jax.ShapeDtypeStruct(shape, canonical(tensor.dtype))
-
     for signature in None, *(name for name, s in file.signatures.items() if s.graph):
         program = Program(file, signature)
-        inputs = [example(tensor) for tensor in program.inputs.values()]
         with observed(note):
-            jax.eval_shape(program, program.stored_weights(), inputs, None)
+            jax.eval_shape(program, program.stored_weights(), program.input_types(stretch), None)
     for key, group in groups(links(file)).items():  # what only passes through, or is a variable
         if key not in shapes and (known := [shapes[k] for k in group if k in shapes]):
             shapes[key] = max(known, key=math.prod)

@@ -152,8 +152,8 @@ def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
 
 
 def main_type(op: FileOperator, graph: FileGraph) -> str:
-    operands = (*op.inputs, *op.outputs)
-    return next(graph.tensors[i].type for i in (*operands[main_input(op) :], *operands) if i >= 0)
+    indices = (*op.inputs, *op.outputs)
+    return next(graph.tensors[i].type for i in (*indices[main_input(op) :], *indices) if i >= 0)
 
 
 def check_floats(op: FileOperator, graph: FileGraph) -> Iterator[str]:

@@ -15,10 +15,10 @@ from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax._graph.tensor import describe
 from nnjax.tflite._format.graph import CUSTOM, File, FileGraph, FileOperator
-from nnjax.tflite._format.kinds import bias_type
+from nnjax.tflite._format.kinds import bias_type, main_input
 from nnjax.tflite._format.options import ACTIVATIONS
 from nnjax.tflite._targets import vendors
-from nnjax.tflite._targets.use import MAIN_INPUT, Use
+from nnjax.tflite._targets.use import Use
 
 Target = Literal["litert", "micro"]
 TARGETS = get_args(Target)
@@ -107,7 +107,7 @@ def reference_problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
         yield "an open size" + _advice("nnjax convert fixes it")
     if not TYPES[op.kind]:
         return
-    main = dict(enumerate(inputs)).get(MAIN_INPUT.get(op.kind, 0))
+    main = dict(enumerate(inputs)).get(main_input(op))
     if main is None or not outputs:
         yield f"{op.kind} without its input or output"
     elif main.type not in TYPES[op.kind]:

@@ -3,9 +3,8 @@
 from typing import Any
 
 from nnjax.tflite._format.graph import FileGraph, FileOperator, FileTensor
+from nnjax.tflite._format.kinds import main_input
 from nnjax.tflite._format.options import table_of
-
-MAIN_INPUT = {"EMBEDDING_LOOKUP": 1, "FILL": 1, "SELECT_V2": 1, "SPLIT": 1, "TRANSPOSE_CONV": 2}
 
 
 class Use:
@@ -14,7 +13,7 @@ class Use:
     def __init__(self, op: FileOperator, graph: FileGraph) -> None:
         self.op, self.graph = op, graph
         self.inputs = {p: graph.tensors[i] if i >= 0 else None for p, i in enumerate(op.inputs)}
-        self.main: FileTensor = graph.tensors[op.inputs[MAIN_INPUT.get(op.kind, 0)]]
+        self.main: FileTensor = graph.tensors[op.inputs[main_input(op)]]
         self.output = graph.tensors[op.outputs[0]]
 
     @property

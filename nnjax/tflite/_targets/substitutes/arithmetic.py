@@ -9,8 +9,7 @@ from nnjax.tflite._targets.use import Use
 def certainty(draft: Draft, use: Use) -> None:
     """The softmax of one class is the highest code."""
     (y,), code = use.op.outputs, np.array(np.iinfo(use.output.dtype).max, use.output.dtype)
-    inputs = draft.like(y, "one", shape=(), data=code), draft.constant(use.output.shape)
-    draft.emit("BROADCAST_TO", inputs, y)
+    draft.broadcast(draft.like(y, "one", shape=(), data=code), y)
 
 
 def negated_sum(draft: Draft, use: Use) -> None:

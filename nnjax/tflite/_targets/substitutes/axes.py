@@ -19,8 +19,7 @@ def in_shape(draft: Draft, use: Use, inputs: Sequence[int], shape: Sequence[int]
 def broadcast(draft: Draft, index: int, shape: Sequence[int]) -> int:
     if math.prod(draft.tensors[index].shape) == math.prod(shape):
         return draft.reshaped(index, shape)
-    whole = draft.like(index, "broadcast", shape=tuple(shape))
-    return draft.emit("BROADCAST_TO", [index, draft.constant(shape)], whole)
+    return draft.broadcast(index, draft.like(index, "broadcast", shape=tuple(shape)))
 
 
 def short_concatenations(draft: Draft, op: FileOperator) -> None:

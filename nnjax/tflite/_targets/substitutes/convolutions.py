@@ -6,9 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from nnjax.tflite._format import options
 from nnjax.tflite._format.draft import Draft
-from nnjax.tflite._format.graph import FileOperator
 from nnjax.tflite._format.schema import field_name, schema
 from nnjax.tflite._targets.substitutes.axes import in_shape
 from nnjax.tflite._targets.use import Use
@@ -40,10 +38,9 @@ def _split(draft: Draft, index: int, axis: int, count: int) -> list[int]:
     size = tensor.shape[axis] // count
     shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
     if tensor.data is None:
-        parts = tuple(draft.like(index, "part", shape=shape) for _ in range(count))
-        table = options.table("SPLIT", num_splits=count)
-        draft.operators.append(FileOperator("SPLIT", (draft.constant(axis), index), parts, table))
-        return list(parts)
+        parts = [draft.like(index, "part", shape=shape) for _ in range(count)]
+        draft.split(index, axis, parts)
+        return parts
     found = []
     for i, data in enumerate(np.split(tensor.data, count, axis)):
         if (codes := tensor.quantization) and codes.axis == axis:

@@ -34,6 +34,8 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
         return [k for k in keys(g, op.inputs + op.outputs) if file.tensor(k).type == "int64"]
 
     uses = [(g, op, tensors) for g, op in operators_of(file) if (tensors := wide(g, op))]
+    if not uses:
+        return file
     sizes = _Sizes(file)
     passed = (group for group in links(file) if not any(isinstance(k, str) for k in group))
     meeting = (tensors for _, op, tensors in uses if op.kind not in ("WHILE", "IF"))

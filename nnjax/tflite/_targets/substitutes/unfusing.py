@@ -85,8 +85,7 @@ def _loop(
     """Writes the operator's output with a WHILE, and returns the final state."""
     (y,), time = op.outputs, np.arange(3) == layer.time_axis
     zero = np.array(layer.tensors["h"].quantization.zero_point, draft.tensors[y].dtype)
-    filling = draft.like(y, "zero", shape=(), data=zero), draft.constant(draft.tensors[y].shape)
-    empty = draft.emit("BROADCAST_TO", filling, draft.like(y, "empty"))
+    empty = draft.broadcast(draft.like(y, "zero", shape=(), data=zero), draft.like(y, "empty"))
     carried = [draft.constant(0, name=f"{layer.name}/step"), empty, *state, op.inputs[0]]
 
     cond, body = Draft.empty(len(graphs)), Draft.empty(len(graphs) + 1)
@@ -158,8 +157,7 @@ class _Layer:
         ]
         sums = draft.emit("ADD", terms, new("sums", _SUM, 4), pot_scale_int16=False)
         parts = tuple(new(f"sum_{gate}", _SUM) for gate in "ifgo")
-        split = options.table("SPLIT", num_splits=4)
-        draft.operators.append(FileOperator("SPLIT", (draft.constant(3), sums), parts, split))
+        draft.split(sums, 3, parts)
         i, f, g, o = (
             emit("TANH" if gate == "g" else "LOGISTIC", [part], gate, _GATE)
             for gate, part in zip("ifgo", parts, strict=True)
