@@ -9,8 +9,8 @@ from jax.interpreters import batching
 
 from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptable
-from nnjax._base.primitives import defined_by
 from nnjax._base.pytree import pytree, static
+from nnjax._jaxpr.primitives import defined_by
 from nnjax._numerics import quantized
 from nnjax._numerics.matrix import Matrix, contract
 from nnjax._numerics.policy import Policy

@@ -9,7 +9,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, batching
 
-from nnjax._base.primitives import defined_by
+from nnjax._jaxpr.primitives import defined_by
 
 
 def is_zero(tangent: object) -> bool:

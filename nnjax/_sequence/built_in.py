@@ -16,7 +16,7 @@ from nnjax._base.interception import interceptable
 from nnjax._base.placement import sharded_as
 from nnjax._cells.base import Arithmetic, State
 from nnjax._cells.table import Params, cell_of
-from nnjax._kernel.loop import where_rows
+from nnjax._loop.loop import where_rows
 from nnjax._numerics.policy import Policy
 from nnjax._sequence.driver import Reset, RowCell, SequenceOptions, drive_sequence, drive_step
 

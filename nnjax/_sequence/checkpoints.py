@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nnjax._base import checks
-from nnjax._kernel.loop import Loop
-from nnjax._kernel.primitive import Traced, scan_traced
+from nnjax._loop.loop import Loop
+from nnjax._loop.primitive import Traced, scan_traced
 
 
 def scan_in_chunks(

@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._base.equations import nested
 from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptor
 from nnjax._cells.base import State
-from nnjax._kernel.step import Step, open_closure
+from nnjax._jaxpr.equations import nested
+from nnjax._jaxpr.step import Step, open_closure
 from nnjax._sequence.arguments import CheckedInput, beside
 
 Result = tuple[Any, State]

@@ -11,11 +11,11 @@ from jax import Array, lax
 from nnjax._base.placement import sharded_as, varying_axes, varying_like
 from nnjax._base.pytree import pytree, static
 from nnjax._cells.base import State
-from nnjax._kernel.loop import where_rows
-from nnjax._kernel.lowering import new_loop
-from nnjax._kernel.primitive import scan_traced, trace_step, with_weights_prepared
-from nnjax._kernel.step import over_rows
-from nnjax._sequence import derivative  # noqa: F401 (it registers the loop's derivative rules)
+from nnjax._jaxpr.step import over_rows
+from nnjax._loop import derivative  # noqa: F401 (it registers the loop's derivative rules)
+from nnjax._loop.loop import where_rows
+from nnjax._loop.lowering import new_loop
+from nnjax._loop.primitive import scan_traced, trace_step, with_weights_prepared
 from nnjax._sequence.checkpoints import scan_in_chunks
 
 RowCell = Callable[[Any, State], tuple[Any, State]]  # (x, state) -> (y, state)

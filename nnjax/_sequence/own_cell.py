@@ -9,10 +9,10 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from nnjax._base import checks
-from nnjax._base.equations import Equation
 from nnjax._base.pytree import same_structure
 from nnjax._cells.base import State
-from nnjax._kernel.step import PRODUCTS, Step, assign, bind, open_closure, run
+from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.step import PRODUCTS, Step, assign, bind, open_closure, run
 from nnjax._numerics.policy import Policy, current_policy, without_policy
 from nnjax._numerics.tangents import straight_through
 from nnjax._sequence.arguments import CheckedInput, Names, arrays, leaves_by_name

@@ -15,7 +15,7 @@ from helpers import assert_close, layer, normal, run
 from kernels import with_gradients
 
 import nnjax
-from nnjax._kernel.machine import host
+from nnjax._kernel.cpu.machine import host
 
 pytestmark = kernels.on_cpu
 X = normal(0, 2, 5, 3)

@@ -12,7 +12,7 @@ from helpers import layer, normal
 from kernels import assert_agree, assert_same, under, with_gradients
 
 import nnjax
-from nnjax._kernel import integer_product, outer_sum
+from nnjax._kernel.cpu import integer_product, outer_sum
 
 pytestmark = kernels.on_cpu
 targets = pytest.mark.parametrize("target", helpers.sweep(kernels.TARGETS, "host", "avx2"))

@@ -17,7 +17,7 @@ import pytest
 from helpers import ROOT, assert_close, layer, normal
 
 import nnjax
-from nnjax._kernel import compiler, runtime
+from nnjax._kernel.cpu import compiler, runtime
 
 pytestmark = [kernels.on_cpu, pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")]
 SUPPORT = ROOT / "tests" / "support"

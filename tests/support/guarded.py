@@ -18,8 +18,8 @@ import numpy as np
 from helpers import layer, normal
 
 import nnjax
-from nnjax._kernel import compiler
-from nnjax._kernel.runtime import OFFSETS
+from nnjax._kernel.cpu import compiler
+from nnjax._kernel.cpu.runtime import OFFSETS
 
 LIBC = ctypes.CDLL(None)
 STACK = 2**17  # bytes

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import nnjax
-from nnjax._kernel import machine, schedule
+from nnjax._kernel.cpu import machine, schedule
 
 on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
 

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from nnjax._base.equations import ALL_CALLS, Equation, Variable, constant, flatten
-from nnjax._base.parameters import named_by, taken_by, unhandled
 from nnjax._base.source import Source, user_line
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, constant, flatten
+from nnjax._jaxpr.parameters import named_by, taken_by, unhandled
 from nnjax.tflite._export import fusion, marks, micro, sizes
 from nnjax.tflite._export.builtin import STORABLE, FusedState, Site, Unsupported, builtin, typed
 from nnjax.tflite._export.nodes import Region, Value, emit, recomputed

@@ -11,9 +11,9 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from nnjax._base.equations import nested
-from nnjax._base.primitives import DEFINITIONS
-from nnjax._kernel.loop import Loop, definition
+from nnjax._jaxpr.equations import nested
+from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._loop.loop import Loop, definition
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 from nnjax.tflite._export.sizes import is_open

@@ -11,11 +11,11 @@ import numpy as np
 from jax import Array
 
 from nnjax._base.interception import Kind
-from nnjax._base.parameters import FLOAT32_PRESETS
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMState
 from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
+from nnjax._jaxpr.parameters import FLOAT32_PRESETS
 from nnjax._numerics.integer_matrix import HybridMatrix
 from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import is_quantized

@@ -1,0 +1,77 @@
+"""From LLVM IR to a registered FFI target. llvmlite is imported only when one is needed."""
+
+import ctypes
+import functools
+import hashlib
+import threading
+from typing import Any
+
+import jax
+
+from nnjax._kernel.cpu.machine import Machine
+
+_lock = threading.Lock()
+_handlers: dict[str, int] = {}
+
+
+def register(kind: str, text: str, machine: Machine) -> str:
+    """Compiles a module, unless an equal one has been. Returns the name of its target.
+
+    The name depends only on the code and the CPU. A second process that finds an executable in
+    JAX's persistent cache has lowered the function first, and so has registered that name.
+    """
+    content = "\n".join([machine.cpu, *sorted(machine.features), text])
+    name = f"nnjax_{kind}_{hashlib.sha256(content.encode()).hexdigest()[:24]}"
+    with _lock:
+        if name not in _handlers:
+            address = _load(name, _compile(text, machine))
+            handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
+            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            _handlers[name] = address
+    return name
+
+
+def _compile(text: str, machine: Machine) -> bytes:
+    from llvmlite import binding
+
+    target = _target(machine)
+    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()
+        # The generator has vectorized and unrolled, so a few passes do, and compile quickly.
+        passes = binding.create_new_module_pass_manager()
+        passes.add_sroa_pass()
+        passes.add_instruction_combine_pass()
+        builder = binding.create_pass_builder(target, binding.create_pipeline_tuning_options())
+        passes.run(module, builder)
+        return target.emit_object(module)
+
+
+def _load(name: str, code: bytes) -> int:
+    from llvmlite import binding
+
+    builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
+    library = builder.export_symbol("handler").link(_linker(), name)
+    # XLA cannot forget a target, and a helper may still be queued at exit, so the code stays.
+    library.detach()
+    return library["handler"]
+
+
+@functools.cache
+def _target(machine: Machine) -> Any:
+    from llvmlite import binding
+
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    # A feature that the CPU's model has may be off, in a virtual machine for one.
+    known = binding.get_host_cpu_features()
+    features = ",".join(f"{'+' if name in machine.features else '-'}{name}" for name in known)
+    target = binding.Target.from_triple(binding.get_process_triple())
+    return target.create_target_machine(machine.cpu, features, reloc="pic", codemodel="small")
+
+
+@functools.cache
+def _linker() -> Any:
+    from llvmlite import binding
+
+    return binding.create_lljit_compiler(use_jit_link=True)

@@ -1,0 +1,68 @@
+"""What the generator needs to know of the CPU."""
+
+import dataclasses
+import functools
+import os
+import platform
+from pathlib import Path
+
+from nnjax._jaxpr.step import Unsupported
+
+# The systems and architectures on which the kernel's tests have run.
+_TESTED = {("Linux", "x86_64"), ("Linux", "aarch64")}
+_ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}
+
+
+@dataclasses.dataclass(frozen=True)
+class Machine:
+    """A CPU, by LLVM's names for it and for its features."""
+
+    architecture: str
+    cpu: str
+    features: frozenset[str]
+    first_cache: int  # bytes of data
+    second_cache: int
+
+    @property
+    def lanes(self) -> int:
+        """The number of 32-bit values in a vector register."""
+        return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    @property
+    def registers(self) -> int:
+        return 32 if self.architecture == "arm" or self.lanes == 16 else 16
+
+    @property
+    def sums_bytes(self) -> bool:
+        """Whether one instruction adds four products of bytes to each lane (VNNI)."""
+        return {16: "avx512vnni", 8: "avxvnni"}.get(self.lanes) in self.features
+
+
+def is_tested() -> bool:
+    return (platform.system(), platform.machine()) in _TESTED
+
+
+@functools.cache
+def host() -> Machine:
+    if os.name != "posix" or platform.machine() not in _ARCHITECTURES:
+        raise Unsupported(f"there is no kernel for {platform.system()} on {platform.machine()}")
+    from llvmlite import binding
+
+    features = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
+    caches = {"1": 2**15, "2": 2**19} | _cache_sizes()  # the least that is common
+    architecture, cpu = _ARCHITECTURES[platform.machine()], binding.get_host_cpu_name()
+    return Machine(architecture, cpu, features, caches["1"], caches["2"])
+
+
+def _cache_sizes() -> dict[str, int]:
+    """By level, where Linux lists them."""
+    return {
+        size.with_name("level").read_text().strip(): 1024 * int(size.read_text().rstrip("K\n"))
+        for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")
+        if size.with_name("type").read_text().strip() != "Instruction"
+    }
+
+
+def cores() -> int:
+    """How many threads can run at once in this process."""
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

@@ -1,0 +1,165 @@
+"""A kernel for a.T @ b, where both have many rows: the form of a matrix's gradient.
+
+A thread takes a block of the result. It copies a few rows of both operands at a time to its
+scratch, where their strides suit the cache, and adds their products to the block's sums there.
+Tiles may run past a block's edges, into scratch whose sums are never read.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._jaxpr.step import Unsupported
+from nnjax._kernel.cpu import compiler, machine, runtime, schedule
+from nnjax._kernel.cpu.product import add_depth
+from nnjax._kernel.llvm.instructions import Lanes, Vector
+from nnjax._kernel.llvm.ir import Index, Writer
+from nnjax._kernel.program.stages import CACHE_LINE
+
+_FLOAT = np.dtype(np.float32)
+
+
+class _Sizes(NamedTuple):
+    """What the kernel learns only when it runs. Lines are in bytes, and the rest in floats."""
+
+    threads: Any
+    blocks: Any
+    depth: Any  # the operands' rows
+    chunk: Any  # of those, how many are copied at a time
+    height: Any  # of the result
+    width: Any
+    block_height: Any
+    block_width: Any
+    across: Any  # blocks
+    a_line: Any  # from one row to the next, in the scratch
+    b_line: Any  # the sums' too
+    own_bytes: Any
+
+
+def call_kernel(a: Array, b: Array) -> Array:
+    """The sum of outer products over all but the last axis, for float32."""
+    depth, height, width = math.prod(a.shape[:-1]), a.shape[-1], b.shape[-1]
+    if not depth * height * width:
+        return jnp.zeros((height, width), _FLOAT)
+    if max(depth, height, width) >= 2**31:
+        raise Unsupported("it counts in 32 bits")
+    host = machine.host()
+    plan = schedule.choose_for_outer_sum(depth, height, width, host)
+    down, across = (
+        -(-size // part) for size, part in zip((height, width), plan.block, strict=True)
+    )
+    # An odd number of cache lines, or the rows would compete for the same cache sets.
+    a_line, b_line = ((-(-4 * size // CACHE_LINE) | 1) * CACHE_LINE for size in plan.block)
+    own_bytes = plan.chunk * (a_line + b_line) + plan.block[0] * b_line
+    sizes = _Sizes(
+        plan.threads,
+        down * across,
+        depth,
+        plan.chunk,
+        height,
+        width,
+        *plan.block,
+        across,
+        a_line,
+        b_line,
+        own_bytes,
+    )
+    scratch = CACHE_LINE + plan.threads * (runtime.BOARD_LINE + own_bytes)
+    results = (
+        jax.ShapeDtypeStruct((scratch,), np.uint8),
+        jax.ShapeDtypeStruct((height, width), _FLOAT),
+    )
+    name = compiler.register("outer_sum", _generate(*plan.tile, host.lanes), host)
+    return jax.ffi.ffi_call(name, results)(np.array(sizes, np.int32), a, b)[1]
+
+
+def _generate(tile_height: int, tile_width: int, size: int) -> str:
+    w = Writer()
+    block = _Block(Lanes(w, size), tile_height, tile_width)
+    n = block.sizes
+    for first in w.range(n.depth, n.chunk):
+        count = w.minimum(n.chunk, w.linear((n.depth, 1), (first, -1)))
+        for k in w.range(count):
+            block.copy_in(w.linear((first, 1), (k, 1)), k)
+        coming = w.slot("i64", w.linear((first, 1), (count, 1)))
+        for i in w.range(block.height, tile_height):
+            for j in w.range(block.width, tile_width):
+                block.add_to_tile(i, j, count, coming.get())
+                coming.set(w.linear((coming.get(), 1), (1, 1)))
+    block.copy_out()
+    return w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
+
+
+class _Block:
+    """The scratch holds a chunk of a by rows, one of b by panels as wide as a tile, and sums."""
+
+    def __init__(self, lanes: Lanes, tile_height: int, tile_width: int) -> None:
+        self.lanes, self.tile_height, self.tile_width = lanes, tile_height, tile_width
+        self.w = w = lanes.w
+        self.sizes = n = runtime.read_sizes(w, _Sizes)
+        down, across = (w(f"{opcode} i64 %block, {n.across}") for opcode in ("udiv", "urem"))
+        self.top, self.left = w.linear((down, n.block_height)), w.linear((across, n.block_width))
+        self.height = w.minimum(n.block_height, w.linear((n.height, 1), (self.top, -1)))
+        self.width = w.minimum(n.block_width, w.linear((n.width, 1), (self.left, -1)))
+        self.sources = [
+            w.at(runtime.operand(w, i), (at, 4)) for i, at in ((1, self.top), (2, self.left))
+        ]
+        self.a = w.at(runtime.board(w), (n.threads, runtime.BOARD_LINE), ("%thread", n.own_bytes))
+        self.b = w.at(self.a, (n.chunk, n.a_line))
+        self.sums = w.at(self.b, (n.chunk, n.b_line))
+        size = w.linear((n.block_height, n.b_line))
+        w.call("ptr", "memset", ("ptr", self.sums), ("i32", 0), ("i64", size))
+
+    def copy_in(self, row: Index, k: Index) -> None:
+        """From a row of the operands to the chunk's k-th."""
+        w, wide, (a, b) = self.w, Lanes(self.w, self.tile_width), self._in_operands(row)
+        w.copy(w.at(self.a, (k, self.sizes.a_line)), a, self.height)
+        rest = w(f"urem i64 {self.width}, {self.tile_width}")
+        whole = w.linear((self.width, 1), (rest, -1))
+        for j in w.range(whole, self.tile_width):
+            wide.store(wide.load(w.at(b, (j, 4)), _FLOAT), self._in_panel(j, k))
+        with w.only_if(w(f"icmp ne i64 {rest}, 0")):
+            w.copy(self._in_panel(whole, k), w.at(b, (whole, 4)), rest)
+
+    def add_to_tile(self, i: Index, j: Index, count: Index, coming: Index) -> None:
+        """Meanwhile it fetches a `coming` row of the operands, so that copying it need not wait."""
+        w, lanes, n, rows = self.w, self.lanes, self.sizes, range(self.tile_height)
+        lines = [w.at(self.sums, (i, n.b_line), (r, n.b_line), (j, 4)) for r in rows]
+        columns = range(0, self.tile_width, lanes.count)
+        places = [[w.at(line, (at, 4)) for at in columns] for line in lines]
+        tile = [
+            [w.slot(lanes.type(_FLOAT), lanes.load(p, _FLOAT).name) for p in row] for row in places
+        ]
+        starts = self._in_operands(coming)
+        strides = [
+            w(f"udiv i64 {w.linear((size, 4))}, {count}") for size in (self.height, self.width)
+        ]
+        for k in w.range(count):
+            for start, stride in zip(starts, strides, strict=True):
+                w.prefetch(w.at(start, (k, stride)))
+            factors = w.at(self.a, (k, n.a_line), (i, 4))
+            add_depth(
+                lanes, _FLOAT, tile, [w.at(factors, (r, 4)) for r in rows], self._in_panel(j, k)
+            )
+        for slots, row in zip(tile, places, strict=True):
+            for slot, place in zip(slots, row, strict=True):
+                lanes.store(Vector(slot.get(), _FLOAT), place)
+
+    def copy_out(self) -> None:
+        w, n = self.w, self.sizes
+        for i in w.range(self.height):
+            place = w.linear((self.top, n.width), (i, n.width), (self.left, 1))
+            w.copy(
+                w.at(runtime.result(w, 1), (place, 4)), w.at(self.sums, (i, n.b_line)), self.width
+            )
+
+    def _in_operands(self, row: Index) -> list[str]:
+        pairs = zip(self.sources, (self.sizes.height, self.sizes.width), strict=True)
+        return [self.w.at(source, (self.w.linear((row, size)), 4)) for source, size in pairs]
+
+    def _in_panel(self, j: Index, k: Index) -> str:
+        return self.w.at(self.b, (self.w.linear((j, self.sizes.chunk), (k, self.tile_width)), 4))

@@ -1,0 +1,146 @@
+"""The choice of threads, blocks of rows and register tiles, from the sizes and the CPU."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.step import Step, multiplications, variables
+from nnjax._kernel.cpu.machine import Machine, cores
+
+# Vector instructions that take about as long as waking a thread, ten times over.
+_WORTH_A_THREAD = 2**17
+# Bytes of weights that take several times as long to read as threads take to meet.
+_WORTH_A_SHARE = 2**17
+# With fewer rows than this, a product's time goes on reading the weights.
+FEW_ROWS = 4
+# A block's rows share each pass over the weights. More than this gain nothing, and their
+# sums would leave the cache.
+_MOST_ROWS = 48
+_TALLEST = 8  # a tile needs a general register for each of its rows
+_IN_FLIGHT = 8  # sums that keep two multipliers of four cycles' latency busy
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """Each thread takes a block of rows through all the steps, then takes another.
+
+    In a `team`, all the threads work on one block.
+    """
+
+    machine: Machine
+    threads: int
+    block: int  # rows
+    height: int  # rows in a product's tile of sums
+    team: bool
+    masked: bool
+
+    @property
+    def heights(self) -> list[int]:
+        """A mask leaves any number of rows, so a lower tile takes the last few."""
+        return [self.height, self.height // 2] if self.masked and self.height > 1 else [self.height]
+
+    def is_shared(self, weight_bytes: int) -> bool:
+        """Whether a product is shared out between the team."""
+        return self.team and weight_bytes >= 2 * _WORTH_A_SHARE
+
+    def panel_width(self, columns: int) -> int:
+        """The columns in a product's tile."""
+        lanes, height = self.machine.lanes, self.height
+        needed = max(1, -(-columns // lanes))
+
+        def cost(vectors: int) -> float:
+            padded = vectors * lanes * (panels := -(-needed // vectors)) != columns
+            return panels * _tile_cycles(height, vectors) * (1.1 if padded else 1)
+
+        return lanes * min(range(_widest(height, self.machine), 0, -1), key=cost)
+
+    def sets(self, vectors: int) -> int:
+        """A small tile splits the depth between several sets of sums, to keep enough in flight."""
+        return max(1, min(4, _IN_FLIGHT // (self.height * vectors)))
+
+
+def choose(step: Step, time: int, rows: int, machine: Machine, *, masked: bool) -> Schedule:
+    work = time * rows * sum(_instructions(e, machine) for e in step.equations)
+    threads = max(1, min(cores(), work // _WORTH_A_THREAD))
+    weights = [*map(_weight_bytes, step.equations)]
+    members = min(threads, max(weights, default=0) // _WORTH_A_SHARE)
+    # A thread with rows of its own reads all the weights, which is slow beyond the second cache.
+    few = FEW_ROWS * (members if sum(weights) > machine.second_cache else 1)
+    team = 0 < rows < few and members > 1
+    threads = members if team else max(1, min(threads, rows))
+    blocks = 1 if team else threads * max(1, -(-rows // (threads * _MOST_ROWS)))
+    block = max(1, -(-rows // blocks))
+
+    def cost(height: int) -> float:
+        vectors = _widest(height, machine)
+        return -(-block // height) * _tile_cycles(height, vectors) / vectors
+
+    return Schedule(machine, threads, block, min(range(1, _TALLEST + 1), key=cost), team, masked)
+
+
+class OuterSumSchedule(NamedTuple):
+    threads: int
+    tile: tuple[int, int]  # of the result, in registers
+    block: tuple[int, int]  # whole tiles
+    chunk: int  # rows of the operands
+
+
+def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) -> OuterSumSchedule:
+    """A block's sums fill a quarter of the second cache; a tile's factors, of the first."""
+    lanes = machine.lanes
+
+    def cost(tile: tuple[int, int]) -> float:
+        return (
+            -(-height // tile[0]) * -(-width // tile[1]) * _tile_cycles(tile[0], tile[1] // lanes)
+        )
+
+    tiles = (
+        (h, lanes * v) for h in range(1, _TALLEST + 1) for v in range(1, _widest(h, machine) + 1)
+    )
+    tile, side = min(tiles, key=cost), math.isqrt(machine.second_cache // 16)
+    threads = max(1, min(cores(), depth * height * width // lanes // _WORTH_A_THREAD))
+    across = -(-width // side)
+    down = -(-height // side)
+    while across * down % threads and down * tile[0] < height:
+        down += 1
+    block = tile[0] * -(-height // (down * tile[0])), tile[1] * -(-width // (across * tile[1]))
+    return OuterSumSchedule(threads, tile, block, min(depth, machine.first_cache // 256))
+
+
+def repays_packing(step: Step, time: int, rows: int) -> bool:
+    """Packing costs as much as a few rows' products, which matters unless they are tiny."""
+    weight_bytes = sum(map(_weight_bytes, step.equations))
+    return (time >= 2 and time * rows >= 4) or weight_bytes < 2**16
+
+
+def is_worth_hoisting(equation: Equation, time: int, rows: int, machine: Machine) -> bool:
+    """Whether to take a product of the inputs for all steps at once, before the loop.
+
+    A few rows use each weight too seldom to keep the multipliers busy, unless the weights stay
+    in the first cache. For more, writing the results and reading them back costs more.
+    """
+    few = rows < FEW_ROWS and 1 < time < 2**31 // FEW_ROWS
+    return few and _weight_bytes(equation) > machine.first_cache // 2
+
+
+def _weight_bytes(equation: Equation) -> int:
+    sizes = (v.aval.size * v.aval.dtype.itemsize for v in equation.original.invars)
+    return max(sizes) if equation.name == "dot_general" else 0
+
+
+def _widest(height: int, machine: Machine) -> int:
+    """The most vectors for which the sums, the weights and one factor all stay in registers."""
+    return min(_IN_FLIGHT, (machine.registers - 1) // (height + (height > 1)))
+
+
+def _tile_cycles(height: int, vectors: int) -> float:
+    """For one depth: the limits of the multipliers, of loads, and of the second cache."""
+    return max(height * vectors / 2, (height + vectors) / 2, 2 * vectors) + 0.25
+
+
+def _instructions(equation: Equation, machine: Machine) -> int:
+    """Roughly how many vector instructions a row spends on an equation."""
+    if equation.name == "dot_general":
+        return -(-multiplications(equation) // machine.lanes)
+    return 4 * -(-sum(v.aval.size for v in variables(equation.outputs)) // machine.lanes)

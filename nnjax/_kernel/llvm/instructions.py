@@ -1,0 +1,332 @@
+"""The table from element-wise primitives to LLVM's instructions, on vectors."""
+
+import functools
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax._jaxpr.equations import Equation, Variable, flatten
+from nnjax._jaxpr.parameters import unhandled
+from nnjax._jaxpr.step import Unsupported
+from nnjax._kernel.llvm.ir import Writer
+from nnjax._kernel.program import functions
+from nnjax._kernel.program.memory import View
+
+_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+# Registers hold these as their bits. Arithmetic widens them, and rounds its result.
+_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
+
+TYPES = {_FLOAT32: "float", _BOOL: "i1"} | dict.fromkeys(_HALVES, "i16")
+TYPES |= {np.dtype(f"{u}int{n}"): f"i{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
+
+# For each primitive, by the kind of its operands: (f)loat, (i)nteger, (u)nsigned or (b)ool.
+_BINARY = {
+    "add": {"f": "fadd", "iu": "add"},
+    "add_any": {"f": "fadd", "iu": "add"},
+    "sub": {"f": "fsub", "iu": "sub"},
+    "mul": {"f": "fmul", "iu": "mul"},
+    "div": {"f": "fdiv"},
+    "rem": {"f": "frem"},
+    **{name: {"iub": name} for name in ("and", "or", "xor")},
+}
+_COMPARISONS = {
+    "eq": {"f": "fcmp oeq", "iub": "icmp eq"},
+    "ne": {"f": "fcmp une", "iub": "icmp ne"},
+    **{
+        name: {"f": f"fcmp o{name}", "i": f"icmp s{name}", "ub": f"icmp u{name}"}
+        for name in ("lt", "le", "gt", "ge")
+    },
+}
+_INTRINSICS = {
+    "max": {"f": "maximum", "i": "smax", "ub": "umax"},
+    "min": {"f": "minimum", "i": "smin", "ub": "umin"},
+    "abs": {"f": "fabs"},
+    "multiply_add": {"f": "fmuladd"},
+    "population_count": {"iu": "ctpop"},
+    **{name: {"f": name} for name in ("sqrt", "floor", "ceil")},
+}
+# The C library computes these, one lane at a time.
+_LIBRARY = {
+    name: {"f": f"{name}f"}
+    for name in (
+        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow", "cbrt", "nextafter"),
+        *("sinh", "cosh", "asinh", "acosh", "atanh", "erf", "erfc"),
+    )
+}
+# The parameters that `Lanes.apply` reads.
+PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
+
+
+class Vector(NamedTuple):
+    name: str
+    dtype: np.dtype
+
+
+class Lanes:
+    """Writes arithmetic on vectors of one length."""
+
+    def __init__(self, w: Writer, count: int) -> None:
+        self.w, self.count = w, count
+
+    def type(self, dtype: np.dtype) -> str:
+        return f"<{self.count} x {TYPES[dtype]}>"
+
+    def typed(self, v: Vector) -> str:
+        return f"{self.type(v.dtype)} {v.name}"
+
+    def constant(self, value: Any, dtype: np.dtype) -> Vector:
+        value = np.asarray(value).astype(dtype)
+        if dtype == _FLOAT32:
+            text = f"0x{struct.pack('>d', float(value)).hex()}"
+        else:
+            text = str(int(value if dtype == _BOOL else value.view(f"i{dtype.itemsize}")))
+        return Vector(f"splat ({TYPES[dtype]} {text})", dtype)
+
+    def load(self, pointer: str, dtype: np.dtype, stride: int = 1) -> Vector:
+        """Touches the lanes' own elements and no others."""
+        if dtype == _BOOL:
+            codes = self.load(pointer, np.dtype(np.uint8), stride)
+            return Vector(self.w(f"trunc {self.typed(codes)} to {self.type(dtype)}"), dtype)
+        if stride == 1 or self.count == 1:
+            return Vector(self.w(f"load {self.type(dtype)}, ptr {pointer}, align 1"), dtype)
+        if stride == 0:
+            one = Lanes(self.w, 1)
+            return one.shuffle(one.load(pointer, dtype), [0] * self.count)
+        places = [self.w.at(pointer, (i, stride * dtype.itemsize)) for i in range(self.count)]
+        return self._loaded(places, dtype)
+
+    def store(self, v: Vector, pointer: str, stride: int = 1) -> None:
+        if v.dtype == _BOOL:
+            v = self._convert(v, np.dtype(np.uint8))
+        if stride == 1:
+            self.w.do(f"store {self.typed(v)}, ptr {pointer}, align 1")
+            return
+        for i, element in enumerate(self._elements(v)):
+            place = self.w.at(pointer, (i, stride * v.dtype.itemsize))
+            self.w.do(f"store {TYPES[v.dtype]} {element}, ptr {place}")
+
+    def look_up(self, pointer: str, table: View, indices: Vector) -> Vector:
+        """Entries of a dense vector. The indices are clamped to it."""
+        dtype, last = indices.dtype, min(table.shape[0] - 1, np.iinfo(indices.dtype).max)
+        indices = self.apply("max", dtype, indices, self.constant(0, dtype))
+        indices = self.apply("min", dtype, indices, self.constant(last, dtype))
+        offsets = self._elements(self._convert(indices, np.dtype(np.int64)))
+        return self._loaded(
+            [self.w.at(pointer, (i, table.dtype.itemsize)) for i in offsets], table.dtype
+        )
+
+    def shuffle(self, v: Vector, lanes: Sequence[int], other: Vector | None = None) -> Vector:
+        """Picks lanes of v, which those of `other` follow."""
+        order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
+        name = self.w(f"shufflevector {self.typed(v)}, {self.typed(other or v)}, {order}")
+        return Vector(name, v.dtype)
+
+    def apply(
+        self, name: str, dtype: np.dtype, *operands: Vector, params: Mapping[str, Any] | None = None
+    ) -> Vector:
+        """A primitive with a result of `dtype`. No operands can make it trap."""
+        params, first = params or {}, operands[0]
+        if name == "select_n":
+            return self._select_n(*operands)
+        if name == "bitcast_convert_type":
+            return Vector(self.w(f"bitcast {self.typed(first)} to {self.type(dtype)}"), dtype)
+        if dtype in _HALVES:
+            wide = self.apply(name, _FLOAT32, *operands, params=params)
+            return self._inline(functions.narrow, [wide], dtype=dtype)
+        operands = tuple(
+            self._inline(functions.widen, [v]) if v.dtype in _HALVES else v for v in operands
+        )
+        first = operands[0]
+        if name == "convert_element_type":
+            return self._convert(first, dtype)
+        if name == "pow":
+            operands = first, self._convert(operands[1], dtype)
+        if function := _function(name, first.dtype):
+            static = {"y": params["y"]} if name == "integer_pow" else {}
+            return self._inline(function, operands, **static)
+        if opcode := _look_up(_BINARY | _COMPARISONS, name, first.dtype):
+            return Vector(self.w(f"{opcode} {self.typed(first)}, {operands[1].name}"), dtype)
+        if intrinsic := _look_up(_INTRINSICS, name, first.dtype):
+            return self._intrinsic(intrinsic, *operands)
+        if routine := _look_up(_LIBRARY, name, first.dtype):
+            rows = zip(*map(self._elements, operands), strict=True)
+            calls = [self.w.call("float", routine, *(("float", a) for a in row)) for row in rows]
+            return self._gathered(calls, dtype)
+        return _look_up(_METHODS, name, first.dtype)(self, name, params, *operands)
+
+    def _intrinsic(self, name: str, *operands: Vector, flags: Sequence[Any] = ()) -> Vector:
+        dtype = operands[0].dtype
+        suffix = f"v{self.count}{'f32' if dtype == _FLOAT32 else TYPES[dtype]}"
+        arguments = [(self.type(dtype), v.name) for v in operands]
+        call = self.w.call(self.type(dtype), f"llvm.{name}.{suffix}", *arguments, *flags)
+        return Vector(call, dtype)
+
+    def _inline(self, f: Callable[..., Any], operands: Sequence[Vector], **static: Any) -> Vector:
+        inputs, equations, result = _traced(f, tuple(v.dtype for v in operands), **static)
+        values = dict(zip(inputs, operands, strict=True))
+
+        def read(value: Any) -> Vector:
+            return (
+                values[value] if isinstance(value, Variable) else self.constant(value, value.dtype)
+            )
+
+        for equation in equations:
+            (output,), params = equation.outputs, equation.original.params
+            arguments = map(read, equation.inputs)
+            values[output] = self.apply(equation.name, output.aval.dtype, *arguments, params=params)
+        return read(result)
+
+    def _elements(self, v: Vector) -> list[str]:
+        return [self.w(f"extractelement {self.typed(v)}, i32 {i}") for i in range(self.count)]
+
+    def _loaded(self, pointers: Sequence[str], dtype: np.dtype) -> Vector:
+        return self._gathered([self.w(f"load {TYPES[dtype]}, ptr {p}") for p in pointers], dtype)
+
+    def _gathered(self, elements: Sequence[str], dtype: np.dtype) -> Vector:
+        v = Vector("poison", dtype)
+        for i, element in enumerate(elements):
+            name = self.w(f"insertelement {self.typed(v)}, {TYPES[dtype]} {element}, i32 {i}")
+            v = Vector(name, dtype)
+        return v
+
+    def _compare(self, name: str, v: Vector, value: Any) -> Vector:
+        return self.apply(name, _BOOL, v, self.constant(value, v.dtype))
+
+    def _where(self, condition: Vector, yes: Vector | int, no: Vector) -> Vector:
+        yes = yes if isinstance(yes, Vector) else self.constant(yes, no.dtype)
+        name = self.w(f"select {self.typed(condition)}, {self.typed(yes)}, {self.typed(no)}")
+        return Vector(name, no.dtype)
+
+    def _select_n(self, which: Vector, result: Vector, *cases: Vector) -> Vector:
+        for i, case in enumerate(cases, 1):
+            chosen = which if which.dtype == _BOOL else self._compare("ge", which, i)
+            result = self._where(chosen, case, result)
+        return result
+
+    def _convert(self, v: Vector, dtype: np.dtype) -> Vector:
+        if TYPES[v.dtype] == TYPES[dtype]:
+            return Vector(v.name, dtype)
+        if dtype == _BOOL:
+            return self._compare("ne", v, 0)
+        if v.dtype == _FLOAT32:
+            opcode = "fptosi" if dtype.kind == "i" else "fptoui"
+        elif dtype == _FLOAT32:
+            opcode = "sitofp" if v.dtype.kind == "i" else "uitofp"
+        elif dtype.itemsize < v.dtype.itemsize:
+            opcode = "trunc"
+        else:
+            opcode = "sext" if v.dtype.kind == "i" else "zext"
+        result = Vector(self.w(f"{opcode} {self.typed(v)} to {self.type(dtype)}"), dtype)
+        if v.dtype == _FLOAT32:  # as in XLA, it saturates, and NaN becomes zero
+            limits = np.iinfo(dtype)
+            result = self._where(self._compare("ge", v, float(limits.max)), limits.max, result)
+            result = self._where(self._compare("le", v, float(limits.min)), limits.min, result)
+            result = self._where(self.apply("ne", _BOOL, v, v), 0, result)
+        return result
+
+    def _unary(self, name: str, params: Mapping[str, Any], v: Vector) -> Vector:
+        if name == "round":
+            return self._intrinsic("roundeven" if params["rounding_method"] else "round", v)
+        if name in ("abs", "clz"):  # the flag keeps the result defined for every operand
+            return self._intrinsic({"clz": "ctlz"}.get(name, name), v, flags=[("i1", "false")])
+        if name == "not":
+            return self.apply("xor", v.dtype, v, self.constant(-1, v.dtype))
+        if v.dtype == _FLOAT32:
+            return Vector(self.w(f"fneg {self.typed(v)}"), v.dtype)
+        return self.apply("sub", v.dtype, self.constant(0, v.dtype), v)
+
+    def _shift(self, name: str, _: Any, v: Vector, count: Vector) -> Vector:
+        """As in XLA, a shift by the width or more leaves only zeros, or only the sign."""
+        bits = 8 * v.dtype.itemsize
+        far = Vector(
+            self.w(f"icmp uge {self.typed(count)}, {self.constant(bits, v.dtype).name}"), _BOOL
+        )
+        if name == "shift_right_arithmetic":
+            count = self._where(far, bits - 1, count)
+            return Vector(self.w(f"ashr {self.typed(v)}, {count.name}"), v.dtype)
+        opcode = "shl" if name == "shift_left" else "lshr"
+        return self._where(
+            far, 0, Vector(self.w(f"{opcode} {self.typed(v)}, {count.name}"), v.dtype)
+        )
+
+    def _divide(self, name: str, _: Any, a: Vector, b: Vector) -> Vector:
+        """As in XLA, a / 0 is -1 and a % 0 is a. The CPU would trap on those, and on overflow."""
+        by_zero, signed = self._compare("eq", b, 0), a.dtype.kind == "i"
+        divisor = self._where(by_zero, 1, b)
+        if signed:
+            lowest = self._compare("eq", a, np.iinfo(a.dtype).min)
+            overflows = self.apply("and", _BOOL, lowest, self._compare("eq", b, -1))
+            divisor = self._where(overflows, 1, divisor)
+        result = self.w(f"{'s' if signed else 'u'}{name} {self.typed(a)}, {divisor.name}")
+        return self._where(by_zero, -1 if name == "div" else a, Vector(result, a.dtype))
+
+
+_METHODS: dict[str, dict[str, Callable[..., Vector]]] = {
+    "neg": {"fiu": Lanes._unary},
+    "not": {"iub": Lanes._unary},
+    "abs": {"i": Lanes._unary},
+    "clz": {"iu": Lanes._unary},
+    "round": {"f": Lanes._unary},
+    "div": {"iu": Lanes._divide},
+    "rem": {"iu": Lanes._divide},
+    **{
+        f"shift_{way}": {"iu": Lanes._shift}
+        for way in ("left", "right_logical", "right_arithmetic")
+    },
+}
+
+
+def has(name: str, operands: Sequence[np.dtype], results: Sequence[np.dtype]) -> bool:
+    """Whether `Lanes.apply` can write a primitive for these types."""
+    if name in ("select_n", "convert_element_type"):
+        return True
+    if name == "bitcast_convert_type":
+        return operands[0].itemsize == results[0].itemsize
+    if name == "nextafter" and results[0] in _HALVES:  # it would step in float32
+        return False
+    if not operands or results[0] not in (operands[0], _BOOL):
+        return False
+    dtype = _FLOAT32 if operands[0] in _HALVES else operands[0]
+    tables: list[Any] = [_BINARY, _COMPARISONS, _INTRINSICS, _LIBRARY, _METHODS]
+    return bool(_function(name, dtype)) or any(_look_up(table, name, dtype) for table in tables)
+
+
+def identity(name: str, dtype: np.dtype) -> np.ndarray:
+    """The value that a reduction with this binary primitive starts from."""
+    if name not in ("max", "min"):
+        return np.array({"mul": 1, "and": -1}.get(name, 0)).astype(dtype)
+    if dtype.kind in "iu":
+        return np.array(np.iinfo(dtype).min if name == "max" else np.iinfo(dtype).max, dtype)
+    if dtype == _BOOL:
+        return np.array(name == "min")
+    return np.array(-np.inf if name == "max" else np.inf, dtype)
+
+
+def _look_up(table: Mapping[str, Mapping[str, Any]], name: str, dtype: np.dtype) -> Any:
+    return next(
+        (entry for kinds, entry in table.get(name, {}).items() if dtype.kind in kinds), None
+    )
+
+
+def _function(name: str, dtype: np.dtype) -> Callable[..., Any] | None:
+    for_floats = functions.FOR_FLOATS if dtype == _FLOAT32 else {}
+    return for_floats.get(name) or functions.FOR_NUMBERS.get(name)
+
+
+@functools.cache
+def _traced(
+    f: Callable[..., Any], dtypes: tuple[np.dtype, ...], **static: Any
+) -> tuple[list[Variable], list[Equation], Any]:
+    types = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
+    with jax.enable_x64(any(dtype.itemsize == 8 for dtype in dtypes)):
+        jaxpr = jax.make_jaxpr(functools.partial(f, **static))(*types)
+    inputs = [*map(Variable, types)]
+    equations, (result,) = flatten(jaxpr, inputs)
+    for equation in equations:
+        if settings := unhandled(equation.original, PARAMETERS.get(equation.name, ())):
+            raise Unsupported(f"it has no {equation.name} with {settings}")
+    return inputs, equations, result

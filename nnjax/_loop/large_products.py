@@ -1,0 +1,78 @@
+"""The product of all steps' vectors with a matrix's tangent, and its transpose, as primitives.
+
+The transpose is the matrix's gradient, and a third of a training step's arithmetic. On a CPU it
+has a kernel, because XLA would first make a transposed copy of the cotangents. Everywhere else,
+and under any further transformation, both primitives give way to `dot_general`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.extend.core import Primitive
+from jax.interpreters import ad
+
+from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.parameters import unhandled
+from nnjax._jaxpr.primitives import defined_by
+from nnjax._kernel.cpu import outer_sum
+from nnjax._loop import lowering
+
+
+def plain_side(equation: Equation) -> int | None:
+    """Which operand is the matrix, if it multiplies a float32 matrix and vector on one device."""
+    avals = [v.aval for v in (*equation.original.invars, *equation.original.outvars)]
+    if equation.name != "dot_general" or sorted(aval.ndim for aval in avals) != [1, 1, 2]:
+        return None
+    original = equation.original
+    if any(original.params["dimension_numbers"][1]) or unhandled(original, {"dimension_numbers"}):
+        return None
+    if any(aval.dtype != jnp.float32 or any(aval.sharding.spec) for aval in avals):
+        return None
+    return int(avals[1].ndim == 2)
+
+
+def multiply(equation: Equation, vectors: Array, matrix: Array) -> Array:
+    """Applies a plain product to vectors with any axes in front."""
+    params = equation.original.params
+    (axis,) = params["dimension_numbers"][0][plain_side(equation)]
+    return _product_p.bind(vectors, matrix, axis=axis, precision=params["precision"])
+
+
+def _product(vectors: Array, matrix: Array, *, axis: int, precision: Any) -> Array:
+    return jnp.tensordot(vectors, matrix, (-1, axis), precision=precision)
+
+
+def _outer_sum(a: Array, b: Array, *, precision: Any) -> Array:
+    rows = tuple(range(a.ndim - 1))
+    return jnp.tensordot(a, b, (rows, rows), precision=precision)
+
+
+def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
+    """A primitive of two operands whose derivative rules are those of its definition."""
+
+    def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+        a, b = operands
+        cotangent = ad.instantiate_zeros(cotangent)
+        if ad.is_undefined_primal(a):
+            return [*jax.linear_transpose(lambda a: f(a, b, **params), a.aval)(cotangent), None]
+        return [None, *jax.linear_transpose(lambda b: f(a, b, **params), b.aval)(cotangent)]
+
+    primitive = defined_by(name, f)
+    ad.defjvp(primitive, lambda t, _, b, **p: f(t, b, **p), lambda t, a, _, **p: f(a, t, **p))
+    ad.primitive_transposes[primitive] = transpose
+    return primitive
+
+
+def _gradient(cotangent: Any, vectors: Array, _: Any, *, axis: int, precision: Any) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    sides = vectors, cotangent
+    return [None, _outer_sum_p.bind(sides[axis], sides[1 - axis], precision=precision)]
+
+
+_product_p, _outer_sum_p = _bilinear("large_product", _product), _bilinear("outer_sum", _outer_sum)
+ad.primitive_transposes[_product_p] = _gradient
+lowering.offer_kernel(_outer_sum_p, outer_sum.call_kernel)

@@ -1,0 +1,85 @@
+"""Which of the two implementations runs a loop: the kernel, or the scan that defines it."""
+
+import contextlib
+import math
+from collections.abc import Callable
+from typing import Any
+
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
+
+from nnjax._base.implementation import current_implementation
+from nnjax._base.source import Source, calling_line, user_line
+from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._jaxpr.step import Unsupported
+from nnjax._kernel.cpu import machine
+from nnjax._loop.compiled import call_kernel
+from nnjax._loop.loop import Loop, definition
+
+
+def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
+    """A loop with the implementation that is in force."""
+    chosen = current_implementation()
+    return Loop(
+        masked=masked,
+        reverse=reverse,
+        time_major=time_major,
+        implementation=chosen,
+        caller=calling_line() if chosen == "kernel" else None,
+    )
+
+
+def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
+    """To be called where the kernel cannot run. It returns only if the scan may."""
+    if loop.implementation == "kernel":
+        line = user_line(source) or loop.caller
+        raise NotImplementedError(
+            f"The kernel cannot run this loop: {cause}{f' ({line})' if line else ''}. "
+            'Under nnjax.implementation("auto") it runs as a lax.scan.'
+        ) from None
+
+
+def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+    refuse_or_fall_back(loop, "the kernel is for CPUs only")
+    return _lower(definition, ctx, operands, body, loop)
+
+
+def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+    if loop.implementation == "kernel" or (loop.implementation == "auto" and machine.is_tested()):
+        try:
+            _check_module(ctx.module_context)
+            return _lower(call_kernel, ctx, operands, body, loop)
+        except Unsupported as reason:
+            refuse_or_fall_back(loop, reason.cause, reason.source)
+    return _lower(definition, ctx, operands, body, loop)
+
+
+def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
+    """On a CPU, `call(*operands)` replaces the definition, unless it is `Unsupported`."""
+
+    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+        if machine.is_tested():
+            with contextlib.suppress(Unsupported):
+                _check_module(ctx.module_context)
+                return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)
+        rule = mlir.lower_fun(DEFINITIONS[primitive.name], multiple_results=False)
+        return rule(ctx, *operands, **params)
+
+    mlir.register_lowering(primitive, lower, platform="cpu")
+
+
+def _lower(f: Callable[..., Any], ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
+    rule = mlir.lower_fun(lambda *a: f(body, loop, loop.split(a)), multiple_results=True)
+    return rule(ctx, *operands)
+
+
+def _check_module(module: Any) -> None:
+    if module.lowering_parameters.for_export:
+        raise Unsupported("jax.export cannot store a kernel, which lives in this process only")
+    axes = module.axis_context
+    if isinstance(axes, mlir.SPMDAxisContext):
+        shards = math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
+    else:
+        shards = axes.num_devices
+    if shards > 1:
+        raise Unsupported("XLA cannot split a kernel between devices, but jax.shard_map can")
