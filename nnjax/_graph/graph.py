@@ -12,6 +12,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from nnjax._jaxpr.dead_code import live_nodes
+
 
 class GraphError(ValueError):
     """A graph is malformed, or cannot run on what it was given."""
@@ -76,22 +78,20 @@ class Graph:
     @functools.cached_property
     def static(self) -> frozenset[int]:
         """The operands that options are read from, and those that they are computed from."""
-        found: set[int] = set()
-        for operation in reversed(self.operations):
-            found.update(operation.reads(), operation.wanted)
-            if not operation.shapes_only and not found.isdisjoint(operation.outputs):
-                found.update(operation.sources())
+        found = {i for op in self.operations for i in (*op.reads(), *op.wanted)}
+        live_nodes(
+            self.operations,
+            found,
+            lambda operation: operation.outputs,
+            lambda operation: () if operation.shapes_only else operation.sources(),
+        )
         return frozenset(found)
 
     def only(self, positions: Iterable[int]) -> "Graph":
         """The part of the graph that the outputs at these positions need."""
         outputs = tuple(self.outputs[position] for position in positions)
-        needed, kept = set(outputs), []
-        for operation in reversed(self.operations):
-            if not needed.isdisjoint(operation.outputs):
-                needed.update(operation.sources())
-                kept.append(operation)
-        return dataclasses.replace(self, operations=tuple(reversed(kept)), outputs=outputs)
+        kept = live_nodes(self.operations, set(outputs), lambda op: op.outputs, Operation.sources)
+        return dataclasses.replace(self, operations=tuple(kept), outputs=outputs)
 
 
 def build(

@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from nnjax._base.source import Origin, Source
+from nnjax._jaxpr.dead_code import live_nodes
 from nnjax._jaxpr.parameters import unhandled
 
 # Primitives that only call the one jaxpr among their parameters.
@@ -23,11 +24,20 @@ class Variable:
         self.aval = aval
 
 
+class Body(NamedTuple):
+    """The inside of a loop or a branch. Its equations may read the variables around it."""
+
+    inputs: list[Variable]
+    equations: list["Equation"]
+    results: list[Any]
+
+
 class Equation(NamedTuple):
-    original: Any
-    inputs: list[Any]
+    original: Any  # JAX's own equation
+    inputs: list[Any]  # the primitive's operands, and then any other variable that `bodies` read
     outputs: list[Any]  # None where nothing reads one
     source: Source
+    bodies: tuple[Body, ...] = ()  # of a loop or a branch, once a pass has opened it
 
     @property
     def name(self) -> str:
@@ -40,13 +50,59 @@ def flatten(
     """Inlines the `calls` that have no unknown parameter. Returns the equations and the results."""
     equations: list[Equation] = []
     results = _inline(jaxpr, inputs, source, calls, equations)
-    needed, kept = {id(result) for result in results}, []
-    for equation in reversed(equations):
-        outputs = [output if id(output) in needed else None for output in equation.outputs]
-        if any(outputs) or equation.original.effects:
-            needed.update(map(id, equation.inputs))
-            kept.append(equation._replace(outputs=outputs))
-    return kept[::-1], results
+    return pruned(equations, results), results
+
+
+def needed(
+    equations: Sequence[Equation],
+    wanted: Iterable[Any],
+    known: Iterable[Variable] = (),
+    *,
+    effects: bool = False,
+) -> list[Equation]:
+    """Those that lead from what is known to what is wanted, and perhaps those with `effects`."""
+    known = set(known)
+    return live_nodes(
+        equations,
+        set(variables(wanted)) - known,
+        lambda equation: equation.outputs,
+        lambda equation: set(variables(equation.inputs)) - known,
+        lambda equation: effects and bool(equation.original.effects),
+    )
+
+
+def pruned(equations: Sequence[Equation], results: Sequence[Any]) -> list[Equation]:
+    """Drops the dead equations, and puts None for each output that nothing reads."""
+    kept = needed(equations, results, effects=True)
+    read = {*inputs_of(kept), *variables(results)}
+    return [e._replace(outputs=[v if v in read else None for v in e.outputs]) for e in kept]
+
+
+def dependents(equations: Iterable[Equation], sources: Iterable[Variable]) -> set[Variable]:
+    """The sources, and all that is computed from any of them or has side effects."""
+    found = set(sources)
+    for equation in equations:
+        if equation.original.effects or not found.isdisjoint(variables(equation.inputs)):
+            found.update(variables(equation.outputs))
+    return found
+
+
+def variables(values: Iterable[Any]) -> list[Variable]:
+    """Leaves out constants and repeats."""
+    return list(dict.fromkeys(value for value in values if isinstance(value, Variable)))
+
+
+def inputs_of(equations: Iterable[Equation]) -> list[Variable]:
+    return variables(value for equation in equations for value in equation.inputs)
+
+
+def type_of(value: Any) -> Any:
+    """Something with the shape and dtype of a variable or a constant."""
+    return value.aval if isinstance(value, Variable) else value
+
+
+def bytes_in(values: Iterable[Any]) -> int:
+    return sum(aval.size * aval.dtype.itemsize for aval in map(type_of, values))
 
 
 def nested(equations: Iterable[Any]) -> Iterator[Any]:
@@ -55,6 +111,24 @@ def nested(equations: Iterable[Any]) -> Iterator[Any]:
         yield equation
         for jaxpr in jaxprs_in_params(equation.params):
             yield from nested(jaxpr.eqns)
+
+
+def holds(equation: Equation, names: Set[str]) -> bool:
+    """Whether it is one of these primitives, or has one anywhere inside it."""
+    return any(inner.primitive.name in names for inner in nested([equation.original]))
+
+
+def scan_layout(jaxpr: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[int, int]:
+    """How many of a `scan`'s operands are consts, and how many are carried.
+
+    The parameters that say so differ between JAX's versions. In all of them, what is sliced or
+    stacked has one more axis outside the loop than inside it.
+    """
+    whole, carried = (
+        sum(a.ndim == inner.ndim for a, inner in zip(*sides, strict=True))
+        for sides in ((operands, jaxpr.in_avals), (results, jaxpr.out_avals))
+    )
+    return whole - carried, carried
 
 
 def constant(value: Any, aval: Any) -> Any:

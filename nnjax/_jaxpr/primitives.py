@@ -10,7 +10,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
 # By the primitive's name. Whatever interprets a jaxpr can put the function in its place.
-DEFINITIONS: dict[str, Callable[..., Array]] = {}
+DEFINITIONS: dict[str, Callable[..., Any]] = {}
 
 
 def defined_by(name: str, f: Callable[..., Array]) -> Primitive:
@@ -19,7 +19,12 @@ def defined_by(name: str, f: Callable[..., Array]) -> Primitive:
 
     @functools.cache
     def jitted(**params: Any) -> Callable[..., Array]:
-        return jax.jit(functools.partial(primitive.bind, **params))
+        def call(*operands: Array) -> Array:
+            # To find a NaN, JAX calls a jitted function again with values. Binding would recurse.
+            traced = isinstance(operands[0], jax.core.Tracer)
+            return (primitive.bind if traced else f)(*operands, **params)
+
+        return jax.jit(call)
 
     def run(*operands: Array, **params: Any) -> Array:
         with jax.disable_jit(False):

@@ -1,95 +1,76 @@
 """A loop as a call of its kernel, with what is computed ahead of it."""
 
 import dataclasses
-import math
+import functools
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from nnjax._base.placement import sharded_as
-from nnjax._jaxpr.equations import ALL_CALLS
-from nnjax._jaxpr.hoisting import hoist, remainder
-from nnjax._jaxpr.step import Known, Step, Unsupported, assign
-from nnjax._kernel.cpu import compiler, machine, schedule
-from nnjax._kernel.cpu.codegen import generate
-from nnjax._kernel.cpu.runtime import BOARD_LINE, Sizes
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, bytes_in
+from nnjax._jaxpr.hoisting import remainder
+from nnjax._jaxpr.interpreter import assign
+from nnjax._kernel.cpu import machine, schedule
+from nnjax._kernel.cpu.call import call
+from nnjax._kernel.llvm.instructions import INSTRUCTIONS
+from nnjax._kernel.program.indexing import VIEWS
 from nnjax._kernel.program.simplify import simplify
-from nnjax._kernel.program.stages import CACHE_LINE
-from nnjax._kernel.program.translation import obstacle, translate
-from nnjax._kernel.program.values import type_of
+from nnjax._kernel.program.support import Support, Unsupported
+from nnjax._loop import ahead
 from nnjax._loop.loop import Loop, Operands, for_each_member
 
+# Computing one of these for each row ahead of the loop would only copy its operand.
+_FREE = VIEWS | {"convert_element_type", "dynamic_slice", "split"}
 
-@for_each_member
+
 def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """Has the results of `definition`, or raises `Unsupported`."""
-    mask, consts, carry, xs = operands
-    steps, rows = _counts(loop, mask)
-    if max(steps, rows) >= 2**31:
-        raise Unsupported("it counts steps and rows in 32 bits")
-    step = simplify(Step.read(body, loop.consts, loop.carry, ALL_CALLS))
-    step, consts, xs = hoist(step, mask, consts, xs, lambda equation: bool(obstacle(equation)))
-    if loop.implementation == "auto" and not schedule.repays_packing(step, steps, rows):
+    """Has the results of `definition`, or raises `Unsupported`.
+
+    XLA computes ahead what the kernel lacks. With a few rows, a first kernel then takes the
+    inputs' products for many steps at once. The last kernel runs the loop.
+    """
+    mask, demanded = operands.mask, loop.implementation == "kernel"
+    steps, rows = loop.counts(mask)
+    step = simplify(loop.read(body, ALL_CALLS), any_product=demanded)
+    support, per_step = Support(step, INSTRUCTIONS), step.per_step()
+
+    def is_for_xla(equation: Equation) -> bool:
+        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in _FREE
+        return is_constant or any(support.obstacles([equation]))
+
+    inside = remainder(step, is_for_xla)
+    for obstacle in support.obstacles_of(inside):
+        raise obstacle
+    # The first kernel takes the steps for rows, so it cannot read a row's consts.
+    with_row_consts = inside.dependents(inside.row_consts)
+    rest = remainder(
+        inside,
+        lambda equation: (
+            with_row_consts.isdisjoint(equation.outputs)
+            and schedule.is_worth_hoisting(equation, steps, rows, machine.host())
+        ),
+    )
+    early = [v for v in rest.xs if v not in inside.xs]
+
+    size = ahead.bytes_ahead(step, inside) + bytes_in(early)
+    count = ahead.steps_at_a_time(size, step, loop, mask)
+    if not demanded and not schedule.repays_packing(inside, count, rows):
         raise Unsupported("the sequence is too short")
-    known = assign(step.consts + step.carry + step.xs, consts + carry + xs)
+    room = ahead.ALLOWANCE - min(size * mask.size, ahead.ALLOWANCE // 2)
+    kernel = functools.partial(call, room=None if demanded else room)
 
-    rest = remainder(step, lambda e: schedule.is_worth_hoisting(e, steps, rows, machine.host()))
-    if ahead := [v for v in rest.xs if v not in known]:
-        # With no carry, the steps are just more rows: those of a loop of one step.
-        stateless = Step(step.consts, [], step.xs, step.needed(ahead), ahead)
-        once = dataclasses.replace(loop, masked=False, reverse=False, time_major=True)
-        results = _call(stateless, once, mask[None], known)
-        known |= assign(ahead, (a[0] for a in results))
-    return _call(rest, loop, mask, known)
+    @for_each_member
+    def run(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+        mask = operands.mask
+        known = assign(inside.inputs, ahead.hoisted(step, inside, loop, operands).inputs())
+        if early:
+            # With no carry, the steps are just more rows: those of a loop of one step.
+            first = dataclasses.replace(
+                inside, carry=[], equations=inside.needed(early), results=early
+            )
+            results = kernel(first, mask[None], known, masked=False, reverse=False, time_major=True)
+            known |= assign(early, (a[0] for a in results))
+        return kernel(
+            rest, mask, known, masked=loop.masked, reverse=loop.reverse, time_major=loop.time_major
+        )
 
-
-def _counts(loop: Loop, mask: Array) -> tuple[int, int]:
-    """The numbers of steps and of rows."""
-    batch = list(mask.shape)
-    return batch.pop(loop.time_axis(mask)), math.prod(batch)
-
-
-def _call(step: Step, loop: Loop, mask: Array, known: Known) -> list[Array]:
-    steps, rows = _counts(loop, mask)
-    plan = schedule.choose(step, steps, rows, machine.host(), masked=loop.masked)
-    program = translate(step, plan)
-    name = compiler.register("row_scan", generate(program, plan), plan.machine)
-
-    sizes = Sizes(
-        threads=plan.threads,
-        blocks=plan.threads if plan.team else -(-rows // plan.block),
-        block=plan.block,
-        rows=rows,
-        steps=steps,
-        first_step=steps - 1 if loop.reverse else 0,
-        direction=-1 if loop.reverse else 1,
-        step_stride=rows if loop.time_major else 1,
-        row_stride=1 if loop.time_major else steps,
-    )
-    for_each_thread = BOARD_LINE + plan.block * program.row_bytes
-    scratch = CACHE_LINE + program.packed_bytes + plan.threads * for_each_thread
-    ys = map(type_of, step.results[len(step.carry) :])
-    results = [
-        jax.ShapeDtypeStruct((scratch,), np.uint8),
-        *(jax.ShapeDtypeStruct(known[v].shape, known[v].dtype) for v in step.carry),
-        *(jax.ShapeDtypeStruct(mask.shape + y.shape, y.dtype) for y in ys),
-    ]
-    _, *outputs = jax.ffi.ffi_call(name, results, vmap_method="sequential")(
-        np.array(sizes, np.int32),
-        mask if loop.masked else np.ones((), bool),
-        _dealt_rows(loop, mask, plan.block) if loop.masked else np.zeros((), np.int32),
-        *(make(known) for make in program.operands),
-    )
-    return outputs
-
-
-def _dealt_rows(loop: Loop, mask: Array, block: int) -> Array:
-    """The rows' numbers, dealt to the blocks by length so that each has about as many steps."""
-    lengths = sharded_as(mask.sum(loop.time_axis(mask), jnp.int32), ()).ravel()
-    if lengths.size <= block:
-        return jnp.arange(lengths.size, dtype=jnp.int32)
-    turns = np.argsort(np.arange(lengths.size) % block, kind="stable")
-    return jnp.argsort(-lengths).astype(jnp.int32)[np.argsort(turns)]
+    return ahead.in_chunks(functools.partial(run, body), step, loop, operands, count)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,17 +11,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnjax._jaxpr.equations import Equation, Variable
-from nnjax._jaxpr.step import (
-    PRODUCTS,
-    Step,
-    assign,
-    contracts,
-    has_product,
-    inputs_of,
-    run,
-    variables,
-)
+from nnjax._base.source import Source
+from nnjax._jaxpr.equations import Equation, Variable, bytes_in, inputs_of, variables
+from nnjax._jaxpr.interpreter import assign, interpret
+from nnjax._jaxpr.linearity import has_nonlinear_rule
+from nnjax._jaxpr.products import PRODUCTS, contracts, has_product
 from nnjax._loop.large_products import plain_side
 from nnjax._loop.loop import Loop
 
@@ -38,22 +33,23 @@ _ON_THE_WAY = {
 class Linearized:
     """A step together with its derivative.
 
-    The inputs of `step` are the original's, and `d_consts`, `d_carry` and `d_xs` hold the
-    tangents of those that have one. `d_results` has those of the moving results.
+    The inputs of `step` are the original's, and `d_consts`, `d_row_consts`, `d_carry` and `d_xs`
+    hold the tangents of those that have one. `d_results` has those of the moving results.
     """
 
     def __init__(
         self, body: Any, loop: Loop, moving_inputs: Sequence[bool], moving_results: Sequence[bool]
     ) -> None:
-        original = Step.read(body, loop.consts, loop.carry)
-        inputs = original.consts + original.carry + original.xs
+        original = loop.read(body)
+        inputs, self._masked = original.inputs, loop.masked
         moving = [*itertools.compress(inputs, moving_inputs)]
 
         def both(primals: list[Array], tangents: list[Array]) -> tuple[Any, Any]:
             known = assign(inputs, primals)
 
             def differentiated(*moved: Array) -> tuple[list[Array], list[Array]]:
-                results = run(original.equations, original.results, known | assign(moving, moved))
+                known_now = known | assign(moving, moved)
+                results = interpret(original.equations, original.results, known_now)
                 return [*itertools.compress(results, moving_results)], results
 
             _, linear, results = jax.linearize(
@@ -62,64 +58,67 @@ class Linearized:
             return results, linear(*tangents)
 
         types = [v.aval for v in inputs], [v.aval.to_tangent_aval() for v in moving]
-        step = Step.read(jax.make_jaxpr(both)(*types), loop.consts, loop.carry)
+        step = loop.read(jax.make_jaxpr(both)(*types))
         count, known = len(original.xs), len(original.results)
         tangent = dict(zip(moving, step.xs[count:], strict=True))
         self.step = dataclasses.replace(step, xs=step.xs[:count], results=step.results[:known])
         self.d_results = step.results[known:]
-        self.d_consts, self.d_carry, self.d_xs = (
+        self.d_consts, self.d_row_consts, self.d_carry, self.d_xs = (
             [tangent[v] for v in group if v in tangent]
-            for group in (original.consts, original.carry, original.xs)
+            for group in (original.consts, original.row_consts, original.carry, original.xs)
         )
         self.tangents = step.dependents(tangent.values())
-        self.per_row = step.dependents(self.step.carry + self.step.xs + self.d_carry + self.d_xs)
+        self.per_step = step.dependents(self.step.carry + self.step.xs + self.d_carry + self.d_xs)
+        self.per_row = self.per_step | step.dependents(step.row_consts + self.d_row_consts)
+
+        constant = original.dependents(moving) - original.per_step()
+        self._on_weights = [e for e in original.equations if not constant.isdisjoint(e.outputs)]
+
+    def obstacle(self) -> tuple[str, Source] | None:
+        """What keeps the weights' gradients from being formed outside the loop, if anything."""
+        for equation in filter(has_nonlinear_rule, self._on_weights):
+            return "a custom_vjp must see a weight's gradient at each step", equation.source
+        for equation in self.step.needed(self.d_results, self.hoisted + self.fixed_tangents):
+            # A call, such as a `cond`, may hide a product with a weight's tangent.
+            weights = self.tangents.intersection(variables(equation.inputs)) - self.per_row
+            if any(contracts(equation, v) for v in weights):
+                return f"a weight's gradient is formed inside {equation.name}", equation.source
+        return None
 
     @functools.cached_property
     def hoisted(self) -> list[Variable]:
         """The tangents that are computed for all steps at once, and that the linear loop reads."""
-        early, found = (self.tangents - self.per_row) | set(self.d_xs), list(self.d_xs)
+        early, found = (self.tangents - self.per_step) | set(self.d_xs), list(self.d_xs)
         for equation in self.step.equations:
             moving = self.tangents.intersection(variables(equation.inputs))
-            if moving and moving <= early and not self.per_row.isdisjoint(equation.outputs):
+            if moving and moving <= early and not self.per_step.isdisjoint(equation.outputs):
                 if equation.name in _ON_THE_WAY:
                     early.update(variables(equation.outputs))
                 if equation.name in _LARGE:
                     found += variables(equation.outputs)
-        read = self._read_by_linear_loop(found)
+        read = set(self._read_by_linear_loop(found))
         return [v for v in found if v in read]
 
     @functools.cached_property
     def plain_products(self) -> dict[Variable, tuple[Equation, Any, Any]]:
         """The hoisted products of a row's vector and a matrix's tangent, with their operands."""
-        found = {}
+        found, shared = {}, self.tangents - self.per_row
         for equation in self.step.needed(self.hoisted):
             if (side := plain_side(equation)) is not None and equation.outputs[0] in self.hoisted:
                 vector, matrix = equation.inputs[1 - side], equation.inputs[side]
-                if (self.tangents - self.per_row).intersection(variables([matrix])):
+                if shared.intersection(variables([matrix])):
                     found[equation.outputs[0]] = equation, vector, matrix
         return found
 
     @functools.cached_property
-    def carried_weights(self) -> list[Variable]:
-        """The tangents of weights that act element by element, such as biases.
+    def fixed_tangents(self) -> list[Variable]:
+        """The tangents that the linear loop reads unchanged at every step, such as a bias's.
 
-        Each row carries a copy. In reverse mode their gradients add up there, and are summed
+        Each row has a copy. In reverse mode their gradients add up for each row, and are summed
         over the batch once, so a sharded batch needs no collective at each step.
         """
-        shared = [v for v in inputs_of(self.step.equations) if v not in self.per_row]
-        read = self._read_by_linear_loop([*self.hoisted, *shared])
-        return [v for v in read if v in self.tangents and v not in self.per_row]
-
-    def would_carry_a_matrix(self) -> Equation | None:
-        """A call, such as a `cond`, that hides a product with a weight's tangent."""
-        inside = self.step.needed(self.d_results, self.hoisted + self.carried_weights)
-        return next(filter(self._contracts_weights, inside), None)
-
-    @functools.cached_property
-    def operands(self) -> list[Variable]:
-        """The values of each step that the hoisted tangents are computed from."""
-        equations = [e for e in self.step.needed(self.hoisted) if self._is_linear(e)]
-        return [v for v in inputs_of(equations) if v in self.per_row and v not in self.tangents]
+        fixed = self.tangents - self.per_step
+        return [v for v in self._read_by_linear_loop([*self.hoisted, *fixed]) if v in fixed]
 
     @functools.cached_property
     def records(self) -> list[Variable]:
@@ -128,29 +127,61 @@ class Linearized:
         for equation in step.equations:
             follows = equation.name in _WORTH_FOLLOWING
             if has_product(equation) or (follows and costly & {*variables(equation.inputs)}):
-                costly.update(self.per_row.intersection(equation.outputs) - self.tangents)
+                costly.update(self.per_step.intersection(equation.outputs) - self.tangents)
         remembered = step.dependents([*step.carry, *costly])
-        operands = [v for v in self.operands if v in remembered]
+        if self._masked:
+            # Outside the loop, arithmetic on the padding would reach the gradients.
+            others = (e for e in step.equations if e.name not in _ON_THE_WAY)
+            remembered |= step.dependents(self.per_step & {v for e in others for v in e.outputs})
+        operands = [v for v in self._factors(step.needed(self.hoisted)) if v in remembered]
         kept = {*step.carry, *costly, *operands}
-        read = self._read_by_linear_loop([*self.hoisted, *self.carried_weights, *kept])
-        return variables([*operands, *(v for v in read if v in kept)])
+        read = self._read_by_linear_loop([*self.hoisted, *self.fixed_tangents, *kept])
+        return min(
+            variables([*operands, *(v for v in read if v in kept)]), self._residuals, key=_bytes
+        )
+
+    @functools.cached_property
+    def inputs_outside(self) -> list[Variable]:
+        """The xs and their tangents that the hoisted tangents are computed from."""
+        read = inputs_of(self.step.needed(self.hoisted, self.records))
+        return [v for v in read if v in {*self.step.xs, *self.d_xs}]
+
+    @functools.cached_property
+    def excess_bytes(self) -> int:
+        """What reverse mode stores for a row at a step, beyond twice what a `lax.scan` stores."""
+        # Terms of one sum have the same cotangent, which is stored once.
+        sums: dict[Variable, Any] = {}
+        readers = Counter(v for e in self.step.equations for v in variables(e.inputs))
+        for e in reversed(self.step.equations):
+            if e.name in ("add", "add_any"):
+                total = sums.get(e.outputs[0], e.outputs[0])
+                sums |= {v: total for v in variables(e.inputs) if readers[v] == 1}
+        cotangents = {sums.get(v, v) for v in self.hoisted if v not in self.d_xs}
+        return _bytes([*self.records, *cotangents]) - 2 * _bytes(self._residuals)
+
+    @functools.cached_property
+    def _residuals(self) -> list[Variable]:
+        """What JAX keeps of each step when it differentiates a scan."""
+        return [v for v in self._factors(self.step.needed(self.d_results)) if v not in self.step.xs]
+
+    def _factors(self, equations: Sequence[Equation]) -> list[Variable]:
+        """The values of each step that the linear ones among these equations read."""
+        linear = (e for e in equations if not self.tangents.isdisjoint(e.outputs))
+        return [v for v in inputs_of(linear) if v in self.per_step and v not in self.tangents]
 
     def _read_by_linear_loop(self, given: Sequence[Variable]) -> list[Variable]:
         return variables([*inputs_of(self.step.needed(self.d_results, given)), *self.d_results])
 
-    def _is_linear(self, equation: Equation) -> bool:
-        return not self.tangents.isdisjoint(equation.outputs)
 
-    def _contracts_weights(self, equation: Equation) -> bool:
-        tangents = self.tangents.intersection(variables(equation.inputs))
-        return any(contracts(equation, v) for v in tangents - self.per_row)
+def _bytes(values: Sequence[Variable]) -> int:
+    """A symbolic size counts for nothing."""
+    return bytes_in(v for v in values if not jax.export.is_symbolic_dim(v.aval.size))
 
 
 def find_moving_results(body: Any, loop: Loop, moving_inputs: Sequence[bool]) -> list[bool]:
     """Which results get a tangent. A zero one is not safe, since 0 * inf is NaN."""
-    step = Step.read(body, loop.consts, loop.carry)
-    inputs = step.consts + step.carry + step.xs
-    moving = set(itertools.compress(inputs, moving_inputs))
+    step = loop.read(body)
+    moving = set(itertools.compress(step.inputs, moving_inputs))
     while True:
         for equation in step.equations:
             if equation.name != "stop_gradient" and moving & {*variables(equation.inputs)}:

@@ -11,10 +11,11 @@ from jax.interpreters import mlir
 from nnjax._base.implementation import current_implementation
 from nnjax._base.source import Source, calling_line, user_line
 from nnjax._jaxpr.primitives import DEFINITIONS
-from nnjax._jaxpr.step import Unsupported
 from nnjax._kernel.cpu import machine
+from nnjax._kernel.program.support import Unsupported
 from nnjax._loop.compiled import call_kernel
-from nnjax._loop.loop import Loop, definition
+from nnjax._loop.definition import definition_in_chunks
+from nnjax._loop.loop import Loop
 
 
 def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
@@ -41,7 +42,7 @@ def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
 
 def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
     refuse_or_fall_back(loop, "the kernel is for CPUs only")
-    return _lower(definition, ctx, operands, body, loop)
+    return _lower(definition_in_chunks, ctx, operands, body, loop)
 
 
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
@@ -51,7 +52,7 @@ def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
             return _lower(call_kernel, ctx, operands, body, loop)
         except Unsupported as reason:
             refuse_or_fall_back(loop, reason.cause, reason.source)
-    return _lower(definition, ctx, operands, body, loop)
+    return _lower(definition_in_chunks, ctx, operands, body, loop)
 
 
 def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:

@@ -1,109 +1,54 @@
 """`row_scan`: a scan over independent rows, as a JAX primitive.
 
-Its derivative rules are in `_sequence/derivative.py`.
+`batching.py`, `derivative.py` and `transposition.py` add its rules for JAX's transformations.
 """
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive, mapped_aval
-from jax.interpreters import batching, mlir, partial_eval
+from jax.extend.core import Primitive
+from jax.interpreters import mlir, partial_eval
 
-from nnjax._base.placement import retyped, sharded_as, varying_like
+from nnjax._base.placement import retyped
 from nnjax._jaxpr.equations import ALL_CALLS
-from nnjax._jaxpr.step import Step, assign, inputs_of, open_closure, run, variables
+from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._jaxpr.step import fingerprint
 from nnjax._kernel.cpu import integer_product
-from nnjax._loop import lowering
-from nnjax._loop.loop import Loop, Operands, differentiable_definition
+from nnjax._loop import debugging, lowering
+from nnjax._loop.definition import definition, differentiable_definition
+from nnjax._loop.loop import Loop, Operands
 from nnjax._numerics.integer_matrix import integer_product_p
 
 row_scan_p = Primitive("row_scan")
 row_scan_p.multiple_results = True
 
 
-class Traced(NamedTuple):
-    """A step as a jaxpr, and what it closed over."""
-
-    body: Any
-    consts: list[Array]
-    results: Any  # the shapes of (carry, ys)
-
-
-def row_scan(
-    step: Callable[[Any, Any], tuple[Any, Any]], loop: Loop, mask: Array, carry: Any, xs: Any
-) -> tuple[Any, Any]:
-    """Scans `step(carry, xs) -> (carry, ys)`, which is written for one row. All are pytrees."""
-    return scan_traced(trace_step(step, mask, carry, xs), loop, mask, carry, xs)
-
-
-def trace_step(step: Callable[..., Any], mask: Array, carry: Any, xs: Any) -> Traced:
-    def placed_step(*row: Any) -> Any:
-        return jax.tree.map(lambda a: varying_like(mask, sharded_as(a, ())), step(*row))
-
-    rows = row_types(carry, mask.ndim - 1), row_types(xs, mask.ndim)
-    closed, results = jax.make_jaxpr(placed_step, return_shape=True)(*rows)
-    return Traced(open_closure(closed), list(closed.consts), results)
-
-
-def with_weights_prepared(traced: Traced, mask: Array, carry: Any, xs: Any) -> Traced:
-    """Computes here and now what depends on the consts alone, for JAX to transform as usual."""
-    step = Step.read(traced.body, len(traced.consts), 0)
-    per_row = step.dependents(step.xs)
-    inside = [e for e in step.equations if e.original.effects or not per_row.isdisjoint(e.outputs)]
-    if len(inside) == len(step.equations):
-        return traced
-    shared = [v for v in variables([*inputs_of(inside), *step.results]) if v not in per_row]
-    known = assign(shared, step.evaluate(shared, assign(step.consts, traced.consts)))
-
-    def rest(*row: Any) -> Any:
-        results = run(inside, step.results, known | assign(step.xs, jax.tree.leaves(row)))
-        return jax.tree.unflatten(jax.tree.structure(traced.results), results)
-
-    return trace_step(rest, mask, carry, xs)
-
-
-def row_types(tree: Any, axes: int) -> Any:
-    """The types of a pytree's leaves, without their leading axes."""
-
-    def row_type(a: Array) -> Any:
-        aval = jax.typeof(a)
-        for size in aval.shape[:axes]:
-            aval = mapped_aval(size, 0, aval)
-        return aval
-
-    return jax.tree.map(row_type, tree)
-
-
-def scan_traced(traced: Traced, loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
-    body, consts, results = traced
-    operands = Operands(mask, consts, jax.tree.leaves(carry), jax.tree.leaves(xs))
-    loop = dataclasses.replace(loop, consts=len(consts), carry=len(operands.carry))
-    # A value that is several of the ys is stored once.
-    ys = body.outvars[loop.carry :]
-    distinct = {id(y): y for y in ys}
-    body = body.replace(outvars=[*body.outvars[: loop.carry], *distinct.values()])
+def bind_loop(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Returns the last carry, then the ys."""
     body, loop, used = _pruned(body, loop, [True] * len(body.outvars))
-    if body.effects:
-        lowering.refuse_or_fall_back(loop, "the step has side effects")
-        kept = loop.split([*itertools.compress(operands.flat(), used)])
-        outputs = differentiable_definition(body, loop, kept)
-    else:
-        outputs = row_scan_p.bind(*itertools.compress(operands.flat(), used), body=body, loop=loop)
-    stored = dict(zip(distinct, outputs[loop.carry :], strict=True))
-    leaves = [*outputs[: loop.carry], *(stored[id(y)] for y in ys)]
-    return jax.tree.unflatten(jax.tree.structure(results), leaves)
+    kept = [*itertools.compress(operands.flat(), used)]
+    if not body.effects:
+        return row_scan_p.bind(*kept, body=body, loop=loop)
+    lowering.refuse_or_fall_back(loop, "the step has side effects")
+    return differentiable_definition(body, loop, loop.split(kept))
 
 
 def _pruned(body: Any, loop: Loop, outputs: list[bool]) -> tuple[Any, Loop, list[bool]]:
     """Keeps the carry and what the outputs need. Also tells which operands those are."""
-    is_carry = [0 <= i - loop.consts < loop.carry for i in range(len(body.invars))]
+    fixed = loop.consts + loop.row_consts
+    is_carry = [0 <= i - fixed < loop.carry for i in range(len(body.invars))]
     body, used = partial_eval.dce_jaxpr(body, outputs, instantiate=is_carry)
-    return body, dataclasses.replace(loop, consts=sum(used[: loop.consts])), [True, *used]
+    loop = dataclasses.replace(
+        loop,
+        consts=sum(used[: loop.consts]),
+        row_consts=sum(used[loop.consts : fixed]),
+        members=tuple(tuple(itertools.compress(flags, used)) for flags in loop.members),
+    )
+    return body, loop, [True, *used]
 
 
 def _eliminate_dead_code(outputs: list[bool], *others: Any) -> tuple[list[bool], Any]:
@@ -121,28 +66,9 @@ def _eliminate_dead_code(outputs: list[bool], *others: Any) -> tuple[list[bool],
 
 
 def _result_types(*avals: Any, body: Any, loop: Loop) -> list[Any]:
-    mask, _, carry, _ = loop.split(avals)
-    ys = (y.aval for y in body.outvars[loop.carry :])
-    return [*carry, *(retyped(mask, mask.ndim, y.shape, y.dtype) for y in ys)]
-
-
-def _batch(
-    operands: Sequence[Array], axes: Sequence[int | None], *, body: Any, loop: Loop
-) -> tuple[list[Array], list[int]]:
-    """The new axis joins the batch axes, or the members if the consts differ along it."""
-    mapped = loop.split(axes)
-    if any(axis is not None for axis in mapped.consts):
-        loop = dataclasses.replace(loop, members=loop.members + 1)
-        in_consts, in_carry, in_xs = [0] * loop.consts, 0, 0
-    else:
-        if operands[0].ndim - (mapped.mask is not None) == loop.members + 1:
-            # A single row has no layout yet, so it takes the one that moves no data.
-            loop = dataclasses.replace(loop, time_major=loop.members + 1 in mapped.xs)
-        in_consts, in_carry, in_xs = mapped.consts, loop.members, loop.members + loop.time_major
-    targets = Operands(in_xs, in_consts, [in_carry] * loop.carry, [in_xs] * len(mapped.xs))
-    moved = jax.vmap(lambda *a: list(a), tuple(axes), targets.flat())(*operands)
-    results = row_scan_p.bind(*moved, body=body, loop=loop)
-    return results, [in_carry] * loop.carry + [in_xs] * (len(results) - loop.carry)
+    operands = loop.split(avals)
+    mask, ys = operands.mask, (y.aval for y in body.outvars[loop.carry :])
+    return [*operands.carry, *(retyped(mask, mask.ndim, y.shape, y.dtype) for y in ys)]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -154,19 +80,25 @@ class _Body:
 
 
 def _run_eagerly(*operands: Array, body: Any, loop: Loop) -> list[Array]:
-    fingerprint = Step.read(body, loop.consts, loop.carry, ALL_CALLS).fingerprint()
     with jax.disable_jit(False):
-        return _jitted(_Body(body, fingerprint), loop, *operands)
+        return _jitted(_Body(body, fingerprint(body, ALL_CALLS)), loop, *operands)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
 def _jitted(body: _Body, loop: Loop, *operands: Array) -> list[Array]:
-    return row_scan_p.bind(*operands, body=body.jaxpr, loop=loop)
+    if isinstance(operands[0], jax.core.Tracer):
+        return row_scan_p.bind(*operands, body=body.jaxpr, loop=loop)
+    # To find a NaN, JAX calls a jitted function again with values.
+    return debugging.find_nan(body.jaxpr, loop, loop.split(operands))
 
 
+def _defined(*operands: Array, body: Any, loop: Loop) -> list[Array]:
+    return definition(body, loop, loop.split(operands))
+
+
+DEFINITIONS[row_scan_p.name] = _defined
 row_scan_p.def_impl(_run_eagerly)
 row_scan_p.def_abstract_eval(_result_types)
-batching.primitive_batchers[row_scan_p] = _batch
 partial_eval.dce_rules[row_scan_p] = _eliminate_dead_code
 mlir.register_lowering(row_scan_p, lowering.lower_elsewhere)
 mlir.register_lowering(row_scan_p, lowering.lower_on_cpu, platform="cpu")

@@ -16,7 +16,7 @@ from nnjax._base.interception import interceptable
 from nnjax._base.placement import sharded_as
 from nnjax._cells.base import Arithmetic, State
 from nnjax._cells.table import Params, cell_of
-from nnjax._loop.loop import where_rows
+from nnjax._loop.rows import where_rows
 from nnjax._numerics.policy import Policy
 from nnjax._sequence.driver import Reset, RowCell, SequenceOptions, drive_sequence, drive_step
 
@@ -62,7 +62,7 @@ def run_sequence(
     leading = inputs.x.shape[:-1]
     batch = leading[1:] if options.time_major else leading[:-1]
     prepared = _prepare(params, reset_state, inputs, state, batch, policy)
-    y, state = drive_sequence(*prepared, options, leading, reverse)
+    y, state = drive_sequence(*prepared, options, leading, options.loop(reverse=reverse))
     return _with_zero_point(params, y, options.included(leading)), state
 
 

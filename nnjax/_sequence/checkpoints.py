@@ -8,15 +8,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._base import checks
-from nnjax._loop.loop import Loop
-from nnjax._loop.primitive import Traced, scan_traced
+from nnjax._jaxpr.rewrites import widened
+from nnjax._loop.loop import Loop, Operands
+from nnjax._loop.primitive import bind_loop
 
 
-def scan_in_chunks(
-    traced: Traced, loop: Loop, mask: Array, carry: Any, xs: Any, size: int
-) -> tuple[Any, Any]:
-    """Like `scan_traced`, with `size` steps in each chunk."""
+def scan_in_chunks(size: int, body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Like `bind_loop`, with `size` steps in each chunk."""
+    mask, consts, row_consts, carry, xs = operands
     axis = loop.time_axis(mask)
     time = mask.shape[axis]
     if not isinstance(time, int):
@@ -35,15 +34,16 @@ def scan_in_chunks(
     def join(y: Array) -> Array:
         return jnp.moveaxis(y.reshape(chunks * size, *y.shape[2:])[:time], 0, axis)
 
-    # The chunks' gradients are summed in the dtype of what the body closes over.
-    wide = [
-        a.astype(jnp.float32) if checks.is_float(a) and a.itemsize < 4 else a for a in traced.consts
-    ]
+    # The chunks' gradients are summed in the dtype of what `advance` closes over.
+    wide = jax.tree.map(widened, (consts, row_consts))
 
     @functools.partial(jax.checkpoint, prevent_cse=False)
-    def body(carry: Any, chunk: tuple[Array, Any]) -> tuple[Any, Any]:
-        narrow = [w.astype(a.dtype) for w, a in zip(wide, traced.consts, strict=True)]
-        return scan_traced(traced._replace(consts=narrow), loop, chunk[0], carry, chunk[1])
+    def advance(carry: Any, chunk: tuple[Array, Any]) -> tuple[Any, Any]:
+        shared, own = jax.tree.map(
+            lambda w, a: a if w is a else w.astype(a.dtype), wide, (consts, row_consts)
+        )
+        results = bind_loop(body, loop, Operands(chunk[0], shared, own, carry, chunk[1]))
+        return results[: loop.carry], results[loop.carry :]
 
-    carry, ys = lax.scan(body, carry, jax.tree.map(cut, (mask, xs)), reverse=loop.reverse)
-    return carry, jax.tree.map(join, ys)
+    carry, ys = lax.scan(advance, carry, jax.tree.map(cut, (mask, xs)), reverse=loop.reverse)
+    return [*carry, *map(join, ys)]

@@ -15,7 +15,7 @@ from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptor
 from nnjax._cells.base import State
 from nnjax._jaxpr.equations import nested
-from nnjax._jaxpr.step import Step, open_closure
+from nnjax._jaxpr.step import fingerprint, open_closure
 from nnjax._sequence.arguments import CheckedInput, beside
 
 Result = tuple[Any, State]
@@ -61,7 +61,7 @@ class _Program(NamedTuple):
 
     def identity(self) -> Any:
         types = [v.aval for v in self.jaxpr.invars]
-        return types, Step.read(self.jaxpr, 0, 0, frozenset()).fingerprint()
+        return types, fingerprint(self.jaxpr, frozenset())
 
 
 def _sharing_a_loop(forward: Direction, backward: Direction) -> Callable[[], list[Result]] | None:

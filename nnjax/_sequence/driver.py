@@ -6,16 +6,18 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from nnjax._base.placement import sharded_as, varying_axes, varying_like
 from nnjax._base.pytree import pytree, static
 from nnjax._cells.base import State
-from nnjax._jaxpr.step import over_rows
-from nnjax._loop import derivative  # noqa: F401 (it registers the loop's derivative rules)
-from nnjax._loop.loop import where_rows
+from nnjax._loop import debugging
+from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.lowering import new_loop
-from nnjax._loop.primitive import scan_traced, trace_step, with_weights_prepared
+from nnjax._loop.primitive import bind_loop
+from nnjax._loop.rows import over_rows, where_rows
+from nnjax._loop.tracing import Rows, RowStep, scan_traced, trace_step, with_weights_prepared
 from nnjax._sequence.checkpoints import scan_in_chunks
 
 RowCell = Callable[[Any, State], tuple[Any, State]]  # (x, state) -> (y, state)
@@ -34,6 +36,10 @@ class SequenceOptions:
 
     def time_axis(self, leading: tuple[int, ...]) -> int:
         return 0 if self.time_major else len(leading) - 1
+
+    def loop(self, *, reverse: bool) -> Loop:
+        masked = self.lengths is not None or self.mask is not None
+        return new_loop(masked=masked, reverse=reverse, time_major=self.time_major)
 
     def included(self, leading: tuple[int, ...]) -> Array | None:
         """The steps that pass both `lengths` and `mask`. None stands for all."""
@@ -64,17 +70,35 @@ def drive_step(
     options: SequenceOptions,
     batch: tuple[int, ...],
 ) -> tuple[Any, State]:
-    """One step for each row, with no loop."""
+    """One step for each row, with no loop. With a mask, the cell must be smooth at zero."""
 
     def step(state: State, x: Any, mask: Array | None, reset: Array | None) -> tuple[Any, State]:
         state = _after_reset(fresh, reset, state)
         if mask is None:
             return cell(x, state)
-        y, after = cell(where_rows(mask, x), state)  # 0 * NaN would spoil the weights' gradients
+        y, after = cell(*where_rows(mask, (x, state)))  # 0 * NaN would spoil the weights' gradients
         return where_rows(mask, y), where_rows(mask, after, state)
 
     rows, state, inputs = _placed(jnp.ones(batch, bool), state, (x, options.mask, options.reset))
     return over_rows(step, rows, state, *inputs)
+
+
+def drive_own_step(
+    cell: RowCell,
+    fresh: Reset,
+    x: Any,
+    state: State,
+    options: SequenceOptions,
+    batch: tuple[int, ...],
+) -> tuple[Any, State]:
+    """`drive_step` for a user's cell, which may be singular anywhere, or want to see values."""
+    if options.mask is None and not debugging.is_jit_disabled():
+        return drive_step(cell, fresh, x, state, options, batch)
+    x, options = jax.tree.map(lambda a: a[None], (x, options))
+    options = dataclasses.replace(options, time_major=True)
+    loop = dataclasses.replace(options.loop(reverse=False), implementation="scan")
+    y, state = drive_sequence(cell, fresh, x, state, options, (1, *batch), loop, own=True)
+    return jax.tree.map(lambda a: a[0], y), state
 
 
 def drive_sequence(
@@ -84,33 +108,57 @@ def drive_sequence(
     state: State,
     options: SequenceOptions,
     leading: tuple[int, ...],
-    reverse: bool,
+    loop: Loop,
+    *,
+    own: bool = False,
 ) -> tuple[Any, State]:
-    """`leading` is the shape of the batch and time axes, with which each leaf of x starts."""
-    axis, included = options.time_axis(leading), options.included(leading)
-    reset, late_reset = _resets(options, leading, reverse)
+    """`leading` is the shape of the batch and time axes, with which each leaf of x starts.
 
-    def step(state: State, inputs: tuple[Any, Array | None]) -> tuple[State, Any]:
+    A user's `own` cell is called with values under `disable_jit`.
+    """
+    included = options.included(leading)
+    reset, late_reset = _resets(options, leading, loop.reverse)
+
+    def step(_: Any, state: State, inputs: tuple[Any, Array | None]) -> tuple[State, Any]:
         x, reset = inputs
         return cell(x, _after_reset(fresh, reset, state))[::-1]
 
-    mask = jnp.ones(leading, bool) if included is None else included
-    mask, state, inputs = _placed(mask, state, (x, reset), axis)
-    traced = trace_step(step, mask, state, inputs)
-    if not varying_axes(traced.consts) <= varying_axes(mask):  # weights that differ by device
-        mask, state, inputs = _placed(varying_like(traced.consts, mask), state, inputs, axis)
-        traced = trace_step(step, mask, state, inputs)
-    traced = with_weights_prepared(traced, mask, state, inputs)
-
-    loop = new_loop(masked=included is not None, reverse=reverse, time_major=options.time_major)
-    if options.checkpoint is None:
-        state, y = scan_traced(traced, loop, mask, state, inputs)
+    if own and debugging.is_jit_disabled() and _takes_a_known_step(included, leading):
+        taken = np.ones(leading, bool) if included is None else included
+        state, y = debugging.step_by_step(step, loop, taken, state, (x, reset))
     else:
-        state, y = scan_in_chunks(traced, loop, mask, state, inputs, options.checkpoint)
+        mask = jnp.ones(leading, bool) if included is None else included
+        state, y = _scan(step, loop, mask, state, (x, reset), options.checkpoint)
     if late_reset is not None:
         rows, state, _ = _placed(late_reset, state, ())
         state = over_rows(lambda *row: _after_reset(fresh, *row), rows, rows, state)
     return y, state
+
+
+def _takes_a_known_step(included: Array | None, leading: tuple[int, ...]) -> bool:
+    if included is None:
+        return all(isinstance(size, int) and size for size in leading)
+    return not isinstance(included, jax.core.Tracer) and bool(np.any(np.asarray(included)))
+
+
+def _scan(
+    step: RowStep, loop: Loop, mask: Array, state: State, inputs: Any, checkpoint: int | None
+) -> tuple[State, Any]:
+    axis = loop.time_axis(mask)
+    mask, state, inputs = _placed(mask, state, inputs, axis)
+    traced = trace_step(step, mask, Rows((), state, inputs))
+    if not varying_axes(traced.consts) <= varying_axes(mask):  # weights that differ by device
+        mask, state, inputs = _placed(varying_like(traced.consts, mask), state, inputs, axis)
+        traced = trace_step(step, mask, Rows((), state, inputs))
+
+    def run(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+        debugging.show_to_checkify(body, loop, operands)
+        if checkpoint is None:
+            return bind_loop(body, loop, operands)
+        return scan_in_chunks(checkpoint, body, loop, operands)
+
+    rows = Rows((), state, inputs)
+    return scan_traced(with_weights_prepared(traced, mask, rows), loop, mask, rows, run)
 
 
 def _after_reset(fresh: Reset, reset: Array | None, state: State) -> State:

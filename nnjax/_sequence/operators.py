@@ -24,7 +24,7 @@ from nnjax._sequence.arguments import (
     check_step,
 )
 from nnjax._sequence.built_in import Inputs, run_sequence, run_step
-from nnjax._sequence.driver import drive_sequence, drive_step
+from nnjax._sequence.driver import drive_own_step, drive_sequence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -45,7 +45,8 @@ def over_sequence(
         if aux is not None:
             raise ValueError(f"aux is given, but {names.params} takes none. Make it a part of x.")
         prepared = own_cell.prepare(cell, checked, state, reset_state, names)
-        return drive_sequence(*prepared, checked.options, checked.leading, reverse)
+        loop = checked.options.loop(reverse=reverse)
+        return drive_sequence(*prepared, checked.options, checked.leading, loop, own=True)
     x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
     arguments = cell, reset_state, Inputs(x, aux, dropout), state, checked.options
     return run_sequence(*arguments, reverse=reverse, policy=current_policy())
@@ -56,7 +57,7 @@ def one_step(
 ) -> tuple[Any, State]:
     if is_own_cell(cell, names.params):
         prepared = own_cell.prepare(cell, checked, state, reset_state, names)
-        return drive_step(*prepared, checked.options, checked.batch)
+        return drive_own_step(*prepared, checked.options, checked.batch)
     x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
     return run_step(
         cell, reset_state, Inputs(x, aux), state, checked.options, policy=current_policy()

@@ -12,7 +12,9 @@ from nnjax._base import checks
 from nnjax._base.pytree import same_structure
 from nnjax._cells.base import State
 from nnjax._jaxpr.equations import Equation
-from nnjax._jaxpr.step import PRODUCTS, Step, assign, bind, open_closure, run
+from nnjax._jaxpr.interpreter import assign, bind, interpret
+from nnjax._jaxpr.products import PRODUCTS
+from nnjax._jaxpr.step import Step, open_closure
 from nnjax._numerics.policy import Policy, current_policy, without_policy
 from nnjax._numerics.tangents import straight_through
 from nnjax._sequence.arguments import CheckedInput, Names, arrays, leaves_by_name
@@ -145,10 +147,10 @@ def _under(policy: Policy, cell: RowCell) -> RowCell:
         x = _floats_as(jnp.float32, policy.cast(x))
         with without_policy(), jax.default_matmul_precision(policy.precision):
             closed, shapes = jax.make_jaxpr(cell, return_shape=True)(x, state)
-        step = Step.read(open_closure(closed), len(closed.consts), 0)
+        step = Step.read(open_closure(closed), consts=len(closed.consts))
         weights = [_floats_as(a.dtype, policy.cast(jnp.asarray(a))) for a in closed.consts]
         known = assign(step.consts + step.xs, jax.tree.leaves((weights, x, state)))
-        results = run(step.equations, step.results, known, _with_operands(policy))
+        results = interpret(step.equations, step.results, known, _with_operands(policy))
         y, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return policy.cast(y), state
 
@@ -164,12 +166,12 @@ def _with_operands(policy: Policy) -> Callable[..., Any]:
             return bind(equation, *operands)
 
         def product(*operands: Array) -> Array:
-            params = original.params | {"preferred_element_type": original.outvars[0].aval.dtype}
-            return original.primitive.bind(*(a.astype(dtype) for a in operands), **params)
+            narrow, wide = (a.astype(dtype) for a in operands), original.outvars[0].aval.dtype
+            return bind(equation, *narrow, preferred_element_type=wide)[0]
 
         if policy.operands is None:
-            return product(*operands)
-        return straight_through(product, like=lambda *a: bind(equation, *a))(*operands)
+            return [product(*operands)]
+        return [straight_through(product, like=lambda *a: bind(equation, *a)[0])(*operands)]
 
     return apply
 

@@ -102,7 +102,6 @@ REFUSED = {
         lax.tanh, accuracy=lax.Tolerance(atol=1e-9)
     ),
     r"reshape with dimensions=\(1, 0\)": lambda x: lax.reshape(x.reshape(2, 2), [4], (1, 0)),
-    "gather with mode=FILL_OR_DROP": lambda x: jnp.take(W[0], x.astype(np.int32), fill_value=7),
     "neg with made_up=1": lambda x: lax.neg_p.bind(x, made_up=1),
 }
 

@@ -99,11 +99,11 @@ def assert_agree(f, *arguments, tolerance=1e-5):
 def mapped(f, *arrays):
     """Applies f on the kernel to each row of the arrays, `[rows, ...]`, as a step.
 
-    The carry's flag keeps XLA from computing f ahead of the loop, so what the kernel lacks
-    raises an error.
+    The carry's flag is computed anew at each step. That keeps XLA from computing f ahead of the
+    loop, so what the kernel lacks raises an error.
     """
 
     def cell(x, flag):
-        return f(*(jnp.where(flag, a, jnp.zeros_like(a)) for a in x)), flag
+        return f(*(jnp.where(flag, a, jnp.zeros_like(a)) for a in x)), flag | flag
 
     return under("kernel", lambda *x: nnjax.scan(cell, x, True, batch_ndim=0)[0], *arrays)

@@ -1,55 +1,64 @@
-"""The addresses of a block's values, in the function that is being written."""
+"""The rows of a block and the addresses of their values, in the function that is being written."""
 
-from collections.abc import Iterator, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 
 from nnjax._kernel.cpu import runtime
+from nnjax._kernel.cpu.layout import Layout
 from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.program.memory import Buffer, View
-from nnjax._kernel.program.translation import Program
 
 
 class Block:
     """A block of rows, numbered from zero, at one step.
 
-    Each row has `row_bytes` of the thread's scratch. At a masked step, the first word of row
-    i's scratch holds the number of the i-th included row.
+    A stage works on `count` of the rows. At `level` zero those are all of them. A mask, a branch
+    or a while loop narrows them down to a list at the next level. Word `level` of row i's scratch
+    holds the number of the i-th row in that list.
     """
 
-    def __init__(
-        self, w: Writer, program: Program, thread: Index, number: Index, masked: bool
-    ) -> None:
-        self.w, self.row_bytes = w, program.row_bytes
-        count = len(program.operands)
+    def __init__(self, w: Writer, layout: Layout, thread: Index, number: Index) -> None:
+        self.w, self.layout = w, layout
         self.sizes = runtime.read_sizes(w, runtime.Sizes)
-        self.mask, self.order = (runtime.operand(w, i) if masked else None for i in (1, 2))
-        self.pointers = [runtime.operand(w, 3 + i) for i in range(count)]
-        self.pointers += [runtime.result(w, 1 + i) for i in range(program.results)]
+        self.mask, self.order = (runtime.operand(w, i) if layout.masked else None for i in (1, 2))
+        self.pointers = {b: runtime.operand(w, i) for i, b in enumerate(layout.operands, 3)}
+        self.pointers |= {b: runtime.result(w, i) for i, b in enumerate(layout.program.results, 1)}
 
         size = self.sizes.block
         self.first = w.linear((number, size))
-        self.rows = w.minimum(size, w.linear((self.sizes.rows, 1), (self.first, -1)))
         self.board = runtime.board(w)
-        self.packed = w.at(self.board, (self.sizes.threads, runtime.BOARD_LINE))
-        own = w.linear((thread, size)), self.row_bytes
-        self.scratch = w.at(self.packed, (program.packed_bytes, 1), own)
+        packed = w.at(self.board, (self.sizes.threads, runtime.BOARD_LINE))
+        self.pointers |= {b: w.at(packed, (offset, 1)) for b, offset in layout.packed.items()}
+        own = w.linear((thread, size)), layout.row_bytes
+        self.scratch = w.at(packed, (layout.packed_bytes, 1), own)
         self.time: Index = 0
-        self.included: Index | None = None  # how many rows, at a masked step
-
-    @property
-    def count(self) -> Index:
-        """The number of rows to work on."""
-        return self.rows if self.included is None else self.included
+        self.level = 0
+        self.count: Index = w.minimum(size, w.linear((self.sizes.rows, 1), (self.first, -1)))
 
     def row(self, i: Index) -> Index:
         """The i-th row to work on."""
-        return i if self.included is None else self.w(f"load i64, ptr {self.own(i)}")
+        return self.w(f"load i64, ptr {self._entry(i, self.level)}") if self.level else i
 
     def each_row(self) -> Iterator[Index]:
         for i in self.w.range(self.count):
             yield self.row(i)
 
-    def own(self, row: Index) -> str:
-        return self.w.at(self.scratch, (row, self.row_bytes))
+    def select(self, keeps: Callable[[Index], str], level: int) -> Index:
+        """Lists at `level` the present rows that pass a test. Returns how many do."""
+        w, count = self.w, self.w.slot("i64", 0)
+        for row in self.each_row():
+            with w.only_if(keeps(row)):
+                w.do(f"store i64 {row}, ptr {self._entry(count.get(), level)}")
+                count.set(w.linear((count.get(), 1), (1, 1)))
+        return count.get()
+
+    @contextlib.contextmanager
+    def narrowed(self, keeps: Callable[[Index], str]) -> Iterator[None]:
+        """What is written inside works only on the rows that pass a test."""
+        outside = self.level, self.count
+        self.level, self.count = self.level + 1, self.select(keeps, self.level + 1)
+        yield
+        self.level, self.count = outside
 
     def number(self, row: Index) -> Index:
         """The number of a row in the whole batch."""
@@ -66,21 +75,28 @@ class Block:
 
     def start(self, view: View, row: Index) -> str:
         """The address of a view's first element."""
-        return self.w.at(self._base(view.buffer, row), (view.offset, view.dtype.itemsize))
+        w, size = self.w, view.dtype.itemsize
+        terms: list[tuple[Index, Index]] = [(view.offset, size)]
+        for index, stride in view.shifts:
+            word = w(f"load i32, ptr {self._base(index, row)}")
+            terms.append((w(f"sext i32 {word} to i64"), stride * size))
+        return w.at(self._base(view.buffer, row), *terms)
 
     def moved(self, pointer: str, view: View, indices: Sequence[Index]) -> str:
         """From a view's first element to the one at these leading indices."""
         strides = (stride * view.dtype.itemsize for stride in view.strides)
         return self.w.at(pointer, *zip(indices, strides, strict=False))
 
+    def _in_scratch(self, row: Index, offset: int) -> str:
+        return self.w.at(self.w.at(self.scratch, (row, self.layout.row_bytes)), (offset, 1))
+
+    def _entry(self, i: Index, level: int) -> str:
+        return self._in_scratch(i, 8 * level)
+
     def _base(self, buffer: Buffer, row: Index) -> str:
         if buffer.kind == "scratch":
-            return self.w.at(self.own(row), (buffer.index, 1))
-        if buffer.kind == "packed":
-            return self.w.at(self.packed, (buffer.index, 1))
-        pointer, size = self.pointers[buffer.index], buffer.size * buffer.dtype.itemsize
-        if buffer.kind == "row":
-            return self.w.at(pointer, (self.number(row), size))
-        return (
-            pointer if buffer.kind == "shared" else self.w.at(pointer, (self.position(row), size))
-        )
+            return self._in_scratch(row, self.layout.scratch[buffer])
+        if buffer.kind == "shared":
+            return self.pointers[buffer]
+        index = self.number(row) if buffer.kind == "row" else self.position(row)
+        return self.w.at(self.pointers[buffer], (index, buffer.bytes))

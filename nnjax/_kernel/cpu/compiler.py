@@ -9,9 +9,11 @@ from typing import Any
 import jax
 
 from nnjax._kernel.cpu.machine import Machine
+from nnjax._kernel.program.support import Unsupported
 
 _lock = threading.Lock()
 _handlers: dict[str, int] = {}
+_refusals: dict[str, str] = {}
 
 
 def register(kind: str, text: str, machine: Machine) -> str:
@@ -26,8 +28,13 @@ def register(kind: str, text: str, machine: Machine) -> str:
         if name not in _handlers:
             address = _load(name, _compile(text, machine))
             handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
-            jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            try:
+                jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
+            except jax.errors.JaxRuntimeError as error:  # as when it no longer has our FFI version
+                _refusals[name] = f"XLA refused it with {error}"
             _handlers[name] = address
+    if name in _refusals:
+        raise Unsupported(_refusals[name])
     return name
 
 

@@ -6,7 +6,9 @@ import os
 import platform
 from pathlib import Path
 
-from nnjax._jaxpr.step import Unsupported
+from nnjax._kernel.program.support import Unsupported
+
+CACHE_LINE = 64  # bytes
 
 # The systems and architectures on which the kernel's tests have run.
 _TESTED = {("Linux", "x86_64"), ("Linux", "aarch64")}

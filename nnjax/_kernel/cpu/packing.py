@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._kernel.cpu.machine import Machine
+from nnjax._kernel.program.memory import View
 
 BYTE_OFFSET = 128  # VNNI takes one side unsigned, so the vectors' codes are moved up by this
 
@@ -47,9 +48,17 @@ class Packing(NamedTuple):
         stored: Any = {"f": jnp.float32, "i": jnp.int16, "u": jnp.int8}[self.operand.kind]
         return _padded(matrix.astype(stored), self._per_word)
 
+    def copies(self, matrix: View) -> bool:
+        """Whether `arranged` makes a copy of it."""
+        groups, depth, columns = self.axes
+        order = [*groups, *depth, *columns] if self.is_depth_first else [*groups, *columns, *depth]
+        whole_words = math.prod(matrix.shape[axis] for axis in depth) % self._per_word == 0
+        same_size = matrix.dtype.itemsize == self.operand.itemsize
+        return not (order == sorted(order) and whole_words and same_size)
+
     def correction(self, matrix: Array) -> Array:
-        """What to add to the sums of unsigned vectors, `[groups, panels * width]`."""
-        return _padded(-BYTE_OFFSET * self.arranged(matrix).sum(2, dtype=jnp.int32), self.width)
+        """What to add to the sums of unsigned vectors, `[groups, columns]`."""
+        return -BYTE_OFFSET * self.arranged(matrix).sum(2, dtype=jnp.int32)
 
     @property
     def _per_word(self) -> int:

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from nnjax._kernel.cpu.addressing import Block
+from nnjax._kernel.cpu.layout import Pack
 from nnjax._kernel.cpu.machine import Machine
 from nnjax._kernel.cpu.runtime import PANELS_CLAIMED, PANELS_DONE, wait
 from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Index
-from nnjax._kernel.program.stages import Pack
 
 
 def write_packing(block: Block, packs: Sequence[Pack], machine: Machine) -> None:

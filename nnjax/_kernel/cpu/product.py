@@ -61,14 +61,16 @@ def _write_tile(
     panel: Index,
 ) -> None:
     w, dtype, size = block.w, stage.target.dtype, schedule.machine.lanes
-    lanes, width = Lanes(w, size), stage.terms[0].width
+    lanes, weights_of = Lanes(w, size), block.layout.weights
+    width = weights_of[stage.terms[0]].width
     columns, zeros = range(0, width, size), lanes.constant(0, dtype).name
     sets = schedule.sets(len(columns))
     sums: list[list[list[Slot]]] = [
         [[w.slot(lanes.type(dtype), zeros) for _ in columns] for _ in rows] for _ in range(sets)
     ]
 
-    for vector, matrix in stage.terms:
+    for term in stage.terms:
+        vector, matrix = term.vector, weights_of[term].panels
         starts = [block.moved(block.start(vector, row), vector, outer) for row in rows]
         weights = block.moved(block.start(matrix, 0), matrix, (outer[0], panel))
         word = 4 * vector.strides[2]  # bytes from one depth's factor to the next
@@ -86,18 +88,35 @@ def _write_tile(
                 )
 
     place = *outer, w.linear((panel, width))
-    for i, row in enumerate(rows):
-        target = block.moved(block.start(stage.target, row), stage.target, place)
-        if addend := stage.addend:
-            source = block.moved(block.start(addend, row), addend, place)
-        for j, at in enumerate(columns):
-            total, *others = (Vector(one_set[i][j].get(), dtype) for one_set in sums)
-            if addend:
-                stride = addend.strides[2]
-                others.append(lanes.load(w.at(source, (at, 4 * stride)), dtype, stride))
-            for other in others:
-                total = lanes.apply("add", dtype, total, other)
-            lanes.store(total, w.at(target, (at, 4)))
+    addends = [stage.addend, *(weights_of[term].correction for term in stage.terms)]
+    views = [stage.target, *filter(None, addends)]
+
+    def finish(count: int) -> None:
+        """Stores the first so many columns of the tile."""
+        for i, row in enumerate(rows):
+            starts = [block.moved(block.start(view, row), view, place) for view in views]
+            for j, at in enumerate(range(0, count, size)):
+                part = Lanes(w, min(size, count - at))
+                target, *sources = (
+                    (w.at(start, (at, 4 * view.strides[2])), view.strides[2])
+                    for start, view in zip(starts, views, strict=True)
+                )
+                total, *others = (Vector(one_set[i][j].get(), dtype) for one_set in sums)
+                for other in others:
+                    total = lanes.apply("add", dtype, total, other)
+                if part.count < size:
+                    total = lanes.shuffle(total, range(part.count))
+                for pointer, stride in sources:
+                    total = part.apply("add", dtype, total, part.load(pointer, dtype, stride))
+                part.store(total, *target)
+
+    full, rest = divmod(stage.target.shape[2], width)
+    if full and rest:
+        for comparison, count in ("slt", width), ("eq", rest):
+            with w.only_if(w(f"icmp {comparison} i64 {panel}, {full}")):
+                finish(count)
+    else:
+        finish(rest or width)
 
 
 def add_depth(

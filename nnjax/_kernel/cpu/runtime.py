@@ -10,9 +10,8 @@ import sys
 from string import Template
 from typing import Any, NamedTuple
 
-from nnjax._kernel.cpu.machine import Machine
+from nnjax._kernel.cpu.machine import CACHE_LINE, Machine
 from nnjax._kernel.llvm.ir import Index, Writer
-from nnjax._kernel.program.stages import CACHE_LINE
 
 # From jaxlib's xla/ffi/api/c_api.h. XLA supports an FFI version for at least twelve months.
 FFI_VERSION = 0, 3

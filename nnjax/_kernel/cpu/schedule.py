@@ -2,11 +2,13 @@
 
 import dataclasses
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from nnjax._jaxpr.equations import Equation
-from nnjax._jaxpr.step import Step, multiplications, variables
+from nnjax._jaxpr.step import Step
 from nnjax._kernel.cpu.machine import Machine, cores
+from nnjax._kernel.program.stages import Branch, Map, Product, Reduce, Repeat, Stage, walk
 
 # Vector instructions that take about as long as waking a thread, ten times over.
 _WORTH_A_THREAD = 2**17
@@ -17,7 +19,9 @@ FEW_ROWS = 4
 # A block's rows share each pass over the weights. More than this gain nothing, and their
 # sums would leave the cache.
 _MOST_ROWS = 48
+_MOST_SCRATCH = 2**23  # bytes for all threads, unless one row for each takes more
 _TALLEST = 8  # a tile needs a general register for each of its rows
+_LIKELY_TURNS = 8  # of a while loop
 _IN_FLIGHT = 8  # sums that keep two multipliers of four cycles' latency busy
 
 
@@ -60,16 +64,20 @@ class Schedule:
         return max(1, min(4, _IN_FLIGHT // (self.height * vectors)))
 
 
-def choose(step: Step, time: int, rows: int, machine: Machine, *, masked: bool) -> Schedule:
-    work = time * rows * sum(_instructions(e, machine) for e in step.equations)
-    threads = max(1, min(cores(), work // _WORTH_A_THREAD))
-    weights = [*map(_weight_bytes, step.equations)]
+def choose(
+    stages: Sequence[Stage], row_bytes: int, time: int, rows: int, machine: Machine, *, masked: bool
+) -> Schedule:
+    """For a step's stages, and rows that each need so many bytes of scratch."""
+    threads = max(1, min(cores(), time * rows * work(stages, machine) // _WORTH_A_THREAD))
+    terms = (term for s in walk(stages) if isinstance(s, Product) for term in s.terms)
+    weights = [term.matrix.buffer.bytes for term in terms]
     members = min(threads, max(weights, default=0) // _WORTH_A_SHARE)
     # A thread with rows of its own reads all the weights, which is slow beyond the second cache.
     few = FEW_ROWS * (members if sum(weights) > machine.second_cache else 1)
     team = 0 < rows < few and members > 1
     threads = members if team else max(1, min(threads, rows))
-    blocks = 1 if team else threads * max(1, -(-rows // (threads * _MOST_ROWS)))
+    most_rows = max(1, min(_MOST_ROWS, _MOST_SCRATCH // (threads * row_bytes)))
+    blocks = 1 if team else threads * max(1, -(-rows // (threads * most_rows)))
     block = max(1, -(-rows // blocks))
 
     def cost(height: int) -> float:
@@ -139,8 +147,19 @@ def _tile_cycles(height: int, vectors: int) -> float:
     return max(height * vectors / 2, (height + vectors) / 2, 2 * vectors) + 0.25
 
 
-def _instructions(equation: Equation, machine: Machine) -> int:
-    """Roughly how many vector instructions a row spends on an equation."""
-    if equation.name == "dot_general":
-        return -(-multiplications(equation) // machine.lanes)
-    return 4 * -(-sum(v.aval.size for v in variables(equation.outputs)) // machine.lanes)
+def work(stages: Sequence[Stage], machine: Machine) -> int:
+    """Roughly how many vector instructions a row spends on these stages."""
+
+    def of(stage: Stage) -> int:
+        if isinstance(stage, Map | Reduce):
+            count = len(stage.operations) + len(stage.writes())
+            return 4 * count * -(-math.prod(stage.shape) // machine.lanes)
+        if isinstance(stage, Product):
+            depth = sum(term.vector.shape[2] for term in stage.terms)
+            return -(-depth * math.prod(stage.target.shape) // machine.lanes)
+        bodies = [work(body, machine) for body in stage.bodies]
+        if isinstance(stage, Branch):
+            return max(bodies)
+        return sum(bodies) * (stage.count if isinstance(stage, Repeat) else _LIKELY_TURNS)
+
+    return sum(map(of, stages))

@@ -12,25 +12,24 @@ then 2n.
 from collections.abc import Sequence
 
 from nnjax._kernel.cpu.addressing import Block
+from nnjax._kernel.cpu.layout import Layout, with_levels
 from nnjax._kernel.cpu.product import write_product
 from nnjax._kernel.cpu.runtime import BOARD_LINE, wait
 from nnjax._kernel.cpu.schedule import Schedule
 from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.program.stages import Product
-from nnjax._kernel.program.translation import Program
 
 _SHARE = "internal void @share(ptr %frame, i64 %member, i64 %stage, i64 %time, i64 %count)"
 
 
-def share_function(
-    w: Writer, stages: Sequence[Product], program: Program, schedule: Schedule
-) -> str:
+def share_function(w: Writer, stages: Sequence[Product], layout: Layout, schedule: Schedule) -> str:
     """One member's panels of one of the stages."""
-    block = Block(w, program, 0, 0, schedule.masked)
-    block.time, block.included = "%time", "%count" if schedule.masked else None
+    block, levels = Block(w, layout, 0, 0), dict(with_levels(layout.program.step, layout.masked))
+    block.time = "%time"
     for number, stage in enumerate(stages):
+        block.level, block.count, panels = levels[stage], "%count", layout.panel_count(stage)
         with w.only_if(w(f"icmp eq i64 %stage, {number}")):
-            bounds = (w.linear(("%member", stage.panels), (i, stage.panels)) for i in (0, 1))
+            bounds = (w.linear(("%member", panels), (i, panels)) for i in (0, 1))
             first, end = (w(f"udiv i64 {bound}, {block.sizes.blocks}") for bound in bounds)
             write_product(block, stage, schedule, first, end)
     return w.function(_SHARE)

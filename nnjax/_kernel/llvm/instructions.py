@@ -9,12 +9,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax._jaxpr.equations import Equation, Variable, flatten
+from nnjax._jaxpr.equations import ALL_CALLS, Equation
+from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.parameters import unhandled
-from nnjax._jaxpr.step import Unsupported
+from nnjax._jaxpr.step import Step
 from nnjax._kernel.llvm.ir import Writer
 from nnjax._kernel.program import functions
 from nnjax._kernel.program.memory import View
+from nnjax._kernel.program.support import Instructions, Unsupported
 
 _FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
 # Registers hold these as their bits. Arithmetic widens them, and rounds its result.
@@ -58,7 +60,11 @@ _LIBRARY = {
     )
 }
 # The parameters that `Lanes.apply` reads.
-PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
+_PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
+
+# Once a module holds so many instructions of functions such as tanh, it calls any further ones.
+# That is a little slower, but LLVM then compiles each of them only once.
+_MOST_INLINED = 4000
 
 
 class Vector(NamedTuple):
@@ -110,14 +116,13 @@ class Lanes:
             self.w.do(f"store {TYPES[v.dtype]} {element}, ptr {place}")
 
     def look_up(self, pointer: str, table: View, indices: Vector) -> Vector:
-        """Entries of a dense vector. The indices are clamped to it."""
+        """Entries of a vector. The indices are clamped to it."""
         dtype, last = indices.dtype, min(table.shape[0] - 1, np.iinfo(indices.dtype).max)
         indices = self.apply("max", dtype, indices, self.constant(0, dtype))
         indices = self.apply("min", dtype, indices, self.constant(last, dtype))
         offsets = self._elements(self._convert(indices, np.dtype(np.int64)))
-        return self._loaded(
-            [self.w.at(pointer, (i, table.dtype.itemsize)) for i in offsets], table.dtype
-        )
+        stride = table.strides[0] * table.dtype.itemsize
+        return self._loaded([self.w.at(pointer, (i, stride)) for i in offsets], table.dtype)
 
     def shuffle(self, v: Vector, lanes: Sequence[int], other: Vector | None = None) -> Vector:
         """Picks lanes of v, which those of `other` follow."""
@@ -166,24 +171,36 @@ class Lanes:
         return Vector(call, dtype)
 
     def _inline(self, f: Callable[..., Any], operands: Sequence[Vector], **static: Any) -> Vector:
-        inputs, equations, result = _traced(f, tuple(v.dtype for v in operands), **static)
-        values = dict(zip(inputs, operands, strict=True))
+        step = _traced(f, tuple(v.dtype for v in operands), **static)
+        if self.w.inlined < _MOST_INLINED or len(step.equations) < 8:
+            self.w.inlined += len(step.equations)
+            return self._interpreted(step, operands)
+        dtype, types = step.results[0].aval.dtype, [self.type(v.dtype) for v in operands]
 
-        def read(value: Any) -> Vector:
-            return (
-                values[value] if isinstance(value, Variable) else self.constant(value, value.dtype)
-            )
+        def write(w: Writer, *names: str) -> str:
+            arguments = [Vector(name, v.dtype) for name, v in zip(names, operands, strict=True)]
+            return Lanes(w, self.count)._interpreted(step, arguments).name
 
-        for equation in equations:
-            (output,), params = equation.outputs, equation.original.params
-            arguments = map(read, equation.inputs)
-            values[output] = self.apply(equation.name, output.aval.dtype, *arguments, params=params)
-        return read(result)
+        name = self.w.helper((step, self.count), self.type(dtype), types, write)
+        arguments = ", ".join(map(self.typed, operands))
+        return Vector(self.w(f"call {self.type(dtype)} @{name}({arguments})"), dtype)
+
+    def _interpreted(self, step: Step, operands: Sequence[Vector]) -> Vector:
+        def vector(value: Vector | np.ndarray) -> Vector:
+            return value if isinstance(value, Vector) else self.constant(value, value.dtype)
+
+        def apply(equation: Equation, *inputs: Vector | np.ndarray) -> list[Vector]:
+            dtype, params = equation.outputs[0].aval.dtype, equation.original.params
+            return [self.apply(equation.name, dtype, *map(vector, inputs), params=params)]
+
+        return vector(*interpret(step.equations, step.results, assign(step.xs, operands), apply))
 
     def _elements(self, v: Vector) -> list[str]:
         return [self.w(f"extractelement {self.typed(v)}, i32 {i}") for i in range(self.count)]
 
     def _loaded(self, pointers: Sequence[str], dtype: np.dtype) -> Vector:
+        if dtype == _BOOL:
+            return self._convert(self._loaded(pointers, np.dtype(np.uint8)), dtype)
         return self._gathered([self.w(f"load {TYPES[dtype]}, ptr {p}") for p in pointers], dtype)
 
     def _gathered(self, elements: Sequence[str], dtype: np.dtype) -> Vector:
@@ -280,7 +297,7 @@ _METHODS: dict[str, dict[str, Callable[..., Vector]]] = {
 }
 
 
-def has(name: str, operands: Sequence[np.dtype], results: Sequence[np.dtype]) -> bool:
+def _has(name: str, operands: Sequence[np.dtype], results: Sequence[np.dtype]) -> bool:
     """Whether `Lanes.apply` can write a primitive for these types."""
     if name in ("select_n", "convert_element_type"):
         return True
@@ -295,15 +312,7 @@ def has(name: str, operands: Sequence[np.dtype], results: Sequence[np.dtype]) ->
     return bool(_function(name, dtype)) or any(_look_up(table, name, dtype) for table in tables)
 
 
-def identity(name: str, dtype: np.dtype) -> np.ndarray:
-    """The value that a reduction with this binary primitive starts from."""
-    if name not in ("max", "min"):
-        return np.array({"mul": 1, "and": -1}.get(name, 0)).astype(dtype)
-    if dtype.kind in "iu":
-        return np.array(np.iinfo(dtype).min if name == "max" else np.iinfo(dtype).max, dtype)
-    if dtype == _BOOL:
-        return np.array(name == "min")
-    return np.array(-np.inf if name == "max" else np.inf, dtype)
+INSTRUCTIONS = Instructions(TYPES.keys(), _has, _PARAMETERS)
 
 
 def _look_up(table: Mapping[str, Mapping[str, Any]], name: str, dtype: np.dtype) -> Any:
@@ -318,15 +327,11 @@ def _function(name: str, dtype: np.dtype) -> Callable[..., Any] | None:
 
 
 @functools.cache
-def _traced(
-    f: Callable[..., Any], dtypes: tuple[np.dtype, ...], **static: Any
-) -> tuple[list[Variable], list[Equation], Any]:
+def _traced(f: Callable[..., Any], dtypes: tuple[np.dtype, ...], **static: Any) -> Step:
     types = [jax.ShapeDtypeStruct((), dtype) for dtype in dtypes]
     with jax.enable_x64(any(dtype.itemsize == 8 for dtype in dtypes)):
-        jaxpr = jax.make_jaxpr(functools.partial(f, **static))(*types)
-    inputs = [*map(Variable, types)]
-    equations, (result,) = flatten(jaxpr, inputs)
-    for equation in equations:
-        if settings := unhandled(equation.original, PARAMETERS.get(equation.name, ())):
+        step = Step.read(jax.make_jaxpr(functools.partial(f, **static))(*types), calls=ALL_CALLS)
+    for equation in step.equations:
+        if settings := unhandled(equation.original, _PARAMETERS.get(equation.name, ())):
             raise Unsupported(f"it has no {equation.name} with {settings}")
-    return inputs, equations, result
+    return step

@@ -2,7 +2,7 @@
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator, Sequence
 
 Index = int | str  # a constant, or the name of an i64
 
@@ -21,7 +21,9 @@ class Writer:
         self._lines: list[str] = []
         self._slots: list[str] = []
         self._declarations: dict[str, None] = {}
+        self._helpers: dict[Hashable, str] = {}
         self._numbers = itertools.count()
+        self.inlined = 0  # instructions of functions that were written out in place
 
     def __call__(self, instruction: str) -> str:
         name = f"%v{next(self._numbers)}"
@@ -37,6 +39,20 @@ class Writer:
         self._declarations[f"declare {result} @{function}({types}) nounwind"] = None
         given = ", ".join(f"{kind} {value}" for kind, value in arguments)
         return self(f"call {result} @{function}({given})")
+
+    def helper(
+        self, key: Hashable, result: str, types: Sequence[str], write: Callable[..., str]
+    ) -> str:
+        """The name of a function, which `write(writer, *arguments)` writes once for each key."""
+        if key not in self._helpers:
+            name = self._helpers[key] = f"helper{len(self._helpers)}"
+            inner, arguments = Writer(), [f"%a{i}" for i in range(len(types))]
+            inner._declarations = self._declarations
+            value = write(inner, *arguments)
+            listed = ", ".join(map(" ".join, zip(types, arguments, strict=True)))
+            text = inner.function(f"internal {result} @{name}({listed})", f"{result} {value}")
+            self._declarations[text] = None
+        return self._helpers[key]
 
     def slot(self, kind: str, value: Index) -> "Slot":
         """A variable. LLVM keeps it in a register, so the stack does not grow with any size."""
@@ -120,13 +136,14 @@ class Writer:
         )
         self.do(f"br label %{label}\n{label}.end:")
 
-    def function(self, header: str) -> str:
+    def function(self, header: str, result: str = "void") -> str:
         """Ends a function, and starts another."""
-        body = [*self._slots, *self._lines, "ret void"]
+        body = [*self._slots, *self._lines, f"ret {result}"]
         self._slots, self._lines = [], []
         return "\n".join([f"define {header} {' '.join(_ATTRIBUTES)} {{", *body, "}\n"])
 
     def declarations(self) -> str:
+        """Those of the functions that were called, with the helpers' definitions."""
         return "\n".join(self._declarations)
 
     def _branch(self, condition: str, yes: str, no: str, following: str) -> None:

@@ -1,6 +1,6 @@
 """Element-wise primitives as JAX functions of simpler ones, for scalars.
 
-The generator traces each once, and writes its equations out for whole vectors. Results below
+A renderer traces each once, and writes its equations out for whole vectors. Results below
 float32's normal range may be anything down to zero: XLA's threads flush them anyway.
 """
 
@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.extend.core import Primitive
+
+from nnjax._jaxpr.rewrites import ELEMENT_WISE
 
 # a * b + c, with one rounding where the CPU can. Nothing else in a kernel is ever contracted.
 _multiply_add_p = Primitive("multiply_add")
@@ -126,15 +128,6 @@ def _log1p(x: Array) -> Array:
     return jnp.where((rounded == 1) | (x == np.inf), x, corrected)
 
 
-def _integer_pow(x: Array, *, y: int) -> Array:
-    if y < 0:
-        return lax.div(jnp.ones_like(x), _integer_pow(x, y=-y))
-    if y < 2:
-        return x if y else jnp.ones_like(x)
-    even = _integer_pow(x * x, y=y // 2)
-    return x * even if y % 2 else even
-
-
 def _horner(x: Array, *coefficients: Array) -> Array:
     """`lax.polynomial`, which fixes the order of the roundings."""
     return functools.reduce(lambda total, low: _fma(x, total, low), reversed(coefficients))
@@ -178,15 +171,8 @@ FOR_FLOATS: dict[str, Callable[..., Array]] = {
     "log": _log,
     "log1p": _log1p,
     "log2": functools.partial(_log, base_two=True),
-    "rsqrt": lambda x: 1 / lax.sqrt(x),
-    "one_minus_square": lambda x: (1 + x) * (1 - x),
     "polynomial": _horner,
     "fmuladd": _fma,
     "is_finite": lambda x: lax.abs(x) < np.inf,
 }
-FOR_NUMBERS: dict[str, Callable[..., Array]] = {
-    "square": lambda x: x * x,
-    "integer_pow": _integer_pow,
-    "sign": _sign,
-    "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
-}
+FOR_NUMBERS: dict[str, Callable[..., Array]] = {**ELEMENT_WISE, "sign": _sign}

@@ -3,25 +3,35 @@
 import dataclasses
 import math
 from collections.abc import Iterable, Sequence
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
 Shape = tuple[int, ...]
 
-# "shared": one array for all rows. "row": an array with the batch axes in front.
+# "shared": one array for all rows and steps. "row": an array with the batch axes in front.
 # "step": one with the time axis too. "scratch": a part of the row's working memory.
-# "packed": a part of the working memory that all rows share.
-Kind = Literal["shared", "row", "step", "scratch", "packed"]
+Kind = Literal["shared", "row", "step", "scratch"]
 
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
+    """Memory with no address. A back end decides where it lies."""
+
     kind: Kind
     dtype: np.dtype
-    size: int  # elements for each row
-    # The number of the kernel's operand or result. In working memory, the offset in bytes.
-    index: int
+    size: int  # elements, for one row at one step
+
+    @property
+    def bytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+class Shift(NamedTuple):
+    """A part of a view's offset that is known only at run time: `steps` times `stride`."""
+
+    steps: Buffer  # one int32 in the scratch, which keeps the view inside its buffer
+    stride: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,11 +42,22 @@ class View:
     shape: Shape
     strides: Shape
     offset: int = 0
+    shifts: tuple[Shift, ...] = ()
 
     @classmethod
-    def dense(cls, buffer: Buffer, shape: Sequence[int], offset: int = 0) -> Self:
+    def dense(cls, buffer: Buffer, shape: Sequence[int]) -> Self:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        return cls(buffer, tuple(shape), strides, offset)
+        return cls(buffer, tuple(shape), strides)
+
+    @classmethod
+    def new(cls, kind: Kind, shape: Sequence[int], dtype: np.dtype) -> Self:
+        """All of a new buffer."""
+        return cls.dense(Buffer(kind, dtype, math.prod(shape)), shape)
+
+    @property
+    def indices(self) -> list[Buffer]:
+        """The buffers that must be read to find where it starts."""
+        return [shift.steps for shift in self.shifts]
 
     @property
     def dtype(self) -> np.dtype:
@@ -52,7 +73,11 @@ class View:
     def sliced(self, starts: Sequence[int], shape: Sequence[int], steps: Sequence[int]) -> "View":
         offset = self.offset + sum(a * b for a, b in zip(starts, self.strides, strict=True))
         strides = tuple(a * b for a, b in zip(steps, self.strides, strict=True))
-        return View(self.buffer, tuple(shape), strides, offset)
+        return View(self.buffer, tuple(shape), strides, offset, self.shifts)
+
+    def shifted(self, axis: int, index: Buffer) -> "View":
+        """Starts `index` elements further along an axis."""
+        return dataclasses.replace(self, shifts=(*self.shifts, Shift(index, self.strides[axis])))
 
     def broadcast(self, shape: Shape, axes: Sequence[int]) -> "View":
         """As `lax.broadcast_in_dim`."""
@@ -80,7 +105,7 @@ class View:
     def _with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
         pairs = list(axes)
         shape, strides = tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs)
-        return View(self.buffer, shape, strides, self.offset)
+        return View(self.buffer, shape, strides, self.offset, self.shifts)
 
 
 def squeezed(shape: Shape) -> Shape:

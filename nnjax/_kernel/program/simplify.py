@@ -1,155 +1,153 @@
-"""Rewriting the primitives that the generator lacks into ones that it has."""
+"""Bringing a step to the primitives that a program has, with its loops and branches opened."""
 
 import dataclasses
-import functools
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import jax
-import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
 
-from nnjax._jaxpr import parameters
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, flatten
-from nnjax._jaxpr.primitives import DEFINITIONS
-from nnjax._jaxpr.step import Step, multiplications, variables
-from nnjax._numerics.cumulative import cumulative
-from nnjax._numerics.multiply import multiply
+from nnjax._jaxpr.equations import (
+    Body,
+    Equation,
+    Variable,
+    flatten,
+    holds,
+    inputs_of,
+    pruned,
+    scan_layout,
+    type_of,
+    variables,
+)
+from nnjax._jaxpr.products import multiplications
+from nnjax._jaxpr.step import Step
+from nnjax._kernel.program import rules
 
-_MOST_UNROLLED = 8
+# A product of a row's own values runs as a reduction, which reads its operands again for each
+# element of the result. Beyond so many multiplications, XLA's tiled product is faster.
 _MOST_TERMS = 2**14
+# Likewise for a matrix of so many elements that XLA would multiply by all rows at once.
+_SMALL_MATRIX = 2**10
+
+_UNREAD = np.zeros((), np.float32)  # stands for a result of a body that nothing reads
 
 
-def simplify(step: Step) -> Step:
-    """Rewrites only what differs between rows. XLA computes the rest."""
-    per_row, replaced, equations = {*step.carry, *step.xs}, dict[Any, Any](), []
+def simplify(step: Step, *, any_product: bool) -> Step:
+    """Rewrites only what differs between rows. XLA computes the rest.
 
-    def read(value: Any) -> Any:
-        return replaced.get(value, value) if isinstance(value, Variable) else value
-
-    def add(equation: Equation) -> None:
-        inputs = [*map(read, equation.inputs)]
-        shared = [per_row.isdisjoint(variables([value])) for value in inputs]
-        if not all(shared):
-            if rewritten := _rewrite(equation, inputs, shared):
-                for inner in rewritten[0]:
-                    add(inner)
-                replaced.update(zip(equation.outputs, map(read, rewritten[1]), strict=True))
-                return
-            per_row.update(variables(equation.outputs))
-        equations.append(equation._replace(inputs=inputs))
-
-    for equation in step.equations:
-        add(equation)
-    step = dataclasses.replace(step, equations=equations, results=[*map(read, step.results)])
-    return dataclasses.replace(step, equations=step.needed(step.results))
+    Unless `any_product` is set, it leaves alone the products at which XLA would be much faster.
+    """
+    simplifier = _Simplifier(step, any_product)
+    equations, results = simplifier.run(step.equations, step.results, in_region=False)
+    return dataclasses.replace(step, equations=equations, results=results)
 
 
-def unhandled(equation: Equation) -> str:
-    """The parameters that keep a call from being inlined, or a primitive from being rewritten."""
-    if f := _RULES.get(equation.name) or DEFINITIONS.get(equation.name):
-        return parameters.unhandled(equation.original, parameters.named_by(f))
-    return parameters.unhandled(equation.original) if equation.name in ALL_CALLS else ""
+class _Simplifier:
+    def __init__(self, step: Step, any_product: bool) -> None:
+        self._any_product = any_product
+        self._replaced: dict[Variable, Any] = {}
+        self._shared = set(step.consts)  # the same for all rows, steps and turns of inner loops
+        self._uniform = set(step.consts)  # the same for all rows, as an inner loop's counter is
 
+    def run(
+        self, equations: Iterable[Equation], results: Sequence[Any], in_region: bool
+    ) -> tuple[list[Equation], list[Any]]:
+        found: list[Equation] = []
+        for equation in equations:
+            self._add(equation, found, in_region)
+        results = [*map(self._read, results)]
+        return pruned(found, results), results
 
-def _rewrite(
-    equation: Equation, inputs: list[Any], shared: list[bool]
-) -> tuple[list[Equation], list[Any]] | None:
-    original = equation.original
-    f = _RULES.get(equation.name) or DEFINITIONS.get(equation.name)
-    if f is None or not _applies(equation, shared) or unhandled(equation):
-        return None
-    f = functools.partial(f, **parameters.taken_by(f, original))
-    if equation.name == "dot_general":
-        f = functools.partial(f, original.outvars[0].aval.dtype)
+    def _read(self, value: Any) -> Any:
+        return self._replaced.get(value, value) if isinstance(value, Variable) else value
 
-    def rule(*operands: Array) -> Any:
-        results = jax.tree.leaves(f(*operands))
-        return [a.astype(v.aval.dtype) for a, v in zip(results, original.outvars, strict=True)]
+    def _add(self, equation: Equation, found: list[Equation], in_region: bool) -> None:
+        equation = equation._replace(inputs=[*map(self._read, equation.inputs)])
+        read, outputs = variables(equation.inputs), variables(equation.outputs)
+        if self._uniform.issuperset(read):
+            self._uniform.update(outputs)
+        if self._shared.issuperset(read) and not (in_region and _may_not_end(equation)):
+            self._shared.update(outputs)
+        elif not self._stays_a_product(equation) and (rewritten := rules.rewritten(equation)):
+            for inner in rewritten[0]:
+                self._add(inner, found, in_region)
+            self._replaced.update(zip(equation.outputs, map(self._read, rewritten[1]), strict=True))
+            return
+        elif _can_be_opened(equation):
+            equation = self._opened(equation, found)
+        found.append(equation)
 
-    with original.ctx.manager:
-        jaxpr = jax.make_jaxpr(rule)(*(v.aval for v in original.invars))
-    return flatten(jaxpr, inputs, equation.source)
-
-
-def _applies(equation: Equation, shared: list[bool]) -> bool:
-    original, params = equation.original, equation.original.params
-    if equation.name == "dot_general":  # a product with weights has a stage of its own
-        sides = zip(original.invars, shared, *params["dimension_numbers"], strict=True)
-        if any(is_shared and v.aval.ndim > len(a) + len(b) for v, is_shared, a, b in sides):
+    def _stays_a_product(self, equation: Equation) -> bool:
+        """A product with weights has a stage of its own. One that is left to XLA stays too."""
+        if equation.name != "dot_general":
             return False
-        # The element-wise products are stored, and two matrices would make far too many.
-        sizes = [v.aval.size for v in (*original.invars, *original.outvars)]
-        return multiplications(equation) <= max(*sizes, _MOST_TERMS)
-    if equation.name == "scan":  # only a short `fori_loop`, which slices and stacks nothing
-        outer = [v.aval.ndim for v in (*original.invars, *original.outvars)]
-        inner = [aval.ndim for aval in (*params["jaxpr"].in_avals, *params["jaxpr"].out_avals)]
-        return outer == inner and params["length"] <= _MOST_UNROLLED
-    if equation.name == "mul":
-        return params.get("out_dtype") is not None
-    return True
+        sides = zip(equation.inputs, *equation.original.params["dimension_numbers"], strict=True)
+        matrices = [v for v, summed, batch in sides if type_of(v).ndim > len(summed) + len(batch)]
+        if any(self._shared.issuperset(variables([v])) for v in matrices):
+            return True
+        if self._any_product or any(
+            self._shared.issuperset(variables([v])) for v in equation.inputs
+        ):
+            return False
+        sizes = [v.aval.size for v in (*equation.original.invars, *equation.original.outvars)]
+        return multiplications(equation) > max(*sizes, _MOST_TERMS) or any(
+            v in self._uniform and v.aval.size > _SMALL_MATRIX for v in matrices
+        )
+
+    def _opened(self, equation: Equation, before: list[Equation]) -> Equation:
+        """Gives it its `bodies`, and moves `before` it what those need not compute themselves."""
+        bodies = []
+        for jaxpr, given, count, wanted in _parts(equation):
+            inputs = [Variable(aval) for aval in jaxpr.in_avals[len(given) :]]
+            if equation.name == "scan":  # a counter that starts the same for all rows stays so
+                starts = equation.inputs[len(given) :]
+                for i, (v, start) in enumerate(zip(inputs, starts, strict=True)):
+                    counts = i >= count or getattr(v.aval.dtype, "kind", "") in "iu"
+                    if counts and self._uniform.issuperset(variables([start])):
+                        self._uniform.add(v)
+            equations, results = flatten(jaxpr, [*given, *inputs], equation.source)
+            results = [r if w else _UNREAD for r, w in zip(results, wanted, strict=True)]
+            equations, results = self.run(equations, results, in_region=True)
+
+            inner, staying = set(inputs), []
+            for e in equations:
+                # A branch keeps a row's own work, since the row may not take it.
+                in_branch = equation.name == "cond" and self._shared.isdisjoint(e.outputs)
+                if in_branch or _may_not_end(e) or not inner.isdisjoint(variables(e.inputs)):
+                    staying.append(e)
+                    inner.update(variables(e.outputs))
+                else:
+                    before.append(e)
+            read = [*inputs_of(staying), *variables(results)]
+            known = inner.union(variables(equation.inputs))
+            captured = [v for v in variables(read) if v not in known]
+            equation = equation._replace(inputs=equation.inputs + captured)
+            bodies.append(Body(inputs, staying, results))
+        return equation._replace(bodies=tuple(bodies))
 
 
-def _unrolled(*operands: Array, jaxpr: Any, length: int, reverse: bool) -> Any:
-    """With nothing sliced or stacked, both directions compute the same."""
-    start = len(operands) - len(jaxpr.out_avals)
-    carry = operands[start:]
-    for _step in range(length):
-        carry = jaxpr_as_fun(jaxpr)(*operands[:start], *carry)
-    return carry
+def _may_not_end(equation: Equation) -> bool:
+    """Such an equation must not run where the region around it would not."""
+    return holds(equation, {"while"})
 
 
-def _dot(dtype: np.dtype, a: Array, b: Array, *, dimension_numbers: Any) -> Any:
-    """A product of a row's own values, as a sum of element-wise products in its result's type."""
-    if jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4:
-        dtype = np.dtype(np.float32)
-
-    def arranged(x: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[Array, int]:
-        free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
-        return x.astype(dtype).transpose([*batch, *free, *summed]), len(free)
-
-    (a, a_free), (b, b_free) = map(arranged, (a, b), *dimension_numbers)
-    summed, batch = (len(axes[0]) for axes in dimension_numbers)
-    a = jnp.expand_dims(a, range(batch + a_free, batch + a_free + b_free))
-    b = jnp.expand_dims(b, range(batch, batch + a_free))
-    return (a * b).sum(range(a.ndim - summed, a.ndim), dtype)
+def _can_be_opened(equation: Equation) -> bool:
+    # The branches for other platforms may hold what cannot be lowered on this one.
+    by_platform = equation.original.params.get("branches_platforms") is not None
+    return equation.name in rules.REGIONS and not by_platform and not rules.unhandled(equation)
 
 
-def _position(pick: Callable[..., Array]) -> Callable[..., Array]:
-    """The index of the first extreme value, where NaN counts as the most extreme."""
-
-    def rule(x: Array, *, axes: Sequence[int], index_dtype: Any) -> Array:
-        (axis,) = axes
-        chosen = (x == pick(x, axis, keepdims=True)) | (x != x)
-        indices = lax.broadcasted_iota(index_dtype, x.shape, axis)
-        return jnp.where(chosen, indices, x.shape[axis]).min(axis)
-
-    return rule
-
-
-def _tile(x: Array, *, reps: Sequence[int]) -> Array:
-    pairs = list(zip(reps, x.shape, strict=True))
-    spread = lax.broadcast_in_dim(x, [n for pair in pairs for n in pair], range(1, 2 * x.ndim, 2))
-    return spread.reshape([*map(math.prod, pairs)])
-
-
-_RULES: dict[str, Callable[..., Any]] = {
-    "dot_general": _dot,
-    "mul": multiply,
-    "argmax": _position(jnp.max),
-    "argmin": _position(jnp.min),
-    "cumsum": functools.partial(cumulative, lax.add),
-    "cumprod": functools.partial(cumulative, lax.mul),
-    "cummax": functools.partial(cumulative, lax.max),
-    "cummin": functools.partial(cumulative, lax.min),
-    "tile": _tile,
-    "scan": _unrolled,
-    "stack": lambda *parts, axis: lax.concatenate([jnp.expand_dims(a, axis) for a in parts], axis),
-    "unstack": lambda x, *, axis: [
-        lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])
-    ],
-    "optimization_barrier": lambda *operands: operands,
-}
+def _parts(equation: Equation) -> list[tuple[Any, list[Any], int, list[bool]]]:
+    """For each jaxpr: its first inputs, how many more it carries, and which results are read."""
+    original, params, inputs = equation.original, equation.original.params, equation.inputs
+    wanted = [v is not None for v in equation.outputs]
+    if equation.name == "cond":
+        return [(branch, inputs[1:], 0, wanted) for branch in params["branches"]]
+    if equation.name == "while":
+        a, b, count = params["cond_nconsts"], params["body_nconsts"], len(wanted)
+        return [
+            (params["cond_jaxpr"], inputs[:a], count, [True]),
+            (params["body_jaxpr"], inputs[a : a + b], count, [True] * count),
+        ]
+    types = ([v.aval for v in side] for side in (original.invars, original.outvars))
+    start, carried = scan_layout(params["jaxpr"], *types)
+    return [(params["jaxpr"], inputs[:start], carried, [True] * carried + wanted[carried:])]

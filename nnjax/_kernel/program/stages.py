@@ -1,28 +1,24 @@
-"""A step as stages, each of which is one pass over memory, and the fusing of work into them."""
+"""What a program is made of: stages, each of which is one pass over memory, and regions."""
 
 import dataclasses
-import math
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from nnjax._kernel.program.memory import Buffer, Shape, View, squeezed
-
-CACHE_LINE = 64
+from nnjax._jaxpr.products import Axes
+from nnjax._kernel.program.memory import Buffer, Shape, View
 
 
 @dataclasses.dataclass(eq=False)
 class Operation:
-    """An element-wise primitive. Its result is in registers, unless it is given a `home`."""
+    """An element-wise primitive, by JAX's name for it. Its result is in registers."""
 
     name: str
     params: Mapping[str, Any]
     dtype: np.dtype
     operands: list["Operand"]
-    stage: int
-    home: View | None = None
+    table: View | None = None  # the vector in which a "gather" looks up its operand
 
 
 Operand = Operation | View | np.ndarray  # the last is a scalar, which suits any shape
@@ -36,149 +32,157 @@ class Map:
     operations: list[Operation] = dataclasses.field(default_factory=list)
     stores: list[tuple[View, Operand]] = dataclasses.field(default_factory=list)
 
-    def views(self) -> list[View]:
-        read = [operand for operation in self.operations for operand in operation.operands]
-        stored = [part for store in self.stores for part in store]
-        return list(dict.fromkeys(v for v in read + stored if isinstance(v, View)))
+    def loads(self) -> list[View]:
+        """The views that it walks along. They have its shape."""
+        return _views_in(self.operations, [value for _, value in self.stores])
+
+    def reads(self) -> list[View]:
+        return self.loads() + _tables_in(self.operations)
+
+    def writes(self) -> list[View]:
+        return [target for target, _ in self.stores]
 
 
 @dataclasses.dataclass(eq=False)
 class Reduce:
-    """Combines the axes of `source` that follow those of `target`, with a binary primitive."""
+    """Combines the `term`s along the axes of `shape` that follow those of `target`.
 
-    name: str
-    identity: np.ndarray
-    source: View
+    The `operations` compute the terms on the way, so those are never stored.
+    """
+
+    name: str  # of a binary primitive
+    shape: Shape
+    operations: list[Operation]
+    term: Operand
     target: View
 
+    @property
+    def identity(self) -> np.ndarray:
+        """The value that the reduction starts from."""
+        dtype, highest = self.target.dtype, self.name == "min"
+        if self.name not in ("max", "min"):
+            return np.array({"mul": 1, "and": -1}.get(self.name, 0)).astype(dtype)
+        if dtype.kind in "iu":
+            return np.array(np.iinfo(dtype).max if highest else np.iinfo(dtype).min, dtype)
+        if dtype.kind == "b":
+            return np.array(highest)
+        return np.array(np.inf if highest else -np.inf, dtype)
+
+    def loads(self) -> list[View]:
+        return _views_in(self.operations, [self.term])
+
     def reads(self) -> list[View]:
-        return [self.source]
+        return self.loads() + _tables_in(self.operations)
+
+    def writes(self) -> list[View]:
+        return [self.target]
 
 
 class Term(NamedTuple):
-    vector: View
-    matrix: View  # packed, as [groups, panels, depth, width]
+    """A row's vectors times weights that all rows share."""
 
-    @property
-    def panels(self) -> int:
-        return self.matrix.shape[1]
-
-    @property
-    def width(self) -> int:
-        return self.matrix.shape[3]
-
-
-class Pack(NamedTuple):
-    """Copies `[groups, depth, columns]` to `[groups, panels, depth, width]`, once in a call."""
-
-    source: View
-    target: View
+    vector: View  # [groups, vectors, depth], of float32 or int8
+    matrix: View  # all of a shared buffer, in its own shape
+    axes: tuple[Axes, Axes, Axes]  # the matrix's axes of groups, of depth, and of columns
 
 
 @dataclasses.dataclass(eq=False)
 class Product:
-    """target = addend + the sum of matrix·vector over the terms.
+    """target = addend + the sum of the terms, in float32 or int32.
 
-    The first two axes of target, addend and vectors are `[groups, vectors]`, and each group
-    has its own matrix.
+    Target and addend are `[groups, vectors, columns]`, and each group has its own matrix.
     """
 
     terms: list[Term]
     addend: View | None
     target: View
 
-    @property
-    def panels(self) -> int:
-        return self.terms[0].panels
+    def reads(self) -> list[View]:
+        factors = [view for term in self.terms for view in (term.vector, term.matrix)]
+        return factors + ([self.addend] if self.addend else [])
 
-    @property
-    def weight_bytes(self) -> int:
-        return sum(4 * matrix.buffer.size for _, matrix in self.terms)
+    def writes(self) -> list[View]:
+        return [self.target]
+
+
+@dataclasses.dataclass(eq=False)
+class Region:
+    """A stage that holds lists of stages. They work in the same buffers as those around it."""
+
+    bodies: list[list["Stage"]]
 
     def reads(self) -> list[View]:
-        return [vector for vector, _ in self.terms] + ([self.addend] if self.addend else [])
+        """What it reads itself, to decide which stages run."""
+        return []
+
+    def writes(self) -> list[View]:
+        return []
 
 
-Stage = Map | Reduce | Product
+@dataclasses.dataclass(eq=False)
+class Repeat(Region):
+    """Runs its one body so many times, for every row."""
+
+    count: int
 
 
-class Stages:
-    """Puts each piece of work in the earliest stage that can take it."""
+@dataclasses.dataclass(eq=False)
+class While(Region):
+    """The first body sets `flag`. While that is true, a row runs the second and the first again."""
 
-    def __init__(self, reserved: int = 0) -> None:
-        self.stages: list[Stage] = []
-        self.scratch_bytes = reserved  # for each row
-        self._ready: dict[Buffer, int] = defaultdict(int)  # the first stage that may read it
-        self._readers: dict[Buffer, list[tuple[int, View | None]]] = defaultdict(list)
+    flag: View
 
-    def allocate(self, shape: Sequence[int], dtype: np.dtype) -> View:
-        buffer = Buffer("scratch", dtype, math.prod(shape), self.scratch_bytes)
-        self.scratch_bytes += -(-buffer.size * dtype.itemsize // CACHE_LINE) * CACHE_LINE
-        return View.dense(buffer, shape)
+    def reads(self) -> list[View]:
+        return [self.flag]
 
-    def compute(
-        self,
-        name: str,
-        params: Mapping[str, Any],
-        shape: Shape,
-        dtype: np.dtype,
-        operands: Sequence[Operand],
-    ) -> Operation:
-        index, stage, operands = self._join(shape, operands)
-        stage.operations.append(operation := Operation(name, params, dtype, operands, index))
-        return operation
 
-    def store(self, value: Operand, target: View, *, overwrite: bool = False) -> None:
-        """With `overwrite`, it comes after all that has read or written the buffer so far."""
-        target, earliest = target.squeezed(), 0
-        if overwrite:
-            # A stage may replace the very elements that it has just loaded.
-            after = [index + (view != target) for index, view in self._readers[target.buffer]]
-            earliest = max([self._ready[target.buffer], *after])
-        index, stage, (value,) = self._join(target.shape, [value], earliest)
-        stage.stores.append((target, value))
-        self._ready[target.buffer] = max(self._ready[target.buffer], index + 1)
+@dataclasses.dataclass(eq=False)
+class Branch(Region):
+    """Each row runs the body that its `index` picks, or the last if that is out of range."""
 
-    def in_memory(self, operation: Operation) -> View:
-        if operation.home is None:
-            stage = self.stages[operation.stage]
-            assert isinstance(stage, Map)
-            operation.home = self.allocate(stage.shape, operation.dtype)
-            stage.stores.append((operation.home, operation))
-            self._ready[operation.home.buffer] = operation.stage + 1
-        return operation.home
+    index: View
 
-    def append(self, stage: Reduce | Product) -> None:
-        for view in stage.reads():
-            self._readers[view.buffer].append((len(self.stages), None))
-        self.stages.append(stage)
-        self._ready[stage.target.buffer] = len(self.stages)
+    def reads(self) -> list[View]:
+        return [self.index]
 
-    def _join(
-        self, shape: Shape, operands: Sequence[Operand], earliest: int = 0
-    ) -> tuple[int, Map, list[Operand]]:
-        """Finds the loop that can read the operands, and the form in which it does."""
-        shape = squeezed(shape)
-        for operand in operands:
-            if isinstance(operand, Operation):
-                earliest = max(earliest, operand.stage)
-            elif isinstance(operand, View):
-                earliest = max(earliest, self._ready[operand.buffer])
-        loops = (
-            (index, stage)
-            for index, stage in enumerate([*self.stages, Map(shape)])
-            if index >= earliest and isinstance(stage, Map) and stage.shape == shape
-        )
-        index, stage = next(loops)
-        if index == len(self.stages):
-            self.stages.append(stage)
 
-        def read(operand: Operand) -> Operand:
-            if isinstance(operand, Operation) and operand.stage != index:
-                operand = self.in_memory(operand)
-            if isinstance(operand, View):
-                operand = operand.squeezed()
-                self._readers[operand.buffer].append((index, operand))
-            return operand
+Stage = Map | Reduce | Product | Region
 
-        return index, stage, [*map(read, operands)]
+
+class Program(NamedTuple):
+    """One row's loop over time. The carry lives in the scratch from `first` to `last`."""
+
+    inputs: dict[Buffer, Any]  # with the step's variable, or the constant, that each one holds
+    results: list[Buffer]  # the last carry, then the ys
+    first: list[Stage]  # before the first step
+    step: list[Stage]
+    excluded: list[Stage]  # in place of `step`, where the mask is False
+    last: list[Stage]  # after the last step
+
+    def whole(self) -> list[Stage]:
+        """All of it as one list, in which a loop stands for time."""
+        return [*self.first, Repeat([self.step + self.excluded], 0), *self.last]
+
+
+def walk(stages: Sequence[Stage]) -> Iterator[Stage]:
+    """The stages, with those inside their regions."""
+    for stage in stages:
+        yield stage
+        if isinstance(stage, Region):
+            for body in stage.bodies:
+                yield from walk(body)
+
+
+def buffers_of(stage: Stage) -> list[Buffer]:
+    """Those that the stage itself touches, leaving out the bodies of a region."""
+    views = stage.reads() + stage.writes()
+    return [buffer for view in views for buffer in (view.buffer, *view.indices)]
+
+
+def _views_in(operations: Sequence[Operation], others: Sequence[Operand]) -> list[View]:
+    operands = [*(operand for operation in operations for operand in operation.operands), *others]
+    return list(dict.fromkeys(operand for operand in operands if isinstance(operand, View)))
+
+
+def _tables_in(operations: Sequence[Operation]) -> list[View]:
+    return [operation.table for operation in operations if operation.table]

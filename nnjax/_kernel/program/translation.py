@@ -1,234 +1,205 @@
-"""From a step's equations to a program: buffers, and stages that read and write them."""
+"""From a simplified step to a program."""
 
-import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import Any
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from nnjax._jaxpr.equations import Equation
-from nnjax._jaxpr.parameters import unhandled
-from nnjax._jaxpr.step import Known, Step, Unsupported
-from nnjax._kernel.cpu.schedule import Schedule
-from nnjax._kernel.llvm import instructions
-from nnjax._kernel.program import simplify
-from nnjax._kernel.program.memory import Buffer, Kind, Shape, View, squeezed
-from nnjax._kernel.program.stages import CACHE_LINE, Operand, Pack, Reduce, Stage, Stages
-from nnjax._kernel.program.sums import Sums
-from nnjax._kernel.program.values import Sum, Values, type_of
+from nnjax._jaxpr.equations import (
+    Body,
+    Equation,
+    Variable,
+    inputs_of,
+    scan_layout,
+    type_of,
+    variables,
+)
+from nnjax._jaxpr.interpreter import Known, assign, interpret
+from nnjax._jaxpr.step import Step
+from nnjax._kernel.program import indexing, sums
+from nnjax._kernel.program.fusion import Builder
+from nnjax._kernel.program.memory import Buffer, Kind, View
+from nnjax._kernel.program.stages import Branch, Operand, Operation, Program, Repeat, While
+from nnjax._kernel.program.values import Form, Sum, Value, Values
 
-# These change no value, and no value's place in row-major order.
-_SAME = {
-    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
-    *("reshape", "squeeze"),
-}
-_VIEWS = {"broadcast_in_dim", "transpose", "slice", "rev"}
-_REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
-_REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
-# The parameters that the translation honours. `obstacle` limits those of gather and reshape.
-_PARAMETERS = {
-    **instructions.PARAMETERS,
-    **{name: {"axes"} for name in _REDUCTIONS},
-    "broadcast_in_dim": {"broadcast_dimensions"},
-    "concatenate": {"dimension"},
-    "dot_general": {"dimension_numbers"},
-    "gather": {"dimension_numbers", "fill_value", "mode", "slice_sizes"},
-    "pad": {"padding_config"},
-    "reshape": {"dimensions"},
-    "rev": {"dimensions"},
-    "slice": {"start_indices", "strides"},
-    "split": {"axis", "sizes"},
-    "transpose": {"permutation"},
-}
+REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
+REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
 
 
-class Program(NamedTuple):
-    """The kernel's buffers are its operands, then its results."""
+def translate(step: Step) -> Program:
+    """The step must have no obstacle, and no equation of the consts alone."""
+    inputs, first, excluded, last = _Inputs(step), Builder(), Builder(), Builder()
+    carry = [first.copy(inputs.view("row", v), v.aval.shape) for v in step.carry]
+    known: Known = assign(step.carry, carry)
+    groups: dict[Kind, Any] = {"shared": step.consts, "row": step.row_consts, "step": step.xs}
+    known |= {v: inputs.view(kind, v) for kind, group in groups.items() for v in group}
 
-    operands: list[Callable[[Known], Array]]  # each makes one from the step's inputs
-    results: int
-    packs: list[Pack]
-    first: list[Stage]  # before the loop over time
-    stages: list[Stage]
-    excluded: list[Stage]  # for a row at a step that the mask excludes
-    last: list[Stage]
-    row_bytes: int  # of scratch
-    packed_bytes: int
-    step_bytes: dict[int, int]  # for a row at a step, by the buffer of each of the ys
-
-
-def obstacle(equation: Equation) -> str | None:
-    """What keeps an equation out of the kernel, if anything."""
-    original, name, params = equation.original, equation.name, equation.original.params
-    given, made = ([v.aval.dtype for v in side] for side in (original.invars, original.outvars))
-    for dtype in (*given, *made):
-        if dtype not in instructions.TYPES:
-            return f"it has no {dtype}, which {name} uses"
-    if name == "dot_general":
-        floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
-        known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
-    elif name == "gather":  # only a look-up of single entries in a vector
-        axes = params["dimension_numbers"]
-        known = params["slice_sizes"] == (
-            1,
-        ) and axes.collapsed_slice_dims == axes.start_index_map == (0,)
-        if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
-            return f"it has no gather with mode={params['mode'].name}"
-    elif name == "reshape" and params["dimensions"] is not None:
-        return f"it has no reshape with dimensions={params['dimensions']}"
-    elif name in {*_SAME, *_VIEWS, *_REDUCTIONS, "split", "concatenate", "pad"}:
-        known = True
-    else:
-        known = instructions.has(name, given, made)
-    lost = unhandled(original, _PARAMETERS.get(name, ())) if known else simplify.unhandled(equation)
-    if lost:
-        return f"it has no {name} with {lost}"
-    return None if known else f"it has no {name} of {' and '.join(dict.fromkeys(map(str, given)))}"
+    inside = _Translation(inputs)
+    results = inside.run(Body([], step.equations, step.results), known)
+    finals = [View.new("row", view.shape, view.dtype) for view in carry]
+    for view, final in zip(carry, finals, strict=True):
+        last.store(view, final)
+    ys = [View.new("step", y.shape, y.dtype) for y in map(type_of, step.ys)]
+    for result, y in zip(results[len(carry) :], ys, strict=True):
+        inside.store(result, y)
+        excluded.store(np.zeros((), y.dtype), y)
+    inside.replace_carry(carry, results[: len(carry)])
+    parts = (builder.finished() for builder in (first, inside, excluded, last))
+    return Program(inputs.sources, [view.buffer for view in finals + ys], *parts)
 
 
-def translate(step: Step, schedule: Schedule) -> Program:
-    for equation in step.equations:
-        if cause := obstacle(equation):
-            raise Unsupported(cause, equation.source)
-    for value in step.carry + step.results:
-        if (dtype := type_of(value).dtype) not in instructions.TYPES:
-            raise Unsupported(f"it has no {dtype}")
+class _Inputs:
+    """The buffers of a step's inputs and of its constant arrays."""
 
-    values = Values(step)
-    stages, sums = values.stages, Sums(values, schedule)
-    first, excluded, last = Stages(), Stages(), Stages()
-    carry = [stages.allocate(v.aval.shape, v.aval.dtype) for v in step.carry]
-    for variable, view in zip(step.carry, carry, strict=True):
-        first.store(values.given("row", variable), view)
-        values.define(variable, view)
-    for equation in step.equations:
-        forms = _translate_equation(values, sums, equation)
-        for output, form in zip(equation.outputs, forms, strict=True):
+    def __init__(self, step: Step) -> None:
+        self.sources: dict[Buffer, Any] = {}
+        self._consts = set(step.consts)
+        self._views: dict[int, View] = {}
+
+    def view(self, kind: Kind, value: Any) -> View:
+        if id(value) not in self._views:
+            view = self._views[id(value)] = View.new(
+                kind, type_of(value).shape, type_of(value).dtype
+            )
+            self.sources[view.buffer] = value
+        return self._views[id(value)]
+
+    def value(self, source: Any, form: Form) -> Value:
+        """`source` is a variable or a constant, and `form` is what the interpreter has for it."""
+        if isinstance(source, Variable):
+            return Value(form, source.aval.shape, source in self._consts)
+        return Value(self.view("shared", source) if source.ndim else source, source.shape, True)
+
+
+class _Translation(Values):
+    """Translates the equations of the step, or of one body of a region."""
+
+    def __init__(self, inputs: _Inputs) -> None:
+        super().__init__()
+        self._inputs = inputs
+
+    def run(self, body: Body, known: Known) -> list[Operand]:
+        groups = [body.results, *(equation.inputs for equation in body.equations)]
+        readers = Counter(v for group in groups for v in variables(group))
+        reads = Counter(v for group in groups for v in group if isinstance(v, Variable))
+
+        def defined(variable: Variable, form: Form) -> Form:
+            if isinstance(form, Operation) and readers[variable] > 1:
+                self.mark_reused(form)
+            return self.operand(form) if isinstance(form, Sum) and reads[variable] > 1 else form
+
+        def apply(equation: Equation, *forms: Form) -> list[Form]:
+            inputs = [*map(self._inputs.value, equation.inputs, forms)]
+            return [*map(defined, equation.outputs, self._translate(equation, inputs))]
+
+        forms = interpret(body.equations, body.results, known, apply)
+        return [self.operand(value.form) for value in map(self._inputs.value, body.results, forms)]
+
+    def _translate(self, equation: Equation, inputs: list[Value]) -> Sequence[Form]:
+        name, params = equation.name, equation.original.params
+        if equation.bodies:
+            region = {"scan": self._repeat, "while": self._while, "cond": self._branch}[name]
+            operands = inputs[: len(equation.original.invars)]
+            return region(equation, operands, self._outside(equation, inputs))
+        if name == "split":
+            return indexing.pieces(self.view(inputs[0]), params["axis"], params["sizes"])
+        return [self._single(name, params, inputs, equation.original.outvars[0].aval)]
+
+    def _single(self, name: str, params: Any, inputs: list[Value], aval: Any) -> Form:
+        first, *others = inputs
+        if name in indexing.VIEWS:
+            return indexing.rearranged(self, name, params, first, aval.shape)
+        if name == "dynamic_slice":
+            return indexing.dynamic_slice(self, first, others, aval.shape)
+        if name == "concatenate":
+            return indexing.concatenated(self, inputs, params["dimension"], aval)
+        if name == "pad":
+            return indexing.padded(self, first, others[0], params["padding_config"], aval)
+        if name in REDUCTIONS:
+            if all(first.shape[axis] == 1 for axis in params["axes"]):
+                return first.form
+            return self.reduce(
+                REDUCTIONS[name], self.operand(first.form), first.shape, params["axes"]
+            )
+        if name == "dot_general":
+            return sums.product(self, inputs, params["dimension_numbers"], aval)
+        if name in ("add", "add_any") and (total := sums.joined(self, inputs, aval.shape)):
+            return total
+        if name == "gather":
+            look_up = Operation(
+                name, {}, aval.dtype, [self.operand(others[0].form)], self.view(first)
+            )
+            return self.compute(look_up, aval.shape)
+        operands = [self.spread(value, aval.shape) for value in inputs]
+        return self.compute(Operation(name, params, aval.dtype, operands), aval.shape)
+
+    def _outside(self, equation: Equation, inputs: list[Value]) -> Known:
+        """Puts in memory the values that the region's bodies read from around it."""
+        read = {
+            v for b in equation.bodies for v in (*inputs_of(b.equations), *variables(b.results))
+        }
+        pairs = zip(equation.inputs, inputs, strict=True)
+        return {v: self.view(value) for v, value in pairs if isinstance(v, Variable) and v in read}
+
+    def _carry(self, initial: Sequence[Value]) -> list[View]:
+        return [self.copy(self.operand(value.form), value.shape) for value in initial]
+
+    def _store_read(
+        self, results: Sequence[Operand], targets: Iterable[View], outputs: Sequence[Any]
+    ) -> None:
+        """Stores those of a body's results that something after the region reads."""
+        for result, target, output in zip(results, targets, outputs, strict=True):
             if output is not None:
-                values.define(output, form)
-    results = [*map(values.read, step.results)]
+                self.store(result, target)
 
-    step_bytes = {}
-    for i, aval in enumerate(map(type_of, step.results)):
-        kind: Kind = "row" if i < len(carry) else "step"
-        target = View.dense(
-            Buffer(kind, aval.dtype, aval.size, len(values.operands) + i), aval.shape
+    def _repeat(self, equation: Equation, operands: list[Value], outside: Known) -> list[View]:
+        """A `scan`. A counter picks the slice of each of its inputs and outputs."""
+        (body,), params, inside = (
+            equation.bodies,
+            equation.original.params,
+            _Translation(self._inputs),
         )
-        if kind == "row":
-            last.store(carry[i], target)
-        else:
-            stages.store(results[i], target)
-            step_bytes[target.buffer.index] = aval.size * aval.dtype.itemsize
-            excluded.store(np.zeros((), aval.dtype), target)
-    _replace_carry(values, carry, results[: len(carry)])
-    # An odd number of cache lines, or the rows would compete for the same cache sets.
-    row_bytes = (stages.scratch_bytes // CACHE_LINE | 1) * CACHE_LINE
-    parts = first.stages, stages.stages, excluded.stages, last.stages
-    return Program(
-        values.operands, len(results), sums.packs, *parts, row_bytes, sums.packed_bytes, step_bytes
-    )
+        types = [
+            [v.aval for v in side] for side in (equation.original.invars, equation.original.outvars)
+        ]
+        start, carried = scan_layout(params["jaxpr"], *types)
+        carry = self._carry(operands[start : start + carried])
+        first, stride = (params["length"] - 1, -1) if params["reverse"] else (0, 1)
+        counter = self.copy(np.array(first, np.int32), ())
 
+        def at_counter(whole: View) -> View:
+            return whole.shifted(0, counter.buffer).transposed(range(1, len(whole.shape)))
 
-def _replace_carry(values: Values, carry: list[View], results: list[Operand]) -> None:
-    """Does so in place, once all of the old carry has been read."""
-    buffers, changes = {view.buffer for view in carry}, []
-    for view, result in zip(carry, results, strict=True):
-        if isinstance(result, View) and result.buffer in buffers:
-            if result.squeezed() == view.squeezed():
-                continue
-            result = values.copy(result, view.shape)
-        changes.append((result, view))
-    for result, view in changes:
-        values.stages.store(result, view, overwrite=True)
+        slices = [at_counter(self.view(x)) for x in operands[start + carried :]]
+        results = inside.run(body, outside | assign(body.inputs, carry + slices))
+        stacked = [View.new("scratch", y.shape, y.dtype) for y in types[1][carried:]]
+        inside._store_read(results[carried:], map(at_counter, stacked), equation.outputs[carried:])
+        following = inside.apply("add", (), counter.dtype, counter, np.array(stride, np.int32))
+        inside.replace_carry([*carry, counter], [*results[:carried], following])
+        self.append(Repeat([inside.finished()], params["length"]))
+        return carry + stacked
 
+    def _while(self, equation: Equation, operands: list[Value], outside: Known) -> list[View]:
+        carry = self._carry(operands[len(operands) - len(equation.outputs) :])
+        test, body = insides = [_Translation(self._inputs) for _ in equation.bodies]
+        (flag,), results = (
+            inside.run(part, outside | assign(part.inputs, carry))
+            for inside, part in zip(insides, equation.bodies, strict=True)
+        )
+        flag = test.copy(flag, ())
+        body.replace_carry(carry, results)
+        self.append(While([test.finished(), body.finished()], flag))
+        return carry
 
-def _translate_equation(values: Values, sums: Sums, equation: Equation) -> Sequence[Operand | Sum]:
-    name, params, inputs = equation.name, equation.original.params, equation.inputs
-    aval = equation.original.outvars[0].aval
-    if name == "split":
-        return _pieces(values.view(inputs[0]), params["axis"], params["sizes"])
-    if name in _SAME | _VIEWS:
-        return [_rearranged(values, name, params, inputs[0], aval.shape)]
-    if name in _REDUCTIONS:
-        return [_reduced(values, _REDUCTIONS[name], values.view(inputs[0]), params["axes"])]
-    if name == "concatenate":
-        return [_concatenated(values, inputs, params["dimension"], aval)]
-    if name == "pad":
-        return [_padded(values, *inputs, config=params["padding_config"], aval=aval)]
-    if name == "dot_general":
-        if not any(map(values.is_shared, inputs)):
-            raise Unsupported("it has no product of two large matrices of a row", equation.source)
-        return [sums.product(inputs, params["dimension_numbers"], aval)]
-    if name in ("add", "add_any") and (total := sums.joined(inputs, aval.shape)):
-        return [total]
-    if name == "gather":
-        if not values.is_shared(inputs[0]):
-            raise Unsupported("it has no gather from a row's own values", equation.source)
-        table, indices = values.view(inputs[0]), values.read(inputs[1])
-        return [values.stages.compute(name, {"table": table}, aval.shape, aval.dtype, [indices])]
-    operands = [values.spread(value, aval.shape) for value in inputs]
-    return [values.stages.compute(name, params, aval.shape, aval.dtype, operands)]
-
-
-def _rearranged(values: Values, name: str, params: Any, value: Any, shape: Shape) -> Operand | Sum:
-    form = values.pending(value)
-    in_order = name in _SAME or name == "broadcast_in_dim"
-    if isinstance(form, np.ndarray) or (
-        in_order and squeezed(type_of(value).shape) == squeezed(shape)
-    ):
-        return form
-    view = values.view(value)
-    if name in _SAME:
-        return values.reshaped(view, shape)
-    if name == "broadcast_in_dim":
-        return view.broadcast(shape, params["broadcast_dimensions"])
-    if name == "transpose":
-        return view.transposed(params["permutation"])
-    if name == "slice":
-        return view.sliced(params["start_indices"], shape, params["strides"] or [1] * len(shape))
-    flipped = [axis in params["dimensions"] for axis in range(len(shape))]
-    starts = [flip * (size - 1) for flip, size in zip(flipped, shape, strict=True)]
-    return view.sliced(starts, shape, [-1 if flip else 1 for flip in flipped])
-
-
-def _concatenated(values: Values, parts: list[Any], axis: int, aval: Any) -> View:
-    whole = values.stages.allocate(aval.shape, aval.dtype)
-    pieces = _pieces(whole, axis, [type_of(part).shape[axis] for part in parts])
-    for part, piece in zip(parts, pieces, strict=True):
-        values.stages.store(values.read(part), piece)
-    return whole
-
-
-def _padded(values: Values, value: Any, filler: Any, *, config: Any, aval: Any) -> View:
-    """Negative padding cuts the result of the positive."""
-    lows, highs, gaps = ([axis[i] for axis in config] for i in range(3))
-    cuts = [max(-low, 0) for low in lows]
-    shape = tuple(
-        n + cut + max(-high, 0) for n, cut, high in zip(aval.shape, cuts, highs, strict=True)
-    )
-    whole = values.copy(values.spread(filler, shape), shape)
-    starts, steps = [max(low, 0) for low in lows], [gap + 1 for gap in gaps]
-    inside = whole.sliced(starts, type_of(value).shape, steps)
-    values.stages.store(values.read(value), inside, overwrite=True)
-    return whole.sliced(cuts, aval.shape, [1] * len(shape))
-
-
-def _reduced(values: Values, name: str, source: View, axes: Sequence[int]) -> View:
-    kept = [axis for axis in range(len(source.shape)) if axis not in axes]
-    if all(source.shape[axis] == 1 for axis in axes):
-        return source.transposed(kept)
-    target = values.stages.allocate([source.shape[axis] for axis in kept], source.dtype)
-    identity = instructions.identity(name, source.dtype)
-    values.stages.append(Reduce(name, identity, source.transposed([*kept, *axes]), target))
-    return target
-
-
-def _pieces(whole: View, axis: int, sizes: Sequence[int]) -> list[View]:
-    rank, pieces = len(whole.shape), []
-    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
-        shape = *whole.shape[:axis], int(size), *whole.shape[axis + 1 :]
-        starts = [int(start) * (i == axis) for i in range(rank)]
-        pieces.append(whole.sliced(starts, shape, [1] * rank))
-    return pieces
+    def _branch(self, equation: Equation, operands: list[Value], outside: Known) -> list[View]:
+        targets = [
+            View.new("scratch", v.aval.shape, v.aval.dtype) for v in equation.original.outvars
+        ]
+        index, bodies = self.view(operands[0]), []
+        for body in equation.bodies:
+            inside = _Translation(self._inputs)
+            inside._store_read(inside.run(body, outside), targets, equation.outputs)
+            bodies.append(inside.finished())
+        self.append(Branch(bodies, index))
+        return targets

@@ -5,6 +5,7 @@ simpler ones and from `builtin`. Operands that are constants reach it as NumPy a
 """
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -155,3 +156,8 @@ def _named(value: Any) -> Named | None:
     elif isinstance(value, int | list) or is_open(value):
         value = (jnp if is_open(value) else np).asarray(value, np.int32)
     return Named("", value)
+
+
+def by_rewriting(f: Callable[..., Any]) -> Rule:
+    """A rule that is a JAX function. It has that one's signature, and so its parameters."""
+    return functools.wraps(f)(lambda _site, *operands, **parameters: f(*operands, **parameters))

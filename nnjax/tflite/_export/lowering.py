@@ -10,7 +10,8 @@ import jax
 import numpy as np
 
 from nnjax._base.source import Source, user_line
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, constant, flatten
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, constant, flatten
+from nnjax._jaxpr.interpreter import interpret
 from nnjax._jaxpr.parameters import named_by, taken_by, unhandled
 from nnjax.tflite._export import fusion, marks, micro, sizes
 from nnjax.tflite._export.builtin import STORABLE, FusedState, Site, Unsupported, builtin, typed
@@ -63,29 +64,22 @@ class Lowering:
     def run(self, jaxpr: Any, inputs: Sequence[Any], source: Source = ()) -> list[Any]:
         """Values are tensors and constants."""
         equations, results = flatten(jaxpr, inputs, source)
-        values: dict[Variable | None, Any] = {}
+        return interpret(equations, results, {}, self._apply)
 
-        def read(value: Any) -> Any:
-            return values[value] if isinstance(value, Variable) else value
-
-        for equation in equations:
-            try:
-                outputs = self._equation(equation, [*map(read, equation.inputs)])
-            except Unsupported as reason:
-                name, call = equation.name, equation.original.params.get("call")
-                name = "an nnjax operator" if isinstance(call, marks.Call) else name
-                follows = not self._already_reported.isdisjoint(
-                    _tensors([*map(read, equation.inputs)])
-                )
-                # A primitive that has no rule is a cause in any type.
-                if not follows or not reason.args:
-                    self.problems.add(f"{name} {reason}".strip(), equation.source)
-                outputs = [v and Value.like(v.aval) for v in equation.outputs]
-                self._already_reported.update(
-                    v for v in outputs if v and v.dtype.name not in STORABLE
-                )
-            values.update(zip(equation.outputs, outputs, strict=True))
-        return [*map(read, results)]
+    def _apply(self, equation: Equation, *operands: Any) -> list[Any]:
+        """An unsupported equation is noted, and gives tensors that no operator writes."""
+        try:
+            return self._equation(equation, list(operands))
+        except Unsupported as reason:
+            name, call = equation.name, equation.original.params.get("call")
+            name = "an nnjax operator" if isinstance(call, marks.Call) else name
+            follows = not self._already_reported.isdisjoint(_tensors(operands))
+            # An earlier message may explain a type that a rule refuses, but not a missing rule.
+            if not follows or not reason.args:
+                self.problems.add(f"{name} {reason}".strip(), equation.source)
+            outputs = [v and Value.like(v.aval) for v in equation.outputs]
+            self._already_reported.update(v for v in outputs if v and v.dtype.name not in STORABLE)
+            return outputs
 
     def check_port(self, name: str, tensor: Value) -> None:
         if tensor.dtype.name not in STORABLE or 0 in tensor.shape:

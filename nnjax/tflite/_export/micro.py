@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax._numerics.cumulative import cumulative
+from nnjax._jaxpr.rewrites import cumulative
 from nnjax.tflite._export.builtin import STORABLE, Builtin, builtin, typed
 from nnjax.tflite._format.kinds import MAIN_INPUT
 from nnjax.tflite._targets.micro import TYPES

@@ -1,9 +1,11 @@
 """Leaving out the operators, tensors and subgraphs that nothing needs."""
 
 import copy
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from nnjax._jaxpr.dead_code import live_nodes
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileSignature
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._format.options import CALLED, called, table_of
@@ -82,27 +84,28 @@ class _Pruner:
         """The operators that these outputs and the state need, and the positions of the inputs."""
         graph, kept = self.file.graphs[g], list[_Kept]()
         needed = {graph.outputs[i] for i in outputs}
-        for op in reversed(graph.operators):
+
+        def reads(op: FileOperator) -> list[int]:
             written = {i for i, index in enumerate(op.outputs) if index in needed}
-            if not written and not self._changes_state(g, op):
-                continue
-            read = set(range(len(op.inputs)))
-            if op.kind == "WHILE":
-                cond, body = called(op)
-                read = written | self._needed(cond, [0])[1]
-                while (more := read | self._needed(body, read)[1]) != read:
-                    read = more
-                written = read
-            elif op.kind != "IF":
-                written = set(range(len(op.outputs)))
-            else:
-                read = {
-                    0,
-                    *(i + 1 for inner in called(op) for i in self._needed(inner, written)[1]),
-                }
-            kept.append((op, sorted(read), sorted(written)))
-            needed.update(op.inputs[i] for i in read)
+            kept.append(part := self._part_of(op, written))
+            return [op.inputs[i] for i in part[1]]
+
+        changes_state = functools.partial(self._changes_state, g)
+        live_nodes(graph.operators, needed, lambda op: op.outputs, reads, changes_state)
         return kept[::-1], {i for i, index in enumerate(graph.inputs) if index in needed}
+
+    def _part_of(self, op: FileOperator, written: set[int]) -> _Kept:
+        """A loop or a branch keeps only what these of its outputs need. Others stay whole."""
+        if op.kind == "WHILE":
+            cond, body = called(op)
+            read = written | self._needed(cond, [0])[1]
+            while (more := read | self._needed(body, read)[1]) != read:
+                read = more
+            return op, sorted(read), sorted(read)
+        if op.kind == "IF":
+            read = {i + 1 for inner in called(op) for i in self._needed(inner, written)[1]}
+            return op, [0, *sorted(read)], sorted(written)
+        return op, range(len(op.inputs)), range(len(op.outputs))
 
     def _changes_state(self, g: int, op: FileOperator) -> bool:
         return (

@@ -1,10 +1,12 @@
 """The rule for each JAX primitive that can be exported, by the primitive's name.
 
 A rule's keyword-only arguments are the parameters that it honours. An equation with any other is
-refused, unless `nnjax._base.parameters` knows that a rule may ignore it.
+refused, unless `nnjax._jaxpr.parameters` knows that a rule may ignore it.
 """
 
-from nnjax.tflite._export.builtin import Rule
+from nnjax._jaxpr import rewrites
+from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax.tflite._export.builtin import Rule, by_rewriting
 from nnjax.tflite._export.rules import (
     arithmetic,
     control,
@@ -17,7 +19,12 @@ from nnjax.tflite._export.rules import (
     shapes,
 )
 
+# RSQRT has no rule of its own: XNNPACK gives NaN for 0, and the built-in kernels clamp infinity.
+_REWRITES = rewrites.ELEMENT_WISE | rewrites.ON_ARRAYS | DEFINITIONS
+
+# A rule that uses one of TFLite's own operators takes the place of a rewrite.
 RULES: dict[str, Rule] = {
+    **{name: by_rewriting(f) for name, f in _REWRITES.items()},
     **arithmetic.RULES,
     **shapes.RULES,
     **control.RULES,

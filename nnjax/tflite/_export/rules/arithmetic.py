@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax._numerics.multiply import multiply
+from nnjax._jaxpr.rewrites import multiply
 from nnjax.tflite._export.builtin import (
     NUMBERS,
     STORABLE,
@@ -77,16 +77,6 @@ def _convert(site: Site, x: Array) -> Array:
     if site.result.dtype.name not in STORABLE:
         raise Unsupported(f"to {site.result.dtype}")
     return builtin("CAST", site.result, x, takes=STORABLE)
-
-
-def _integer_power(_: Site, x: Array, *, y: int) -> Array:
-    def power(n: int) -> Array:
-        if n < 2:
-            return x if n else jnp.ones_like(x)
-        half = power(n // 2)
-        return half * half * x if n % 2 else half * half
-
-    return 1 / power(-y) if y < 0 else power(y)
 
 
 def _power(site: Site, x: Any, y: Any) -> Array:
@@ -190,17 +180,11 @@ RULES: dict[str, Rule] = {
     "logistic": _logistic,
     "select_n": _select,
     "convert_element_type": _convert,
-    "integer_pow": _integer_power,
     "pow": _power,
     "rem": _remainder,
     "abs": _abs,
     "sign": _sign,
     "round": _round,
-    "square": _composed(lambda x: x * x),
-    "clamp": _composed(lambda low, x, high: lax.min(lax.max(x, low), high)),
-    "one_minus_square": _composed(lambda x: 1 - x * x),
-    # XNNPACK's RSQRT gives NaN for 0, and the built-in kernels clamp infinity.
-    "rsqrt": _composed(lambda x: 1 / jnp.sqrt(x)),
     # The kernels clamp infinity to the largest number.
     "is_finite": _composed(lambda x: abs(x) < np.finfo(np.float32).max),
     "exp2": _composed(lambda x: jnp.exp(x * math.log(2))),

@@ -11,9 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from nnjax._jaxpr.equations import nested
-from nnjax._jaxpr.primitives import DEFINITIONS
-from nnjax._loop.loop import Loop, definition
+from nnjax._jaxpr.equations import nested, scan_layout
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 from nnjax.tflite._export.sizes import is_open
@@ -24,14 +22,12 @@ _MAX_STACKED_BYTES = 2**17
 
 def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool) -> Any:
     """A counted loop, which stacks only the outputs that are read."""
-    # The parameters that count a scan's operands differ between JAX's versions. In all of them,
-    # what is sliced or stacked has one more axis outside the loop than inside it.
-    sliced = sum(a.ndim > inner.ndim for a, inner in zip(operands, jaxpr.in_avals, strict=True))
-    carried = sum(
-        a.ndim == inner.ndim for a, inner in zip(site.results, jaxpr.out_avals, strict=True)
+    start, carried = scan_layout(jaxpr, operands, site.results)
+    fixed, carry, xs = (
+        operands[:start],
+        operands[start : start + carried],
+        operands[start + carried :],
     )
-    end = len(operands) - sliced
-    fixed, carry, xs = operands[: end - carried], operands[end - carried : end], operands[end:]
     stacked = {i: y for i, y in enumerate(site.results) if i >= carried and site.used[i]}
 
     def step(carry: Any, t: Array) -> Any:
@@ -100,18 +96,7 @@ def _platform_index(_: Site, *, platforms: Sequence[Any]) -> np.ndarray:
     return np.array(platforms.index(None), np.int32)
 
 
-def _row_scan(_: Site, *operands: Any, body: Any, loop: Loop) -> Any:
-    return definition(body, loop, loop.split(operands))
-
-
-def _by_definition(f: Callable[..., Any]) -> Rule:
-    """The rule has the function's signature, and so names the same parameters."""
-    return functools.wraps(f)(lambda _site, *operands, **parameters: f(*operands, **parameters))
-
-
 RULES: dict[str, Rule] = {
-    "row_scan": _row_scan,
-    **{name: _by_definition(f) for name, f in DEFINITIONS.items()},
     "scan": _scan,
     "cond": _cond,
     "platform_index": _platform_index,

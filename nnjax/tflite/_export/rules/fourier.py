@@ -12,7 +12,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax.tflite._export.builtin import Ints, Rule, Site, Unsupported
+from nnjax._jaxpr.rewrites import ELEMENT_WISE
+from nnjax.tflite._export.builtin import Ints, Rule, Site, Unsupported, by_rewriting
 from nnjax.tflite._export.rules import arithmetic
 
 _SHORT = 32  # the longest transform that is one product with a matrix, where it could be two
@@ -117,7 +118,8 @@ RULES: dict[str, Rule] = {"conj": lambda _, z: _joined(z.real, -z.imag), "fft": 
 
 _RULES: dict[str, Rule] = {
     **RULES,
-    **{name: arithmetic.RULES[name] for name in ("integer_pow", "mul", "square")},
+    **{name: by_rewriting(ELEMENT_WISE[name]) for name in ("integer_pow", "square")},
+    "mul": arithmetic.RULES["mul"],
     "abs": lambda _, z: jnp.sqrt(_squared_size(z)),
     "convert_element_type": _convert,
     "div": _divide,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax._numerics.cumulative import cumulative
+from nnjax._jaxpr.rewrites import cumulative
 from nnjax.tflite._export.builtin import NUMBERS, Ints, Rule, Site, Unsupported, builtin, typed
 from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.schema import schema

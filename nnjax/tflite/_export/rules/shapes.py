@@ -127,19 +127,11 @@ def _tile(site: Site, x: Array, *, reps: Ints) -> Array:
     return builtin("TILE", site.result, x, list(reps))
 
 
-def _stack(_: Site, *parts: Any, axis: int) -> Array:
-    return lax.concatenate([lax.expand_dims(part, [axis]) for part in parts], axis)
-
-
-def _unstack(_: Site, x: Array, *, axis: int) -> list[Array]:
-    return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
-
-
 RULES: dict[str, Rule] = {
     **dict.fromkeys(
         ("stop_gradient", "copy", "name", "sharding_constraint", "reshard"), lambda _, x: x
     ),
-    **dict.fromkeys(("optimization_barrier", "device_put"), lambda _, *values: values),
+    "device_put": lambda _, *values: values,
     "reshape": _reshape,
     "squeeze": lambda site, x: _reshaped(x, site.result.shape),
     "transpose": _transpose,
@@ -151,6 +143,4 @@ RULES: dict[str, Rule] = {
     "rev": _reverse,
     "pad": _pad,
     "tile": _tile,
-    "stack": _stack,
-    "unstack": _unstack,
 }

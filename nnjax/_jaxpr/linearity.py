@@ -1,0 +1,85 @@
+"""Whether a `custom_vjp` is linear in its cotangent.
+
+Only a linear rule can be applied to the sum of many steps' cotangents in place of each one's.
+"""
+
+from collections.abc import Sequence
+from enum import IntEnum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, holds
+from nnjax._jaxpr.interpreter import assign, bind, interpret
+from nnjax._jaxpr.step import Step, open_closure
+
+
+class _Kind(IntEnum):
+    """How a value depends on the cotangents."""
+
+    ZERO = 0
+    LINEAR = 1
+    CONSTANT = 2
+    OTHER = 3
+
+
+# Primitives that are linear in all their operands at once.
+_SUMS = {
+    *("add", "add_any", "sub", "neg", "reduce_sum", "cumsum", "convert_element_type"),
+    *("broadcast_in_dim", "concatenate", "copy", "pad", "reshape", "rev", "slice", "split"),
+    *("squeeze", "stack", "transpose", "unstack", "psum_invariant", "pvary", "reshard"),
+}
+# Primitives that are linear in these operands, while the others are constant.
+_FACTORS = {"mul": (0, 1), "dot_general": (0, 1), "conv_general_dilated": (0, 1), "div": (0,)}
+
+
+def has_nonlinear_rule(equation: Equation) -> bool:
+    """Whether it holds a `custom_vjp` that cannot be shown to be linear."""
+    if not holds(equation, {"custom_vjp_call"}):
+        return False
+    types = [v.aval for v in equation.original.invars]
+
+    def pulled_back(*operands: Any) -> Any:
+        results, pullback = jax.vjp(lambda *a: _floats(bind(equation, *a)), *operands)
+        rules.append(jax.make_jaxpr(lambda results: _floats(pullback(results)))(results))
+
+    rules: list[Any] = []
+    try:
+        jax.make_jaxpr(pulled_back)(*types)
+    except Exception:  # the user's rule may fail, and the caller may never ask for a gradient
+        return True
+    count = len(rules[0].consts)
+    step = Step.read(open_closure(rules[0]), consts=count, calls=ALL_CALLS)
+    known = assign(step.inputs, [_Kind.CONSTANT] * count + [_Kind.LINEAR] * len(step.xs))
+    results = interpret(step.equations, step.results, known, _apply)
+    return any(_kind(result) > _Kind.LINEAR for result in results)
+
+
+def _floats(values: Sequence[Any]) -> list[Any]:
+    return [a for a in values if jnp.issubdtype(a.dtype, jnp.inexact)]
+
+
+def _kind(value: Any) -> _Kind:
+    if isinstance(value, _Kind):
+        return value
+    return _Kind.ZERO if isinstance(value, np.ndarray) and not value.any() else _Kind.CONSTANT
+
+
+def _apply(equation: Equation, *operands: Any) -> list[_Kind]:
+    return [_result(equation, [*map(_kind, operands)])] * len(equation.outputs)
+
+
+def _result(equation: Equation, kinds: list[_Kind]) -> _Kind:
+    name, moving = equation.name, [i for i, kind in enumerate(kinds) if kind is _Kind.LINEAR]
+    if _Kind.OTHER in kinds:
+        return _Kind.OTHER
+    terms = kinds[1:] if name == "select_n" and 0 not in moving else kinds if name in _SUMS else []
+    if not moving:
+        return max(terms, default=_Kind.CONSTANT)
+    if not jnp.issubdtype(equation.original.outvars[0].aval.dtype, jnp.inexact):
+        return _Kind.OTHER
+    is_sum = bool(terms) and _Kind.CONSTANT not in terms
+    is_product = len(moving) == 1 and moving[0] in _FACTORS.get(name, ())
+    return _Kind.LINEAR if is_sum or is_product else _Kind.OTHER

@@ -1,0 +1,102 @@
+"""A program as one FFI call."""
+
+import math
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
+
+from nnjax._base.placement import sharded_as
+from nnjax._jaxpr.equations import type_of
+from nnjax._jaxpr.interpreter import Known, assign
+from nnjax._jaxpr.step import Step
+from nnjax._kernel.cpu import compiler, machine, schedule
+from nnjax._kernel.cpu.codegen import generate
+from nnjax._kernel.cpu.layout import Layout
+from nnjax._kernel.cpu.machine import CACHE_LINE
+from nnjax._kernel.cpu.runtime import BOARD_LINE, Sizes
+from nnjax._kernel.program.support import Unsupported
+from nnjax._kernel.program.translation import translate
+
+# A call of more vector instructions than this, about a millisecond's worth, must not block.
+_LONG_CALL = 2**22
+
+
+def call(
+    step: Step,
+    mask: Array,
+    known: Known,
+    *,
+    masked: bool,
+    reverse: bool,
+    time_major: bool,
+    room: int | None,
+) -> list[Array]:
+    """Runs a step that has no obstacle on its `known` inputs. Returns the carry and the ys.
+
+    With a `room`, it raises `Unsupported` rather than take more bytes than that.
+    """
+    time_axis = 0 if time_major else mask.ndim - 1
+    steps, rows = mask.shape[time_axis], math.prod(np.delete(mask.shape, time_axis).tolist())
+    if max(steps, rows) >= 2**31:
+        raise Unsupported("it counts steps and rows in 32 bits")
+    layout = Layout(translate(step), steps, rows, machine.host(), masked=masked)
+    plan = layout.schedule
+    for_rows = (1 if plan.team else plan.threads) * plan.block * layout.row_bytes
+    scratch = CACHE_LINE + plan.threads * BOARD_LINE + layout.packed_bytes + for_rows
+    if room is not None and scratch + layout.copied_bytes > room:
+        raise Unsupported("it would need much more memory than the scan")
+    name = compiler.register("row_scan", generate(layout), plan.machine)
+
+    sizes = Sizes(
+        threads=plan.threads,
+        blocks=plan.threads if plan.team else -(-rows // plan.block),
+        block=plan.block,
+        rows=rows,
+        steps=steps,
+        first_step=steps - 1 if reverse else 0,
+        direction=-1 if reverse else 1,
+        step_stride=rows if time_major else 1,
+        row_stride=1 if time_major else steps,
+    )
+    is_long = steps * rows * schedule.work(layout.program.step, plan.machine) > _LONG_CALL
+    results = [
+        jax.ShapeDtypeStruct((scratch,), np.uint8),
+        *(jax.ShapeDtypeStruct(known[v].shape, known[v].dtype) for v in step.carry),
+        *(jax.ShapeDtypeStruct(mask.shape + y.shape, y.dtype) for y in map(type_of, step.ys)),
+    ]
+
+    @sequential_vmap  # for members, which so take turns with one scratch
+    def run(mask: Array, inputs: list[Array]) -> list[Array]:
+        known = assign(step.inputs, inputs)
+        _, *outputs = jax.ffi.ffi_call(name, results)(
+            _at_a_cost(sizes) if is_long else np.array(sizes, np.int32),
+            mask if masked else np.ones((), bool),
+            _dealt_rows(mask, time_axis, plan.block) if masked else np.zeros((), np.int32),
+            *(make(known) for make in layout.operands.values()),
+        )
+        return outputs
+
+    return run(mask, [known[v] for v in step.inputs])
+
+
+def _at_a_cost(sizes: Sizes) -> Array:
+    """The sizes, from arithmetic that XLA can neither fold nor take for nothing.
+
+    XLA counts no operations for an FFI call, and runs a computation of under 1,000 on the
+    caller's thread. That would block dispatch, and Ctrl-C, until the loop ends.
+    """
+    padded = np.zeros(2048, np.int32)
+    padded[: len(sizes)] = sizes
+    return lax.optimization_barrier(jnp.asarray(-padded)) * -1
+
+
+def _dealt_rows(mask: Array, time_axis: int, block: int) -> Array:
+    """The rows' numbers, dealt to the blocks by length so that each has about as many steps."""
+    lengths = sharded_as(mask.sum(time_axis, jnp.int32), ()).ravel()
+    if lengths.size <= block:
+        return jnp.arange(lengths.size, dtype=jnp.int32)
+    turns = np.argsort(np.arange(lengths.size) % block, kind="stable")
+    return jnp.argsort(-lengths).astype(jnp.int32)[np.argsort(turns)]

@@ -1,0 +1,172 @@
+"""Where a program's buffers lie on a CPU, and the packed form of its weights."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._jaxpr.equations import Variable
+from nnjax._jaxpr.interpreter import Known
+from nnjax._kernel.cpu import schedule
+from nnjax._kernel.cpu.machine import CACHE_LINE, Machine
+from nnjax._kernel.cpu.packing import BYTE_OFFSET, Packing, operand_type
+from nnjax._kernel.program import scratch
+from nnjax._kernel.program.memory import Buffer, View
+from nnjax._kernel.program.stages import (
+    Product,
+    Program,
+    Region,
+    Repeat,
+    Stage,
+    Term,
+    buffers_of,
+    walk,
+)
+from nnjax._kernel.program.values import Values
+
+
+class Pack(NamedTuple):
+    """Copies `[groups, depth, columns]` to `[groups, panels, depth, width]`, once in a call."""
+
+    source: View
+    target: View
+
+
+class Weights(NamedTuple):
+    """A term's matrix as the product's inner loop reads it."""
+
+    panels: View  # [groups, panels, depth, width], in 32-bit words
+    correction: View | None  # to be added to the sums, where the vectors' codes are moved up
+
+    @property
+    def width(self) -> int:
+        return self.panels.shape[3]
+
+
+class Layout:
+    """A program with its schedule, and a place for each of its buffers.
+
+    A buffer is an operand or a result of the call, or lies in the call's scratch. That holds the
+    packed weights, and then `row_bytes` for each row of each thread's block.
+    """
+
+    def __init__(
+        self, program: Program, steps: int, rows: int, machine: Machine, *, masked: bool
+    ) -> None:
+        self.program = program = program._replace(step=_with_operands(program.step, machine))
+        self.masked = masked
+        # A row's scratch starts with one word for each list of rows. See `Block`.
+        lists = max((level for _, level in with_levels(program.step, masked)), default=0) + 2
+        start, placed = _in_lines(8 * lists), scratch.place(program.whole(), CACHE_LINE)
+        self.scratch = {buffer: start + offset for buffer, offset in placed.offsets.items()}
+        # An odd number of cache lines, or the rows would compete for the same cache sets.
+        self.row_bytes = (start + placed.size) | CACHE_LINE
+        self.schedule = schedule.choose(
+            program.step, self.row_bytes, steps, rows, machine, masked=masked
+        )
+
+        # Each function makes one of the call's operands from the step's inputs.
+        self.operands: dict[Buffer, Callable[[Known], Array]] = {}
+        self.weights: dict[Term, Weights] = {}
+        self.packs: list[Pack] = []
+        self.packed: dict[Buffer, int] = {}  # offsets in bytes
+        self.packed_bytes = 0
+        self.copied_bytes = 0  # of the operands that XLA rearranges for the call
+        self._panels: dict[tuple[Buffer, Packing], View] = {}
+        for stage in walk(program.whole()):
+            read = buffers_of(stage)
+            if isinstance(stage, Product):
+                self.weights |= {term: self._weights(term, stage) for term in stage.terms}
+                for term in stage.terms:
+                    read.remove(term.matrix.buffer)
+            for buffer in filter(program.inputs.__contains__, read):
+                self.operands[buffer] = functools.partial(self._input, buffer)
+
+    def panel_count(self, stage: Product) -> int:
+        return self.weights[stage.terms[0]].panels.shape[1]
+
+    def weight_bytes(self, stage: Product) -> int:
+        return sum(self.weights[term].panels.buffer.bytes for term in stage.terms)
+
+    def _input(self, buffer: Buffer, known: Known) -> Array:
+        source = self.program.inputs[buffer]
+        return known[source] if isinstance(source, Variable) else jnp.asarray(source)
+
+    def _made(self, f: Callable[[Array], Array], matrix: View, shape: Any, dtype: np.dtype) -> View:
+        """An operand that XLA computes from a matrix."""
+        view = View.new("shared", shape, dtype)
+        self.operands[view.buffer] = lambda known: f(self._input(matrix.buffer, known))
+        return view
+
+    def _weights(self, term: Term, stage: Product) -> Weights:
+        word, width = stage.target.dtype, self.schedule.panel_width(stage.target.shape[2])
+        packing = Packing(term.axes, width, term.vector.dtype)
+        if (key := (term.matrix.buffer, packing)) not in self._panels:
+            self._panels[key] = self._packed(term.matrix, packing, word)
+        if packing.operand != np.uint8:
+            return Weights(self._panels[key], None)
+        groups, _, columns = stage.target.shape
+        correction = self._made(packing.correction, term.matrix, (groups, columns), word)
+        return Weights(self._panels[key], correction.broadcast(stage.target.shape, (0, 2)))
+
+    def _packed(self, matrix: View, packing: Packing, word: np.dtype) -> View:
+        (groups, depth, columns), width = packing.sizes(matrix.shape), packing.width
+        panels = -(-columns // width)
+        shape = (groups, depth, columns) if packing.is_depth_first else (groups, columns, depth)
+        source = self._made(packing.arranged, matrix, shape, word)
+        self.copied_bytes += source.buffer.bytes * packing.copies(matrix)
+        if not packing.is_depth_first:
+            source = source.transposed((0, 2, 1))
+        elif self.schedule.height == 1 and columns % width == 0:
+            # A single row reads each weight once a step, so it gains little from a copy.
+            whole = View.dense(source.buffer, (groups, depth, panels, width))
+            return whole.transposed((0, 2, 1, 3))
+        target = View.new("shared", (groups, panels, depth, width), word)
+        self.packed[target.buffer] = self.packed_bytes
+        self.packed_bytes += _in_lines(target.buffer.bytes)
+        self.packs.append(Pack(source, target))
+        return target
+
+
+def with_levels(stages: Sequence[Stage], level: int) -> Iterator[tuple[Stage, int]]:
+    """Each stage, with how many times the rows have been narrowed down on the way to it."""
+    for stage in stages:
+        yield stage, int(level)
+        if isinstance(stage, Region):
+            for body in stage.bodies:
+                yield from with_levels(body, level + (not isinstance(stage, Repeat)))
+
+
+def _with_operands(stages: Sequence[Stage], machine: Machine) -> list[Stage]:
+    """Copies each int8 vector of a product to the type that this CPU multiplies."""
+    found: list[Stage] = []
+    for stage in stages:
+        if isinstance(stage, Region):
+            bodies = [_with_operands(body, machine) for body in stage.bodies]
+            stage = dataclasses.replace(stage, bodies=bodies)
+        elif isinstance(stage, Product) and stage.target.dtype == np.int32:
+            values = Values()
+            terms = [t._replace(vector=_as_operand(values, t.vector, machine)) for t in stage.terms]
+            found += values.finished()
+            stage = dataclasses.replace(stage, terms=terms)
+        found.append(stage)
+    return found
+
+
+def _as_operand(values: Values, vector: View, machine: Machine) -> View:
+    dtype = operand_type(vector.dtype, machine)
+    codes = values.converted(vector, vector.shape, dtype)
+    if dtype == np.uint8:
+        codes = values.apply("add", vector.shape, dtype, codes, np.array(BYTE_OFFSET, dtype))
+    copy = values.copy(codes, vector.shape)
+    copy.buffer.size += 3  # the inner loop reads whole words, and the weights' padding is zero
+    return copy
+
+
+def _in_lines(size: int) -> int:
+    """Rounded up to whole cache lines."""
+    return -(-size // CACHE_LINE) * CACHE_LINE

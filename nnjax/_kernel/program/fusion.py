@@ -1,0 +1,170 @@
+"""Fusing work into as few stages as its order allows."""
+
+import dataclasses
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from nnjax._jaxpr.dead_code import live_nodes
+from nnjax._kernel.program.memory import Buffer, Shape, View, squeezed
+from nnjax._kernel.program.stages import Map, Operand, Operation, Reduce, Stage, walk
+
+# Work on more elements than this keeps its order. Done early, it would hold its scratch longer.
+_LARGE = 4096
+# A compiler's time for one loop grows faster than the number of operations in it.
+_MOST_OPERATIONS = 256
+
+
+class Builder:
+    """Builds one list of stages. Each piece of work goes in the earliest that can take it."""
+
+    def __init__(self) -> None:
+        self._stages: list[Stage] = []
+        self._maps: dict[Operation, int] = {}  # the position of the one that computes it
+        self._homes: dict[Operation, View] = {}  # for those that are also stored
+        self._reused: set[Operation] = set()
+        self._ready: dict[Buffer, int] = defaultdict(int)  # the first stage that may read it
+        # The stages that read a buffer, with the view if they are maps that walk along one.
+        self._readers: dict[Buffer, list[tuple[int, View | None]]] = defaultdict(list)
+        self._latest_large = 0
+
+    def compute(self, operation: Operation, shape: Shape) -> Operation:
+        tables = [operation.table] if operation.table else []
+        position, stage, operands = self._join(shape, operation.operands, self._after(tables))
+        self._note_readers(position, tables)
+        stage.operations.append(operation := dataclasses.replace(operation, operands=operands))
+        self._maps[operation] = position
+        return operation
+
+    def mark_reused(self, operation: Operation) -> None:
+        """Says that it has several readers, so that a reduction does not compute it again."""
+        self._reused.add(operation)
+
+    def store(self, value: Operand, target: View, *, overwrite: bool = False) -> None:
+        """With `overwrite`, it comes after all that has read or written the buffer so far."""
+        target, earliest = target.squeezed(), [self._ready[index] for index in target.indices]
+        if overwrite:
+            # A map may replace the very elements that it has just loaded.
+            readers = self._readers[target.buffer]
+            earliest += [self._ready[target.buffer], *(i + (view != target) for i, view in readers)]
+        position, stage, (value,) = self._join(target.shape, [value], max(earliest, default=0))
+        stage.stores.append((target, value))
+        self._ready[target.buffer] = max(self._ready[target.buffer], position + 1)
+        for index in target.indices:
+            self._readers[index].append((position, None))
+
+    def copy(self, operand: Operand, shape: Sequence[int]) -> View:
+        self.store(operand, copy := View.new("scratch", shape, operand.dtype))
+        return copy
+
+    def in_memory(self, operation: Operation) -> View:
+        if operation not in self._homes:
+            stage = self._map_of(operation)
+            self._homes[operation] = home = View.new("scratch", stage.shape, operation.dtype)
+            stage.stores.append((home, operation))
+            self._ready[home.buffer] = self._maps[operation] + 1
+        return self._homes[operation]
+
+    def reduce(self, name: str, term: Operand, shape: Shape, axes: Sequence[int]) -> View:
+        """The reduction takes in the operations that serve it alone."""
+        kept = [axis for axis in range(len(shape)) if axis not in axes]
+        order, long_axes = [*kept, *axes], [axis for axis, n in enumerate(shape) if n != 1]
+        copies: dict[Operation, Operation] = {}
+
+        def arranged(operand: Operand) -> Operand:
+            if isinstance(operand, Operation):
+                if operand in copies:
+                    return copies[operand]
+                operand = self.in_memory(operand)
+            if isinstance(operand, View):
+                return operand.squeezed().broadcast(shape, long_axes).transposed(order)
+            return operand
+
+        def single(operands: Iterable[Operand]) -> set[Operation]:
+            return {o for o in operands if isinstance(o, Operation) and o not in self._reused}
+
+        if isinstance(term, Operation):
+            among = self._map_of(term).operations
+            for o in live_nodes(among, single([term]), lambda o: [o], lambda o: single(o.operands)):
+                copies[o] = dataclasses.replace(o, operands=[*map(arranged, o.operands)])
+        target = View.new("scratch", [shape[axis] for axis in kept], term.dtype)
+        whole = tuple(shape[axis] for axis in order)
+        self.append(Reduce(name, whole, [*copies.values()], arranged(term), target))
+        return target
+
+    def append(self, stage: Stage) -> None:
+        """Adds a stage that takes no further work, after all the others."""
+        position = len(self._stages)
+        self._stages.append(stage)
+        for inner in walk([stage]):
+            self._note_readers(position, inner.reads())
+            for view in inner.writes():
+                self._ready[view.buffer] = position + 1
+                if view.buffer.size > _LARGE:
+                    self._latest_large = position
+
+    def finished(self) -> list[Stage]:
+        """The stages, without the operations that only reductions needed."""
+
+        def operations(operands: Iterable[Operand]) -> set[Operation]:
+            return {operand for operand in operands if isinstance(operand, Operation)}
+
+        for stage in self._stages:
+            if isinstance(stage, Map):
+                stored = operations(value for _, value in stage.stores)
+                stage.operations = live_nodes(
+                    stage.operations, stored, lambda o: [o], lambda o: operations(o.operands)
+                )
+        return [
+            s for s in self._stages if not isinstance(s, Map) or (s.stores and 0 not in s.shape)
+        ]
+
+    def _map_of(self, operation: Operation) -> Map:
+        stage = self._stages[self._maps[operation]]
+        assert isinstance(stage, Map)
+        return stage
+
+    def _after(self, views: Iterable[View]) -> int:
+        """The first stage that may read all these views."""
+        buffers = (buffer for view in views for buffer in (view.buffer, *view.indices))
+        return max(map(self._ready.__getitem__, buffers), default=0)
+
+    def _note_readers(self, position: int, views: Iterable[View], *, walks: bool = False) -> None:
+        for view in views:
+            self._readers[view.buffer].append((position, view if walks else None))
+            for index in view.indices:
+                self._readers[index].append((position, None))
+
+    def _join(
+        self, shape: Shape, operands: Sequence[Operand], earliest: int
+    ) -> tuple[int, Map, list[Operand]]:
+        """Finds the map that can read the operands, and the form in which it does."""
+        shape, large = squeezed(shape), math.prod(shape) > _LARGE
+        position = max(
+            earliest,
+            self._latest_large if large else 0,
+            self._after(operand for operand in operands if isinstance(operand, View)),
+            *(self._maps[operand] for operand in operands if isinstance(operand, Operation)),
+        )
+        while True:
+            if position == len(self._stages):
+                self._stages.append(Map(shape))
+            stage = self._stages[position]
+            if isinstance(stage, Map) and _can_take(stage, shape):
+                break
+            position += 1
+        if large:
+            self._latest_large = position
+
+        def read(operand: Operand) -> Operand:
+            if isinstance(operand, Operation) and self._maps[operand] != position:
+                operand = self.in_memory(operand)
+            if isinstance(operand, View):
+                self._note_readers(position, [operand := operand.squeezed()], walks=True)
+            return operand
+
+        return position, stage, [*map(read, operands)]
+
+
+def _can_take(stage: Map, shape: Shape) -> bool:
+    return stage.shape == shape and len(stage.operations) < _MOST_OPERATIONS

@@ -1,0 +1,84 @@
+"""Translating the primitives that move elements. Most become views, and cost nothing."""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from nnjax._kernel.program.memory import Shape, View, squeezed
+from nnjax._kernel.program.values import Form, Value, Values
+
+# These change no value, and no value's place in row-major order.
+SAME = {
+    *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
+    *("reshape", "squeeze"),
+}
+VIEWS = SAME | {"broadcast_in_dim", "transpose", "slice", "rev"}
+
+_INT32 = np.dtype(np.int32)
+
+
+def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shape) -> Form:
+    """One of the `VIEWS`."""
+    in_order = name in SAME or name == "broadcast_in_dim"
+    if isinstance(value.form, np.ndarray) or (
+        in_order and squeezed(value.shape) == squeezed(shape)
+    ):
+        return value.form
+    view = values.view(value)
+    if name in SAME:
+        return values.reshaped(view, shape)
+    if name == "broadcast_in_dim":
+        return view.broadcast(shape, params["broadcast_dimensions"])
+    if name == "transpose":
+        return view.transposed(params["permutation"])
+    if name == "slice":
+        return view.sliced(params["start_indices"], shape, params["strides"] or [1] * len(shape))
+    flipped = [axis in params["dimensions"] for axis in range(len(shape))]
+    starts = [flip * (size - 1) for flip, size in zip(flipped, shape, strict=True)]
+    return view.sliced(starts, shape, [-1 if flip else 1 for flip in flipped])
+
+
+def dynamic_slice(values: Values, whole: Value, starts: Sequence[Value], shape: Shape) -> View:
+    """As in JAX, the starts are clamped so that the slice lies inside."""
+    view = values.view(whole).sliced([0] * len(shape), shape, [1] * len(shape))
+    for axis, start in enumerate(starts):
+        if room := whole.shape[axis] - shape[axis]:
+            index = values.operand(start.form)
+            dtype = index.dtype
+            index = values.apply("max", (), dtype, index, np.array(0, dtype))
+            last = np.array(min(room, np.iinfo(dtype).max), dtype)
+            index = values.converted(values.apply("min", (), dtype, index, last), (), _INT32)
+            view = view.shifted(axis, values.copy(index, ()).buffer)
+    return view
+
+
+def concatenated(values: Values, parts: Sequence[Value], axis: int, aval: Any) -> View:
+    whole = View.new("scratch", aval.shape, aval.dtype)
+    for part, piece in zip(parts, pieces(whole, axis, [p.shape[axis] for p in parts]), strict=True):
+        values.store(values.operand(part.form), piece)
+    return whole
+
+
+def padded(values: Values, value: Value, filler: Value, config: Any, aval: Any) -> View:
+    """Negative padding cuts the result of the positive."""
+    lows, highs, gaps = ([axis[i] for axis in config] for i in range(3))
+    cuts = [max(-low, 0) for low in lows]
+    shape = tuple(
+        n + cut + max(-high, 0) for n, cut, high in zip(aval.shape, cuts, highs, strict=True)
+    )
+    whole = values.copy(values.spread(filler, shape), shape)
+    starts, steps = [max(low, 0) for low in lows], [gap + 1 for gap in gaps]
+    inside = whole.sliced(starts, value.shape, steps)
+    values.store(values.operand(value.form), inside, overwrite=True)
+    return whole.sliced(cuts, aval.shape, [1] * len(shape))
+
+
+def pieces(whole: View, axis: int, sizes: Sequence[int]) -> list[View]:
+    rank, found = len(whole.shape), []
+    for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
+        shape = *whole.shape[:axis], int(size), *whole.shape[axis + 1 :]
+        starts = [int(start) * (i == axis) for i in range(rank)]
+        found.append(whole.sliced(starts, shape, [1] * rank))
+    return found

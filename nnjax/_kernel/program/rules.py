@@ -1,0 +1,157 @@
+"""The rewrites that lead to the primitives that a program has, and when each one applies."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+
+from nnjax._jaxpr import parameters, rewrites
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, flatten, scan_layout
+from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._jaxpr.products import PRODUCTS
+
+# The loops and branches that become regions, with the parameters that those honour.
+REGIONS = {
+    "scan": {"jaxpr", "length", "reverse"},
+    "while": {"body_jaxpr", "body_nconsts", "cond_jaxpr", "cond_nconsts"},
+    "cond": {"branches"},
+}
+
+# A short loop is unrolled, so that its counter is a constant and what that picks is shared.
+_MOST_TURNS = 8
+_MOST_UNROLLED = 256  # equations, with those of the loops inside
+_PRODUCT_WEIGHT = 16  # a product takes as long to compile as so many other equations
+
+
+def unhandled(equation: Equation) -> str:
+    """The parameters that keep a call from being inlined, or a primitive from being rewritten."""
+    if equation.name in REGIONS:
+        return parameters.unhandled(equation.original, REGIONS[equation.name])
+    if f := _rule(equation.name):
+        return parameters.unhandled(equation.original, parameters.named_by(f))
+    return parameters.unhandled(equation.original) if equation.name in ALL_CALLS else ""
+
+
+def rewritten(equation: Equation) -> tuple[list[Equation], list[Any]] | None:
+    """The equations and results that stand for it, if a rule applies."""
+    original, f = equation.original, _rule(equation.name)
+    if f is None or not _applies(original) or unhandled(equation):
+        return None
+    types = [v.aval for v in original.outvars]
+    f = functools.partial(f, **parameters.taken_by(f, original))
+    if equation.name in ("dot_general", "gather", "scan"):
+        f = functools.partial(f, types if equation.name == "scan" else types[0])
+
+    def rule(*operands: Array) -> list[Array]:
+        pairs = zip(jax.tree.leaves(f(*operands)), types, strict=True)
+        return [a if a.dtype == aval.dtype else a.astype(aval.dtype) for a, aval in pairs]
+
+    with original.ctx.manager:
+        jaxpr = jax.make_jaxpr(rule)(*(v.aval for v in original.invars))
+    return flatten(jaxpr, equation.inputs, equation.source)
+
+
+def is_look_up(params: Any) -> bool:
+    """Whether a `gather` takes single entries of a vector."""
+    axes = params["dimension_numbers"]
+    return params["slice_sizes"] == (1,) and axes.collapsed_slice_dims == axes.start_index_map == (
+        0,
+    )
+
+
+def _rule(name: str) -> Callable[..., Any] | None:
+    return _RULES.get(name) or DEFINITIONS.get(name)
+
+
+def _applies(original: Any) -> bool:
+    name, params = original.primitive.name, original.params
+    if name == "scan":
+        return _is_unrolled(original, _weight_inside(original))
+    if name == "mul":
+        return params.get("out_dtype") is not None
+    if name in ("reduce_sum", "reduce_prod"):
+        return rewrites.is_narrow_float(original.invars[0].aval.dtype)
+    if name == "gather":
+        axes, mode = params["dimension_numbers"], params["mode"].name
+        single = original.invars[1].aval.size == len(axes.start_index_map) > 0
+        if single and not axes.operand_batching_dims:
+            return mode in ("CLIP", "PROMISE_IN_BOUNDS", "FILL_OR_DROP")
+        return is_look_up(params) and mode == "FILL_OR_DROP"
+    return True
+
+
+def _is_unrolled(scan: Any, weight: int) -> bool:
+    length = scan.params["length"]
+    return 0 < length <= _MOST_TURNS and length * weight <= _MOST_UNROLLED
+
+
+def _weight_inside(original: Any) -> int:
+    """How much there is to compile in an equation's jaxprs, once their loops are unrolled."""
+    total = 0
+    for equation in (e for jaxpr in jaxprs_in_params(original.params) for e in jaxpr.eqns):
+        name, weight = equation.primitive.name, _weight_inside(equation)
+        if name == "scan" and _is_unrolled(equation, weight):
+            weight *= equation.params["length"]
+        total += weight or (_PRODUCT_WEIGHT if name in PRODUCTS else 1)
+    return total
+
+
+def _unrolled(
+    types: Sequence[Any], *operands: Array, jaxpr: Any, length: int, reverse: bool
+) -> Any:
+    start, carried = scan_layout(jaxpr, operands, types)
+    carry, xs, ys = operands[start : start + carried], operands[start + carried :], {}
+    for i in range(length)[:: -1 if reverse else 1]:
+        slices = (lax.index_in_dim(x, i, keepdims=False) for x in xs)
+        results = jaxpr_as_fun(jaxpr)(*operands[:start], *carry, *slices)
+        carry, ys[i] = results[:carried], results[carried:]
+    return carry, [jnp.stack(parts) for parts in zip(*map(ys.get, range(length)), strict=True)]
+
+
+def _gather(
+    result: Any,
+    x: Array,
+    indices: Array,
+    *,
+    dimension_numbers: Any,
+    slice_sizes: Sequence[int],
+    mode: Any,
+    fill_value: Any,
+) -> Array:
+    """A single slice is a view. A value to fill with becomes a `where` around a clamped look-up."""
+    axes = dimension_numbers.start_index_map
+    if indices.size == len(axes):
+        indices = indices.ravel()
+        given = dict(zip(axes, indices, strict=True))
+        starts = [given.get(axis, np.zeros((), indices.dtype)) for axis in range(x.ndim)]
+        found = lax.dynamic_slice(x, starts, slice_sizes, allow_negative_indices=False)
+    else:
+        found = lax.gather(x, indices, dimension_numbers, slice_sizes, mode="clip")
+    found = found.reshape(result.shape)
+    if mode.name != "FILL_OR_DROP":
+        return found
+    last = np.minimum([x.shape[a] - slice_sizes[a] for a in axes], np.iinfo(indices.dtype).max)
+    inside = (indices >= 0) & (
+        indices <= np.broadcast_to(last.astype(indices.dtype), indices.shape)
+    )
+    return jnp.where(inside.all(-1), found, np.array(fill_value).astype(x.dtype))
+
+
+def _dot(result: Any, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
+    return rewrites.dot_as_sum(result.dtype, a, b, dimension_numbers=dimension_numbers)
+
+
+_RULES: dict[str, Callable[..., Any]] = {
+    **rewrites.ON_ARRAYS,
+    "dot_general": _dot,
+    "gather": _gather,
+    "mul": rewrites.multiply,
+    "reduce_prod": lambda x, *, axes: rewrites.widened(x).prod(axes),
+    "reduce_sum": lambda x, *, axes: rewrites.widened(x).sum(axes),
+    "scan": _unrolled,
+}

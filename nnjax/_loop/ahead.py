@@ -1,0 +1,118 @@
+"""Computing parts of a step ahead of its loop, for as many steps at a time as memory allows."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from nnjax._base.placement import varying_like
+from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of
+from nnjax._jaxpr.interpreter import assign
+from nnjax._jaxpr.step import Step
+from nnjax._loop.loop import Loop, Operands
+from nnjax._loop.rows import over_rows, over_steps
+
+# The temporaries that a loop may take beyond those of a plain `lax.scan`, in bytes.
+ALLOWANCE = 30 * 10**6
+# The part of that which may hold what is computed ahead.
+_AHEAD = ALLOWANCE // 2
+
+
+def hoisted(step: Step, rest: Step, loop: Loop, operands: Operands) -> Operands:
+    """The operands of `rest`, a `remainder` of the step. JAX computes them for all steps."""
+    mask, axis = operands.mask, loop.time_axis(operands.mask)
+    shared = assign(step.consts, operands.consts)
+
+    def of_row(row_consts: list[Array]) -> list[Array]:
+        return step.evaluate(rest.row_consts, shared | assign(step.row_consts, row_consts))
+
+    def of_step(row_consts: list[Array], xs: list[Array]) -> list[Array]:
+        return step.evaluate(rest.xs, shared | assign(step.row_consts + step.xs, row_consts + xs))
+
+    return Operands(
+        mask,
+        step.evaluate(rest.consts, shared),
+        over_rows(of_row, mask.any(axis), operands.row_consts) if rest.row_consts else [],
+        operands.carry,
+        over_steps(of_step, mask, axis, operands.row_consts, operands.xs),
+    )
+
+
+def bytes_ahead(step: Step, rest: Step) -> int:
+    """At most what `hoisted` holds in memory for one row at one step."""
+    per_step = step.per_step()
+    return sum(_bytes(e) for e in step.needed(rest.xs) if not per_step.isdisjoint(e.outputs))
+
+
+def _bytes(equation: Equation) -> int:
+    # XLA's random bits come from a loop that carries several arrays of the result's size.
+    return sum(
+        v.aval.size * v.aval.dtype.itemsize * (4 if e.primitive.name.startswith("random_") else 1)
+        for e in nested([equation.original])
+        for v in e.outvars
+        if isinstance(v.aval, jax.core.ShapedArray)
+    )
+
+
+def exceeds(total: int, limit: int = ALLOWANCE) -> bool:
+    """A symbolic size exceeds no limit."""
+    return not jax.export.is_symbolic_dim(total) and total > limit
+
+
+def fits(size: int, mask: Array) -> bool:
+    """Whether there is room for so many bytes at every step of every row."""
+    return not exceeds(size * mask.size, _AHEAD)
+
+
+def steps_at_a_time(size: int, step: Step, loop: Loop, mask: Array) -> int:
+    """For how many steps there is room, at so many bytes for each row. It is at least one."""
+    steps = mask.shape[loop.time_axis(mask)]
+    if fits(size, mask):
+        return steps
+    # A chunk also has its own copies of the xs and the ys.
+    return max(1, _AHEAD // ((size + bytes_in(step.xs + step.ys)) * (mask.size // steps)))
+
+
+def in_chunks(
+    run: Callable[[Loop, Operands], list[Array]],
+    step: Step,
+    loop: Loop,
+    operands: Operands,
+    size: int,
+) -> list[Array]:
+    """Has the results of `run(loop, operands)`, but gives it at most `size` steps at a time.
+
+    It copies neither all the xs nor all the ys, and is not meant to be differentiated.
+    """
+    mask, axis = operands.mask, loop.time_axis(operands.mask)
+    steps = mask.shape[axis]
+    if size == steps:
+        return run(loop, operands)
+    chunks = -(-steps // size)
+    size = -(-steps // chunks)
+    # The first chunk overlaps the second by so many steps. It excludes those.
+    overlap = chunks * size - steps
+    inner = dataclasses.replace(loop, masked=loop.masked or overlap > 0)
+
+    def advance(number: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+        done = jnp.maximum(number * size - overlap, 0)
+        start = steps - size - done if loop.reverse else done
+        included, xs = jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), (mask, operands.xs)
+        )
+        if overlap:
+            times = lax.broadcasted_iota(jnp.int32, included.shape, axis)
+            new = times >= overlap if loop.reverse else times < size - overlap
+            included = (included if loop.masked else included | True) & (new | (number > 0))
+        results = run(inner, operands._replace(mask=included, carry=carried[0], xs=xs))
+        parts = zip(carried[1], results[loop.carry :], strict=True)
+        ys = [lax.dynamic_update_slice_in_dim(y, part, start, axis) for y, part in parts]
+        return results[: loop.carry], ys
+
+    ys = over_rows(lambda: [jnp.zeros(y.shape, y.dtype) for y in map(type_of, step.ys)], mask)
+    ys = [varying_like(mask, y) for y in ys]
+    carry, ys = lax.fori_loop(0, chunks, advance, (operands.carry, ys))
+    return [*carry, *ys]

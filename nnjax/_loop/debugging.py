@@ -1,0 +1,109 @@
+"""Letting `disable_jit`, `jax_debug_nans` and `checkify` see into a loop."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._base.source import user_line
+from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.interpreter import assign, bind, interpret
+from nnjax._loop.definition import differentiable_definition
+from nnjax._loop.loop import Loop, Operands
+
+Row = tuple[int, ...]  # an index along the batch axes
+
+
+def is_jit_disabled() -> bool:
+    return jax.config.jax_disable_jit  # type: ignore[attr-defined]
+
+
+def step_by_step(
+    step: Callable[[Row, Any, Any], tuple[Any, Any]], loop: Loop, mask: Any, carry: Any, xs: Any
+) -> tuple[Any, Any]:
+    """A Python loop that calls `step(row, carry, x)` for each step that is taken.
+
+    The mask must have values, and at least one step must be taken.
+    """
+    axis = loop.time_axis(mask)
+    taken = np.moveaxis(np.asarray(mask) | (not loop.masked), axis, 0)
+    steps, *batch = taken.shape
+    rows = list(np.ndindex(*batch))
+    states, found = {row: _at(carry, row) for row in rows}, {}
+    for t in range(steps)[:: -1 if loop.reverse else 1]:
+        for row in filter(taken[t].__getitem__, rows):
+            index = *row[:axis], t, *row[axis:]
+            try:
+                states[row], found[index] = step(row, states[row], _at(xs, index))
+            except FloatingPointError as error:
+                error.add_note(f"nnjax was at step {t}" + (f" of row {list(row)}." if row else "."))
+                raise
+    zeros = jax.tree.map(jnp.zeros_like, next(iter(found.values())))
+    ys = [found.get(index, zeros) for index in np.ndindex(*mask.shape)]
+    return _stacked([*states.values()], tuple(batch)), _stacked(ys, mask.shape)
+
+
+def find_nan(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Runs a loop so that `jax_debug_nans` stops at the primitive that makes the first NaN."""
+    step, (mask, consts, row_consts, carry, xs) = loop.read(body), operands
+    if not mask.size or (loop.masked and not mask.any()):
+        return differentiable_definition(body, loop, operands)
+
+    def apply(equation: Equation, *operands: Array) -> Any:
+        try:
+            return bind(equation, *operands)
+        except FloatingPointError as error:
+            if line := user_line(equation.source):
+                error.add_note(f"It comes from {line}, or from the derivative of that line.")
+            raise
+
+    @jax.jit  # JAX runs it again, one primitive at a time, only for the step that fails
+    def run(*inputs: Array) -> list[Array]:
+        return interpret(step.equations, step.results, assign(step.inputs, inputs), apply)
+
+    def one_step(row: Row, carry: list[Array], xs: list[Array]) -> tuple[Any, Any]:
+        fixed = []
+        for i, a in enumerate(consts + row_consts):
+            member = tuple(at for at, flags in zip(row, loop.members, strict=False) if flags[i])
+            fixed.append(_at(a, member + (row[len(loop.members) :] if i >= loop.consts else ())))
+        results = run(*fixed, *carry, *xs)
+        return results[: loop.carry], results[loop.carry :]
+
+    # Slices of NumPy's arrays are quick, and are not checked for NaN.
+    consts, row_consts, carry, xs = jax.tree.map(_on_host, (consts, row_consts, carry, xs))
+    return jax.tree.leaves(step_by_step(one_step, loop, mask, carry, xs))
+
+
+def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
+    """Adds the loop to the jaxpr once more, as a `lax.scan` whose results nothing reads.
+
+    JAX has no public way to give a primitive a rule for `checkify`. But that checks dead code
+    too, and so finds the errors here. Otherwise JAX drops the copy before it compiles.
+    """
+    if not body.effects and _is_staging():  # with side effects, the loop is a scan already
+
+        @jax.jit
+        def for_checkify(operands: Operands) -> None:
+            differentiable_definition(body, loop, operands)
+
+        for_checkify(lax.stop_gradient(operands))
+
+
+def _is_staging() -> bool:
+    """Whether JAX is building a jaxpr. Otherwise it knows the platform, and picks a branch now."""
+    return lax.platform_dependent(default=lambda: False, cpu=lambda: False) is not False
+
+
+def _on_host(a: Array) -> Any:
+    return np.asarray(a) if isinstance(a.dtype, np.dtype) else a
+
+
+def _at(tree: Any, index: Row) -> Any:
+    return jax.tree.map(lambda a: a[index], tree) if index else tree
+
+
+def _stacked(trees: list[Any], shape: Row) -> Any:
+    return jax.tree.map(lambda *a: jnp.stack(a).reshape(*shape, *a[0].shape), *trees)

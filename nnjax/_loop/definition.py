@@ -1,0 +1,98 @@
+"""The `lax.scan` that defines a loop."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.hoisting import remainder
+from nnjax._jaxpr.interpreter import assign, interpret
+from nnjax._jaxpr.products import contracts, has_product
+from nnjax._jaxpr.step import Step
+from nnjax._loop import ahead
+from nnjax._loop.loop import Loop, Operands, Run, for_each_member
+from nnjax._loop.rows import over_rows, where_rows
+from nnjax._loop.stand_ins import StandIn, with_stand_ins
+
+_SHORTEST_CHUNK = 8  # fewer steps at a time would not repay the copies
+
+
+def _time_major(f: Run) -> Run:
+    """Lets `f` take the time axis for the first."""
+
+    @functools.wraps(f)
+    def run(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+        axis = loop.time_axis(operands.mask)
+        mask, xs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, 0), (operands.mask, operands.xs))
+        inner = dataclasses.replace(loop, time_major=True)
+        results = f(body, inner, operands._replace(mask=mask, xs=xs))
+        return [*results[: loop.carry], *(jnp.moveaxis(y, 0, axis) for y in results[loop.carry :])]
+
+    return run
+
+
+def definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Returns the last carry, then the ys. It is not meant to be differentiated.
+
+    The inputs' products come before the scan if there is room for them, since on an accelerator
+    each kernel inside it costs a launch at every step.
+    """
+    step = loop.read(body)
+    rest = remainder(step, _is_worth_hoisting)
+    if not ahead.fits(ahead.bytes_ahead(step, rest), operands.mask):
+        rest = remainder(step, lambda _: False)
+
+    @for_each_member
+    @_time_major
+    def run(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+        return _scan(rest, loop, ahead.hoisted(step, rest, loop, operands))
+
+    return run(body, loop, operands)
+
+
+def definition_in_chunks(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """`definition`, for as many steps at a time as leave room for the inputs' products."""
+    step, mask = loop.read(body), operands.mask
+    size = ahead.bytes_ahead(step, remainder(step, _is_worth_hoisting))
+    if ahead.fits(size, mask):
+        return definition(body, loop, operands)
+    count = ahead.steps_at_a_time(size, step, loop, mask)
+    if count < _SHORTEST_CHUNK:
+        return definition(body, loop, operands)
+    return ahead.in_chunks(functools.partial(definition, body), step, loop, operands, count)
+
+
+@for_each_member
+@_time_major
+def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """`definition` as a user would write it, for JAX to transform in its ordinary way."""
+    if not loop.masked:
+        return _scan(loop.read(body), loop, operands)
+    return _scan(loop.read(body), loop, *with_stand_ins(loop, operands))
+
+
+def _is_worth_hoisting(equation: Equation) -> bool:
+    return has_product(equation) or any(contracts(equation, v) for v in equation.original.invars)
+
+
+def _scan(step: Step, loop: Loop, operands: Operands, stand_in: StandIn | None = None) -> Any:
+    mask, consts, row_consts, carry, xs = operands
+
+    def one_row(*row: Array) -> list[Array]:
+        return interpret(step.equations, step.results, assign(step.inputs, [*consts, *row]))
+
+    def advance(carry: list[Array], now: tuple[Array, list[Array]]) -> tuple[Any, Any]:
+        included, xs = now
+        read = carry + xs if stand_in is None else where_rows(included, carry + xs, stand_in)
+        results = over_rows(one_row, included, *row_consts, *read)
+        after, ys = results[: loop.carry], results[loop.carry :]
+        if loop.masked:
+            return where_rows(included, after, carry), where_rows(included, ys)
+        return after, ys
+
+    carry, ys = lax.scan(advance, carry, (mask, xs), reverse=loop.reverse)
+    return [*carry, *ys]

@@ -1,0 +1,83 @@
+"""What an excluded step reads in place of its own inputs, when JAX differentiates the scan.
+
+The scan computes excluded steps too, and then drops their results. If such a step's derivative is
+not finite, 0 * NaN spoils the weights' gradients. Padding may hold anything, and no fixed value
+is safe for every step. So an excluded step repeats one that is really taken: its row's first, or
+another row's if it has none. A row's first step is known ahead, since it reads the first carry.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.custom_batching import custom_vmap
+
+from nnjax._base.placement import varying_axes
+from nnjax._loop.loop import Loop, Operands
+from nnjax._loop.rows import over_rows, where_rows
+
+StandIn = list[Array]  # a carry and xs for each row
+
+
+def with_stand_ins(loop: Loop, operands: Operands) -> tuple[Operands, StandIn]:
+    mask, consts, row_consts, carry, xs = operands
+    axis = loop.time_axis(mask)
+    first, runs = _first(mask, [axis], loop.reverse), mask.any(axis)
+    own = [*lax.stop_gradient(carry), *(_picked(first, lax.stop_gradient(x), [axis]) for x in xs)]
+    any_runs, example = _example(runs, [*lax.stop_gradient(row_consts), *own])
+    filled = where_rows(runs, row_consts + own, over_rows(lambda: example, runs))
+
+    def guarded(weight: Any) -> Any:
+        """If no step at all is taken, there is none to repeat, but no gradient either."""
+        aval = jax.typeof(weight)
+        if not isinstance(aval, jax.core.ShapedArray) or not jnp.issubdtype(
+            aval.dtype, jnp.inexact
+        ):
+            return weight
+        keeps_its_type = varying_axes(any_runs) <= varying_axes(weight)
+        return jnp.where(any_runs, weight, lax.stop_gradient(weight)) if keeps_its_type else weight
+
+    count = len(row_consts)
+    return Operands(mask, [*map(guarded, consts)], filled[:count], carry, xs), filled[count:]
+
+
+@custom_vmap
+def _example(runs: Array, rows: list[Array]) -> tuple[Array, list[Array]]:
+    """Whether any row runs, and the values of the first that does. If none does, floats are one."""
+    axes, any_runs = range(runs.ndim), runs.any()
+    first = _first(runs, axes)
+    found = (_picked(first, a, axes) for a in rows)
+    floats = (
+        jnp.where(any_runs, a, 1) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in found
+    )
+    return any_runs, list(floats)
+
+
+@_example.def_vmap
+def _(size: int, batched: Any, *arguments: Any) -> Any:
+    """The mapped axis holds more rows. With a result for each, the weights would be copied."""
+    axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
+    results = _example(*jax.vmap(lambda *a: a, axes)(*arguments))
+    return results, jax.tree.map(lambda _: False, results)
+
+
+def _first(flags: Array, axes: Sequence[int], reverse: bool = False) -> Array:
+    """Keeps only the first True along these axes."""
+    order = jnp.zeros_like(flags, jnp.int32)
+    for axis in axes:
+        order = order * flags.shape[axis] + lax.broadcasted_iota(jnp.int32, flags.shape, axis)
+    order = -order if reverse else order
+    highest = jnp.iinfo(jnp.int32).max
+    lowest = jnp.where(flags, order, highest).min(tuple(axes), keepdims=True, initial=highest)
+    return flags & (order == lowest)
+
+
+def _picked(chosen: Array, a: Array, axes: Sequence[int]) -> Array:
+    """The one element along these axes that is chosen, or zeros. A sum suits any sharding."""
+    if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+        data = _picked(chosen, jax.random.key_data(a), axes)
+        return jax.random.wrap_key_data(data, impl=jax.random.key_impl(a))
+    a = where_rows(chosen, a)
+    return a.any(tuple(axes)) if a.dtype == bool else a.sum(tuple(axes), a.dtype)

@@ -1,0 +1,123 @@
+"""From a Python function of pytrees to the body and the operands of a `row_scan`."""
+
+import itertools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+from jax import Array
+from jax.extend.core import mapped_aval
+
+from nnjax._base.placement import sharded_as, varying_like
+from nnjax._jaxpr.equations import inputs_of, variables
+from nnjax._jaxpr.interpreter import assign, interpret
+from nnjax._jaxpr.linearity import has_nonlinear_rule
+from nnjax._jaxpr.step import Step, open_closure
+from nnjax._loop.loop import Loop, Operands, Run
+from nnjax._loop.primitive import bind_loop
+
+RowStep = Callable[[Any, Any, Any], tuple[Any, Any]]  # (row_consts, carry, xs) -> (carry, ys)
+
+
+class Rows(NamedTuple):
+    """The pytrees that a step reads, for all rows."""
+
+    row_consts: Any
+    carry: Any
+    xs: Any
+
+
+class Traced(NamedTuple):
+    """A step as a jaxpr, and what it closed over."""
+
+    body: Any
+    consts: list[Array]
+    results: Any  # the shapes of (carry, ys)
+
+
+def row_scan(step: RowStep, loop: Loop, mask: Array, rows: Rows) -> tuple[Any, Any]:
+    """Scans a step that is written for one row. Returns the last carry and the ys."""
+    return scan_traced(trace_step(step, mask, rows), loop, mask, rows)
+
+
+def trace_step(step: RowStep, mask: Array, rows: Rows) -> Traced:
+    def placed_step(*row: Any) -> Any:
+        return jax.tree.map(lambda a: varying_like(mask, sharded_as(a, ())), step(*row))
+
+    types = map(row_types, rows, (mask.ndim - 1, mask.ndim - 1, mask.ndim))
+    closed, results = jax.make_jaxpr(placed_step, return_shape=True)(*types)
+    return Traced(open_closure(closed), list(closed.consts), results)
+
+
+def with_weights_prepared(traced: Traced, mask: Array, rows: Rows) -> Traced:
+    """Computes here and now what depends on the consts alone, for JAX to transform as usual.
+
+    A `custom_vjp` that is not linear stays in the step, since it must see each step's gradient.
+    """
+    step = Step.read(traced.body, consts=len(traced.consts))
+    per_row = step.per_row()
+    on_weights = (e for e in step.equations if per_row.isdisjoint(e.outputs))
+    pinned = variables(v for e in filter(has_nonlinear_rule, on_weights) for v in e.outputs)
+    staying = step.dependents(step.xs + pinned)
+    inside = [e for e in step.equations if e.original.effects or not staying.isdisjoint(e.outputs)]
+    if len(inside) == len(step.equations):
+        return traced
+    shared = [v for v in variables([*inputs_of(inside), *step.results]) if v not in staying]
+    known = assign(shared, step.evaluate(shared, assign(step.consts, traced.consts)))
+
+    def rest(*row: Any) -> Any:
+        results = interpret(inside, step.results, known | assign(step.xs, jax.tree.leaves(row)))
+        return jax.tree.unflatten(jax.tree.structure(traced.results), results)
+
+    return trace_step(rest, mask, rows)
+
+
+def row_types(tree: Any, axes: int) -> Any:
+    """The types of a pytree's leaves, without their leading axes."""
+
+    def row_type(a: Array) -> Any:
+        aval = jax.typeof(a)
+        for size in aval.shape[:axes]:
+            aval = mapped_aval(size, 0, aval)
+        return aval
+
+    return jax.tree.map(row_type, tree)
+
+
+def scan_traced(
+    traced: Traced,
+    loop: Loop,
+    mask: Array,
+    rows: Rows,
+    run: Run = bind_loop,
+) -> tuple[Any, Any]:
+    """Returns the last carry and the ys.
+
+    A part of the carry that the step hands on unchanged becomes one of the row's consts, and a
+    value that is several of the ys is stored once.
+    """
+    body, given = traced.body, Operands(mask, traced.consts, *map(jax.tree.leaves, rows))
+    loop = loop.fitted_to(given)
+    step = loop.read(body)
+    changes = [after is not before for before, after in zip(step.carry, step.results, strict=False)]
+
+    def regrouped(operands: Operands) -> Operands:
+        unchanged = (a for a, changed in zip(operands.carry, changes, strict=True) if not changed)
+        return operands._replace(
+            row_consts=[*operands.row_consts, *unchanged],
+            carry=[*itertools.compress(operands.carry, changes)],
+        )
+
+    operands, ys = regrouped(given), body.outvars[loop.carry :]
+    distinct = {id(y): y for y in ys}
+    body = body.replace(
+        invars=regrouped(loop.split([None, *body.invars])).inputs(),
+        outvars=[*itertools.compress(body.outvars, changes), *distinct.values()],
+    )
+    outputs = iter(run(body, loop.fitted_to(operands), operands))
+    carry = [
+        next(outputs) if changed else a for a, changed in zip(given.carry, changes, strict=True)
+    ]
+    stored = dict(zip(distinct, outputs, strict=True))
+    leaves = [*carry, *(stored[id(y)] for y in ys)]
+    return jax.tree.unflatten(jax.tree.structure(traced.results), leaves)
