@@ -20,7 +20,10 @@ _LAYER_NORM_EPSILON = 1e-8  # TFLite's; the usual 1e-5 fails NNAPI's tests
 
 @public
 class LSTMState(NamedTuple):
-    """The state of an LSTM: its latest output h, `[..., O]`, and its cell c, `[..., U]`."""
+    """The state of an LSTM: its latest output h, `[..., O]`, and its cell c, `[..., U]`.
+
+    The operators refuse a plain tuple in its place, since frameworks differ in the order.
+    """
 
     h: Array
     c: Array

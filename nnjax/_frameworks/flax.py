@@ -51,9 +51,7 @@ def from_flax(module: Any, variables: Any = None) -> list[Any]:
     It works on traced weights too, under `jit` and `grad`. `time_major`, `return_carry`
     and the computation's `dtype` belong to the call.
 
-    An LSTM's carry is `(c, h)` in Flax, but nnjax reads a plain tuple as `(h, c)`. Flax's
-    carry passed as `state` therefore gives wrong results, and no error. Unpack it, and pass
-    `LSTMState(h=h, c=c)`.
+    An LSTM's carry is `(c, h)` in Flax. Unpack it, and pass `LSTMState(h=h, c=c)` as the state.
 
     Args:
         module: A `SimpleCell`, `GRUCell`, `LSTMCell` or `OptimizedLSTMCell`, an `RNN` or

@@ -10,6 +10,7 @@ from jax import Array
 
 from nnjax._base import checks
 from nnjax._cells.base import State, VectorSpec
+from nnjax._cells.lstm import LSTMState
 from nnjax._cells.table import cell_of
 from nnjax._sequence.driver import SequenceOptions
 
@@ -186,11 +187,15 @@ def _features(name: str, value: Array, spec: VectorSpec, whose: str) -> None:
 
 
 def _state(name: str, state: Any, specs: Any, batch: tuple[int, ...]) -> State:
-    if isinstance(specs, tuple):
-        kind: Any = type(specs)
-        parts = items(name, state, len(specs), f"an {kind.__name__}({', '.join(kind._fields)})")
-        fields = zip(kind._fields, parts, specs, strict=True)
-        return kind(*(_state(f"{name}.{field}", part, spec, batch) for field, part, spec in fields))
+    if isinstance(specs, LSTMState):
+        if not isinstance(state, LSTMState):
+            raise TypeError(
+                f"{name} must be an LSTMState, got {checks.describe(state)}. Name its parts, as in "
+                "nnjax.LSTMState(h=h, c=c), since their order differs between frameworks: "
+                "PyTorch, Keras and Equinox have (h, c), and Flax has (c, h)."
+            )
+        parts = zip(LSTMState._fields, state, specs, strict=True)
+        return LSTMState(*(_state(f"{name}.{field}", a, spec, batch) for field, a, spec in parts))
     state = checks.array(name, state)
     checks.dtype(name, state, specs.dtype)
     if state.shape != (specs.width,):

@@ -1,5 +1,6 @@
 """Bad input is refused at the public entry, by name."""
 
+import collections
 import dataclasses
 import re
 
@@ -14,6 +15,8 @@ from nnjax import bidirectional, gru, lstm, lstm_cell, rnn, stack, step, svdf, t
 KEY, X = jax.random.key(0), normal(0, 2, 5, 3)
 LSTM, GRU, RNN, SVDF = map(layer, ("lstm", "gru", "rnn", "svdf"))
 AUX = layer("lstm", aux_size=2)
+PAIR = normal(0, 4), normal(1, 4)
+Carry = collections.namedtuple("Carry", "c h")
 
 
 def changed(params, **fields):
@@ -60,7 +63,9 @@ VALUE_ERRORS = {
     "cell_clip must be positive...-1": lambda: nnjax.init_lstm(KEY, 3, 4, cell_clip=-1),
     "params.proj_clip must be positive...nan": lambda: lstm(changed(LSTM, proj_clip=np.nan), X),
     "units must be at least 1, got 0": lambda: nnjax.init_rnn(KEY, 3, 0),
-    "state.c has shape (1, 4)...(2, 4)": lambda: lstm(LSTM, X, (normal(0, 2, 4), normal(0, 1, 4))),
+    "state.c has shape (1, 4)...(2, 4)": lambda: lstm(
+        LSTM, X, nnjax.LSTMState(normal(0, 2, 4), normal(0, 1, 4))
+    ),
     "reset_state has shape (2, 4)...(4,)...one row": lambda: rnn(
         RNN, X, reset_state=normal(0, 2, 4)
     ),
@@ -98,7 +103,18 @@ TYPE_ERRORS = {
     "bw must be RNNParams or...None": lambda: bidirectional(RNN, None, X),
     "params.bias must be an array...list": lambda: rnn(changed(RNN, bias=[0.0] * 4), X),
     "params.bias must be float...int8": lambda: rnn(changed(RNN, bias=np.zeros(4, np.int8)), X),
-    "state must be an LSTMState(h, c)...an array": lambda: lstm(LSTM, X, normal(0, 2, 4)),
+    "state must be an LSTMState...an array": lambda: lstm(LSTM, X, normal(0, 2, 4)),
+    "state must be an LSTMState...a tuple...LSTMState(h=h, c=c)...Flax has (c, h)": lambda: lstm(
+        LSTM, X, PAIR
+    ),
+    "state must be an LSTMState...a list": lambda: lstm_cell(LSTM, X[:, 0], list(PAIR)),
+    "state must be an LSTMState...Carry": lambda: nnjax.scan(LSTM, X, Carry(*PAIR)),
+    "reset_state must be an LSTMState": lambda: lstm(LSTM, X, reset_state=PAIR),
+    "state[0] must be an LSTMState": lambda: step([LSTM], X[:, 0], [PAIR]),
+    "state[1] must be an LSTMState": lambda: bidirectional(GRU, LSTM, X, (None, PAIR)),
+    "reset_state[0][1] must be an LSTMState": lambda: stack(
+        [(GRU, LSTM)], X, reset_state=[(None, PAIR)]
+    ),
     "state must be one array...LSTMState": lambda: gru(GRU, X, nnjax.zero_state(LSTM, 2)),
     "lengths must be integers, got float32": lambda: lstm(LSTM, X, lengths=normal(0, 2)),
     "reset must be bool, got float32": lambda: lstm(LSTM, X, reset=X[..., 0]),

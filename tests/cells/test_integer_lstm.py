@@ -50,7 +50,8 @@ def test_uint8_against_unbounded_integers(seed, scale, zero_point):
         weights_scale=scale,
         weights_zero_point=zero_point,
     )
-    assert_exact(params, codes(np.uint8, 8, 4, 3), (codes(np.uint8, 8, 5), codes(np.int16, 8, 5)))
+    x = codes(np.uint8, 8, 4, 3)
+    assert_exact(params, x, nnjax.LSTMState(codes(np.uint8, 8, 5), codes(np.int16, 8, 5)))
 
 
 @pytest.mark.parametrize(
@@ -113,7 +114,7 @@ def test_the_zero_point_stands_for_zero(cell):
     assert not c.any()
     reset = np.tile(np.arange(12) == 4, (4, 1))
     y, state = nnjax.lstm(params, x, lengths=np.full(4, 8), reset=reset)
-    assert_equal((y[:, 4:8], state), nnjax.lstm(params, x[:, 4:8], (h, c)))
+    assert_equal((y[:, 4:8], state), nnjax.lstm(params, x[:, 4:8], nnjax.LSTMState(h, c)))
     assert (y[:, 8:] == zero_point).all()
 
 

@@ -15,7 +15,8 @@ def swapped(a):
 def test_the_other_byte_order_after_a_native_call():
     x = np.array([1, 256, 2], np.int32)
     assert [nnjax.top_k(a, 1)[0].tolist() for a in (x, swapped(x))] == [[256], [256]]
-    params, data = layer("lstm"), (normal(0, 2, 5, 3), (normal(1, 2, 4),) * 2, np.int32([5, 2]))
+    params, start = layer("lstm"), nnjax.LSTMState(normal(1, 2, 4), normal(2, 2, 4))
+    data = normal(0, 2, 5, 3), start, np.int32([5, 2])
     native, other = (
         nnjax.lstm(params, x, state, lengths=lengths)
         for x, state, lengths in (data, jax.tree.map(swapped, data))

@@ -129,6 +129,14 @@ def test_checkpoints_restore_layers(through, tmp_path):
     assert_close(restored, layers, atol=0, rtol=0)
 
 
+@pytest.mark.parametrize("through", [through_orbax, through_equinox])
+def test_a_restored_state_continues_its_sequence(through, tmp_path):
+    layers, x = [layer("lstm")], normal(0, 2, 5, 3)
+    _, state = nnjax.stack(layers, x)
+    restored = through(tmp_path / "checkpoint", state, nnjax.zero_state(layers, 2))
+    assert_close(nnjax.stack(layers, x, restored), nnjax.stack(layers, x, state), atol=0, rtol=0)
+
+
 @needs_nnx
 def test_orbax_restores_an_nnx_model(tmp_path):
     saved, model = (nnjax.flax.nnx_param([layer("gru", seed=seed)]) for seed in (1, 2))

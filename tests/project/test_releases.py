@@ -44,6 +44,13 @@ def test_pickled_layers_have_their_paths_and_give_their_results(folder):
         assert_close(now, results[name], 1 / 127 if name == "hybrid" else 1e-5)
 
 
+def test_pickled_states_are_taken(folder):
+    layers, results = pickle.loads((folder / "layers.pickle").read_bytes())
+    stack, state = [layers["lstm"]], results["lstm"][1]
+    twice, _ = nnjax.stack(stack, np.tile(releases.X, (1, 2, 1)))
+    assert_close(nnjax.stack(stack, releases.X, state)[0], twice[:, 5:])
+
+
 def test_exported_files_load_with_their_names(folder):
     for name, expected in np.load(folder / "outputs.npz").items():
         model = nnjax.tflite.load(folder / name)

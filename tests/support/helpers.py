@@ -212,5 +212,5 @@ def int8_lstms(draw, salt=0):
         cell_clip=float(rng.choice([0, 0.8, 1000])),
         proj_clip=float(rng.choice([0, 0.5, 1000])),
     )
-    state = codes(rng, np.int8, (8, outputs)), codes(rng, np.int16, (8, units))
+    state = nnjax.LSTMState(codes(rng, np.int8, (8, outputs)), codes(rng, np.int16, (8, units)))
     return params, codes(rng, np.int8, (8, 4, 3)), state

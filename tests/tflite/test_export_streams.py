@@ -95,7 +95,7 @@ ENTANGLED = {
     "forks it": lambda x, s: ((r := advanced(x, s))[0] + advanced(-x, s)[0], r[1]),
     "swaps it": swapped,
     "ties it": lambda x, s: (
-        (r := advanced(x, (s.c, s.c)))[0] + s.h[:, None],
+        (r := advanced(x, nnjax.LSTMState(s.c, s.c)))[0] + s.h[:, None],
         r[1]._replace(h=s.h),
     ),
     "pads": lambda x, s: nnjax.lstm(LSTM, x, s, lengths=(x[..., 0] > 0).sum(1)),
