@@ -22,7 +22,7 @@ _HINT = (
 
 
 def from_torch(
-    module: Any, *, prefix: str = "", activation: Literal["tanh", "relu"] = "tanh"
+    module: Any, *, prefix: str = "", activation: Literal["tanh", "relu"] | None = None
 ) -> list[Any]:
     """Copies the weights of a PyTorch module or state dict into layers for `stack`.
 
@@ -36,7 +36,8 @@ def from_torch(
             Or a state dict, whose keys and shapes tell the kind, the layers, the directions,
             the projection and the biases. With NumPy arrays for values, it needs no PyTorch.
         prefix: Where the recurrent module is in a whole model's state dict: `"encoder.lstm."`.
-        activation: The `nonlinearity` of an `nn.RNN`, which its state dict does not record.
+        activation: The `nonlinearity` of an `nn.RNN` or `nn.RNNCell`. Their state dicts do not
+            record it, and so require it.
 
     Returns:
         For each layer, a cell's parameters, or `(fw, bw)` if it is bidirectional.
@@ -44,14 +45,16 @@ def from_torch(
     Raises:
         TypeError: If the module is of another class, or overrides `forward`.
         ValueError: If it has a forward hook that may change its result, or holds no values;
-            or if the keys and shapes under `prefix` are not those of one recurrent module.
+            if the keys and shapes under `prefix` are not those of one recurrent module; or if
+            they are an `nn.RNN`'s, and `activation` is not given.
     """
-    checks.choice("activation", activation, ACTIVATIONS)
+    if activation is not None:
+        checks.choice("activation", activation, ACTIVATIONS)
     if not isinstance(prefix, str):
         raise TypeError(f"prefix must be a string, got {checks.describe(prefix)}.")
     if isinstance(module, Mapping):
         return torch_weights.from_state_dict("state_dict", module, prefix, activation)
-    if prefix or activation != "tanh":
+    if prefix or activation not in (None, "tanh"):
         raise TypeError(
             f"prefix and activation are for a state dict, but module is {common.describe(module)}. "
             "Pass its state_dict(), or the recurrent module without them."

@@ -43,7 +43,7 @@ def assemble(
 
 
 def from_state_dict(
-    name: str, state_dict: Mapping[Any, Any], prefix: str, activation: str
+    name: str, state_dict: Mapping[Any, Any], prefix: str, activation: str | None
 ) -> list[Layer]:
     """The layers of the one module whose keys start with `prefix`."""
     if prefix and not prefix.endswith("."):
@@ -52,12 +52,18 @@ def from_state_dict(
     suffixes = _suffixes(name, list(tensors), prefix)
     arrays = {key: to_array(f"{name}[{prefix + key!r}]", value) for key, value in tensors.items()}
     kind = _kind(name, {key: array.shape for key, array in arrays.items()}, prefix, suffixes)
-    if kind != "RNN" and activation != "tanh":
+    if kind == "RNN" and activation is None:
+        raise ValueError(
+            f"{name} holds the weights of an nn.RNN or nn.RNNCell, but does not record its "
+            "nonlinearity. Pass activation='tanh', which is PyTorch's default, or "
+            "activation='relu'."
+        )
+    if kind != "RNN" and activation not in (None, "tanh"):
         raise ValueError(
             f"activation is {activation!r}, but {name} holds the weights of an nn.{kind}, "
             "which always uses tanh. Only an nn.RNN has a choice."
         )
-    return assemble(kind, suffixes, arrays.get, activation)
+    return assemble(kind, suffixes, arrays.get, activation or "tanh")
 
 
 def _under(name: str, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:

@@ -27,7 +27,7 @@ def test_an_npz_file(tmp_path):
     np.savez(tmp_path / "weights.npz", **weights)
     with np.load(tmp_path / "weights.npz") as file:
         _, second = nnjax.from_torch(file, prefix="model.rnn.")
-    assert type(second) is nnjax.LSTMParams
+    assert (type(second), second.activation) == (nnjax.LSTMParams, "tanh")
     assert_close(second.recurrent_weights, weights["model.rnn.weight_hh_l1"])
     assert_close(second.bias, weights["model.rnn.bias_ih_l1"] + weights["model.rnn.bias_hh_l1"])
 
@@ -65,6 +65,15 @@ assert "torch" not in sys.modules
 def test_refusals(state_dict, options, message):
     with pytest.raises(ValueError, match=message):
         nnjax.from_torch(state_dict, **options)
+
+
+@pytest.mark.parametrize("suffix", ["_l0", ""])
+def test_an_rnn_requires_its_activation(suffix):
+    weights = {f"weight_ih{suffix}": normal(0, 2, 3), f"weight_hh{suffix}": normal(1, 2, 2)}
+    with pytest.raises(ValueError, match=r"not record .* activation='tanh'.* activation='relu'"):
+        nnjax.from_torch(weights)
+    for activation in "tanh", "relu":
+        assert nnjax.from_torch(weights, activation=activation)[0].activation == activation
 
 
 def test_wrong_types():

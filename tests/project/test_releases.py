@@ -14,6 +14,9 @@ pytestmark = pytest.mark.parametrize(
     "folder", sorted(releases.FOLDER.iterdir()), ids=lambda f: f.name
 )
 
+# Parameters that were changed on purpose. The changelog has the upgrade steps for each.
+CHANGED = {("nnjax.from_torch", "keyword_only activation 'tanh'"): "keyword_only activation None"}
+
 
 def recorded(folder, name):
     return json.loads((folder / f"{name}.json").read_text("utf-8"))
@@ -30,6 +33,7 @@ def test_the_interface_has_only_grown(folder):
         if not isinstance(then, list):
             assert now[name] == then, name
             continue
+        then = [CHANGED.get((name, p), p) for p in then]
         assert set(then) <= set(now[name]), name
         assert by_position(now[name])[: len(by_position(then))] == by_position(then), name
         added = set(now[name]) - set(then)
