@@ -84,6 +84,7 @@ def scan(
         cell: One of nnjax's parameter classes, or a callable `cell(x, state) -> (y, state)`
             that is written for one row and one step. It may close over weights that are being
             differentiated. Flax's cells, which put the state first, can be passed as they are.
+            Any other cell whose first parameter is named `carry` is refused.
         x: A pytree. Each leaf is `[*batch, T, ...]`, or `[T, *batch, ...]` if time-major.
         state: The state before the first step, a pytree whose leaves start with the batch axes.
             None means zeros for a built-in cell, and `cell.zero_state()` for another. Where that

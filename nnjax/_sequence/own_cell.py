@@ -17,6 +17,7 @@ from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step, open_closure
 from nnjax._numerics.policy import Policy, current_policy, without_policy
 from nnjax._numerics.tangents import straight_through
+from nnjax._sequence.argument_order import takes_state_first
 from nnjax._sequence.arguments import CheckedInput, Names, arrays, leaves_by_name
 from nnjax._sequence.driver import Reset, RowCell
 
@@ -88,8 +89,7 @@ def _batched(name: str, state: State, source: str, row: State, checked: CheckedI
 
 
 def _checked(cell: Any, checked: CheckedInput, names: Names) -> RowCell:
-    # Flax's cells take and return the state first.
-    order = slice(None, None, -1 if hasattr(cell, "initialize_carry") else 1)
+    order = slice(None, None, -1 if takes_state_first(cell, names.params) else 1)
 
     def call(x: Any, state: State) -> tuple[Any, State]:
         try:
