@@ -27,7 +27,7 @@ from nnjax._sequence.arguments import (
 from nnjax._sequence.directions import Direction, run_both
 from nnjax._sequence.dropout import dropped, is_active, recurrent_factors
 from nnjax._sequence.operators import one_step, over_sequence
-from nnjax._sequence.own_cell import zero_state_of
+from nnjax._sequence.own_cell import create_variables, zero_state_of
 
 
 class _Member(NamedTuple):
@@ -42,6 +42,11 @@ class _Member(NamedTuple):
         return over_sequence(
             self.cell, checked, self.state, self.reset_state, self.names, **options
         )
+
+    def direction(self, checked: CheckedInput, aux: Any, dropout: Array | None = None) -> Direction:
+        # Not in `run`, which `run_both` may call inside a trace of its own.
+        create_variables(self.cell, checked, self.state, self.reset_state, self.names)
+        return Direction(self.run, checked, aux, dropout)
 
     def spec(self, side: str) -> tuple[str, VectorSpec]:
         """Its named "input" or "output". A user's cell has no scale, like a float one."""
@@ -92,7 +97,7 @@ def bidirectional(
         checked_backward = checked._replace(x=second)
         backward = backward._replace(names=backward.names._replace(x="backward_x"))
     (fw_y, fw_state), (bw_y, bw_state) = run_both(
-        Direction(forward.run, checked, aux), Direction(backward.run, checked_backward, aux)
+        forward.direction(checked, aux), backward.direction(checked_backward, aux)
     )
     if backward_x is None:
         same_codes(forward.spec("input"), backward.spec("input"), "Give bw its own backward_x.")
@@ -166,7 +171,7 @@ def stack(
                 name, own_key = member.names.params, jax.random.fold_in(keys[i], j)
                 factors = recurrent_factors(member.cell, name, checked, recurrent_dropout, own_key)
             second = aux if _takes_aux(member.cell) else None
-            directions.append(Direction(member.run, checked, second, factors))
+            directions.append(member.direction(checked, second, factors))
         if len(directions) == 1:
             results = [directions[0].run(reverse)]
         else:

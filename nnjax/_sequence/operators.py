@@ -56,6 +56,7 @@ def one_step(
     cell: Any, checked: CheckedInput, state: Any, reset_state: Any, names: Names, aux: Any = None
 ) -> tuple[Any, State]:
     if is_own_cell(cell, names.params):
+        own_cell.create_variables(cell, checked, state, reset_state, names)
         prepared = own_cell.prepare(cell, checked, state, reset_state, names)
         return drive_own_step(*prepared, checked.options, checked.batch)
     x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
@@ -109,6 +110,7 @@ def scan(
     """
     options = lengths, mask, reset, time_major, checkpoint
     checked = check_sequence(x, is_own_cell(cell, "cell"), *options, batch_ndim=batch_ndim)
+    own_cell.create_variables(cell, checked, state, reset_state, Names("cell"))
     return over_sequence(cell, checked, state, reset_state, Names("cell"), reverse=reverse)
 
 

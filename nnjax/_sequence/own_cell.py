@@ -17,6 +17,7 @@ from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step, open_closure
 from nnjax._numerics.policy import Policy, current_policy, without_policy
 from nnjax._numerics.tangents import straight_through
+from nnjax._sequence import linen
 from nnjax._sequence.argument_order import takes_state_first
 from nnjax._sequence.arguments import CheckedInput, Names, arrays, leaves_by_name
 from nnjax._sequence.driver import Reset, RowCell
@@ -33,6 +34,44 @@ def prepare(
     cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
 ) -> tuple[RowCell, Reset, Any, State]:
     """Returns the driver's first arguments."""
+    state, row = _first_state(cell, checked, state, reset_state, names)
+
+    def fresh(state: State) -> State:
+        if row is not None:
+            return row
+        # A PRNG key has no zero that would serve: every row would then draw the same numbers.
+        return jax.tree.map(lambda a: a if _is_key(a) else jnp.zeros_like(a), state)
+
+    call = linen.keeping_variables(linen.owner_of(cell), _checked(cell, checked, names))
+    return _under(current_policy(), call), fresh, checked.x, state
+
+
+def create_variables(
+    cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
+) -> None:
+    """Lets the linen modules in a cell create their variables. Call it before tracing the cell."""
+    if not callable(cell) or (module := linen.owner_of(cell)) is None:
+        return
+
+    def no_rows(tree: Any, axes: tuple[int, ...]) -> Any:
+        return jax.tree.map(
+            lambda a: jnp.zeros((0, *a.shape[len(axes) :]), jax.typeof(a).dtype), tree
+        )
+
+    state, _ = _first_state(cell, checked, state, reset_state, names)
+    x, state = no_rows(checked.x, checked.leading), no_rows(state, checked.batch)
+    call = _checked(cell, checked, names)
+    if current_policy().storage is None:
+        linen.call_on_no_rows(module, call, names.params, x, state)
+        return
+    with without_policy():
+        linen.call_on_no_rows(module, call, names.params, _floats_as(jnp.float32, x), state)
+
+
+def _first_state(
+    cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
+) -> tuple[State, State]:
+    """The state with its batch axes, and one row's state after a reset if that is known."""
     zeros = zero_state_of(cell, names.params)
     if state is None and zeros is None:
         raise ValueError(
@@ -46,15 +85,7 @@ def prepare(
         if zeros is not None:
             _check_alike(names.reset_state, reset_state, source, zeros)
         row, source = reset_state, names.reset_state
-    state = _batched(names.state, state, source, row, checked)
-
-    def fresh(state: State) -> State:
-        if row is not None:
-            return row
-        # A PRNG key has no zero that would serve: every row would then draw the same numbers.
-        return jax.tree.map(lambda a: a if _is_key(a) else jnp.zeros_like(a), state)
-
-    return _under(current_policy(), _checked(cell, checked, names)), fresh, checked.x, state
+    return _batched(names.state, state, source, row, checked), row
 
 
 def _state_arrays(name: str, state: State) -> State:
