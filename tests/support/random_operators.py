@@ -8,6 +8,7 @@ which types an operator takes.
 import functools
 
 import numpy as np
+from ai_edge_litert import schema_py_generated as schema
 from tflite_models import Tensor, options, result
 
 RECIPES = {}
@@ -493,6 +494,9 @@ def _rnn(kind, d, x):
 @recipe("UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM", rank=3)
 def _lstm(kind, d, x):
     cifg, peepholes, outputs = d.chance(), d.chance(), d.pick(3, 2)
+    # Micro's one form has no variant, tanh, constant weights and four empty slots for layer norm.
+    if plain := kind.startswith("UNI") and d.chance(0.3):
+        cifg, peepholes, outputs = False, False, 3
 
     def block(matrix, batch):
         def gates(draw, *shape, count=4):
@@ -509,7 +513,10 @@ def _lstm(kind, d, x):
     inputs = [x, *(t for part in zip(*blocks, strict=True) for b in part for t in b)]
     clips = {"cellClip": d.pick(0, 0.5), "projClip": d.pick(0, 0.5)}
     table = _recurrent_options(d, name, **layout, **clips)
-    return inputs + [None] * (9 * len(blocks) - 9), [FLOAT] * len(blocks), table
+    if plain:
+        table.fusedActivationFunction = schema.ActivationFunctionType.TANH
+        inputs[1:-2] = [t and t._replace(role="constant") for t in inputs[1:-2]]
+    return inputs + [None] * (9 * len(blocks) - 9 + 4 * plain), [FLOAT] * len(blocks), table
 
 
 @recipe("SVDF", rank=2)
