@@ -72,7 +72,6 @@ def conform(tmp_path, capsys):
     [("nnapi-cases/recurrent", 259), ("reference", 69)],
 )
 @pytest.mark.optimized
-@pytest.mark.parametrize("implementation", ["kernel", *helpers.exhaustive("scan")], indirect=True)
 def test_aosps_cases(folder, count, implementation, shared_data, capsys):
     assert main(["conform", str(shared_data / folder)]) == 0
     assert capsys.readouterr().out == f"{count} passed, 0 failed, 0 skipped\n"

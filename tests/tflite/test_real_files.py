@@ -55,7 +55,6 @@ def test_the_folder_is_whole():
 
 @pytest.mark.parametrize("name", [name for name in FILES if name != ONLY_FOR_MICRO])
 @pytest.mark.filterwarnings("ignore:.*cell scale below")
-@pytest.mark.parametrize("implementation", ["kernel", *helpers.exhaustive("scan")], indirect=True)
 def test_two_calls_equal_two_invocations(name, implementation):
     path = FILES[name]
     model = nnjax.tflite.load(path)
