@@ -14,7 +14,7 @@ from nnjax._kernel.cpu import compiler, machine, runtime, schedule
 from nnjax._kernel.cpu.machine import CACHE_LINE
 from nnjax._kernel.cpu.packing import operand_type
 from nnjax._kernel.cpu.panels import exchanged
-from nnjax._kernel.cpu.product import multiply_add
+from nnjax._kernel.cpu.tile import multiply_add
 from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Slot, Writer
 from nnjax._kernel.program.support import Unsupported

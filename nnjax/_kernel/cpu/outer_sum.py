@@ -15,7 +15,7 @@ from jax import Array
 
 from nnjax._kernel.cpu import compiler, machine, runtime, schedule
 from nnjax._kernel.cpu.machine import CACHE_LINE
-from nnjax._kernel.cpu.product import add_depth
+from nnjax._kernel.cpu.tile import add_depth
 from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.program.support import Unsupported

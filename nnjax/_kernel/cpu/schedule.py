@@ -8,7 +8,7 @@ from typing import NamedTuple
 from nnjax._jaxpr.equations import Equation
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.cpu.machine import Machine, cores
-from nnjax._kernel.program.stages import Branch, Map, Product, Reduce, Repeat, Stage, walk
+from nnjax._kernel.program.stages import Branch, Map, Product, Program, Reduce, Repeat, Stage, walk
 
 # Vector instructions that take about as long as waking a thread, ten times over.
 _WORTH_A_THREAD = 2**17
@@ -20,6 +20,8 @@ FEW_ROWS = 4
 # sums would leave the cache.
 _MOST_ROWS = 48
 _MOST_SCRATCH = 2**23  # bytes for all threads, unless one row for each takes more
+# What LLVM compiles in a second, and in the time that XLA takes for two operations, in lines.
+_A_SECOND, _AN_OPERATION = 18_000, 20
 _TALLEST = 8  # a tile needs a general register for each of its rows
 _LIKELY_TURNS = 8  # of a while loop
 _IN_FLIGHT = 8  # sums that keep two multipliers of four cycles' latency busy
@@ -120,6 +122,17 @@ def repays_packing(step: Step, time: int, rows: int) -> bool:
     """Packing costs as much as a few rows' products, which matters unless they are tiny."""
     weight_bytes = sum(map(_weight_bytes, step.equations))
     return (time >= 2 and time * rows >= 4) or weight_bytes < 2**16
+
+
+def repays_compiling(text: str, program: Program) -> bool:
+    """Whether LLVM would take at most a second, and twice what XLA takes for the same step.
+
+    LLVM's time goes with a module's lines and, more so, with its basic blocks. XLA's goes with
+    the number of operations.
+    """
+    passes = (stage for stage in walk(program.step) if isinstance(stage, Map | Reduce | Product))
+    count = sum(1 if isinstance(s, Product) else len(s.operations) + 1 for s in passes)
+    return text.count("\n") + 12 * text.count(":\n") <= _A_SECOND + _AN_OPERATION * count
 
 
 def is_worth_hoisting(equation: Equation, time: int, rows: int, machine: Machine) -> bool:

@@ -62,10 +62,6 @@ _LIBRARY = {
 # The parameters that `Lanes.apply` reads.
 _PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
 
-# Once a module holds so many instructions of functions such as tanh, it calls any further ones.
-# That is a little slower, but LLVM then compiles each of them only once.
-_MOST_INLINED = 4000
-
 
 class Vector(NamedTuple):
     name: str
@@ -172,18 +168,15 @@ class Lanes:
 
     def _inline(self, f: Callable[..., Any], operands: Sequence[Vector], **static: Any) -> Vector:
         step = _traced(f, tuple(v.dtype for v in operands), **static)
-        if self.w.inlined < _MOST_INLINED or len(step.equations) < 8:
-            self.w.inlined += len(step.equations)
+        if len(step.equations) < 8:  # a call would be as long
             return self._interpreted(step, operands)
-        dtype, types = step.results[0].aval.dtype, [self.type(v.dtype) for v in operands]
 
         def write(w: Writer, *names: str) -> str:
             arguments = [Vector(name, v.dtype) for name, v in zip(names, operands, strict=True)]
             return Lanes(w, self.count)._interpreted(step, arguments).name
 
-        name = self.w.helper((step, self.count), self.type(dtype), types, write)
-        arguments = ", ".join(map(self.typed, operands))
-        return Vector(self.w(f"call {self.type(dtype)} @{name}({arguments})"), dtype)
+        dtype, typed = step.results[0].aval.dtype, [(self.type(v.dtype), v.name) for v in operands]
+        return Vector(self.w.expand((step, self.count), self.type(dtype), typed, write), dtype)
 
     def _interpreted(self, step: Step, operands: Sequence[Vector]) -> Vector:
         def vector(value: Vector | np.ndarray) -> Vector:

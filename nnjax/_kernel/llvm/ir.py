@@ -2,10 +2,12 @@
 
 import contextlib
 import itertools
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 
 Index = int | str  # a constant, or the name of an i64
 
+_MOST_EXPANDED = 3000  # lines, which LLVM compiles in about a sixth of a second
 _ATTRIBUTES = (
     "nounwind",
     "noinline",
@@ -23,7 +25,7 @@ class Writer:
         self._declarations: dict[str, None] = {}
         self._helpers: dict[Hashable, str] = {}
         self._numbers = itertools.count()
-        self.inlined = 0  # instructions of functions that were written out in place
+        self._expanded = Counter[type]()  # lines
 
     def __call__(self, instruction: str) -> str:
         name = f"%v{next(self._numbers)}"
@@ -37,22 +39,37 @@ class Writer:
         """Each argument is a type and a value."""
         types = ", ".join(kind for kind, _ in arguments)
         self._declarations[f"declare {result} @{function}({types}) nounwind"] = None
-        given = ", ".join(f"{kind} {value}" for kind, value in arguments)
-        return self(f"call {result} @{function}({given})")
+        return self(f"call {result} @{function}({_listed(arguments)})")
 
-    def helper(
-        self, key: Hashable, result: str, types: Sequence[str], write: Callable[..., str]
+    def expand(
+        self,
+        key: Hashable,
+        result: str,
+        arguments: Sequence[tuple[str, Index]],
+        write: Callable[..., str | None],
     ) -> str:
-        """The name of a function, which `write(writer, *arguments)` writes once for each key."""
+        """A piece of code that may recur, which `write(writer, *values)` writes.
+
+        It is written in place, until there is too much of pieces whose keys have this type.
+        From then on it is a function for each key, which LLVM compiles only once.
+        """
+        if self._expanded[type(key)] < _MOST_EXPANDED:
+            before = len(self._lines)
+            value = write(self, *(value for _, value in arguments))
+            self._expanded[type(key)] += len(self._lines) - before
+            return value or ""
         if key not in self._helpers:
             name = self._helpers[key] = f"helper{len(self._helpers)}"
-            inner, arguments = Writer(), [f"%a{i}" for i in range(len(types))]
+            inner, own = Writer(), [(kind, f"%a{i}") for i, (kind, _) in enumerate(arguments)]
             inner._declarations = self._declarations
-            value = write(inner, *arguments)
-            listed = ", ".join(map(" ".join, zip(types, arguments, strict=True)))
-            text = inner.function(f"internal {result} @{name}({listed})", f"{result} {value}")
-            self._declarations[text] = None
-        return self._helpers[key]
+            value = write(inner, *(value for _, value in own))
+            header = f"internal {result} @{name}({_listed(own)})"
+            self._declarations[inner.function(header, f"{result} {value or ''}")] = None
+        call = f"call {result} @{self._helpers[key]}({_listed(arguments)})"
+        if result == "void":
+            self.do(call)
+            return ""
+        return self(call)
 
     def slot(self, kind: str, value: Index) -> "Slot":
         """A variable. LLVM keeps it in a register, so the stack does not grow with any size."""
@@ -148,6 +165,10 @@ class Writer:
 
     def _branch(self, condition: str, yes: str, no: str, following: str) -> None:
         self.do(f"br i1 {condition}, label %{yes}, label %{no}\n{following}:")
+
+
+def _listed(arguments: Sequence[tuple[str, Index]]) -> str:
+    return ", ".join(f"{kind} {value}" for kind, value in arguments)
 
 
 class Slot:
