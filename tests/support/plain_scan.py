@@ -1,0 +1,54 @@
+"""The judge of `nnjax.scan`: `jax.vmap` of a plain `lax.scan`, following docs/padding.md.
+
+It computes an excluded step and discards the result, so its padding must be harmless.
+"""
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+
+def plain_scan(
+    cell,
+    x,
+    state,
+    *,
+    batch_ndim,
+    lengths=None,
+    mask=None,
+    reset=None,
+    reset_state=None,
+    reverse=False,
+    time_major=False,
+):
+    def one_row(x, state, length, mask, reset):
+        if length is not None:
+            within = jnp.arange(len(jax.tree.leaves(x)[0])) < length
+            mask = within if mask is None else within & mask
+        if reset is not None and reverse:
+            # reset[t] cuts between t - 1 and t, which in reverse is just before step t - 1.
+            reset = jnp.append(reset[1:], False)
+        return lax.scan(step, state, (x, mask, reset), reverse=reverse)[::-1]
+
+    def step(state, inputs):
+        x, included, reset = inputs
+        if reset is not None:
+            state = _where(reset, _zeros(state) if reset_state is None else reset_state, state)
+        y, after = cell(x, state)
+        if included is not None:
+            y, after = _where(included, y, _zeros(y)), _where(included, after, state)
+        return after, y
+
+    rows, axis = one_row, int(time_major)
+    for _ in range(batch_ndim):
+        rows = jax.vmap(rows, (axis, 0, 0, axis, axis), (axis, 0))
+    return rows(x, state, lengths, mask, reset)
+
+
+def _where(flag, chosen, other):
+    """Leaves alone what the cell hands on unchanged, so that `lax.scan` stores it only once."""
+    return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), chosen, other)
+
+
+def _zeros(tree):
+    return jax.tree.map(jnp.zeros_like, tree)
