@@ -9,8 +9,11 @@ import jax
 from jax import Array
 from jax.interpreters import batching
 
-from nnjax._loop.loop import Loop, Operands
-from nnjax._loop.primitive import row_scan_p
+from nnjax._jaxpr.equations import bytes_in
+from nnjax._loop import ahead
+from nnjax._loop.chunks import even_size, over_chunks
+from nnjax._loop.loop import Loop, Operands, for_each_member
+from nnjax._loop.primitive import bind_loop, row_scan_p
 from nnjax._loop.rows import over_rows
 
 Axes = Sequence[int | None]
@@ -22,7 +25,17 @@ def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> t
     mapped = loop.split(axes)
     has_axis = [axis is not None for axis in mapped.consts + mapped.row_consts]
     shape = [n for i, n in enumerate(operands[0].shape) if i != mapped.mask]
-    mask = jax.ShapeDtypeStruct(shape, bool)
+    mask: Any = jax.ShapeDtypeStruct(shape, bool)
+    # The xs that lack the axis are copied for each position along it.
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+    xs = zip(loop.split([None, *body.invars]).xs, mapped.xs, strict=True)
+    copied = size * bytes_in(v.aval for v, axis in xs if axis is None)
+    if not loop.is_chunk and not ahead.fits(copied, mask):
+        count = ahead.steps_at_a_time(copied, loop.read(body), loop, mask)
+        results = jax.vmap(
+            lambda *a: _in_chunks(body, loop, loop.split(a), size=count), tuple(axes)
+        )(*operands)
+        return results, [0] * len(results)
     if _can_join(body, loop, has_axis, loop.counts(mask)[1]):
         body, loop, moved, targets = _as_rows(operands, axes, body, loop, has_axis, mask)
     else:
@@ -32,6 +45,17 @@ def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> t
         loop = dataclasses.replace(loop, members=(tuple(has_axis), *loop.members))
     results = row_scan_p.bind(*moved.flat(), body=body, loop=loop)
     return results, [targets.carry] * loop.carry + [targets.xs] * (len(results) - loop.carry)
+
+
+@for_each_member
+def _in_chunks(body: Any, loop: Loop, operands: Operands, *, size: int) -> list[Array]:
+    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
+        results = bind_loop(body, loop, operands._replace(mask=mask, carry=carry, xs=xs))
+        return results[: loop.carry], results[loop.carry :]
+
+    size = even_size(size, loop.counts(operands.mask)[0])
+    carry, ys = over_chunks(chunk, size, loop, operands.mask, operands.carry, operands.xs)
+    return [*carry, *ys]
 
 
 def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:

@@ -19,10 +19,11 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.interpreters import ad
+from jax.interpreters import ad, partial_eval
 
 from nnjax._jaxpr.interpreter import assign
 from nnjax._loop import ahead, large_products
+from nnjax._loop.chunks import even_size, over_chunks
 from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.linearized import Linearized, find_moving_results, is_inexact
 from nnjax._loop.loop import Loop, Operands, for_each_member
@@ -39,9 +40,38 @@ def _jvp(
     parts, count = Linearized(body, loop, _moving(tangents), moving_results), primals.mask.size
     if found := parts.obstacle():
         refuse_or_fall_back(loop, *found)
-    elif loop.implementation == "kernel" or not ahead.exceeds(count * parts.excess_bytes):
-        return _in_three_parts(parts, loop, primals, tangents)
-    return _jvp_of_definition(body, loop, primals, tangents, moving_results)
+        return _jvp_of_definition(body, loop, primals, tangents, moving_results)
+    # Where JAX is linearizing, the records are meant to last. Elsewhere it may be forward mode.
+    is_linearizing = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
+    if not (is_linearizing or loop.is_chunk or ahead.fits(parts.forward_bytes, primals.mask)):
+        size = ahead.steps_at_a_time(parts.forward_bytes, parts.step, loop, primals.mask)
+        return _in_chunks(parts, loop, primals, tangents, size=size)
+    if loop.implementation != "kernel" and ahead.exceeds(count * parts.excess_bytes):
+        return _jvp_of_definition(body, loop, primals, tangents, moving_results)
+    return _in_three_parts(parts, loop, primals, tangents)
+
+
+@for_each_member
+def _in_chunks(
+    parts: Linearized, loop: Loop, primals: Operands, tangents: Operands, *, size: int
+) -> Any:
+    """Takes at most `size` steps at a time, so that forward mode holds the records of no more."""
+
+    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
+        results, d_results = _in_three_parts(
+            parts,
+            loop,
+            primals._replace(mask=mask, carry=carry[0], xs=xs[0]),
+            tangents._replace(carry=carry[1], xs=xs[1]),
+        )
+        found = iter(d_results)
+        d_carry = [None if t is None else next(found) for t in carry[1]]
+        return (results[: loop.carry], d_carry), (results[loop.carry :], list(found))
+
+    size = even_size(size, loop.counts(primals.mask)[0])
+    given = (primals.carry, tangents.carry), (primals.xs, tangents.xs)
+    (last, d_last), (ys, d_ys) = over_chunks(chunk, size, loop, primals.mask, *given)
+    return last + ys, jax.tree.leaves(d_last) + d_ys
 
 
 @for_each_member

@@ -147,6 +147,11 @@ class Linearized:
         return [v for v in read if v in {*self.step.xs, *self.d_xs}]
 
     @functools.cached_property
+    def forward_bytes(self) -> int:
+        """What forward mode stores for a row at a step. A `lax.scan` would store nothing."""
+        return _bytes([*self.records, *(v for v in self.hoisted if v not in self.d_xs)])
+
+    @functools.cached_property
     def excess_bytes(self) -> int:
         """What reverse mode stores for a row at a step, beyond twice what a `lax.scan` stores."""
         # Terms of one sum have the same cotangent, which is stored once.

@@ -48,6 +48,7 @@ class Loop:
     # Axes in front of the operands, as from a vmap over weights. Each member is a loop of its own.
     # For each axis, this tells which of the consts and row consts have it. All other operands do.
     members: tuple[tuple[bool, ...], ...] = ()
+    is_chunk: bool = False  # of a longer loop, so that it need not be cut again to save memory
     implementation: str
     caller: str | None  # the source line to blame, if the kernel is demanded and cannot run
 

@@ -18,7 +18,7 @@ from nnjax._loop.lowering import new_loop
 from nnjax._loop.primitive import bind_loop
 from nnjax._loop.rows import over_rows, where_rows
 from nnjax._loop.tracing import Rows, RowStep, scan_traced, trace_step, with_weights_prepared
-from nnjax._sequence.checkpoints import scan_in_chunks
+from nnjax._sequence.checkpoints import with_checkpoints
 
 RowCell = Callable[[Any, State], tuple[Any, State]]  # (x, state) -> (y, state)
 Reset = Callable[[State], State]  # one row's state, to what a reset makes of it
@@ -155,7 +155,7 @@ def _scan(
         debugging.show_to_checkify(body, loop, operands)
         if checkpoint is None:
             return bind_loop(body, loop, operands)
-        return scan_in_chunks(checkpoint, body, loop, operands)
+        return with_checkpoints(checkpoint, body, loop, operands)
 
     rows = Rows((), state, inputs)
     return scan_traced(with_weights_prepared(traced, mask, rows), loop, mask, rows, run)

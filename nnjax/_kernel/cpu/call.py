@@ -72,7 +72,6 @@ def call(
         *(jax.ShapeDtypeStruct(mask.shape + y.shape, y.dtype) for y in map(type_of, step.ys)),
     ]
 
-    @sequential_vmap  # for members, which so take turns with one scratch
     def run(mask: Array, inputs: list[Array]) -> list[Array]:
         known = assign(step.inputs, inputs)
         _, *outputs = jax.ffi.ffi_call(name, results)(
@@ -83,7 +82,8 @@ def call(
         )
         return outputs
 
-    return run(mask, [known[v] for v in step.inputs])
+    # Members take turns, with one scratch for all.
+    return sequential_vmap(run)(mask, [known[v] for v in step.inputs])
 
 
 def _at_a_cost(sizes: Sizes) -> Array:

@@ -78,10 +78,10 @@ def _applies(original: Any) -> bool:
         return rewrites.is_narrow_float(original.invars[0].aval.dtype)
     if name == "gather":
         axes, mode = params["dimension_numbers"], params["mode"].name
-        single = original.invars[1].aval.size == len(axes.start_index_map) > 0
-        if single and not axes.operand_batching_dims:
-            return mode in ("CLIP", "PROMISE_IN_BOUNDS", "FILL_OR_DROP")
-        return is_look_up(params) and mode == "FILL_OR_DROP"
+        if mode == "ONE_HOT" or axes.operand_batching_dims or not original.invars[1].aval.size:
+            return False
+        single = original.invars[1].aval.size == len(axes.start_index_map)
+        return single or not is_look_up(params) or mode == "FILL_OR_DROP"
     return True
 
 
@@ -123,23 +123,29 @@ def _gather(
     mode: Any,
     fill_value: Any,
 ) -> Array:
-    """A single slice is a view. A value to fill with becomes a `where` around a clamped look-up."""
-    axes = dimension_numbers.start_index_map
+    """A slice is a view, and several take a loop. A value to fill with becomes a `where`."""
+    axes, offsets = dimension_numbers.start_index_map, dimension_numbers.offset_dims
+    batch = [axis for axis in range(result.ndim) if axis not in offsets]
+
+    def one_slice(index: Array) -> Array:
+        given = dict(zip(axes, index, strict=True))
+        starts = [given.get(axis, np.zeros((), index.dtype)) for axis in range(x.ndim)]
+        return lax.dynamic_slice(x, starts, slice_sizes, allow_negative_indices=False)
+
     if indices.size == len(axes):
-        indices = indices.ravel()
-        given = dict(zip(axes, indices, strict=True))
-        starts = [given.get(axis, np.zeros((), indices.dtype)) for axis in range(x.ndim)]
-        found = lax.dynamic_slice(x, starts, slice_sizes, allow_negative_indices=False)
-    else:
+        found = one_slice(indices.ravel()).reshape(result.shape)
+    elif is_look_up({"dimension_numbers": dimension_numbers, "slice_sizes": slice_sizes}):
         found = lax.gather(x, indices, dimension_numbers, slice_sizes, mode="clip")
-    found = found.reshape(result.shape)
+    else:
+        order = [*batch, *offsets]
+        found = lax.map(one_slice, indices.reshape(-1, len(axes)))
+        found = found.reshape([result.shape[axis] for axis in order]).transpose(np.argsort(order))
     if mode.name != "FILL_OR_DROP":
         return found
     last = np.minimum([x.shape[a] - slice_sizes[a] for a in axes], np.iinfo(indices.dtype).max)
-    inside = (indices >= 0) & (
-        indices <= np.broadcast_to(last.astype(indices.dtype), indices.shape)
-    )
-    return jnp.where(inside.all(-1), found, np.array(fill_value).astype(x.dtype))
+    last = np.broadcast_to(last.astype(indices.dtype), indices.shape)
+    inside = lax.broadcast_in_dim(((indices >= 0) & (indices <= last)).all(-1), result.shape, batch)
+    return jnp.where(inside, found, np.array(fill_value).astype(x.dtype))
 
 
 def _dot(result: Any, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
