@@ -12,7 +12,9 @@ from nnjax._jaxpr.dead_code import live_nodes
 from nnjax._jaxpr.parameters import unhandled
 
 # Primitives that only call the one jaxpr among their parameters.
-PLAIN_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr", "remat2"})
+BARE_CALLS = frozenset({"jit", "closed_call", "eval_jaxpr"})
+# Also `jax.checkpoint`, which changes what a derivative stores, but no value.
+PLAIN_CALLS = BARE_CALLS | {"remat2"}
 # Also the calls that have custom rules for JAX's transformations, which inlining drops.
 ALL_CALLS = PLAIN_CALLS | {"composite", "custom_jvp_call", "custom_vjp_call", "custom_vmap_call"}
 

@@ -55,6 +55,17 @@ class Step:
         """The sources, and all that is computed from any of them or has side effects."""
         return dependents(self.equations, sources)
 
+    def reached(self, sources: Iterable[Variable]) -> set[Variable]:
+        """The `dependents` at any step, since the carry hands them on."""
+        found = set(sources)
+        while True:
+            found = self.dependents(found)
+            pairs = zip(self.carry, self.results, strict=False)
+            carried = {v for v, after in pairs if isinstance(after, Variable) and after in found}
+            if carried <= found:
+                return found
+            found |= carried
+
     def per_row(self) -> set[Variable]:
         """All that may differ between rows."""
         return self.dependents(self.row_consts + self.carry + self.xs)

@@ -19,6 +19,7 @@ from nnjax._loop.rows import over_rows, over_steps
 ALLOWANCE = 30 * 10**6
 # The part of that which may hold what is computed ahead.
 _AHEAD = ALLOWANCE // 2
+SHORTEST_CHUNK = 8  # fewer steps at a time would not repay the copies
 
 
 def hoisted(step: Step, rest: Step, loop: Loop, operands: Operands) -> Operands:

@@ -1,6 +1,7 @@
 """`vmap` of a `row_scan`. The new axis joins the batch axes, unless that would copy too much."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -9,11 +10,12 @@ import jax
 from jax import Array
 from jax.interpreters import batching
 
-from nnjax._jaxpr.equations import bytes_in
+from nnjax._jaxpr.equations import bytes_in, variables
 from nnjax._loop import ahead
-from nnjax._loop.chunks import even_size, over_chunks
-from nnjax._loop.loop import Loop, Operands, for_each_member
-from nnjax._loop.primitive import bind_loop, row_scan_p
+from nnjax._loop.chunks import even_size, in_pieces
+from nnjax._loop.definition import differentiable_definition
+from nnjax._loop.loop import Loop, Operands, Run
+from nnjax._loop.primitive import row_scan_p
 from nnjax._loop.rows import over_rows
 
 Axes = Sequence[int | None]
@@ -26,15 +28,8 @@ def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> t
     has_axis = [axis is not None for axis in mapped.consts + mapped.row_consts]
     shape = [n for i, n in enumerate(operands[0].shape) if i != mapped.mask]
     mask: Any = jax.ShapeDtypeStruct(shape, bool)
-    # The xs that lack the axis are copied for each position along it.
-    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
-    xs = zip(loop.split([None, *body.invars]).xs, mapped.xs, strict=True)
-    copied = size * bytes_in(v.aval for v, axis in xs if axis is None)
-    if not loop.is_chunk and not ahead.fits(copied, mask):
-        count = ahead.steps_at_a_time(copied, loop.read(body), loop, mask)
-        results = jax.vmap(
-            lambda *a: _in_chunks(body, loop, loop.split(a), size=count), tuple(axes)
-        )(*operands)
+    if run := _thriftier_way(operands, axes, body, loop, mask):
+        results = jax.vmap(lambda *a: run(body, loop, loop.split(a)), tuple(axes))(*operands)
         return results, [0] * len(results)
     if _can_join(body, loop, has_axis, loop.counts(mask)[1]):
         body, loop, moved, targets = _as_rows(operands, axes, body, loop, has_axis, mask)
@@ -47,15 +42,34 @@ def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> t
     return results, [targets.carry] * loop.carry + [targets.xs] * (len(results) - loop.carry)
 
 
-@for_each_member
-def _in_chunks(body: Any, loop: Loop, operands: Operands, *, size: int) -> list[Array]:
-    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
-        results = bind_loop(body, loop, operands._replace(mask=mask, carry=carry, xs=xs))
-        return results[: loop.carry], results[loop.carry :]
-
-    size = even_size(size, loop.counts(operands.mask)[0])
-    carry, ys = over_chunks(chunk, size, loop, operands.mask, operands.carry, operands.xs)
-    return [*carry, *ys]
+def _thriftier_way(
+    operands: Sequence[Array], axes: Axes, body: Any, loop: Loop, mask: Array
+) -> Run | None:
+    """How to run a loop whose xs or ys are too large to copy for each position along the axis."""
+    if loop.is_chunk:
+        return None
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
+    step = loop.read(body)
+    mapped = {v for v, axis in zip(step.inputs, axes[1:], strict=True) if axis is not None}
+    xs = size * bytes_in(x for x in step.xs if x not in mapped)
+    if loop.implementation != "kernel":
+        # JAX's own scan holds once what is the same all along the axis.
+        same = step.per_row() - step.reached(mapped if axes[0] is None else step.inputs)
+        ys = size * bytes_in(y for y in variables(step.ys) if y in same)
+        rows = mask.size // (loop.counts(mask)[0] or 1) if isinstance(mask.size, int) else 0
+        intermediates = (bytes_in([v]) for v in same.difference(step.inputs))
+        # A gradient would keep our copies of the xs, even of those that come in chunks.
+        has_wide_xs = not ahead.fits(xs, mask) and xs > 2 * size * bytes_in(step.carry)
+        if (
+            has_wide_xs
+            or not ahead.fits(ys, mask)
+            or any(ahead.exceeds(size * rows * n) for n in intermediates)
+        ):
+            return differentiable_definition
+    if ahead.fits(xs, mask):
+        return None
+    count = ahead.steps_at_a_time(xs, step, loop, mask)
+    return functools.partial(in_pieces, even_size(count, loop.counts(mask)[0]))
 
 
 def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:

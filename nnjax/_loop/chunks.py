@@ -1,6 +1,7 @@
 """A loop as a `lax.scan` over chunks of its steps, which JAX can differentiate and transpose."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -8,7 +9,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._loop.loop import Loop
+from nnjax._jaxpr.rewrites import widened
+from nnjax._loop.loop import Loop, Operands, for_each_member
+from nnjax._loop.primitive import bind_loop
 
 
 def even_size(most: int, steps: int) -> int:
@@ -51,3 +54,35 @@ def over_chunks(
 
     carry, ys = lax.scan(advance, carry, jax.tree.map(cut, (mask, xs)), reverse=loop.reverse)
     return carry, jax.tree.map(join, ys)
+
+
+def in_pieces(size: int, body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Like `bind_loop`, for `size` steps at a time."""
+    return _chunked(body, loop, operands, size=size, wrap=lambda f: f)
+
+
+def with_checkpoints(size: int, body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Like `in_pieces`. Reverse mode keeps each chunk's first carry, and recomputes the rest."""
+    if not isinstance(time := loop.counts(operands.mask)[0], int):
+        raise ValueError(f"checkpoint needs a known number of steps, but T is the symbol {time}.")
+    checkpoint = functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
+    return _chunked(body, loop, operands, size=size, wrap=checkpoint)
+
+
+@for_each_member
+def _chunked(
+    body: Any, loop: Loop, operands: Operands, *, size: int, wrap: Callable[..., Any]
+) -> list[Array]:
+    mask, consts, row_consts, carry, xs = operands
+    # The chunks' gradients are summed in the dtype of what `chunk` closes over.
+    wide = jax.tree.map(widened, (consts, row_consts))
+
+    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
+        shared, own = jax.tree.map(
+            lambda w, a: a if w is a else w.astype(a.dtype), wide, (consts, row_consts)
+        )
+        results = bind_loop(body, loop, Operands(mask, shared, own, carry, xs))
+        return results[: loop.carry], results[loop.carry :]
+
+    carry, ys = over_chunks(wrap(chunk), size, loop, mask, carry, xs)
+    return [*carry, *ys]

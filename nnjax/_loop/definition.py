@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.equations import BARE_CALLS, Equation
 from nnjax._jaxpr.hoisting import remainder
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.products import contracts, has_product
@@ -17,8 +17,6 @@ from nnjax._loop import ahead
 from nnjax._loop.loop import Loop, Operands, Run, for_each_member
 from nnjax._loop.rows import over_rows, where_rows
 from nnjax._loop.stand_ins import StandIn, with_stand_ins
-
-_SHORTEST_CHUNK = 8  # fewer steps at a time would not repay the copies
 
 
 def _time_major(f: Run) -> Run:
@@ -61,7 +59,7 @@ def definition_in_chunks(body: Any, loop: Loop, operands: Operands) -> list[Arra
     if ahead.fits(size, mask):
         return definition(body, loop, operands)
     count = ahead.steps_at_a_time(size, step, loop, mask)
-    if count < _SHORTEST_CHUNK:
+    if count < ahead.SHORTEST_CHUNK:
         return definition(body, loop, operands)
     return ahead.in_chunks(functools.partial(definition, body), step, loop, operands, count)
 
@@ -70,9 +68,10 @@ def definition_in_chunks(body: Any, loop: Loop, operands: Operands) -> list[Arra
 @_time_major
 def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     """`definition` as a user would write it, for JAX to transform in its ordinary way."""
-    if not loop.masked:
-        return _scan(loop.read(body), loop, operands)
-    return _scan(loop.read(body), loop, *with_stand_ins(loop, operands))
+    step = loop.read(body, BARE_CALLS)
+    if not loop.masked or operands.mask.shape[0] == 0:
+        return _scan(step, loop, operands)
+    return _scan(step, loop, *with_stand_ins(loop, operands))
 
 
 def _is_worth_hoisting(equation: Equation) -> bool:

@@ -12,6 +12,7 @@ Both loops are `row_scan`s, and so is the transpose of the second. One rule ther
 both modes and every order, and the kernel runs them all.
 """
 
+import functools
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -23,10 +24,10 @@ from jax.interpreters import ad, partial_eval
 
 from nnjax._jaxpr.interpreter import assign
 from nnjax._loop import ahead, large_products
-from nnjax._loop.chunks import even_size, over_chunks
+from nnjax._loop.chunks import even_size, over_chunks, with_checkpoints
 from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.linearized import Linearized, find_moving_results, is_inexact
-from nnjax._loop.loop import Loop, Operands, for_each_member
+from nnjax._loop.loop import Loop, Operands, Run, for_each_member
 from nnjax._loop.lowering import refuse_or_fall_back
 from nnjax._loop.primitive import row_scan_p
 from nnjax._loop.rows import over_rows, over_steps, where_rows
@@ -37,25 +38,31 @@ def _jvp(
     body: Any, loop: Loop, primals: Operands, tangents: Operands, moving_results: Sequence[bool]
 ) -> tuple[Any, Any]:
     """Returns the results, and the tangents of the moving ones. None stands for zero."""
-    parts, count = Linearized(body, loop, _moving(tangents), moving_results), primals.mask.size
+    parts, mask = Linearized(body, loop, _moving(tangents), moving_results), primals.mask
+    by_jax = functools.partial(_jvp_by_jax, body, loop, primals, tangents, moving_results)
     if found := parts.obstacle():
         refuse_or_fall_back(loop, *found)
-        return _jvp_of_definition(body, loop, primals, tangents, moving_results)
+        return by_jax(differentiable_definition)
     # Where JAX is linearizing, the records are meant to last. Elsewhere it may be forward mode.
     is_linearizing = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
-    if not (is_linearizing or loop.is_chunk or ahead.fits(parts.forward_bytes, primals.mask)):
-        size = ahead.steps_at_a_time(parts.forward_bytes, parts.step, loop, primals.mask)
+    is_wasteful = ahead.exceeds(mask.size * parts.excess_bytes)
+    may_be_forward = not is_linearizing and not ahead.fits(parts.forward_bytes, mask)
+    if loop.is_chunk or not (is_wasteful or may_be_forward):
+        return _in_three_parts(parts, loop, primals, tangents)
+    most = ahead.steps_at_a_time(parts.forward_bytes, parts.step, loop, mask)
+    size = even_size(most, loop.counts(mask)[0])
+    if not is_wasteful:
         return _in_chunks(parts, loop, primals, tangents, size=size)
-    if loop.implementation != "kernel" and ahead.exceeds(count * parts.excess_bytes):
-        return _jvp_of_definition(body, loop, primals, tangents, moving_results)
-    return _in_three_parts(parts, loop, primals, tangents)
+    if most < ahead.SHORTEST_CHUNK and loop.implementation != "kernel":
+        return by_jax(differentiable_definition)
+    return by_jax(functools.partial(with_checkpoints, size))
 
 
 @for_each_member
 def _in_chunks(
     parts: Linearized, loop: Loop, primals: Operands, tangents: Operands, *, size: int
 ) -> Any:
-    """Takes at most `size` steps at a time, so that forward mode holds the records of no more."""
+    """Takes `size` steps at a time, so that forward mode holds the records of no more."""
 
     def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
         results, d_results = _in_three_parts(
@@ -68,7 +75,6 @@ def _in_chunks(
         d_carry = [None if t is None else next(found) for t in carry[1]]
         return (results[: loop.carry], d_carry), (results[loop.carry :], list(found))
 
-    size = even_size(size, loop.counts(primals.mask)[0])
     given = (primals.carry, tangents.carry), (primals.xs, tangents.xs)
     (last, d_last), (ys, d_ys) = over_chunks(chunk, size, loop, primals.mask, *given)
     return last + ys, jax.tree.leaves(d_last) + d_ys
@@ -123,14 +129,20 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     return last + ys, d_last + d_ys
 
 
-def _jvp_of_definition(
-    body: Any, loop: Loop, primals: Operands, tangents: Operands, moving_results: Sequence[bool]
+def _jvp_by_jax(
+    body: Any,
+    loop: Loop,
+    primals: Operands,
+    tangents: Operands,
+    moving_results: Sequence[bool],
+    run: Run,
 ) -> Any:
+    """Lets JAX differentiate another way to run the loop."""
     moving = {i: t for i, t in enumerate(tangents.flat()) if t is not None}
 
     def differentiated(moved: dict[int, Array]) -> tuple[list[Array], list[Array]]:
         operands = [moved.get(i, a) for i, a in enumerate(primals.flat())]
-        results = differentiable_definition(body, loop, loop.split(operands))
+        results = run(body, loop, loop.split(operands))
         return [*itertools.compress(results, moving_results)], results
 
     at = {i: primals.flat()[i] for i in moving}

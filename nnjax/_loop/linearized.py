@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base.source import Source
-from nnjax._jaxpr.equations import Equation, Variable, bytes_in, inputs_of, variables
+from nnjax._jaxpr.equations import Equation, Variable, bytes_in, inputs_of, nested, variables
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.products import PRODUCTS, contracts, has_product
@@ -42,6 +42,7 @@ class Linearized:
     ) -> None:
         original = loop.read(body)
         inputs, self._masked = original.inputs, loop.masked
+        self._has_checkpoint = any(e.primitive.name == "remat2" for e in nested(body.eqns))
         moving = [*itertools.compress(inputs, moving_inputs)]
 
         def both(primals: list[Array], tangents: list[Array]) -> tuple[Any, Any]:
@@ -162,7 +163,9 @@ class Linearized:
                 total = sums.get(e.outputs[0], e.outputs[0])
                 sums |= {v: total for v in variables(e.inputs) if readers[v] == 1}
         cotangents = {sums.get(v, v) for v in self.hoisted if v not in self.d_xs}
-        return _bytes([*self.records, *cotangents]) - 2 * _bytes(self._residuals)
+        # With a `jax.checkpoint` in the step, a scan may store no more than the carry.
+        theirs = self.step.carry if self._has_checkpoint else self._residuals
+        return _bytes([*self.records, *cotangents]) - 2 * _bytes(theirs)
 
     @functools.cached_property
     def _residuals(self) -> list[Variable]:

@@ -6,7 +6,7 @@ is safe for every step. So an excluded step repeats one that is really taken: it
 another row's if it has none. A row's first step is known ahead, since it reads the first carry.
 """
 
-from collections.abc import Sequence
+import functools
 from typing import Any
 
 import jax
@@ -22,10 +22,14 @@ StandIn = list[Array]  # a carry and xs for each row
 
 
 def with_stand_ins(loop: Loop, operands: Operands) -> tuple[Operands, StandIn]:
+    """For a time-major loop of at least one step."""
     mask, consts, row_consts, carry, xs = operands
-    axis = loop.time_axis(mask)
-    first, runs = _first(mask, [axis], loop.reverse), mask.any(axis)
-    own = [*lax.stop_gradient(carry), *(_picked(first, lax.stop_gradient(x), [axis]) for x in xs)]
+    runs, times = mask.any(0), lax.broadcasted_iota(jnp.int32, mask.shape, 0)
+    if loop.reverse:
+        first = jnp.where(mask, times, 0).max(0)
+    else:
+        first = jnp.where(mask, times, mask.shape[0] - 1).min(0)
+    own = lax.stop_gradient(carry) + [_at_step(x, first) for x in lax.stop_gradient(xs)]
     any_runs, example = _example(runs, [*lax.stop_gradient(row_consts), *own])
     filled = where_rows(runs, row_consts + own, over_rows(lambda: example, runs))
 
@@ -43,12 +47,19 @@ def with_stand_ins(loop: Loop, operands: Operands) -> tuple[Operands, StandIn]:
     return Operands(mask, [*map(guarded, consts)], filled[:count], carry, xs), filled[count:]
 
 
+def _at_step(x: Array, steps: Array) -> Array:
+    """Each row's x at its own step."""
+    pick: Any = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
+    for _ in range(steps.ndim):
+        pick = jax.vmap(pick, (1, 0))
+    return pick(x, steps)
+
+
 @custom_vmap
 def _example(runs: Array, rows: list[Array]) -> tuple[Array, list[Array]]:
     """Whether any row runs, and the values of the first that does. If none does, floats are one."""
-    axes, any_runs = range(runs.ndim), runs.any()
-    first = _first(runs, axes)
-    found = (_picked(first, a, axes) for a in rows)
+    any_runs, first = runs.any(), _first(runs)
+    found = (_picked(first, a) for a in rows)
     floats = (
         jnp.where(any_runs, a, 1) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in found
     )
@@ -63,21 +74,18 @@ def _(size: int, batched: Any, *arguments: Any) -> Any:
     return results, jax.tree.map(lambda _: False, results)
 
 
-def _first(flags: Array, axes: Sequence[int], reverse: bool = False) -> Array:
-    """Keeps only the first True along these axes."""
-    order = jnp.zeros_like(flags, jnp.int32)
-    for axis in axes:
-        order = order * flags.shape[axis] + lax.broadcasted_iota(jnp.int32, flags.shape, axis)
-    order = -order if reverse else order
-    highest = jnp.iinfo(jnp.int32).max
-    lowest = jnp.where(flags, order, highest).min(tuple(axes), keepdims=True, initial=highest)
-    return flags & (order == lowest)
+def _first(flags: Array) -> Array:
+    """Keeps only the first True."""
+    order, highest = jnp.zeros_like(flags, jnp.int32), jnp.iinfo(jnp.int32).max
+    for axis, size in enumerate(flags.shape):
+        order = order * size + lax.broadcasted_iota(jnp.int32, flags.shape, axis)
+    return order == jnp.where(flags, order, highest).min(initial=highest)
 
 
-def _picked(chosen: Array, a: Array, axes: Sequence[int]) -> Array:
-    """The one element along these axes that is chosen, or zeros. A sum suits any sharding."""
+def _picked(chosen: Array, a: Array) -> Array:
+    """The one row that is chosen, or zeros. A sum suits any sharding."""
     if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
-        data = _picked(chosen, jax.random.key_data(a), axes)
+        data = _picked(chosen, jax.random.key_data(a))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(a))
-    a = where_rows(chosen, a)
-    return a.any(tuple(axes)) if a.dtype == bool else a.sum(tuple(axes), a.dtype)
+    a, axes = where_rows(chosen, a), tuple(range(chosen.ndim))
+    return a.any(axes) if a.dtype == bool else a.sum(axes, a.dtype)

@@ -9,7 +9,7 @@ from jax import Array
 from jax.extend.core import mapped_aval
 
 from nnjax._base.placement import sharded_as, varying_like
-from nnjax._jaxpr.equations import inputs_of, variables
+from nnjax._jaxpr.equations import BARE_CALLS, inputs_of, variables
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.step import Step, open_closure
@@ -54,7 +54,7 @@ def with_weights_prepared(traced: Traced, mask: Array, rows: Rows) -> Traced:
 
     A `custom_vjp` that is not linear stays in the step, since it must see each step's gradient.
     """
-    step = Step.read(traced.body, consts=len(traced.consts))
+    step = Step.read(traced.body, consts=len(traced.consts), calls=BARE_CALLS)
     per_row = step.per_row()
     on_weights = (e for e in step.equations if per_row.isdisjoint(e.outputs))
     pinned = variables(v for e in filter(has_nonlinear_rule, on_weights) for v in e.outputs)

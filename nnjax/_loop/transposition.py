@@ -45,15 +45,8 @@ def _transpose_rule(cotangents: Any, *arguments: Any, body: Any, loop: Loop) -> 
 
 
 def _linear_values(step: Step, given: Operands) -> set[Variable]:
-    """All that depends on the operands that are None, at any step."""
-    linear = {v for v, a in zip(step.inputs, given.inputs(), strict=True) if a is None}
-    while True:
-        linear = step.dependents(linear)
-        pairs = zip(step.carry, step.results, strict=False)
-        reached = {v for v, after in pairs if not linear.isdisjoint(variables([after]))}
-        if reached <= linear:
-            return linear
-        linear |= reached
+    """All that depends on the operands that are None."""
+    return step.reached(v for v, a in zip(step.inputs, given.inputs(), strict=True) if a is None)
 
 
 @for_each_member

@@ -13,12 +13,12 @@ from nnjax._base.placement import sharded_as, varying_axes, varying_like
 from nnjax._base.pytree import pytree, static
 from nnjax._cells.base import State
 from nnjax._loop import debugging
+from nnjax._loop.chunks import with_checkpoints
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.lowering import new_loop
 from nnjax._loop.primitive import bind_loop
 from nnjax._loop.rows import over_rows, where_rows
 from nnjax._loop.tracing import Rows, RowStep, scan_traced, trace_step, with_weights_prepared
-from nnjax._sequence.checkpoints import with_checkpoints
 
 RowCell = Callable[[Any, State], tuple[Any, State]]  # (x, state) -> (y, state)
 Reset = Callable[[State], State]  # one row's state, to what a reset makes of it

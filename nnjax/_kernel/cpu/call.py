@@ -36,8 +36,8 @@ def call(
 ) -> list[Array]:
     """Runs a step that has no obstacle on its `known` inputs. Returns the carry and the ys.
 
-    With a `room`, it raises `Unsupported` rather than take more bytes than that, or take much
-    longer to compile than XLA would.
+    With a `room`, it raises `Unsupported` rather than take more bytes than that, or lose to the
+    scan by much in speed or in time to compile.
     """
     time_axis = 0 if time_major else mask.ndim - 1
     steps, rows = mask.shape[time_axis], math.prod(np.delete(mask.shape, time_axis).tolist())
@@ -49,6 +49,8 @@ def call(
     scratch = CACHE_LINE + plan.threads * BOARD_LINE + layout.packed_bytes + for_rows
     if room is not None and scratch + layout.copied_bytes > room:
         raise Unsupported("it would need much more memory than the scan")
+    if room is not None and schedule.wastes_lanes(layout.program, rows):
+        raise Unsupported("it would be slower than the scan")
     text = generate(layout)
     if room is not None and not schedule.repays_compiling(text, layout.program):
         raise Unsupported("it would take much longer to compile than the scan")

@@ -8,7 +8,17 @@ from typing import NamedTuple
 from nnjax._jaxpr.equations import Equation
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.cpu.machine import Machine, cores
-from nnjax._kernel.program.stages import Branch, Map, Product, Program, Reduce, Repeat, Stage, walk
+from nnjax._kernel.program.stages import (
+    Branch,
+    Map,
+    Product,
+    Program,
+    Reduce,
+    Region,
+    Repeat,
+    Stage,
+    walk,
+)
 
 # Vector instructions that take about as long as waking a thread, ten times over.
 _WORTH_A_THREAD = 2**17
@@ -122,6 +132,17 @@ def repays_packing(step: Step, time: int, rows: int) -> bool:
     """Packing costs as much as a few rows' products, which matters unless they are tiny."""
     weight_bytes = sum(map(_weight_bytes, step.equations))
     return (time >= 2 and time * rows >= 4) or weight_bytes < 2**16
+
+
+def wastes_lanes(program: Program, rows: int) -> bool:
+    """Whether many rows of a few numbers each go through an inner loop or a branch.
+
+    XLA's lanes run across the rows there, and the kernel's along one row.
+    """
+    stages = list(walk(program.step))
+    sizes = (math.prod(s.shape) for s in stages if isinstance(s, Map | Reduce))
+    is_tiny = max(sizes, default=0) < 4 and not any(isinstance(s, Product) for s in stages)
+    return is_tiny and rows >= 16 and any(isinstance(stage, Region) for stage in stages)
 
 
 def repays_compiling(text: str, program: Program) -> bool:
