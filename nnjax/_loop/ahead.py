@@ -58,9 +58,9 @@ def _bytes(equation: Equation) -> int:
     )
 
 
-def exceeds(total: int, limit: int = ALLOWANCE) -> bool:
-    """A symbolic size exceeds no limit."""
-    return not jax.export.is_symbolic_dim(total) and total > limit
+def exceeds(total: int, limit: int | None = None) -> bool:
+    """The limit is the `ALLOWANCE` by default. A symbolic size exceeds none."""
+    return not jax.export.is_symbolic_dim(total) and total > (limit or ALLOWANCE)
 
 
 def fits(size: int, mask: Array) -> bool:

@@ -1,5 +1,6 @@
 """Letting `disable_jit`, `jax_debug_nans` and `checkify` see into a loop."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -89,7 +90,9 @@ def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
         def for_checkify(operands: Operands) -> None:
             differentiable_definition(body, loop, operands)
 
-        for_checkify(lax.stop_gradient(operands))
+        # The kernel may run a step that JAX cannot map over rows. If not, lowering raises again.
+        with contextlib.suppress(Exception):
+            for_checkify(lax.stop_gradient(operands))
 
 
 def _is_staging() -> bool:

@@ -15,6 +15,7 @@ from helpers import assert_close, layer, normal, run
 from kernels import with_gradients
 
 import nnjax
+from nnjax._kernel.cpu import runtime
 from nnjax._kernel.cpu.machine import host
 
 pytestmark = kernels.on_cpu
@@ -135,3 +136,55 @@ def test_unused_outputs_are_not_written():
     f = jax.jit(lambda params: nnjax.gru(params, X)[1])
     with nnjax.implementation("kernel"):
         assert "2x5x4xf32" not in f.lower(layer("gru")).as_text()
+
+
+def test_what_the_kernel_lacks_is_computed_ahead_if_it_needs_no_state():
+    def cell(x, h):
+        return (h + jnp.sort(x)[np.array([2, 0, 1])],) * 2
+
+    y, _ = kernels.under("kernel", lambda x: nnjax.scan(cell, x, np.zeros((2, 3), np.float32)), X)
+    assert_close(y, np.sort(X)[..., [2, 0, 1]].cumsum(1))
+
+
+def test_auto_takes_the_scan_if_xla_refuses_the_ffi_version(monkeypatch):
+    version = f"store i32 {runtime.FFI_VERSION[0]}, ptr %major"
+    monkeypatch.setattr(runtime, "TEXT", runtime.TEXT.replace(version, "store i32 99, ptr %major"))
+    f, params = with_gradients(lambda params: nnjax.gru(params, X)), layer("gru")
+    expected = kernels.under("scan", f, params)
+    for _ in range(2):  # the second time, the refusal is remembered
+        kernels.assert_same(kernels.under("auto", f, params), expected)
+        with pytest.raises(NotImplementedError, match="XLA refused it"):
+            kernels.under("kernel", f, params)
+
+
+@pytest.mark.optimized
+def test_xla_takes_a_long_call_for_costly():
+    """It runs a computation of under 1,000 operations on the caller's thread, which then blocks."""
+    x = jax.ShapeDtypeStruct((32, 1000, 3), np.float32)
+    compiled = jax.jit(nnjax.rnn).lower(layer("rnn", 3, 256), x).compile()
+    assert "nnjax_row_scan" in compiled.as_text()
+    assert compiled.cost_analysis()["flops"] >= 1000
+
+
+def test_an_eager_call_compiles_once_with_a_custom_rule_in_a_loop(compilations):
+    def call():
+        def cell(x, h):
+            return h, jax.lax.fori_loop(0, 3, lambda _, h: jax.nn.relu(h + x), h)
+
+        return nnjax.scan(cell, X, X[:, 0])
+
+    call()
+    compilations.clear()
+    call()
+    assert not compilations
+
+
+def test_the_eager_cache_tells_the_two_zeros_apart():
+    def last(zero):
+        def cell(x, h):
+            axes, ids = jax.lax.GatherDimensionNumbers((), (0,), (0,)), np.array([[0], [9], [1]])
+            return h, jax.lax.gather(h + x, ids, axes, (1,), mode="fill", fill_value=zero)
+
+        return nnjax.scan(cell, X, X[:, 0])[1][0, 1]
+
+    assert [np.signbit(last(zero)) for zero in (0.0, -0.0)] == [False, True]

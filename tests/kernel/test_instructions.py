@@ -251,3 +251,36 @@ def test_products_in_any_orientation(target):
 
     with kernels.target(target):
         assert_same(mapped(multiply, *rows), jax.jit(jax.vmap(multiply))(*rows))
+
+
+@pytest.mark.parametrize("dtype", helpers.sweep([jnp.bfloat16, jnp.float16], jnp.bfloat16))
+def test_long_sums_of_narrow_floats_do_not_stall(dtype):
+    def reduce(x):
+        sums = lax.reduce_sum(x, [0]), lax.reduce_sum(x[:, 0], [0]), lax.reduce_sum(x.T, [1])
+        return *sums, lax.cumsum(x, 0)[-1], x[:, 0] @ x, lax.reduce_prod(x * (1 + 2**-7), [0]) > 6e4
+
+    *sums, grew = mapped(reduce, np.ones((1, 4096, 9), dtype))
+    assert all(a.dtype == dtype and (np.asarray(a, np.float32) == 4096).all() for a in sums)
+    assert grew.all()
+
+
+@pytest.mark.parametrize("dtype", helpers.sweep([np.int32, np.int8, np.uint32], np.int32))
+def test_computed_indices_follow_jaxs_rules_out_of_range(dtype):
+    table = normal(0, 5, 4, 3)
+
+    def index(x, i):
+        return [
+            *(lax.dynamic_slice(a, [i[0], i[1], i[2]], (2, 4, 1)) for a in (x, table)),
+            *(jnp.take(a, i[0], axis=1, fill_value=7) for a in (x, table)),
+            *(
+                jnp.take(x, i, axis=axis, mode=m, fill_value=7)
+                for axis in (0, 2)
+                for m in ("clip", "fill")
+            ),
+            jnp.take(x[::-1, 1, 0], i, fill_value=7),
+            (x > 0)[:, 0, 0].at[i].get(mode="clip"),
+            x.at[i[:, None], i].get(mode="clip"),
+        ]
+
+    x, i = normal(1, 3, 5, 4, 3), np.array([[1, 0, 2], [-1, 9, -7], [127, 3, 4]]).astype(dtype)
+    assert_same(mapped(index, x, i), jax.jit(jax.vmap(index))(x, i))

@@ -178,7 +178,7 @@ def the_inputs_product_in_custom_vjp(p, x, state):
     return h, (h,)
 
 
-@case(AS_A_SCAN, {"b": (30,)}, x=(30,), state=[(30, 30)])
+@case(ON_THE_KERNEL, {"b": (30,)}, x=(30,), state=[(30, 30)])
 def two_large_matrices_of_a_row(p, x, state):
     memory = jnp.tanh(state[0] @ state[0] / 30 + jnp.outer(x, p["b"]))
     return memory[0], (memory,)
