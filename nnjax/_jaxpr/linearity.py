@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, holds
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, nested
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.step import Step, open_closure
 
@@ -36,9 +36,12 @@ _FACTORS = {"mul": (0, 1), "dot_general": (0, 1), "conv_general_dilated": (0, 1)
 
 
 def has_nonlinear_rule(equation: Equation) -> bool:
-    """Whether it holds a `custom_vjp` that cannot be shown to be linear."""
-    if not holds(equation, {"custom_vjp_call"}):
-        return False
+    """Whether it is or holds a `custom_vjp` that cannot be shown to be linear."""
+    calls = (e for e in nested([equation.original]) if e.primitive.name == "custom_vjp_call")
+    return any(_is_nonlinear(equation._replace(original=call)) for call in calls)
+
+
+def _is_nonlinear(equation: Equation) -> bool:
     types = [v.aval for v in equation.original.invars]
 
     def pulled_back(*operands: Any) -> Any:
@@ -53,7 +56,12 @@ def has_nonlinear_rule(equation: Equation) -> bool:
     count = len(rules[0].consts)
     step = Step.read(open_closure(rules[0]), consts=count, calls=ALL_CALLS)
     known = assign(step.inputs, [_Kind.CONSTANT] * count + [_Kind.LINEAR] * len(step.xs))
-    results = interpret(step.equations, step.results, known, _apply)
+    narrowest = min((v.aval.dtype.itemsize for v in step.xs), default=0)
+
+    def apply(equation: Equation, *operands: Any) -> list[_Kind]:
+        return [_result(equation, [*map(_kind, operands)], narrowest)] * len(equation.outputs)
+
+    results = interpret(step.equations, step.results, known, apply)
     return any(_kind(result) > _Kind.LINEAR for result in results)
 
 
@@ -67,18 +75,16 @@ def _kind(value: Any) -> _Kind:
     return _Kind.ZERO if isinstance(value, np.ndarray) and not value.any() else _Kind.CONSTANT
 
 
-def _apply(equation: Equation, *operands: Any) -> list[_Kind]:
-    return [_result(equation, [*map(_kind, operands)])] * len(equation.outputs)
-
-
-def _result(equation: Equation, kinds: list[_Kind]) -> _Kind:
+def _result(equation: Equation, kinds: list[_Kind], narrowest: int) -> _Kind:
+    """Rounding a cotangent to a type of fewer bytes than `narrowest` is not linear."""
     name, moving = equation.name, [i for i, kind in enumerate(kinds) if kind is _Kind.LINEAR]
     if _Kind.OTHER in kinds:
         return _Kind.OTHER
     terms = kinds[1:] if name == "select_n" and 0 not in moving else kinds if name in _SUMS else []
     if not moving:
         return max(terms, default=_Kind.CONSTANT)
-    if not jnp.issubdtype(equation.original.outvars[0].aval.dtype, jnp.inexact):
+    dtype = equation.original.outvars[0].aval.dtype
+    if not jnp.issubdtype(dtype, jnp.inexact) or dtype.itemsize < narrowest:
         return _Kind.OTHER
     is_sum = bool(terms) and _Kind.CONSTANT not in terms
     is_product = len(moving) == 1 and moving[0] in _FACTORS.get(name, ())

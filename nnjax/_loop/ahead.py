@@ -1,17 +1,15 @@
 """Computing parts of a step ahead of its loop, for as many steps at a time as memory allows."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
-from nnjax._base.placement import varying_like
 from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
+from nnjax._loop import chunks
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.rows import over_rows, over_steps
 
@@ -64,12 +62,12 @@ def exceeds(total: int, limit: int | None = None) -> bool:
 
 
 def fits(size: int, mask: Array) -> bool:
-    """Whether there is room for so many bytes at every step of every row."""
+    """Whether there is room for `size` bytes at every step of every row."""
     return not exceeds(size * mask.size, _AHEAD)
 
 
 def steps_at_a_time(size: int, step: Step, loop: Loop, mask: Array) -> int:
-    """For how many steps there is room, at so many bytes for each row. It is at least one."""
+    """For how many steps there is room, at `size` bytes for each row. It is at least one."""
     steps = mask.shape[loop.time_axis(mask)]
     if fits(size, mask):
         return steps
@@ -84,36 +82,12 @@ def in_chunks(
     operands: Operands,
     size: int,
 ) -> list[Array]:
-    """Has the results of `run(loop, operands)`, but gives it at most `size` steps at a time.
+    """Has the results of `run(loop, operands)`, but gives it at most `size` steps at a time."""
 
-    It copies neither all the xs nor all the ys, and is not meant to be differentiated.
-    """
-    mask, axis = operands.mask, loop.time_axis(operands.mask)
-    steps = mask.shape[axis]
-    if size == steps:
-        return run(loop, operands)
-    chunks = -(-steps // size)
-    size = -(-steps // chunks)
-    # The first chunk overlaps the second by so many steps. It excludes those.
-    overlap = chunks * size - steps
-    inner = dataclasses.replace(loop, masked=loop.masked or overlap > 0)
+    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
+        results = run(loop, operands._replace(mask=mask, carry=carry, xs=xs))
+        return results[: loop.carry], results[loop.carry :]
 
-    def advance(number: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
-        done = jnp.maximum(number * size - overlap, 0)
-        start = steps - size - done if loop.reverse else done
-        included, xs = jax.tree.map(
-            lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), (mask, operands.xs)
-        )
-        if overlap:
-            times = lax.broadcasted_iota(jnp.int32, included.shape, axis)
-            new = times >= overlap if loop.reverse else times < size - overlap
-            included = (included if loop.masked else included | True) & (new | (number > 0))
-        results = run(inner, operands._replace(mask=included, carry=carried[0], xs=xs))
-        parts = zip(carried[1], results[loop.carry :], strict=True)
-        ys = [lax.dynamic_update_slice_in_dim(y, part, start, axis) for y, part in parts]
-        return results[: loop.carry], ys
-
-    ys = over_rows(lambda: [jnp.zeros(y.shape, y.dtype) for y in map(type_of, step.ys)], mask)
-    ys = [varying_like(mask, y) for y in ys]
-    carry, ys = lax.fori_loop(0, chunks, advance, (operands.carry, ys))
+    given = operands.mask, operands.carry, operands.xs
+    carry, ys = chunks.in_place(chunk, size, loop, *given, [*map(type_of, step.ys)])
     return [*carry, *ys]

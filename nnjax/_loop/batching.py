@@ -10,9 +10,10 @@ import jax
 from jax import Array
 from jax.interpreters import batching
 
-from nnjax._jaxpr.equations import bytes_in, variables
+from nnjax._jaxpr.equations import bytes_in, nested, variables
+from nnjax._jaxpr.step import Step
 from nnjax._loop import ahead
-from nnjax._loop.chunks import even_size, in_pieces
+from nnjax._loop.checkpoints import bind_chunks
 from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.loop import Loop, Operands, Run
 from nnjax._loop.primitive import row_scan_p
@@ -21,55 +22,58 @@ from nnjax._loop.rows import over_rows
 Axes = Sequence[int | None]
 
 _SMALL = 1024  # elements, of which a copy for each row costs little
+# A row's consts may be copied if they are at most so many times its carry, as a bias's tangent is.
+_COPIED_CARRIES = 8
+# A gradient stores at least about so many carries at each step, whoever computes it.
+_STORED_CARRIES = 2
 
 
 def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> tuple[Any, Any]:
     mapped = loop.split(axes)
     has_axis = [axis is not None for axis in mapped.consts + mapped.row_consts]
+    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
     shape = [n for i, n in enumerate(operands[0].shape) if i != mapped.mask]
-    mask: Any = jax.ShapeDtypeStruct(shape, bool)
-    if run := _thriftier_way(operands, axes, body, loop, mask):
+    mask = jax.ShapeDtypeStruct(shape, bool)
+    if run := _without_large_copies(loop.read(body), loop, mapped, size, mask):
         results = jax.vmap(lambda *a: run(body, loop, loop.split(a)), tuple(axes))(*operands)
         return results, [0] * len(results)
     if _can_join(body, loop, has_axis, loop.counts(mask)[1]):
         body, loop, moved, targets = _as_rows(operands, axes, body, loop, has_axis, mask)
     else:
-        fixed = [0 if has else None for has in has_axis]
-        targets = Operands(0, fixed[: loop.consts], fixed[loop.consts :], 0, 0)  # type: ignore[arg-type]
+        targets = loop.axes_of_members(has_axis)
         moved = jax.vmap(lambda *a: loop.split(a), tuple(axes), targets)(*operands)
         loop = dataclasses.replace(loop, members=(tuple(has_axis), *loop.members))
     results = row_scan_p.bind(*moved.flat(), body=body, loop=loop)
     return results, [targets.carry] * loop.carry + [targets.xs] * (len(results) - loop.carry)
 
 
-def _thriftier_way(
-    operands: Sequence[Array], axes: Axes, body: Any, loop: Loop, mask: Array
+def _without_large_copies(
+    step: Step, loop: Loop, axes: Operands, size: int, mask: Any
 ) -> Run | None:
-    """How to run a loop whose xs or ys are too large to copy for each position along the axis."""
-    if loop.is_chunk:
+    """Another way to run the loop, if a `row_scan` would copy too much along an axis of this size.
+
+    A `row_scan` holds every value for each position, even one that is the same for all of them.
+    JAX's own scan holds that once.
+    """
+    if loop.is_chunk or jax.export.is_symbolic_dim(size * mask.size):
         return None
-    size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
-    step = loop.read(body)
-    mapped = {v for v, axis in zip(step.inputs, axes[1:], strict=True) if axis is not None}
-    xs = size * bytes_in(x for x in step.xs if x not in mapped)
-    if loop.implementation != "kernel":
-        # JAX's own scan holds once what is the same all along the axis.
-        same = step.per_row() - step.reached(mapped if axes[0] is None else step.inputs)
-        ys = size * bytes_in(y for y in variables(step.ys) if y in same)
-        rows = mask.size // (loop.counts(mask)[0] or 1) if isinstance(mask.size, int) else 0
-        intermediates = (bytes_in([v]) for v in same.difference(step.inputs))
-        # A gradient would keep our copies of the xs, even of those that come in chunks.
-        has_wide_xs = not ahead.fits(xs, mask) and xs > 2 * size * bytes_in(step.carry)
-        if (
-            has_wide_xs
-            or not ahead.fits(ys, mask)
-            or any(ahead.exceeds(size * rows * n) for n in intermediates)
-        ):
+    mapped = {v for v, axis in zip(step.inputs, axes.inputs(), strict=True) if axis is not None}
+    x_bytes = size * bytes_in(x for x in step.xs if x not in mapped)
+    if loop.implementation != "kernel" and mask.size:
+        same = step.per_row() - step.reached(mapped if axes.mask is None else step.inputs)
+        y_bytes = size * bytes_in(y for y in variables(step.ys) if y in same)
+        rows = size * mask.size // loop.counts(mask)[0]
+        # Chunks do not help a gradient, which keeps the copies of the xs.
+        wide = not ahead.fits(x_bytes, mask) and x_bytes > _STORED_CARRIES * size * bytes_in(
+            step.carry
+        )
+        large = any(ahead.exceeds(rows * bytes_in([v])) for v in same.difference(step.inputs))
+        if wide or large or not ahead.fits(y_bytes, mask):
             return differentiable_definition
-    if ahead.fits(xs, mask):
+    if ahead.fits(x_bytes, mask):
         return None
-    count = ahead.steps_at_a_time(xs, step, loop, mask)
-    return functools.partial(in_pieces, even_size(count, loop.counts(mask)[0]))
+    most = ahead.steps_at_a_time(x_bytes, step, loop, mask)
+    return functools.partial(bind_chunks, most=most, recomputed=False)
 
 
 def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:
@@ -84,10 +88,12 @@ def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:
     if rows == 1 and not loop.members:
         # Nothing is copied. Rows share the weights, but each member would read them all.
         return mapped <= sum(sizes.consts) - mapped + _SMALL
+    if mapped and any(e.primitive.name == "custom_vjp_call" for e in nested(body.eqns)):
+        return False  # a rule on a weight must see the gradient summed over the rows
     # A mapped const is copied for each row, and an unmapped row const for each position.
     unmapped = sum(sizes.row_consts) - sum(itertools.compress(sizes.row_consts, flags.row_consts))
     carry = sum(sizes.carry)
-    return mapped <= carry and unmapped <= max(8 * carry, _SMALL)
+    return mapped <= carry and unmapped <= max(_COPIED_CARRIES * carry, _SMALL)
 
 
 def _as_rows(
@@ -117,7 +123,7 @@ def _as_rows(
         ]
         return sorted_by_kind(given._replace(consts=consts, row_consts=row_consts))
 
-    # A single row has no layout yet, so it takes the one that moves no data.
+    # With no batch axis, both layouts are the same. Choose the one in which the xs already lie.
     time_major = members + 1 in loop.split(axes).xs if mask.ndim == members + 1 else loop.time_major
     after_members = [sum(flags[i] for flags in loop.members) for i in range(len(own))]
     in_row_consts, in_xs = [*itertools.compress(after_members, own)], members + time_major

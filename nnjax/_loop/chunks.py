@@ -1,44 +1,32 @@
-"""A loop as a `lax.scan` over chunks of its steps, which JAX can differentiate and transpose."""
+"""Two ways to run a loop over time a chunk of steps at a time."""
 
 import dataclasses
-import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._jaxpr.rewrites import widened
-from nnjax._loop.loop import Loop, Operands, for_each_member
-from nnjax._loop.primitive import bind_loop
+from nnjax._base.placement import varying_like
+from nnjax._loop.loop import Loop
+from nnjax._loop.rows import over_rows
+
+# (loop, mask, carry, xs) -> (carry, ys). The carry and the xs are pytrees, and the ys a list.
+Chunk = Callable[[Loop, Array, Any, Any], tuple[Any, list[Array]]]
+
+_SMALLEST_SHARE = 8  # a chunk may shrink to this fraction of its room, in order to divide T
 
 
-def even_size(most: int, steps: int) -> int:
-    """A size of chunk near `most` that divides the steps, if there is one.
-
-    A last chunk that is not full costs a padded copy of all the xs and ys.
-    """
-    return next((size for size in range(most, most // 8, -1) if steps % size == 0), most)
-
-
-def over_chunks(
-    f: Callable[[Loop, Array, Any, Any], tuple[Any, Any]],
-    size: int,
-    loop: Loop,
-    mask: Array,
-    carry: Any,
-    xs: Any,
-) -> tuple[Any, Any]:
-    """Gives `f(loop, mask, carry, xs) -> (carry, ys)` `size` steps at a time. All are pytrees."""
+def by_reshaping(f: Chunk, size: int, loop: Loop, mask: Array, carry: Any, xs: Any) -> Any:
+    """Scans the xs as `[chunks, size, ...]`. If the size does not divide T, it pads a copy."""
     axis = loop.time_axis(mask)
-    time = mask.shape[axis]
-    size = max(1, min(size, time))
-    chunks = -(-time // size)
-    padding = chunks * size - time
-    inner = dataclasses.replace(
-        loop, time_major=True, is_chunk=True, masked=loop.masked or padding > 0
-    )
+    steps = mask.shape[axis]
+    size = max(1, min(size, steps))
+    chunks = -(-steps // size)
+    padding = chunks * size - steps
+    masked = loop.masked or padding > 0
+    inner = dataclasses.replace(loop, time_major=True, is_chunk=True, masked=masked)
 
     def cut(a: Array) -> Array:
         a = jnp.moveaxis(a, axis, 0)
@@ -47,42 +35,56 @@ def over_chunks(
         return a.reshape(chunks, size, *a.shape[1:])
 
     def join(y: Array) -> Array:
-        return jnp.moveaxis(y.reshape(chunks * size, *y.shape[2:])[:time], 0, axis)
+        return jnp.moveaxis(y.reshape(chunks * size, *y.shape[2:])[:steps], 0, axis)
 
     def advance(carry: Any, chunk: tuple[Array, Any]) -> tuple[Any, Any]:
         return f(inner, chunk[0], carry, chunk[1])
 
     carry, ys = lax.scan(advance, carry, jax.tree.map(cut, (mask, xs)), reverse=loop.reverse)
-    return carry, jax.tree.map(join, ys)
+    return carry, [*map(join, ys)]
 
 
-def in_pieces(size: int, body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """Like `bind_loop`, for `size` steps at a time."""
-    return _chunked(body, loop, operands, size=size, wrap=lambda f: f)
+def in_place(
+    f: Chunk, size: int, loop: Loop, mask: Array, carry: Any, xs: Any, y_types: Sequence[Any]
+) -> Any:
+    """Slices the xs and updates the ys, so that it never copies all of either.
 
+    The gradient of the xs takes a pass over all of them for each chunk.
+    """
+    axis = loop.time_axis(mask)
+    steps = mask.shape[axis]
+    if size == steps:
+        return f(loop, mask, carry, xs)
+    chunks = -(-steps // size)
+    size = -(-steps // chunks)
+    # The first chunk excludes the last few of its steps, which the second chunk takes.
+    overlap = chunks * size - steps
+    inner = dataclasses.replace(loop, is_chunk=True, masked=loop.masked or overlap > 0)
 
-def with_checkpoints(size: int, body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """Like `in_pieces`. Reverse mode keeps each chunk's first carry, and recomputes the rest."""
-    if not isinstance(time := loop.counts(operands.mask)[0], int):
-        raise ValueError(f"checkpoint needs a known number of steps, but T is the symbol {time}.")
-    checkpoint = functools.partial(jax.checkpoint, prevent_cse=False, static_argnums=0)
-    return _chunked(body, loop, operands, size=size, wrap=checkpoint)
-
-
-@for_each_member
-def _chunked(
-    body: Any, loop: Loop, operands: Operands, *, size: int, wrap: Callable[..., Any]
-) -> list[Array]:
-    mask, consts, row_consts, carry, xs = operands
-    # The chunks' gradients are summed in the dtype of what `chunk` closes over.
-    wide = jax.tree.map(widened, (consts, row_consts))
-
-    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
-        shared, own = jax.tree.map(
-            lambda w, a: a if w is a else w.astype(a.dtype), wide, (consts, row_consts)
+    def advance(number: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+        done = jnp.maximum(number * size - overlap, 0)
+        start = steps - size - done if loop.reverse else done
+        included, part = jax.tree.map(
+            lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), (mask, xs)
         )
-        results = bind_loop(body, loop, Operands(mask, shared, own, carry, xs))
-        return results[: loop.carry], results[loop.carry :]
+        if overlap:
+            times = lax.broadcasted_iota(jnp.int32, included.shape, axis)
+            new = times >= overlap if loop.reverse else times < size - overlap
+            included = (included | (not loop.masked)) & (new | (number > 0))
+        carry, ys = f(inner, included, carried[0], part)
+        pairs = zip(carried[1], ys, strict=True)
+        return carry, [lax.dynamic_update_slice_in_dim(a, y, start, axis) for a, y in pairs]
 
-    carry, ys = over_chunks(wrap(chunk), size, loop, mask, carry, xs)
-    return [*carry, *ys]
+    ys = over_rows(lambda: [jnp.zeros(y.shape, y.dtype) for y in y_types], mask)
+    return lax.fori_loop(0, chunks, advance, (carry, [varying_like(mask, y) for y in ys]))
+
+
+def in_either_way(
+    f: Chunk, most: int, loop: Loop, mask: Array, carry: Any, xs: Any, y_types: Sequence[Any]
+) -> Any:
+    """Takes at most `most` steps at a time, by reshaping if that needs no padding."""
+    steps = loop.counts(mask)[0]
+    for size in range(most, most // _SMALLEST_SHARE, -1):
+        if steps % size == 0:
+            return by_reshaping(f, size, loop, mask, carry, xs)
+    return in_place(f, most, loop, mask, carry, xs, y_types)

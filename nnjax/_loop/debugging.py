@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._base.source import user_line
-from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.equations import Equation, nested
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.loop import Loop, Operands
@@ -84,7 +84,9 @@ def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
     JAX has no public way to give a primitive a rule for `checkify`. But that checks dead code
     too, and so finds the errors here. Otherwise JAX drops the copy before it compiles.
     """
-    if not body.effects and _is_staging():  # with side effects, the loop is a scan already
+    # With side effects the loop is a scan already, and `checkify` refuses a `while` over rows.
+    has_while = any(equation.primitive.name == "while" for equation in nested(body.eqns))
+    if not body.effects and not has_while and _is_staging():
 
         @jax.jit
         def for_checkify(operands: Operands) -> None:

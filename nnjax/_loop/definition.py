@@ -8,7 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._jaxpr.equations import BARE_CALLS, Equation
+from nnjax._base.placement import varying_like
+from nnjax._jaxpr.equations import BARE_CALLS, Equation, type_of
 from nnjax._jaxpr.hoisting import remainder
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.products import contracts, has_product
@@ -69,9 +70,14 @@ def definition_in_chunks(body: Any, loop: Loop, operands: Operands) -> list[Arra
 def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     """`definition` as a user would write it, for JAX to transform in its ordinary way."""
     step = loop.read(body, BARE_CALLS)
-    if not loop.masked or operands.mask.shape[0] == 0:
+    if not loop.masked or operands.mask.shape[0] == 0 or _must_skip(step, operands.mask):
         return _scan(step, loop, operands)
     return _scan(step, loop, *with_stand_ins(loop, operands))
+
+
+def _must_skip(step: Step, mask: Array) -> bool:
+    """Whether a lone row may write to a `jax.Ref`, so that an excluded step must not run at all."""
+    return mask.ndim == 1 and any(not isinstance(v.aval, jax.core.ShapedArray) for v in step.consts)
 
 
 def _is_worth_hoisting(equation: Equation) -> bool:
@@ -87,11 +93,20 @@ def _scan(step: Step, loop: Loop, operands: Operands, stand_in: StandIn | None =
     def advance(carry: list[Array], now: tuple[Array, list[Array]]) -> tuple[Any, Any]:
         included, xs = now
         read = carry + xs if stand_in is None else where_rows(included, carry + xs, stand_in)
-        results = over_rows(one_row, included, *row_consts, *read)
+        if loop.masked and _must_skip(step, mask):
+            held = carry + [
+                varying_like(mask, jnp.zeros(y.shape, y.dtype)) for y in map(type_of, step.ys)
+            ]
+            results = lax.cond(included, lambda: one_row(*row_consts, *read), lambda: held)
+        else:
+            results = over_rows(one_row, included, *row_consts, *read)
         after, ys = results[: loop.carry], results[loop.carry :]
         if loop.masked:
             return where_rows(included, after, carry), where_rows(included, ys)
         return after, ys
 
+    if mask.shape[0] == 1:  # an eager `lax.scan` would compile at every call
+        carry, ys = advance(carry, (mask[0], [x[0] for x in xs]))
+        return [*carry, *(y[None] for y in ys)]
     carry, ys = lax.scan(advance, carry, (mask, xs), reverse=loop.reverse)
     return [*carry, *ys]

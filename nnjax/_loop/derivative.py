@@ -14,6 +14,7 @@ both modes and every order, and the kernel runs them all.
 
 import functools
 import itertools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,14 +23,16 @@ import jax.numpy as jnp
 from jax import Array
 from jax.interpreters import ad, partial_eval
 
+from nnjax._jaxpr.equations import type_of
 from nnjax._jaxpr.interpreter import assign
-from nnjax._loop import ahead, large_products
-from nnjax._loop.chunks import even_size, over_chunks, with_checkpoints
+from nnjax._loop import ahead, chunks, large_products
+from nnjax._loop.checkpoints import bind_chunks
 from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.linearized import Linearized, find_moving_results, is_inexact
 from nnjax._loop.loop import Loop, Operands, Run, for_each_member
 from nnjax._loop.lowering import refuse_or_fall_back
 from nnjax._loop.primitive import row_scan_p
+from nnjax._loop.row_consts import has_work_on_row_consts, with_row_consts_prepared
 from nnjax._loop.rows import over_rows, over_steps, where_rows
 from nnjax._loop.tracing import Rows, row_scan
 
@@ -43,28 +46,35 @@ def _jvp(
     if found := parts.obstacle():
         refuse_or_fall_back(loop, *found)
         return by_jax(differentiable_definition)
-    # Where JAX is linearizing, the records are meant to last. Elsewhere it may be forward mode.
-    is_linearizing = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
+    may_fall_back, axis = loop.implementation != "kernel", loop.time_axis(mask)
+    rows = math.prod(mask.shape[:axis] + mask.shape[axis + 1 :])
+    if may_fall_back and ahead.exceeds(rows * parts.copied_bytes):
+        return by_jax(differentiable_definition)
+    if loop.masked and has_work_on_row_consts(loop.read(body)):
+        return by_jax(with_row_consts_prepared)
+
     is_wasteful = ahead.exceeds(mask.size * parts.excess_bytes)
-    may_be_forward = not is_linearizing and not ahead.fits(parts.forward_bytes, mask)
-    if loop.is_chunk or not (is_wasteful or may_be_forward):
+    # Reverse mode passes tangents of this class, and needs the records of all steps anyway.
+    # Any other caller may be forward mode, which needs none.
+    is_reverse = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
+    fits = not is_wasteful and (is_reverse or ahead.fits(parts.forward_bytes, mask))
+    if loop.is_chunk or fits:
         return _in_three_parts(parts, loop, primals, tangents)
     most = ahead.steps_at_a_time(parts.forward_bytes, parts.step, loop, mask)
-    size = even_size(most, loop.counts(mask)[0])
     if not is_wasteful:
-        return _in_chunks(parts, loop, primals, tangents, size=size)
-    if most < ahead.SHORTEST_CHUNK and loop.implementation != "kernel":
+        return _for_each_chunk(parts, loop, primals, tangents, most=most)
+    if may_fall_back and most < ahead.SHORTEST_CHUNK:
         return by_jax(differentiable_definition)
-    return by_jax(functools.partial(with_checkpoints, size))
+    return by_jax(functools.partial(bind_chunks, most=most, recomputed=True))
 
 
 @for_each_member
-def _in_chunks(
-    parts: Linearized, loop: Loop, primals: Operands, tangents: Operands, *, size: int
+def _for_each_chunk(
+    parts: Linearized, loop: Loop, primals: Operands, tangents: Operands, *, most: int
 ) -> Any:
-    """Takes `size` steps at a time, so that forward mode holds the records of no more."""
+    """Takes at most `most` steps at a time, so that forward mode holds the records of no more."""
 
-    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, Any]:
+    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
         results, d_results = _in_three_parts(
             parts,
             loop,
@@ -73,11 +83,13 @@ def _in_chunks(
         )
         found = iter(d_results)
         d_carry = [None if t is None else next(found) for t in carry[1]]
-        return (results[: loop.carry], d_carry), (results[loop.carry :], list(found))
+        return (results[: loop.carry], d_carry), [*results[loop.carry :], *found]
 
     given = (primals.carry, tangents.carry), (primals.xs, tangents.xs)
-    (last, d_last), (ys, d_ys) = over_chunks(chunk, size, loop, primals.mask, *given)
-    return last + ys, jax.tree.leaves(d_last) + d_ys
+    y_types = [*map(type_of, parts.step.ys + parts.d_results[len(parts.d_carry) :])]
+    (last, d_last), ys = chunks.in_either_way(chunk, most, loop, primals.mask, *given, y_types)
+    count = len(parts.step.ys)
+    return last + ys[:count], jax.tree.leaves(d_last) + ys[count:]
 
 
 @for_each_member
@@ -87,7 +99,13 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     step, axis = parts.step, loop.time_axis(mask)
     weights = assign(step.consts, consts)
     d_weights = weights | assign(parts.d_consts, d_consts)
-    own_names, own = step.row_consts + parts.d_row_consts, row_consts + d_row_consts
+    own_names, own, runs = (
+        step.row_consts + parts.d_row_consts,
+        row_consts + d_row_consts,
+        mask.any(axis),
+    )
+    if loop.masked:  # outside the loops, as padding is below
+        own = where_rows(runs, own)
 
     def forward(row_consts: list[Array], carry: list[Array], xs: list[Array]) -> tuple[Any, Any]:
         known = weights | assign(step.row_consts + step.carry + step.xs, row_consts + carry + xs)
@@ -124,8 +142,10 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     )
     for v, (equation, _, matrix) in plain.items():
         found[v] = large_products.multiply(equation, found[v], *step.evaluate([matrix], d_weights))
-    fixed = row_consts + over_rows(fixed_tangents, mask.any(axis), *own)
-    d_last, d_ys = row_scan(linear, loop, mask, Rows(fixed, d_carry, [*seen, *found.values()]))
+    fixed = row_consts + over_rows(fixed_tangents, runs, *own)
+    d_last, d_ys = row_scan(
+        linear, loop, mask, Rows(fixed, d_carry, seen + [found[v] for v in parts.hoisted])
+    )
     return last + ys, d_last + d_ys
 
 

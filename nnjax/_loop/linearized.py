@@ -72,8 +72,14 @@ class Linearized:
         self.per_step = step.dependents(self.step.carry + self.step.xs + self.d_carry + self.d_xs)
         self.per_row = self.per_step | step.dependents(step.row_consts + self.d_row_consts)
 
-        constant = original.dependents(moving) - original.per_step()
-        self._on_weights = [e for e in original.equations if not constant.isdisjoint(e.outputs)]
+        # The equations in which a `custom_vjp` may act on weights alone.
+        weights = original.dependents(moving) - original.per_step()
+        self._on_weights = [
+            e
+            for e in original.equations
+            if not weights.isdisjoint(e.outputs)
+            or (e.name != "custom_vjp_call" and not weights.isdisjoint(variables(e.inputs)))
+        ]
 
     def obstacle(self) -> tuple[str, Source] | None:
         """What keeps the weights' gradients from being formed outside the loop, if anything."""
@@ -146,6 +152,12 @@ class Linearized:
         """The xs and their tangents that the hoisted tangents are computed from."""
         read = inputs_of(self.step.needed(self.hoisted, self.records))
         return [v for v in read if v in {*self.step.xs, *self.d_xs}]
+
+    @functools.cached_property
+    def copied_bytes(self) -> int:
+        """What the weights' `fixed_tangents` take for each row, beyond the size of its carry."""
+        shared = [v for v in self.fixed_tangents if v not in self.per_row]
+        return 2 * (_bytes(shared) - _bytes(self.step.carry))  # going into a loop, and coming out
 
     @functools.cached_property
     def forward_bytes(self) -> int:

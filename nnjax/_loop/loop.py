@@ -66,6 +66,11 @@ class Loop:
             body, consts=self.consts, row_consts=self.row_consts, carry=self.carry, calls=calls
         )
 
+    def axes_of_members(self, has_axis: Sequence[bool]) -> Any:
+        """As `vmap` takes them for `Operands`, if these consts and row consts have the axis."""
+        fixed = [0 if has else None for has in has_axis]
+        return Operands(0, fixed[: self.consts], fixed[self.consts :], 0, 0)  # type: ignore[arg-type]
+
     def time_axis(self, mask: Any) -> int:
         return len(self.members) if self.time_major else mask.ndim - 1
 
@@ -81,16 +86,15 @@ Run = Callable[[Any, Loop, Operands], list[Any]]
 
 
 def for_each_member(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets `f(body, loop, *pytrees)` ignore `loop.members`."""
+    """Lets `f(step, loop, *pytrees)` ignore `loop.members`. The step may be in any form."""
 
     @functools.wraps(f)
-    def mapped(body: Any, loop: Loop, *arguments: Any, **static: Any) -> Any:
+    def mapped(step: Any, loop: Loop, *arguments: Any, **static: Any) -> Any:
         if not loop.members:
-            return f(body, loop, *arguments, **static)
-        fixed = [0 if has_axis else None for has_axis in loop.members[0]]
-        operands = Operands(0, fixed[: loop.consts], fixed[loop.consts :], 0, 0)  # type: ignore[arg-type]
+            return f(step, loop, *arguments, **static)
+        operands = loop.axes_of_members(loop.members[0])
         axes = tuple(operands if isinstance(a, Operands) else 0 for a in arguments)
         inner = dataclasses.replace(loop, members=loop.members[1:])
-        return jax.vmap(functools.partial(mapped, body, inner, **static), axes)(*arguments)
+        return jax.vmap(functools.partial(mapped, step, inner, **static), axes)(*arguments)
 
     return mapped

@@ -7,6 +7,7 @@ another row's if it has none. A row's first step is known ahead, since it reads 
 """
 
 import functools
+import itertools
 from typing import Any
 
 import jax
@@ -57,13 +58,16 @@ def _at_step(x: Array, steps: Array) -> Array:
 
 @custom_vmap
 def _example(runs: Array, rows: list[Array]) -> tuple[Array, list[Array]]:
-    """Whether any row runs, and the values of the first that does. If none does, floats are one."""
-    any_runs, first = runs.any(), _first(runs)
-    found = (_picked(first, a) for a in rows)
-    floats = (
-        jnp.where(any_runs, a, 1) if jnp.issubdtype(a.dtype, jnp.inexact) else a for a in found
-    )
-    return any_runs, list(floats)
+    """Whether any row runs, and the values of the first that does and holds no NaN, or else ones.
+
+    Under `vmap` the row may be another example's, whose NaN must stay its own.
+    """
+    usable, is_float = runs, [jnp.issubdtype(a.dtype, jnp.inexact) for a in rows]
+    for a in itertools.compress(rows, is_float):
+        usable &= ~jnp.isnan(a).any(tuple(range(runs.ndim, a.ndim)))
+    first = _first(usable)
+    found = zip((_picked(first, a) for a in rows), is_float, strict=True)
+    return runs.any(), [jnp.where(usable.any(), a, 1) if floats else a for a, floats in found]
 
 
 @_example.def_vmap
@@ -83,7 +87,7 @@ def _first(flags: Array) -> Array:
 
 
 def _picked(chosen: Array, a: Array) -> Array:
-    """The one row that is chosen, or zeros. A sum suits any sharding."""
+    """The one row that is chosen, or zeros. It sums, since JAX cannot index a sharded axis."""
     if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
         data = _picked(chosen, jax.random.key_data(a))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(a))

@@ -13,7 +13,7 @@ from nnjax._base.placement import sharded_as, varying_axes, varying_like
 from nnjax._base.pytree import pytree, static
 from nnjax._cells.base import State
 from nnjax._loop import debugging
-from nnjax._loop.chunks import with_checkpoints
+from nnjax._loop.checkpoints import with_checkpoints
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.lowering import new_loop
 from nnjax._loop.primitive import bind_loop
@@ -97,7 +97,7 @@ def drive_own_step(
     x, options = jax.tree.map(lambda a: a[None], (x, options))
     options = dataclasses.replace(options, time_major=True)
     loop = dataclasses.replace(options.loop(reverse=False), implementation="scan")
-    y, state = drive_sequence(cell, fresh, x, state, options, (1, *batch), loop, own=True)
+    y, state = drive_sequence(cell, fresh, x, state, options, (1, *batch), loop, is_own_cell=True)
     return jax.tree.map(lambda a: a[0], y), state
 
 
@@ -110,11 +110,11 @@ def drive_sequence(
     leading: tuple[int, ...],
     loop: Loop,
     *,
-    own: bool = False,
+    is_own_cell: bool = False,
 ) -> tuple[Any, State]:
     """`leading` is the shape of the batch and time axes, with which each leaf of x starts.
 
-    A user's `own` cell is called with values under `disable_jit`.
+    A user's own cell is called with values under `disable_jit`.
     """
     included = options.included(leading)
     reset, late_reset = _resets(options, leading, loop.reverse)
@@ -123,7 +123,7 @@ def drive_sequence(
         x, reset = inputs
         return cell(x, _after_reset(fresh, reset, state))[::-1]
 
-    if own and debugging.is_jit_disabled() and _takes_a_known_step(included, leading):
+    if is_own_cell and debugging.is_jit_disabled() and _takes_a_known_step(included, leading):
         taken = np.ones(leading, bool) if included is None else included
         state, y = debugging.step_by_step(step, loop, taken, state, (x, reset))
     else:

@@ -46,7 +46,7 @@ def over_sequence(
             raise ValueError(f"aux is given, but {names.params} takes none. Make it a part of x.")
         prepared = own_cell.prepare(cell, checked, state, reset_state, names)
         loop = checked.options.loop(reverse=reverse)
-        return drive_sequence(*prepared, checked.options, checked.leading, loop, own=True)
+        return drive_sequence(*prepared, checked.options, checked.leading, loop, is_own_cell=True)
     x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
     arguments = cell, reset_state, Inputs(x, aux, dropout), state, checked.options
     return run_sequence(*arguments, reverse=reverse, policy=current_policy())

@@ -106,7 +106,7 @@ CASES = {
     stencil: ([(96, 3), (96, 512, 512)], [(3, 2), (3, 70, 70)]),
     ensemble: ([(64, 512, 512), (8, 20, 2), (8, 512)], [(2, 5, 5), (3, 19, 2), (3, 5)]),
     shared_input: ([(64, 64), (1, 9000, 64), (256, 1, 64)], [(5, 5), (3, 19, 2), (2, 3, 5)]),
-    forward_mode: ([(256, 256), (64, 1000, 2), (64, 256)], [(5, 5), (3, 19, 2), (3, 5)]),
+    forward_mode: ([(256, 256), (64, 1009, 2), (64, 256)], [(5, 5), (3, 19, 2), (3, 5)]),
     linear_gradient: ([(512, 2), (64, 2000, 2), (64, 512)], [(5, 2), (3, 19, 2), (3, 5)]),
     checkpoint_inside: ([(2048, 64), (64, 500, 2), (64, 64)], [(20, 5), (3, 19, 2), (3, 5)]),
 }
@@ -139,6 +139,21 @@ def test_at_most_twice_the_scans_temporaries_and_32_megabytes(case, implementati
         ours, has_kernel = temporaries(with_scan(case, nnjax.scan), arguments)
     assert ours <= 2 * temporaries(with_scan(case, plain_scan), arguments)[0] + 32e6
     assert has_kernel == (implementation == "auto")
+
+
+@pytest.mark.optimized
+@pytest.mark.thorough
+def test_the_tangent_of_large_element_wise_weights_is_not_copied_for_each_row():
+    def f(scan, p, x, h):
+        return jax.grad(
+            lambda p: scan(lambda x, h: ((), jnp.tanh(h + (p * x).sum(1))), x, h)[1].sum()
+        )(p)
+
+    arguments = shaped(1024, 1024), shaped(256, 8, 1024), shaped(256, 1024)
+    ours, plain = (
+        temporaries(with_scan(f, scan), arguments)[0] for scan in (nnjax.scan, plain_scan)
+    )
+    assert ours <= 2 * plain + 32e6
 
 
 @pytest.mark.optimized

@@ -108,3 +108,13 @@ def test_checkify_sees_into_a_built_in_cell_and_a_users_check():
     f = checkify.checkify(lambda n: nnjax.scan(careful, BAD, H, lengths=np.array([4, n])))
     assert "x is not positive" in f(3)[0].get()
     assert f(2)[0].get() is None
+
+
+@pytest.mark.thorough
+def test_checkify_takes_a_cell_with_a_while_loop():
+    def halved(x, h):
+        return h, jax.lax.while_loop(lambda h: h.sum() > 1, lambda h: h / 2, h + x)
+
+    error, results = checkify.checkify(lambda x: nnjax.scan(halved, x, H))(X)
+    assert error.get() is None
+    assert_same(results, nnjax.scan(halved, X, H))

@@ -176,6 +176,47 @@ def test_a_single_step(name, derivative, included):
     compare(derivative, ours, STEPS[name], np.array(included)[:, None])
 
 
+@pytest.mark.parametrize("filler", sweep([0, np.nan], 0))
+@pytest.mark.parametrize("derivative", sweep([first_order, second_order], first_order))
+def test_the_consts_of_a_row_that_takes_no_step(filler, derivative, implementation):
+    def loss(mask, p, x, table):
+        def cell(x, state):
+            h, table = state
+            h = jnp.tanh(h + p["w"] @ unit(table[0]) / table.sum() + table @ x)
+            return h, (h, table)
+
+        return jnp.sin(nnjax.scan(cell, x, (np.ones((len(x), 4), "f"), table), mask=mask)[0]).sum()
+
+    x, table, running = normal(0, 3, 4, 3), abs(normal(1, 3, 4, 3)), np.array([0, 2])
+    table[1] = filler
+    actual = jax.jit(derivative(functools.partial(loss, MASK)))(WEIGHTS, x, table)
+
+    def without_it(p, x, table):
+        return loss(MASK[running], p, x[running], table[running])
+
+    assert_same(actual, jax.jit(derivative(without_it))(WEIGHTS, x, table))
+
+
+@pytest.mark.thorough
+def test_one_examples_nan_stays_out_of_the_others_gradients():
+    (features, tokens), h = data(MASK)
+    features[0] = np.nan
+    gradient = jax.grad(functools.partial(scanned, STEPS["fori_loop"]))
+    each = jax.jit(jax.vmap(gradient, (None, 0, 0, 0)))(WEIGHTS, (features, tokens), h, MASK)
+    assert np.isnan(each["w"]).any((1, 2)).tolist() == [True, False, False]
+
+
+def test_an_excluded_step_does_not_write_to_a_ref():
+    total = jax.new_ref(np.float32(0))
+
+    def cell(x, h):
+        total[...] += x
+        return x, h
+
+    nnjax.scan(cell, np.float32([5, 1, 7, 7]), (), batch_ndim=0, lengths=2)
+    assert total[...] == 6
+
+
 def test_a_built_in_step_whose_excluded_row_holds_nan():
     params, x, h = layer("gru"), normal(0, 2, 3), normal(1, 2, 4)
     x[1], h[1] = np.nan, np.nan

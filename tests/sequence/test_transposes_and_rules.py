@@ -34,6 +34,7 @@ NOT_LINEAR = {
     "clipped": lambda w, g: jnp.clip(g, -0.1, 0.1),
     "decayed": lambda w, g: g + 0.1 * w,
     "normalized": lambda w, g: g / (1 + jnp.linalg.norm(g)),
+    "rounded": lambda w, g: g.astype(jnp.float8_e5m2).astype(g.dtype),
     "filled": lambda w, g: jnp.where(w > 0, g, 1),
 }
 LINEAR = {
@@ -57,6 +58,32 @@ def gradient_with(rule, scan, w, b):
 def test_a_rule_that_is_not_linear_sees_each_step(name, implementation):
     f = functools.partial(gradient_with, with_rule(NOT_LINEAR[name]))
     assert_same(*both(f, W, H[0], implementation=implementation))
+
+
+@pytest.mark.parametrize("where", sweep(["in a loop", "under vmap"], "in a loop"))
+def test_a_rule_on_a_bias_sees_the_sum_over_the_rows(where):
+    rule = with_rule(NOT_LINEAR["clipped"])
+
+    def f(scan, b):
+        def loss(b):
+            def cell(x, h):
+                if where == "in a loop":
+                    return h, jax.lax.fori_loop(0, 2, lambda _, h: h + rule(b), h)
+                return h, h + rule(b)
+
+            return scan(cell, X, H)[1].sum()
+
+        return jax.grad(lambda b: (jax.vmap(loss)(b) if b.ndim == 2 else loss(b)).sum())(b)
+
+    assert_same(*both(f, H[0] if where == "in a loop" else H))
+
+
+def test_checkpoints_leak_no_tracer():
+    def f(w):
+        return nnjax.scan(lambda x, h: (h, w @ h + x), X, H, checkpoint=4)
+
+    with jax.checking_leaks():
+        assert jax.eval_shape(f, W)[1].shape == H.shape
 
 
 @kernels.on_cpu

@@ -89,7 +89,7 @@ def call(
 
 
 def _at_a_cost(sizes: Sizes) -> Array:
-    """The sizes, from arithmetic that XLA can neither fold nor take for nothing.
+    """The sizes, computed by 2,048 multiplications that XLA cannot fold into a constant.
 
     XLA counts no operations for an FFI call, and runs a computation of under 1,000 on the
     caller's thread. That would block dispatch, and Ctrl-C, until the loop ends.

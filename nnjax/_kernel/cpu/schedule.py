@@ -20,7 +20,7 @@ from nnjax._kernel.program.stages import (
     walk,
 )
 
-# Vector instructions that take about as long as waking a thread, ten times over.
+# A thread needs at least this much work, in vector instructions: ten times the cost of waking it.
 _WORTH_A_THREAD = 2**17
 # Bytes of weights that take several times as long to read as threads take to meet.
 _WORTH_A_SHARE = 2**17
@@ -79,7 +79,7 @@ class Schedule:
 def choose(
     stages: Sequence[Stage], row_bytes: int, time: int, rows: int, machine: Machine, *, masked: bool
 ) -> Schedule:
-    """For a step's stages, and rows that each need so many bytes of scratch."""
+    """For a step's stages, and rows that each need `row_bytes` of scratch."""
     threads = max(1, min(cores(), time * rows * work(stages, machine) // _WORTH_A_THREAD))
     terms = (term for s in walk(stages) if isinstance(s, Product) for term in s.terms)
     weights = [term.matrix.buffer.bytes for term in terms]

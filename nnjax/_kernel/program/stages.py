@@ -121,7 +121,7 @@ class Region:
 
 @dataclasses.dataclass(eq=False)
 class Repeat(Region):
-    """Runs its one body so many times, for every row."""
+    """Runs its one body `count` times, for every row."""
 
     count: int
 
@@ -160,8 +160,8 @@ class Program(NamedTuple):
     last: list[Stage]  # after the last step
 
     def whole(self) -> list[Stage]:
-        """All of it as one list, in which a loop stands for time."""
-        return [*self.first, Repeat([self.step + self.excluded], 0), *self.last]
+        """All of it as one list, for passes that must know that the step runs more than once."""
+        return [*self.first, Repeat([self.step + self.excluded], count=2), *self.last]
 
 
 def walk(stages: Sequence[Stage]) -> Iterator[Stage]:
