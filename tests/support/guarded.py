@@ -16,6 +16,7 @@ import jax
 import kernels
 import numpy as np
 from helpers import layer, normal
+from random_steps import random_step, seeds_for_every_recipe
 
 import nnjax
 from nnjax._kernel.cpu import compiler
@@ -111,6 +112,9 @@ def thorough_cases():
             return nnjax.scan(functools.partial(case.cell, weights), x, state, batch_ndim=1)
 
         yield kernels.with_gradients(f), *case.arguments(3, 2, batch=(3,))
+    for seed in range(seeds_for_every_recipe("values")):
+        step = random_step(seed)
+        yield functools.partial(step.run, nnjax.scan), step.arguments()
     yield nnjax.with_policy(nnjax.rnn, "float16"), layer("rnn", 3, 1), normal(0, 2, 3, 3)
 
 
