@@ -40,7 +40,10 @@ from nnjax._loop.tracing import Rows, row_scan
 def _jvp(
     body: Any, loop: Loop, primals: Operands, tangents: Operands, moving_results: Sequence[bool]
 ) -> tuple[Any, Any]:
-    """Returns the results, and the tangents of the moving ones. None stands for zero."""
+    """Returns the results, and the tangents of the moving ones. None stands for zero.
+
+    It takes the three parts as they are, unless they would be wrong or need too much memory.
+    """
     parts, mask = Linearized(body, loop, _moving(tangents), moving_results), primals.mask
     by_jax = functools.partial(_jvp_by_jax, body, loop, primals, tangents, moving_results)
     if found := parts.obstacle():
@@ -99,12 +102,9 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     step, axis = parts.step, loop.time_axis(mask)
     weights = assign(step.consts, consts)
     d_weights = weights | assign(parts.d_consts, d_consts)
-    own_names, own, runs = (
-        step.row_consts + parts.d_row_consts,
-        row_consts + d_row_consts,
-        mask.any(axis),
-    )
-    if loop.masked:  # outside the loops, as padding is below
+    runs = mask.any(axis)
+    own_names, own = step.row_consts + parts.d_row_consts, row_consts + d_row_consts
+    if parts.has_padding:  # a row that takes no step may hold NaN in its consts too
         own = where_rows(runs, own)
 
     def forward(row_consts: list[Array], carry: list[Array], xs: list[Array]) -> tuple[Any, Any]:
@@ -122,7 +122,7 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     def hoisted_or_vectors(own: list[Array], now: tuple[Array, list[Array]]) -> list[Array]:
         included, values = now
         known = d_weights | assign(own_names + seen_names + parts.d_xs, own + values)
-        if loop.masked:
+        if parts.has_padding:
             # Padding may hold NaN, and 0 * NaN would spoil the weights' gradients. The records
             # are zero there already.
             inputs = parts.inputs_outside

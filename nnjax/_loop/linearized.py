@@ -41,7 +41,9 @@ class Linearized:
         self, body: Any, loop: Loop, moving_inputs: Sequence[bool], moving_results: Sequence[bool]
     ) -> None:
         original = loop.read(body)
-        inputs, self._masked = original.inputs, loop.masked
+        inputs = original.inputs
+        # A chunk of the loop may have a mask even without this, but it then hides real inputs.
+        self.has_padding = loop.masked
         self._has_checkpoint = any(e.primitive.name == "remat2" for e in nested(body.eqns))
         moving = [*itertools.compress(inputs, moving_inputs)]
 
@@ -136,7 +138,7 @@ class Linearized:
             if has_product(equation) or (follows and costly & {*variables(equation.inputs)}):
                 costly.update(self.per_step.intersection(equation.outputs) - self.tangents)
         remembered = step.dependents([*step.carry, *costly])
-        if self._masked:
+        if self.has_padding:
             # Outside the loop, arithmetic on the padding would reach the gradients.
             others = (e for e in step.equations if e.name not in _ON_THE_WAY)
             remembered |= step.dependents(self.per_step & {v for e in others for v in e.outputs})

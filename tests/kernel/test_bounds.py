@@ -15,7 +15,7 @@ from plain_scan import plain_scan
 
 import nnjax
 from nnjax._kernel.cpu import compiler
-from nnjax._loop import ahead
+from nnjax._loop import ahead, chunks
 
 pytestmark = [kernels.on_cpu, pytest.mark.usefixtures("standard_promotion")]
 KEYS = jax.random.key(0).dtype
@@ -175,7 +175,7 @@ def test_weights_that_are_too_large_to_pack_take_the_scan():
     ),
 )
 def test_the_same_results_in_chunks(case, implementation, padded):
-    """With little room, the 19 steps are cut into chunks, of which one is not full."""
+    """With little room, the 19 steps are cut into chunks that overlap."""
 
     def value(i, aval):
         if aval.dtype == KEYS:
@@ -188,9 +188,27 @@ def test_the_same_results_in_chunks(case, implementation, padded):
     options = {"reverse": True, "lengths": np.array([19, 0, 11])} if padded else {}
     expected = jax.jit(with_scan(case, plain_scan, **options))(*arguments)
     room = 6000 if case is noise else 800
-    with mock.patch.multiple(ahead, _AHEAD=room, ALLOWANCE=room, SHORTEST_CHUNK=2):
+    with (
+        mock.patch.multiple(ahead, _AHEAD=room, ALLOWANCE=room, SHORTEST_CHUNK=2),
+        mock.patch.object(chunks, "_SMALLEST_SHARE", 1),  # or they would have one step each
+    ):
         actual = under(implementation, with_scan(case, nnjax.scan, **options), *arguments)
     assert_same(actual, expected)
+
+
+@pytest.mark.thorough
+def test_overlapping_chunks_under_a_users_checkpoint_with_a_step_that_is_singular_at_zero():
+    def f(scan, w, x, h):
+        @jax.checkpoint
+        def loss(w):
+            return scan(lambda x, h: (h, jnp.tanh(h + w @ (x / jnp.linalg.norm(x)))), x, h)[0].sum()
+
+        return jax.grad(loss)(w)
+
+    arguments = normal(0, 5, 2), normal(1, 3, 101, 2), normal(2, 3, 5)
+    with mock.patch.object(ahead, "_AHEAD", 6000):
+        actual = under("auto", with_scan(f, nnjax.scan), *arguments)
+    assert_same(actual, jax.jit(with_scan(f, plain_scan))(*arguments))
 
 
 def nested_loops(w, x, h):
