@@ -9,6 +9,12 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jax.typing import DTypeLike
 
 
+def runs_on_cpu() -> bool | None:
+    """None while JAX is building a jaxpr, since the platform is then not known yet."""
+    answer = lax.platform_dependent(cpu=lambda: True, default=lambda: False)
+    return answer if isinstance(answer, bool) else None
+
+
 def varying_like(others: Any, a: Array) -> Array:
     """Under `shard_map`, lets `a` vary over every mesh axis that a leaf of `others` does."""
     missing = tuple(sorted(varying_axes(others) - varying_axes(a), key=str))

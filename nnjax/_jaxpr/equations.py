@@ -115,9 +115,9 @@ def nested(equations: Iterable[Any]) -> Iterator[Any]:
             yield from nested(jaxpr.eqns)
 
 
-def holds(equation: Equation, names: Set[str]) -> bool:
-    """Whether it is one of these primitives, or has one anywhere inside it."""
-    return any(inner.primitive.name in names for inner in nested([equation.original]))
+def holds(equations: Iterable[Any], names: Set[str]) -> bool:
+    """Whether one of these primitives is among JAX's own equations, or anywhere inside them."""
+    return any(equation.primitive.name in names for equation in nested(equations))
 
 
 def scan_layout(jaxpr: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[int, int]:

@@ -13,7 +13,7 @@ Axes = tuple[int, ...]
 
 def has_product(equation: Equation) -> bool:
     """Whether it is a matrix product or a convolution, or calls one."""
-    return holds(equation, PRODUCTS)
+    return holds([equation.original], PRODUCTS)
 
 
 def multiplications(equation: Equation) -> int:

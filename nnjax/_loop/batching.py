@@ -10,7 +10,7 @@ import jax
 from jax import Array
 from jax.interpreters import batching
 
-from nnjax._jaxpr.equations import bytes_in, nested, variables
+from nnjax._jaxpr.equations import bytes_in, holds, variables
 from nnjax._jaxpr.step import Step
 from nnjax._loop import ahead
 from nnjax._loop.checkpoints import bind_chunks
@@ -88,7 +88,7 @@ def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:
     if rows == 1 and not loop.members:
         # Nothing is copied. Rows share the weights, but each member would read them all.
         return mapped <= sum(sizes.consts) - mapped + _SMALL
-    if mapped and any(e.primitive.name == "custom_vjp_call" for e in nested(body.eqns)):
+    if mapped and holds(body.eqns, {"custom_vjp_call"}):
         return False  # a rule on a weight must see the gradient summed over the rows
     # A mapped const is copied for each row, and an unmapped row const for each position.
     unmapped = sum(sizes.row_consts) - sum(itertools.compress(sizes.row_consts, flags.row_consts))

@@ -9,8 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.placement import runs_on_cpu
 from nnjax._base.source import user_line
-from nnjax._jaxpr.equations import Equation, nested
+from nnjax._jaxpr.equations import Equation, holds
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.loop import Loop, Operands
@@ -85,8 +86,8 @@ def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
     too, and so finds the errors here. Otherwise JAX drops the copy before it compiles.
     """
     # With side effects the loop is a scan already, and `checkify` refuses a `while` over rows.
-    has_while = any(equation.primitive.name == "while" for equation in nested(body.eqns))
-    if not body.effects and not has_while and _is_staging():
+    is_staging = runs_on_cpu() is None
+    if is_staging and not body.effects and not holds(body.eqns, {"while"}):
 
         @jax.jit
         def for_checkify(operands: Operands) -> None:
@@ -95,11 +96,6 @@ def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
         # The kernel may run a step that JAX cannot map over rows. If not, lowering raises again.
         with contextlib.suppress(Exception):
             for_checkify(lax.stop_gradient(operands))
-
-
-def _is_staging() -> bool:
-    """Whether JAX is building a jaxpr. Otherwise it knows the platform, and picks a branch now."""
-    return lax.platform_dependent(default=lambda: False, cpu=lambda: False) is not False
 
 
 def _on_host(a: Array) -> Any:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base.source import Source
-from nnjax._jaxpr.equations import Equation, Variable, bytes_in, inputs_of, nested, variables
+from nnjax._jaxpr.equations import Equation, Variable, bytes_in, holds, inputs_of, variables
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.products import PRODUCTS, contracts, has_product
@@ -44,7 +44,7 @@ class Linearized:
         inputs = original.inputs
         # A chunk of the loop may have a mask even without this, but it then hides real inputs.
         self.has_padding = loop.masked
-        self._has_checkpoint = any(e.primitive.name == "remat2" for e in nested(body.eqns))
+        self._has_checkpoint = holds(body.eqns, {"remat2"})
         moving = [*itertools.compress(inputs, moving_inputs)]
 
         def both(primals: list[Array], tangents: list[Array]) -> tuple[Any, Any]:

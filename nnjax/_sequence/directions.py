@@ -13,6 +13,7 @@ from jax import Array, lax
 
 from nnjax._base.implementation import current_implementation
 from nnjax._base.interception import interceptor
+from nnjax._base.placement import runs_on_cpu
 from nnjax._cells.base import State
 from nnjax._jaxpr.equations import nested
 from nnjax._jaxpr.step import fingerprint, open_closure
@@ -39,8 +40,7 @@ def run_both(forward: Direction, backward: Direction) -> list[Result]:
 
     chosen = current_implementation()
     # Outside a trace the platform is known, and a CPU need not look for twins.
-    known_cpu = lax.platform_dependent(cpu=lambda: True, default=lambda: False) is True
-    if interceptor.value or chosen == "kernel" or (chosen == "auto" and known_cpu):
+    if interceptor.value or chosen == "kernel" or (chosen == "auto" and runs_on_cpu()):
         return apart()
     if (together := _sharing_a_loop(forward, backward)) is None:
         return apart()

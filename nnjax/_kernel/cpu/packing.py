@@ -40,8 +40,7 @@ class Packing(NamedTuple):
 
     def arranged(self, matrix: Array) -> Array:
         """`[groups, depth, columns]`, or with the last two axes swapped."""
-        groups, depth, columns = self.axes
-        order = self.axes if self.is_depth_first else (groups, columns, depth)
+        order = self._order
         sizes = [math.prod(matrix.shape[axis] for axis in axes) for axes in order]
         matrix = matrix.transpose([axis for axes in order for axis in axes]).reshape(sizes)
         # The integers stay apart: XLA folds the bitcast of a transposed constant wrongly.
@@ -50,8 +49,7 @@ class Packing(NamedTuple):
 
     def copies(self, matrix: View) -> bool:
         """Whether `arranged` makes a copy of it."""
-        groups, depth, columns = self.axes
-        order = [*groups, *depth, *columns] if self.is_depth_first else [*groups, *columns, *depth]
+        order, depth = [axis for axes in self._order for axis in axes], self.axes[1]
         whole_words = math.prod(matrix.shape[axis] for axis in depth) % self._per_word == 0
         same_size = matrix.dtype.itemsize == self.operand.itemsize
         return not (order == sorted(order) and whole_words and same_size)
@@ -59,6 +57,12 @@ class Packing(NamedTuple):
     def correction(self, matrix: Array) -> Array:
         """What to add to the sums of unsigned vectors, `[groups, columns]`."""
         return -BYTE_OFFSET * self.arranged(matrix).sum(2, dtype=jnp.int32)
+
+    @property
+    def _order(self) -> tuple[tuple[int, ...], ...]:
+        """The matrix's axes, in the three groups and the order that `arranged` gives them."""
+        groups, depth, columns = self.axes
+        return self.axes if self.is_depth_first else (groups, columns, depth)
 
     @property
     def _per_word(self) -> int:

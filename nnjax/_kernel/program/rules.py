@@ -56,12 +56,10 @@ def rewritten(equation: Equation) -> tuple[list[Equation], list[Any]] | None:
     return flatten(jaxpr, equation.inputs, equation.source)
 
 
-def is_look_up(params: Any) -> bool:
+def is_look_up(dimension_numbers: Any, slice_sizes: Sequence[int]) -> bool:
     """Whether a `gather` takes single entries of a vector."""
-    axes = params["dimension_numbers"]
-    return params["slice_sizes"] == (1,) and axes.collapsed_slice_dims == axes.start_index_map == (
-        0,
-    )
+    indexed = dimension_numbers.collapsed_slice_dims, dimension_numbers.start_index_map
+    return slice_sizes == (1,) and indexed == ((0,), (0,))
 
 
 def _rule(name: str) -> Callable[..., Any] | None:
@@ -81,7 +79,7 @@ def _applies(original: Any) -> bool:
         if mode == "ONE_HOT" or axes.operand_batching_dims or not original.invars[1].aval.size:
             return False
         single = original.invars[1].aval.size == len(axes.start_index_map)
-        return single or not is_look_up(params) or mode == "FILL_OR_DROP"
+        return single or not is_look_up(axes, params["slice_sizes"]) or mode == "FILL_OR_DROP"
     return True
 
 
@@ -134,7 +132,7 @@ def _gather(
 
     if indices.size == len(axes):
         found = one_slice(indices.ravel()).reshape(result.shape)
-    elif is_look_up({"dimension_numbers": dimension_numbers, "slice_sizes": slice_sizes}):
+    elif is_look_up(dimension_numbers, slice_sizes):
         found = lax.gather(x, indices, dimension_numbers, slice_sizes, mode="clip")
     else:
         order = [*batch, *offsets]

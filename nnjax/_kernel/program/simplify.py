@@ -23,7 +23,7 @@ from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import rules
 
 # A product of a row's own values runs as a reduction, which reads its operands again for each
-# element of the result. Beyond so many multiplications, XLA's tiled product is faster.
+# element of the result. Beyond so many multiplications, XLA's tiled product may be faster.
 _MOST_TERMS = 2**14
 # Likewise for a matrix of so many elements that XLA would multiply by all rows at once.
 _SMALL_MATRIX = 2**10
@@ -127,7 +127,7 @@ class _Simplifier:
 
 def _may_not_end(equation: Equation) -> bool:
     """Such an equation must not run where the region around it would not."""
-    return holds(equation, {"while"})
+    return holds([equation.original], {"while"})
 
 
 def _can_be_opened(equation: Equation) -> bool:

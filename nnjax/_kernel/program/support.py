@@ -95,7 +95,7 @@ class Support:
             floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
             known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
         elif name == "gather":
-            known = rules.is_look_up(params)
+            known = rules.is_look_up(params["dimension_numbers"], params["slice_sizes"])
             if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
                 return f"it has no gather with mode={params['mode'].name}"
         elif name == "reshape" and params["dimensions"] is not None:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from nnjax._jaxpr.equations import nested, scan_layout
+from nnjax._jaxpr.equations import holds, scan_layout
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 from nnjax.tflite._export.sizes import is_open
@@ -84,7 +84,7 @@ def _cond(_: Site, index: Any, *operands: Any, branches: Sequence[Any]) -> Any:
     """Runs every branch, as under `vmap`. LiteRT's IF corrupts memory if one returns a constant."""
     if is_constant(index):
         return jaxpr_as_fun(branches[int(index)])(*operands)
-    if any(e.primitive.name == "while" for branch in branches for e in nested(branch.eqns)):
+    if any(holds(branch.eqns, {"while"}) for branch in branches):
         raise Unsupported("around a while_loop, which might never end where it is not chosen")
     results = (jaxpr_as_fun(branch)(*operands) for branch in branches)
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
