@@ -24,6 +24,7 @@ from nnjax._kernel.program.stages import (
     Stage,
     Term,
     buffers_of,
+    replaced,
     walk,
 )
 from nnjax._kernel.program.values import Values
@@ -57,7 +58,8 @@ class Layout:
     def __init__(
         self, program: Program, steps: int, rows: int, machine: Machine, *, masked: bool
     ) -> None:
-        self.program = program = program._replace(step=_with_operands(program.step, machine))
+        step = replaced(program.step, functools.partial(_with_operands, machine=machine))
+        self.program = program = program._replace(step=step)
         self.masked = masked
         # A row's scratch starts with one word for each list of rows. See `Block`.
         lists = max((level for _, level in with_levels(program.step, masked)), default=0) + 2
@@ -141,20 +143,13 @@ def with_levels(stages: Sequence[Stage], level: int) -> Iterator[tuple[Stage, in
                 yield from with_levels(body, level + (not isinstance(stage, Repeat)))
 
 
-def _with_operands(stages: Sequence[Stage], machine: Machine) -> list[Stage]:
+def _with_operands(stage: Stage, machine: Machine) -> list[Stage]:
     """Copies each int8 vector of a product to the type that this CPU multiplies."""
-    found: list[Stage] = []
-    for stage in stages:
-        if isinstance(stage, Region):
-            bodies = [_with_operands(body, machine) for body in stage.bodies]
-            stage = dataclasses.replace(stage, bodies=bodies)
-        elif isinstance(stage, Product) and stage.target.dtype == np.int32:
-            values = Values()
-            terms = [t._replace(vector=_as_operand(values, t.vector, machine)) for t in stage.terms]
-            found += values.finished()
-            stage = dataclasses.replace(stage, terms=terms)
-        found.append(stage)
-    return found
+    if not isinstance(stage, Product) or stage.target.dtype != np.int32:
+        return [stage]
+    values = Values()
+    terms = [t._replace(vector=_as_operand(values, t.vector, machine)) for t in stage.terms]
+    return [*values.finished(), dataclasses.replace(stage, terms=terms)]
 
 
 def _as_operand(values: Values, vector: View, machine: Machine) -> View:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from nnjax._kernel.cpu.addressing import Block
 from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Index, Writer
+from nnjax._kernel.llvm.operations import write_operations
 from nnjax._kernel.program.memory import Shape, View, merged_axes
 from nnjax._kernel.program.stages import Map, Operand, Operation, Reduce
 
@@ -94,23 +95,12 @@ def _computed(
     places: dict[View, tuple[str, int]],
 ) -> Callable[[Operand], Vector]:
     """Writes the operations. Returns a function that gives any operand as a vector."""
-    values: dict[Operation | View, Vector] = {}
 
-    def read(operand: Operand) -> Vector:
-        if not isinstance(operand, Operation | View):
-            return lanes.constant(operand, operand.dtype)
-        if isinstance(operand, View) and operand not in values:
-            pointer, stride = places[operand]
-            values[operand] = lanes.load(pointer, operand.dtype, stride)
-        return values[operand]
+    def load(view: View) -> Vector:
+        pointer, stride = places[view]
+        return lanes.load(pointer, view.dtype, stride)
 
-    for operation in operations:
-        name, params, operands = operation.name, operation.params, map(read, operation.operands)
-        if table := operation.table:
-            values[operation] = lanes.look_up(block.start(table, row), table, *operands)
-        else:
-            values[operation] = lanes.apply(name, operation.dtype, *operands, params=params)
-    return read
+    return write_operations(lanes, operations, load, lambda table: block.start(table, row))
 
 
 def _single(views: Sequence[View]) -> Axis:

@@ -80,6 +80,10 @@ class Lanes:
     def typed(self, v: Vector) -> str:
         return f"{self.type(v.dtype)} {v.name}"
 
+    def alignment(self, dtype: np.dtype) -> int:
+        """That of a load or a store, in bytes."""
+        return 1
+
     def constant(self, value: Any, dtype: np.dtype) -> Vector:
         value = np.asarray(value).astype(dtype)
         if dtype == _FLOAT32:
@@ -94,7 +98,8 @@ class Lanes:
             codes = self.load(pointer, np.dtype(np.uint8), stride)
             return Vector(self.w(f"trunc {self.typed(codes)} to {self.type(dtype)}"), dtype)
         if stride == 1 or self.count == 1:
-            return Vector(self.w(f"load {self.type(dtype)}, ptr {pointer}, align 1"), dtype)
+            load = f"load {self.type(dtype)}, ptr {pointer}, align {self.alignment(dtype)}"
+            return Vector(self.w(load), dtype)
         if stride == 0:
             one = Lanes(self.w, 1)
             return one.shuffle(one.load(pointer, dtype), [0] * self.count)
@@ -105,7 +110,7 @@ class Lanes:
         if v.dtype == _BOOL:
             v = self._convert(v, np.dtype(np.uint8))
         if stride == 1:
-            self.w.do(f"store {self.typed(v)}, ptr {pointer}, align 1")
+            self.w.do(f"store {self.typed(v)}, ptr {pointer}, align {self.alignment(v.dtype)}")
             return
         for i, element in enumerate(self._elements(v)):
             place = self.w.at(pointer, (i, stride * v.dtype.itemsize))
@@ -173,7 +178,7 @@ class Lanes:
 
         def write(w: Writer, *names: str) -> str:
             arguments = [Vector(name, v.dtype) for name, v in zip(names, operands, strict=True)]
-            return Lanes(w, self.count)._interpreted(step, arguments).name
+            return type(self)(w, self.count)._interpreted(step, arguments).name
 
         dtype, typed = step.results[0].aval.dtype, [(self.type(v.dtype), v.name) for v in operands]
         return Vector(self.w.expand((step, self.count), self.type(dtype), typed, write), dtype)

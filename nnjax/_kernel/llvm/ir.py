@@ -10,7 +10,6 @@ Index = int | str  # a constant, or the name of an i64
 _MOST_EXPANDED = 3000  # lines, which LLVM compiles in about a sixth of a second
 _ATTRIBUTES = (
     "nounwind",
-    "noinline",
     '"min-legal-vector-width"="512"',
     '"denormal-fp-math"="preserve-sign,preserve-sign"',  # XLA's threads flush subnormals to zero
 )
@@ -71,11 +70,12 @@ class Writer:
             return ""
         return self(call)
 
-    def slot(self, kind: str, value: Index) -> "Slot":
+    def slot(self, kind: str, value: Index | None = None) -> "Slot":
         """A variable. LLVM keeps it in a register, so the stack does not grow with any size."""
         slot = Slot(self, f"%s{next(self._numbers)}", kind)
         self._slots.append(f"{slot.name} = alloca {kind}")
-        slot.set(value)
+        if value is not None:
+            slot.set(value)
         return slot
 
     def linear(self, *terms: tuple[Index, Index]) -> Index:
@@ -153,11 +153,12 @@ class Writer:
         )
         self.do(f"br label %{label}\n{label}.end:")
 
-    def function(self, header: str, result: str = "void") -> str:
+    def function(self, header: str, result: str = "void", *, inlined: bool = False) -> str:
         """Ends a function, and starts another."""
         body = [*self._slots, *self._lines, f"ret {result}"]
         self._slots, self._lines = [], []
-        return "\n".join([f"define {header} {' '.join(_ATTRIBUTES)} {{", *body, "}\n"])
+        attributes = " ".join(["alwaysinline" if inlined else "noinline", *_ATTRIBUTES])
+        return "\n".join([f"define {header} {attributes} {{", *body, "}\n"])
 
     def declarations(self) -> str:
         """Those of the functions that were called, with the helpers' definitions."""

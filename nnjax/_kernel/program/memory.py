@@ -65,7 +65,7 @@ class View:
 
     def transposed(self, axes: Iterable[int]) -> "View":
         """Takes these axes in this order. Any other is fixed at its first index."""
-        return self._with_axes((self.shape[axis], self.strides[axis]) for axis in axes)
+        return self.with_axes((self.shape[axis], self.strides[axis]) for axis in axes)
 
     def squeezed(self) -> "View":
         return self.transposed(axis for axis, size in enumerate(self.shape) if size != 1)
@@ -82,7 +82,7 @@ class View:
     def broadcast(self, shape: Shape, axes: Sequence[int]) -> "View":
         """As `lax.broadcast_in_dim`."""
         own = {a: step for a, n, step in zip(axes, self.shape, self.strides, strict=True) if n != 1}
-        return self._with_axes((size, own.get(axis, 0)) for axis, size in enumerate(shape))
+        return self.with_axes((size, own.get(axis, 0)) for axis, size in enumerate(shape))
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
         """None if no strides can give that shape."""
@@ -100,9 +100,10 @@ class View:
             axes.append((size, stride))
             if left > size:
                 runs.append((left // size, stride * size))
-        return self._with_axes(reversed(axes))
+        return self.with_axes(reversed(axes))
 
-    def _with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
+    def with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
+        """From the same first element, with these lengths and strides."""
         pairs = list(axes)
         shape, strides = tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs)
         return View(self.buffer, shape, strides, self.offset, self.shifts)

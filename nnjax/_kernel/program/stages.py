@@ -1,8 +1,8 @@
 """What a program is made of: stages, each of which is one pass over memory, and regions."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -147,6 +147,7 @@ class Branch(Region):
 
 
 Stage = Map | Reduce | Product | Region
+Pass = TypeVar("Pass", bound=Map | Reduce | Product)
 
 
 class Program(NamedTuple):
@@ -171,6 +172,35 @@ def walk(stages: Sequence[Stage]) -> Iterator[Stage]:
         if isinstance(stage, Region):
             for body in stage.bodies:
                 yield from walk(body)
+
+
+def replaced(stages: Sequence[Stage], f: Callable[[Any], Sequence[Stage]]) -> list[Stage]:
+    """With `f(stage)` in place of each stage that is not a region, at every depth."""
+    found: list[Stage] = []
+    for stage in stages:
+        if isinstance(stage, Region):
+            found.append(dataclasses.replace(stage, bodies=[replaced(b, f) for b in stage.bodies]))
+        else:
+            found += f(stage)
+    return found
+
+
+def with_views(stage: Pass, f: Callable[[View], View], shape: Shape | None = None) -> Pass:
+    """A copy with `f(view)` for each view that it walks along. Tables and matrices stay."""
+    copies: dict[Operation, Operation] = {}
+
+    def new(o: Operand) -> Operand:
+        return f(o) if isinstance(o, View) else copies[o] if isinstance(o, Operation) else o
+
+    if isinstance(stage, Product):
+        terms = [term._replace(vector=f(term.vector)) for term in stage.terms]
+        return Product(terms, stage.addend and f(stage.addend), f(stage.target))  # type: ignore[return-value]
+    for o in stage.operations:
+        copies[o] = dataclasses.replace(o, operands=[*map(new, o.operands)])
+    shape, operations = stage.shape if shape is None else shape, [*copies.values()]
+    if isinstance(stage, Map):
+        return Map(shape, operations, [(f(target), new(value)) for target, value in stage.stores])  # type: ignore[return-value]
+    return Reduce(stage.name, shape, operations, new(stage.term), f(stage.target))  # type: ignore[return-value]
 
 
 def buffers_of(stage: Stage) -> list[Buffer]:

@@ -1,0 +1,1 @@
+"""A program as one persistent kernel for an NVIDIA GPU."""

@@ -1,0 +1,87 @@
+"""A program as one launch."""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnjax._jaxpr.equations import Variable, type_of
+from nnjax._jaxpr.interpreter import Known
+from nnjax._jaxpr.step import Step
+from nnjax._kernel.gpu import cost, launch, schedule
+from nnjax._kernel.gpu.block import Extent
+from nnjax._kernel.gpu.codegen import generate
+from nnjax._kernel.gpu.device import Device
+from nnjax._kernel.gpu.layout import Layout
+from nnjax._kernel.gpu.products import Weights
+from nnjax._kernel.program.memory import Buffer
+from nnjax._kernel.program.support import Unsupported
+from nnjax._kernel.program.translation import translate
+
+_MOST_POINTERS = 512  # a kernel's parameters may take 4 KiB
+_MOST_LINES = 40_000  # of IR, which take some seconds to compile
+
+
+class Call:
+    """The kernel for a step that has no obstacle.
+
+    Unless it is `demanded`, it is `Unsupported` where it would lose to the scan in speed, in
+    memory or in time to compile.
+    """
+
+    def __init__(
+        self, step: Step, extent: Extent, device: Device, *, masked: bool, demanded: bool
+    ) -> None:
+        self._step, self._program, rows = step, translate(step), extent.members * extent.rows
+        self.schedule = chosen = schedule.choose(self._program, rows, device, masked=masked)
+        if not demanded and chosen.cycles > cost.of_scan(self._program.step, rows, device):
+            raise Unsupported("it would be slower than the scan")
+        self._layout = layout = Layout(chosen)
+        copied = (extent.members * a.bytes for a in layout.operands if _is_copied(a, extent))
+        summed = (rows * extent.steps * buffer.bytes for buffer in chosen.parts.summed)
+        if not demanded and sum(copied) + sum(summed) > device.allowance // 2:
+            raise Unsupported("it would need much more memory than the scan")
+        if chosen.blocks >= 2**31 or len(layout.operands + layout.results) > _MOST_POINTERS:
+            raise Unsupported("it has more rows or more arrays than one launch takes")
+        self.kernel = generate(layout, extent)
+        if not demanded and self.kernel.text.count("\n") > _MOST_LINES:
+            raise Unsupported("it would take much longer to compile than the scan")
+
+    def operands(self, mask: Array, known: Known) -> list[Array]:
+        """Those of one member, from the step's inputs."""
+
+        def operand(wanted: Buffer | Weights) -> Array:
+            if isinstance(wanted, Weights):
+                return wanted.packed(operand(wanted.matrix.buffer))
+            if wanted is schedule.MASK.buffer:
+                return mask
+            source = self._program.inputs[wanted]
+            return known[source] if isinstance(source, Variable) else jnp.asarray(source)
+
+        return [*map(operand, self._layout.operands)]
+
+    def __call__(self, operands: list[Array], mask: Array, time_axis: int) -> list[Array]:
+        """Takes the `operands` and the mask of all members. Returns the carry and the ys."""
+        parts, batch = self.schedule.parts, mask.shape[:time_axis] + mask.shape[time_axis + 1 :]
+        types: dict[Buffer, Any] = {}
+        for buffer, value in zip(parts.program.results, self._step.results, strict=True):
+            leading = batch if buffer.kind == "row" else mask.shape
+            terms = (parts.count,) if buffer in parts.summed else ()
+            types[buffer] = jax.ShapeDtypeStruct(leading + terms + type_of(value).shape, buffer.dtype)
+        wanted = self._layout.results
+        found = launch.launch(self.kernel, operands, [*map(types.get, wanted)]) if wanted else []
+        results = dict(zip(wanted, found, strict=True))
+
+        def result(buffer: Buffer, aval: Any) -> Array:
+            a = results[buffer] if math.prod(aval.shape) else jnp.zeros(aval.shape, aval.dtype)
+            axis = len(batch) if buffer.kind == "row" else mask.ndim
+            return a.sum(axis) if buffer in parts.summed else a
+
+        return [result(*pair) for pair in types.items()]
+
+
+def _is_copied(operand: Buffer | Weights, extent: Extent) -> bool:
+    """Each member gets its own copy of what the rows share."""
+    return isinstance(operand, Weights) or (operand.kind == "shared" and extent.members > 1)

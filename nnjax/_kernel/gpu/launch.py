@@ -1,0 +1,58 @@
+"""Having XLA launch a kernel. Its call for PTX needs no host code of ours."""
+
+import functools
+import json
+from collections.abc import Sequence
+
+import jax
+import numpy as np
+from jax import Array
+
+from nnjax._kernel.gpu.codegen import Kernel
+from nnjax._kernel.gpu.ptx import compile_kernel
+from nnjax._kernel.program.support import Unsupported
+
+_TARGET = "__gpu$xla.gpu.ptx"
+_COPY = """define void @block(ptr %p0, ptr %p1) alwaysinline {
+  %word = load i32, ptr %p0
+  store i32 %word, ptr %p1
+  ret void
+}"""
+
+
+def launch(
+    kernel: Kernel, operands: Sequence[Array], results: Sequence[jax.ShapeDtypeStruct]
+) -> Sequence[Array]:
+    name, code = compile_kernel(kernel)
+    settings = {
+        "name": name,
+        "kernel_type": "ptx",
+        "kernel_data": code,
+        "shared_mem_bytes": kernel.shared_bytes,
+        **{"grid_x": kernel.blocks, "grid_y": 1, "grid_z": 1},
+        **{"block_x": kernel.threads, "block_y": 1, "block_z": 1},
+    }
+    attributes = ", ".join(f"{key} = {json.dumps(value)}" for key, value in settings.items())
+    call = jax.ffi.ffi_call(
+        _TARGET, results, custom_call_api_version=2, legacy_backend_config=f"{{{attributes}}}"
+    )
+    return call(*operands)
+
+
+def check_launching() -> None:
+    """XLA does not promise to keep that call, and a driver may be too old for our PTX."""
+    if failure := _failure():
+        raise Unsupported(f"XLA cannot launch a kernel of ours here ({failure})")
+
+
+@functools.cache
+def _failure() -> str | None:
+    word = np.ones(1, np.int32)
+    kernel = Kernel(_COPY, pointers=2, blocks=1, threads=1, cluster=1, shared_bytes=0)
+    copy = jax.jit(lambda a: launch(kernel, [a], [jax.ShapeDtypeStruct(a.shape, a.dtype)])[0])
+    try:
+        with jax.set_mesh(None), jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
+            found = np.asarray(copy(jax.device_put(word, jax.local_devices(backend="cuda")[0])))
+    except jax.errors.JaxRuntimeError as error:
+        return str(error).splitlines()[0]
+    return None if found == word else "a trial gave a wrong result"

@@ -1,0 +1,53 @@
+"""Where a schedule's buffers lie: in registers, in shared memory, or among the kernel's operands."""
+
+import itertools
+
+from nnjax._kernel.gpu.accesses import private_buffers
+from nnjax._kernel.gpu.products import QUAD, Weights
+from nnjax._kernel.gpu.schedule import Schedule, in_quads
+from nnjax._kernel.program.memory import Buffer
+from nnjax._kernel.program.stages import walk
+
+# Scratch up to this size is not reused, since a place that changes hands may need a barrier.
+_SMALL_SCRATCH = 2**14
+_ALWAYS_SPARE = 6  # registers, since most private values live only from one stage to the next
+
+
+class Layout:
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        accesses = [a for stage in walk(schedule.whole()) for a in schedule.accesses[stage]]
+        self.private: set[Buffer] = set()
+        left = max(0, schedule.spare_registers) + _ALWAYS_SPARE
+        for buffer, count in private_buffers(accesses):
+            if count <= left:
+                self.private.add(buffer)
+                left -= count
+
+        exchanged = [stage.target.buffer for stage in schedule.exchanged]
+        others = [b for b in schedule.scratch.offsets if b not in {*self.private, *exchanged}]
+        *starts, size = itertools.accumulate((in_quads(b.bytes) for b in others), initial=0)
+        room = schedule.device.shared_bytes - schedule.reserved_bytes
+        if size > min(room, max(_SMALL_SCRATCH, schedule.scratch.size)):
+            starts, size = [schedule.scratch.offsets[b] for b in others], schedule.scratch.size
+
+        # These are offsets in shared memory, in bytes.
+        self.scratch = dict(zip(others, starts, strict=True))
+        self.inboxes: dict[Buffer, int] = {}
+        for buffer in exchanged:
+            self.inboxes[buffer], self.scratch[buffer] = size, size + QUAD
+            size += QUAD + 2 * in_quads(buffer.bytes)
+        self.scratch_bytes = size
+        self.weights: dict[Weights, int] = {}
+        for weights in schedule.weights:
+            self.weights[weights] = size
+            size += schedule.bytes_in_shared_memory(weights)
+        self.shared_bytes = size
+
+        results = schedule.parts.program.results
+        buffers = (a.view.buffer for a in accesses if a.view.buffer.kind != "scratch")
+        self.operands: list[Buffer | Weights] = [
+            *dict.fromkeys(buffer for buffer in buffers if buffer not in results),
+            *schedule.weights,
+        ]
+        self.results = [buffer for buffer in results if buffer.size]
