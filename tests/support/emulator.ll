@@ -415,3 +415,18 @@ define void @gpu.send(i32 %line, ptr %place, i32 %value, ptr %inbox, i32 %rank) 
   call void @update_inbox(ptr %their_inbox, i32 %state, i32 -4)
   ret void
 }
+
+; LLVM calls this for `fptrunc` to bfloat on a CPU with no such instruction, and few C libraries have it.
+define bfloat @__truncsfbf2(float %x) {
+  %bits = bitcast float %x to i32
+  %high = lshr i32 %bits, 16
+  %odd = and i32 %high, 1
+  %half = add i32 %odd, u0x7FFF
+  %sum = add i32 %bits, %half
+  %rounded = lshr i32 %sum, 16
+  %narrow = trunc i32 %rounded to i16
+  %is_nan = fcmp uno float %x, %x
+  %chosen = select i1 %is_nan, i16 u0x7FFF, i16 %narrow
+  %result = bitcast i16 %chosen to bfloat
+  ret bfloat %result
+}

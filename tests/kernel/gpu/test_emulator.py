@@ -135,6 +135,15 @@ def test_dot4_is_signed():
     np.testing.assert_array_equal(y, x @ np.array([127, 2, -1, -128]) + 5)
 
 
+def test_bfloat16_rounds_to_even():
+    narrow = """%float = bitcast i32 %x to float
+      %narrow = fptrunc float %float to bfloat
+      %wide = fpext bfloat %narrow to float
+      %y = bitcast float %wide to i32"""
+    x = np.array([*(1 + np.arange(61) / 512), np.nan, -np.inf, np.finfo("f4").max], "f4")
+    np.testing.assert_array_equal(run(narrow, False, x), x.astype(jax.numpy.bfloat16).astype("f4"))
+
+
 @pytest.mark.parametrize("mode", ["ieee", "preserve-sign"])
 def test_subnormals_follow_the_attributes(mode):
     halve = """%float = bitcast i32 %x to float
