@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 from types import SimpleNamespace
 
+import cuda_compiler
 import hypothesis
 import jax
 import pytest
@@ -12,6 +13,7 @@ import quick_compile
 import nnjax
 
 os.environ.setdefault("KERAS_BACKEND", "jax")
+cuda_compiler.quiet_the_plugin()
 jax.config.update("jax_num_cpu_devices", 2)
 jax.config.update("jax_numpy_dtype_promotion", "strict")
 jax.config.update("jax_numpy_rank_promotion", "raise")
