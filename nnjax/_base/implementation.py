@@ -1,31 +1,40 @@
 """The user's choice between compiled kernels and plain JAX."""
 
 import contextlib
+import os
 from typing import Literal, get_args
 
 import jax
 
 from nnjax._base import checks
 
-Implementation = Literal["auto", "scan", "kernel"]
+Implementation = Literal["auto", "experimental", "scan", "kernel"]
+_NAMES = get_args(Implementation)
 
-_chosen = jax.make_user_context(default_value="auto")
+VARIABLE = "NNJAX_IMPLEMENTATION"
+
+_chosen = jax.make_user_context(default_value=os.environ.get(VARIABLE) or "auto")
 
 
 def implementation(name: Implementation) -> contextlib.AbstractContextManager[None]:
     """A context that chooses how the sequence operators traced inside it run.
 
-    The choice is part of jit's cache key, and holds for the operators' derivatives too.
+    The choice is part of jit's cache key, and holds for the operators' derivatives too. Outside
+    any such context, the environment variable `NNJAX_IMPLEMENTATION` chooses. It is read when
+    nnjax is imported.
 
     Args:
-        name: `"auto"`, the default, takes the compiled CPU kernel where it can, and
-            `lax.scan` elsewhere. `"scan"` always takes `lax.scan`, and nothing but XLA's own
-            code. `"kernel"` takes the kernel, or raises a `NotImplementedError` that names the
-            cause and its source line.
+        name: `"auto"`, the default, takes the compiled kernel where it can, and `lax.scan`
+            elsewhere. `"experimental"` does the same, and also takes the kernel on platforms
+            where its tests have not run on real hardware, such as macOS. `"scan"` always takes
+            `lax.scan`, and nothing but XLA's own code. `"kernel"` takes the kernel, or raises a
+            `NotImplementedError` that names the cause and its source line.
     """
-    checks.choice("implementation", name, get_args(Implementation))
+    checks.choice("implementation", name, _NAMES)
     return _chosen(name)
 
 
 def current_implementation() -> Implementation:
+    # Only the default can be wrong. Checking it here keeps `import nnjax` from failing.
+    checks.choice(f"The environment variable {VARIABLE}", _chosen.value, _NAMES)
     return _chosen.value

@@ -141,7 +141,8 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
         parts.hoisted, over_steps(hoisted_or_vectors, mask, axis, own, (mask, seen + d_xs))
     )
     for v, (equation, _, matrix) in plain.items():
-        found[v] = large_products.multiply(equation, found[v], *step.evaluate([matrix], d_weights))
+        (d_matrix,) = step.evaluate([matrix], d_weights)
+        found[v] = large_products.multiply(equation, found[v], d_matrix, loop.implementation)
     fixed = row_consts + over_rows(fixed_tangents, runs, *own)
     d_last, d_ys = row_scan(
         linear, loop, mask, Rows(fixed, d_carry, seen + [found[v] for v in parts.hoisted])

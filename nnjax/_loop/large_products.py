@@ -3,6 +3,7 @@
 The transpose is the matrix's gradient, and a third of a training step's arithmetic. On a CPU it
 has a kernel, because XLA would first make a transposed copy of the cotangents. Everywhere else,
 and under any further transformation, both primitives give way to `dot_general`.
+Their parameter `implementation` is the loop's, and only the lowering reads it.
 """
 
 from collections.abc import Callable
@@ -34,18 +35,22 @@ def plain_side(equation: Equation) -> int | None:
     return int(avals[1].ndim == 2)
 
 
-def multiply(equation: Equation, vectors: Array, matrix: Array) -> Array:
+def multiply(equation: Equation, vectors: Array, matrix: Array, implementation: str) -> Array:
     """Applies a plain product to vectors with any axes in front."""
     params = equation.original.params
     (axis,) = params["dimension_numbers"][0][plain_side(equation)]
-    return _product_p.bind(vectors, matrix, axis=axis, precision=params["precision"])
+    return _product_p.bind(
+        vectors, matrix, axis=axis, precision=params["precision"], implementation=implementation
+    )
 
 
-def _product(vectors: Array, matrix: Array, *, axis: int, precision: Any) -> Array:
+def _product(
+    vectors: Array, matrix: Array, *, axis: int, precision: Any, implementation: str
+) -> Array:
     return jnp.tensordot(vectors, matrix, (-1, axis), precision=precision)
 
 
-def _outer_sum(a: Array, b: Array, *, precision: Any) -> Array:
+def _outer_sum(a: Array, b: Array, *, precision: Any, implementation: str) -> Array:
     rows = tuple(range(a.ndim - 1))
     return jnp.tensordot(a, b, (rows, rows), precision=precision)
 
@@ -66,11 +71,11 @@ def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
     return primitive
 
 
-def _gradient(cotangent: Any, vectors: Array, _: Any, *, axis: int, precision: Any) -> list[Any]:
+def _gradient(cotangent: Any, vectors: Array, _: Any, *, axis: int, **params: Any) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     sides = vectors, cotangent
-    return [None, _outer_sum_p.bind(sides[axis], sides[1 - axis], precision=precision)]
+    return [None, _outer_sum_p.bind(sides[axis], sides[1 - axis], **params)]
 
 
 _product_p, _outer_sum_p = _bilinear("large_product", _product), _bilinear("outer_sum", _outer_sum)

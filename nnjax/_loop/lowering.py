@@ -30,6 +30,16 @@ def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
     )
 
 
+def is_tested(platform: str) -> bool:
+    """Whether the kernel's tests have run on hardware like this machine's "cpu" or "gpu"."""
+    return platform == "cpu" and machine.is_tested()
+
+
+def tries_kernel(implementation: str, is_tested: bool) -> bool:
+    """Whether this choice asks for a kernel, on hardware where it is or is not tested."""
+    return is_tested if implementation == "auto" else implementation != "scan"
+
+
 def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
     """To be called where the kernel cannot run. It returns only if the scan may."""
     if loop.implementation == "kernel":
@@ -46,7 +56,7 @@ def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
 
 
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
-    if loop.implementation == "kernel" or (loop.implementation == "auto" and machine.is_tested()):
+    if tries_kernel(loop.implementation, is_tested("cpu")):
         try:
             _check_module(ctx.module_context)
             return _lower(call_kernel, ctx, operands, body, loop)
@@ -56,10 +66,13 @@ def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
 
 
 def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
-    """On a CPU, `call(*operands)` replaces the definition, unless it is `Unsupported`."""
+    """On a CPU, `call(*operands)` replaces the definition, unless it is `Unsupported`.
+
+    The primitive has a parameter `implementation`: the choice in force when it was traced.
+    """
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        if machine.is_tested():
+        if tries_kernel(params["implementation"], is_tested("cpu")):
             with contextlib.suppress(Unsupported):
                 _check_module(ctx.module_context)
                 return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)

@@ -18,14 +18,17 @@ from nnjax._numerics.quantized import QuantizedWeights, Weights
 from nnjax._numerics.tangents import straight_through
 
 
-def _product(v: Array, matrix: Array) -> Array:
+def _product(v: Array, matrix: Array, *, implementation: str = "scan") -> Array:
+    """Only the primitive's lowering reads `implementation`."""
     return contract(v, matrix, jnp.int32, "default")
 
 
-def _batch(operands: tuple[Array, Array], axes: tuple[int | None, int | None]) -> tuple[Array, int]:
+def _batch(
+    operands: tuple[Array, Array], axes: tuple[int | None, int | None], **params: str
+) -> tuple[Array, int]:
     if axes[0] is None or axes[1] is not None:
         return jax.vmap(_product, tuple(axes))(*operands), 0
-    return integer_product_p.bind(jnp.moveaxis(operands[0], axes[0], 0), operands[1]), 0
+    return integer_product_p.bind(jnp.moveaxis(operands[0], axes[0], 0), operands[1], **params), 0
 
 
 integer_product_p = defined_by("integer_product", _product)
@@ -40,7 +43,7 @@ class IntegerMatrix:
     row_sums: Array  # of W - zero_point
     zero_point: int = static()
     input_zero_point: int = static()
-    by_xla: bool = static()  # pinned, since a derivative rule may be traced later
+    implementation: str = static()  # pinned, since a derivative rule may be traced later
 
     @classmethod
     def of(cls, values: Array, *, zero_point: int = 0, input_zero_point: int = 0) -> Self:
@@ -51,7 +54,7 @@ class IntegerMatrix:
             row_sums=(values.astype(jnp.int32) - zero_point).sum(1, dtype=jnp.int32),
             zero_point=zero_point - offset,
             input_zero_point=input_zero_point - offset,
-            by_xla=current_implementation() == "scan",
+            implementation=current_implementation(),
         )
 
     def __matmul__(self, v: Array) -> Array:
@@ -60,7 +63,8 @@ class IntegerMatrix:
     def times(self, v: Array, zero_points: Array | int) -> Array:
         """The product with rows that may each have a zero point of their own, `[..., 1]`."""
         v = _signed(v)
-        sums = (_product if self.by_xla else integer_product_p.bind)(v, self.values)
+        product = _product if self.implementation == "scan" else integer_product_p.bind
+        sums = product(v, self.values, implementation=self.implementation)
         if self.zero_point:
             sums -= self.zero_point * v.sum(-1, jnp.int32, keepdims=True)
         row_sums = lax.broadcast_to_rank(self.row_sums, v.ndim)

@@ -40,7 +40,7 @@ def run_both(forward: Direction, backward: Direction) -> list[Result]:
 
     chosen = current_implementation()
     # Outside a trace the platform is known, and a CPU need not look for twins.
-    if interceptor.value or chosen == "kernel" or (chosen == "auto" and runs_on_cpu()):
+    if interceptor.value or chosen == "kernel" or (chosen != "scan" and runs_on_cpu()):
         return apart()
     if (together := _sharing_a_loop(forward, backward)) is None:
         return apart()

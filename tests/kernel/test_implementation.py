@@ -2,7 +2,10 @@
 
 import functools
 import inspect
+import os
 import platform
+import subprocess
+import sys
 
 import cells
 import helpers
@@ -15,7 +18,7 @@ from helpers import assert_close, layer, normal, run
 from kernels import with_gradients
 
 import nnjax
-from nnjax._kernel.cpu import runtime
+from nnjax._kernel.cpu import machine, runtime
 from nnjax._kernel.cpu.machine import host
 
 pytestmark = kernels.on_cpu
@@ -58,7 +61,7 @@ def test_the_choice_holds_for_a_derivative_that_is_taken_outside():
 
 
 @pytest.mark.parametrize(
-    ("system", "machine", "expected"),
+    ("system", "architecture", "expected"),
     [
         ("Linux", "x86_64", (1, 0)),
         ("Linux", "aarch64", (1, 0)),
@@ -66,11 +69,73 @@ def test_the_choice_holds_for_a_derivative_that_is_taken_outside():
         ("Windows", "AMD64", (0, 1)),
     ],
 )
-def test_auto_takes_the_kernel_only_where_it_was_tested(system, machine, expected, monkeypatch):
+def test_auto_takes_the_kernel_only_where_it_was_tested(
+    system, architecture, expected, monkeypatch
+):
     host()  # the real one, for the generator to remember
     monkeypatch.setattr(platform, "system", lambda: system)
-    monkeypatch.setattr(platform, "machine", lambda: machine)
+    monkeypatch.setattr(platform, "machine", lambda: architecture)
     assert loops(jax.jit(lambda params: nnjax.rnn(params, X)), layer("rnn")) == expected
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"), [("auto", 0), ("experimental", 1), ("kernel", 1), ("scan", 0)]
+)
+def test_which_choices_take_untested_kernels(name, expected, monkeypatch):
+    """The choice is made inside jit, so it is no longer in force when the function is lowered."""
+    monkeypatch.setattr(machine, "is_tested", lambda: False)
+
+    def chosen(f):
+        def call(*arguments):
+            with nnjax.implementation(name):
+                return f(*arguments)
+
+        return call
+
+    training = jax.jit(with_gradients(chosen(nnjax.rnn))).lower(layer("rnn"), X).as_text()
+    assert training.count("custom_call @nnjax_row_scan") == 2 * expected
+    assert training.count("custom_call @nnjax_outer_sum") == 2 * expected
+    step = chosen(lambda params, x: nnjax.rnn_cell(nnjax.quantize(params), x))
+    streaming = jax.jit(step).lower(layer("rnn"), X[:, 0]).as_text()
+    assert streaming.count("custom_call @nnjax_integer_product") == 2 * expected
+
+
+def test_experimental_takes_the_scan_where_auto_would():
+    with nnjax.implementation("experimental"):
+        assert loops(jax.jit(nnjax.lstm), layer("lstm", 3, 128), normal(0, 1, 3))[0] == 0
+        unknown = jax.jit(lambda x: nnjax.scan(lambda x, h: (x, jnp.sort(h + x)), x, x[:, 0]))
+        assert loops(unknown, X) == (0, 1)
+
+
+UNDER_A_VARIABLE = """
+import jax, numpy as np, nnjax
+
+w = np.ones((1, 1), np.float32)
+f = jax.jit(lambda: nnjax.rnn(nnjax.RNNParams(input_weights=w, recurrent_weights=w), w))
+with nnjax.implementation("kernel"):
+    print("nnjax_row_scan" in f.lower().as_text())
+print("nnjax_row_scan" in f.lower().as_text())
+"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("value", "printed", "error"),
+    [
+        ("scan", ["True", "False"], ""),
+        ("experimental", ["True", "True"], ""),
+        ("", ["True", str(machine.is_tested())], ""),
+        ("fast", ["True"], "variable NNJAX_IMPLEMENTATION must be one of 'auto', 'experimental'"),
+    ],
+    ids=["scan", "experimental", "empty", "wrong"],
+)
+def test_a_variable_sets_the_default(value, printed, error):
+    command = [sys.executable, "-c", UNDER_A_VARIABLE]
+    environment = os.environ | {"NNJAX_IMPLEMENTATION": value}
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.stdout.split() == printed
+    assert bool(done.returncode) == bool(error)
+    assert error in done.stderr
 
 
 @pytest.mark.parametrize(("time", "expected"), [(1, 0), (50, 1)])
