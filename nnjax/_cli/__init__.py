@@ -9,14 +9,14 @@ import jax
 
 import nnjax
 from nnjax._base.checks import printable
-from nnjax._cli import conform, convert, inspect, run
+from nnjax._cli import check, conform, convert, inspect, run
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="nnjax", description=nnjax.__doc__)
     parser.add_argument("--version", action="version", version=f"nnjax {nnjax.__version__}")
     commands = parser.add_subparsers(required=True, dest="name", metavar="COMMAND")
-    for module in conform, convert, inspect, run:
+    for module in check, conform, convert, inspect, run:
         module.add_to(commands)
     words = list(sys.argv[1:] if argv is None else argv)
     # Only a command's own parser can take options between its other arguments.

@@ -1,0 +1,1 @@
+"""The kernels against the scan on this machine, for agreement and for speed."""
