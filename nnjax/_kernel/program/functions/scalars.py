@@ -1,0 +1,51 @@
+"""What the functions are built from."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+from jax.extend.core import Primitive
+
+# a * b + c, with one rounding where the CPU can. Nothing else in a kernel is ever contracted.
+_multiply_add_p = Primitive("multiply_add")
+_multiply_add_p.def_abstract_eval(lambda a, b, c: a)
+
+SIGN = np.int32(-(2**31))
+
+
+def fma(*operands: Array | float) -> Array:
+    return _multiply_add_p.bind(*(np.float32(a) if isinstance(a, float) else a for a in operands))
+
+
+def to_bits(x: Array) -> Array:
+    return lax.bitcast_convert_type(x, jnp.int32)
+
+
+def from_bits(bits: Array) -> Array:
+    return lax.bitcast_convert_type(bits, jnp.float32)
+
+
+def at_most(x: Array, limit: float) -> Array:
+    """NaN passes through, and this is one instruction where `minimum` takes several."""
+    return lax.select(np.float32(limit) < x, np.float32(limit), x)
+
+
+def at_least(x: Array, limit: float) -> Array:
+    return lax.select(np.float32(limit) > x, np.float32(limit), x)
+
+
+def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
+    """From the lowest power up, in pairs, so that few steps wait for one another."""
+    terms: list[Any] = list(coefficients)
+    while len(terms) > 1:
+        pairs = [fma(x, high, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
+        terms, x = pairs + terms[2 * len(pairs) :], x * x
+    return terms[0]
+
+
+def horner(x: Array, *coefficients: Array) -> Array:
+    """`lax.polynomial`, which fixes the order of the roundings."""
+    return functools.reduce(lambda total, low: fma(x, total, low), reversed(coefficients))
