@@ -32,7 +32,6 @@ _BINARY = {
     "sub": {"f": "fsub", "iu": "sub"},
     "mul": {"f": "fmul", "iu": "mul"},
     "div": {"f": "fdiv"},
-    "rem": {"f": "frem"},
     **{name: {"iub": name} for name in ("and", "or", "xor")},
 }
 _COMPARISONS = {
@@ -50,14 +49,6 @@ _INTRINSICS = {
     "multiply_add": {"f": "fmuladd"},
     "population_count": {"iu": "ctpop"},
     **{name: {"f": name} for name in ("sqrt", "floor", "ceil")},
-}
-# The C library computes these, one lane at a time.
-_LIBRARY = {
-    name: {"f": f"{name}f"}
-    for name in (
-        *("sin", "cos", "tan", "asin", "acos", "atan", "atan2", "pow", "cbrt", "nextafter"),
-        *("sinh", "cosh", "asinh", "acosh", "atanh", "erf", "erfc"),
-    )
 }
 # The parameters that `Lanes.apply` reads.
 _PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
@@ -149,8 +140,6 @@ class Lanes:
         first = operands[0]
         if name == "convert_element_type":
             return self._convert(first, dtype)
-        if name == "pow":
-            operands = first, self._convert(operands[1], dtype)
         if function := _function(name, first.dtype):
             static = {"y": params["y"]} if name == "integer_pow" else {}
             return self._inline(function, operands, **static)
@@ -158,10 +147,6 @@ class Lanes:
             return Vector(self.w(f"{opcode} {self.typed(first)}, {operands[1].name}"), dtype)
         if intrinsic := _look_up(_INTRINSICS, name, first.dtype):
             return self._intrinsic(intrinsic, *operands)
-        if routine := _look_up(_LIBRARY, name, first.dtype):
-            rows = zip(*map(self._elements, operands), strict=True)
-            calls = [self.w.call("float", routine, *(("float", a) for a in row)) for row in rows]
-            return self._gathered(calls, dtype)
         return _look_up(_METHODS, name, first.dtype)(self, name, params, *operands)
 
     def _intrinsic(self, name: str, *operands: Vector, flags: Sequence[Any] = ()) -> Vector:
@@ -306,7 +291,7 @@ def _has(name: str, operands: Sequence[np.dtype], results: Sequence[np.dtype]) -
     if not operands or results[0] not in (operands[0], _BOOL):
         return False
     dtype = _FLOAT32 if operands[0] in _HALVES else operands[0]
-    tables: list[Any] = [_BINARY, _COMPARISONS, _INTRINSICS, _LIBRARY, _METHODS]
+    tables: list[Any] = [_BINARY, _COMPARISONS, _INTRINSICS, _METHODS]
     return bool(_function(name, dtype)) or any(_look_up(table, name, dtype) for table in tables)
 
 

@@ -2,6 +2,13 @@
 
 A renderer traces each once, and writes its equations out for whole vectors. Results below
 float32's normal range may be anything down to zero: XLA's threads flush them anyway.
+
+Every back end shares them, so they have no branches, no tables in memory and no calls. They allow
+for a float division that is off by two units in the last place, and for an `fma` that rounds twice.
+
+Coefficients that are marked as fitted minimize the largest relative error of the function's result.
+They come from Lawson's reweighted least squares, in float64 on 2,000 Chebyshev nodes. From the
+lowest power up, each was rounded to float32, and the others were then fitted again.
 """
 
 import functools
@@ -11,7 +18,15 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._jaxpr.rewrites import ELEMENT_WISE
-from nnjax._kernel.program.functions import exact, exponentials, scalars
+from nnjax._kernel.program.functions import (
+    error_function,
+    exact,
+    exponentials,
+    hyperbolic,
+    powers,
+    scalars,
+    trigonometry,
+)
 from nnjax._kernel.program.functions.exact import narrow as narrow
 from nnjax._kernel.program.functions.exact import widen as widen
 
@@ -24,6 +39,24 @@ FOR_FLOATS: dict[str, Callable[..., Array]] = {
     "log": exponentials.log,
     "log1p": exponentials.log1p,
     "log2": functools.partial(exponentials.log, base_two=True),
+    "pow": powers.power,
+    "cbrt": powers.cbrt,
+    "sin": trigonometry.sin,
+    "cos": trigonometry.cos,
+    "tan": trigonometry.tan,
+    "asin": trigonometry.asin,
+    "acos": trigonometry.acos,
+    "atan": trigonometry.atan,
+    "atan2": trigonometry.atan2,
+    "sinh": hyperbolic.sinh,
+    "cosh": hyperbolic.cosh,
+    "asinh": hyperbolic.asinh,
+    "acosh": hyperbolic.acosh,
+    "atanh": hyperbolic.atanh,
+    "erf": error_function.erf,
+    "erfc": error_function.erfc,
+    "rem": exact.rem,
+    "nextafter": exact.nextafter,
     "polynomial": scalars.horner,
     "fmuladd": scalars.fma,
     "is_finite": lambda x: lax.abs(x) < np.inf,

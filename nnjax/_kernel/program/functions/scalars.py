@@ -28,6 +28,31 @@ def from_bits(bits: Array) -> Array:
     return lax.bitcast_convert_type(bits, jnp.float32)
 
 
+def significand(x: Array) -> Array:
+    """The 24 bits of a normal number, as an integer."""
+    return to_bits(x) & 2**23 - 1 | 2**23
+
+
+def high_half(x: Array) -> Array:
+    """x cut to 12 bits. A product of two halves is exact, whether or not `fma` is fused."""
+    return from_bits(to_bits(x) & -(2**12))
+
+
+def times_sign(x: Array, of: Array) -> Array:
+    return from_bits(to_bits(x) ^ to_bits(of) & SIGN)
+
+
+def logical_shift(bits: Array, count: Array | int) -> Array:
+    """To the right, with zeros from the left."""
+    return lax.shift_right_logical(bits, np.int32(count) if isinstance(count, int) else count)
+
+
+def where(condition: Array, yes: Array | float, no: Array | float) -> Array:
+    """A number takes the type of the array beside it, even where JAX has 64-bit types on."""
+    dtype = jnp.result_type(yes, no)
+    return lax.select(condition, jnp.asarray(yes, dtype), jnp.asarray(no, dtype))
+
+
 def at_most(x: Array, limit: float) -> Array:
     """NaN passes through, and this is one instruction where `minimum` takes several."""
     return lax.select(np.float32(limit) < x, np.float32(limit), x)
@@ -46,6 +71,6 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
     return terms[0]
 
 
-def horner(x: Array, *coefficients: Array) -> Array:
+def horner(x: Array, *coefficients: Any) -> Array:
     """`lax.polynomial`, which fixes the order of the roundings."""
     return functools.reduce(lambda total, low: fma(x, total, low), reversed(coefficients))

@@ -1,0 +1,50 @@
+"""The hyperbolic functions and their inverses, but for tanh, which is among the exponentials."""
+
+import math
+
+import numpy as np
+from jax import Array, lax
+
+from nnjax._kernel.program.functions.exponentials import half_exp, log1p
+from nnjax._kernel.program.functions.scalars import fma, polynomial, times_sign, where
+
+_HUGE = 2.0**25  # from here on, adding 1 changes nothing
+
+
+def sinh(x: Array) -> Array:
+    size, square = lax.abs(x), x * x
+    series = polynomial(square, [1 / math.factorial(k) for k in (3, 5, 7, 9, 11)])
+    half = half_exp(size)
+    return times_sign(where(size < 1, fma(size * square, series, size), half - 0.25 / half), x)
+
+
+def cosh(x: Array) -> Array:
+    size, square = lax.abs(x), x * x
+    series = polynomial(square, [1 / math.factorial(k) for k in (2, 4, 6, 8, 10)])
+    half = half_exp(size)
+    return where(size < 1, fma(square, series, 1.0), half + 0.25 / half)
+
+
+def _inverse(size: Array, grown: Array) -> Array:
+    """log(1 + grown). For a huge size, `grown` may have overflowed, and it is log(2 * size)."""
+    result = log1p(where(size > _HUGE, size, grown))
+    return where(size > _HUGE, result + math.log(2), result)
+
+
+def asinh(x: Array) -> Array:
+    size, square = lax.abs(x), x * x
+    return times_sign(_inverse(size, size + square / (1 + lax.sqrt(1 + square))), x)
+
+
+def acosh(x: Array) -> Array:
+    excess = x - 1
+    grown = excess + lax.sqrt(fma(excess, excess, 2 * excess))
+    return where(x < 1, np.nan, _inverse(x, grown))
+
+
+def atanh(x: Array) -> Array:
+    size = lax.abs(x)
+    ratio = size / (1 - size)
+    # This equals the ratio, but only a small part of it has the division's error if x is small.
+    grown = 2 * fma(size, ratio, size)
+    return where(size > 1, np.nan, times_sign(0.5 * log1p(grown), x))
