@@ -1,6 +1,9 @@
 """Each primitive on the kernel, against NumPy in float64 or against XLA."""
 
+import contextlib
 import functools
+import itertools
+from unittest import mock
 
 import helpers
 import jax
@@ -11,6 +14,13 @@ import pytest
 from helpers import codes, normal
 from jax import lax
 from kernels import assert_same, mapped
+from llvmlite import binding
+from scipy import special
+
+from nnjax._kernel.llvm import instructions
+from nnjax._kernel.llvm.instructions import INSTRUCTIONS, Lanes
+from nnjax._kernel.llvm.ir import Writer
+from nnjax._kernel.program import functions as own
 
 pytestmark = [kernels.on_cpu, pytest.mark.optimized]
 TARGETS = helpers.sweep(["host", "avx2", "sse2"], "host")
@@ -26,36 +36,233 @@ EXACT = {
     lax.log1p: np.log1p,
     jnp.log2: np.log2,
 }
+# Steps seldom have these, so the plain suite tries them all in one kernel.
+RARER = {
+    lax.sin: np.sin,
+    lax.cos: np.cos,
+    lax.tan: np.tan,
+    lax.asin: np.arcsin,
+    lax.acos: np.arccos,
+    lax.atan: np.arctan,
+    lax.sinh: np.sinh,
+    lax.cosh: np.cosh,
+    lax.asinh: np.arcsinh,
+    lax.acosh: np.arccosh,
+    lax.atanh: np.arctanh,
+    lax.cbrt: np.cbrt,
+    lax.erf: special.erf,
+    lax.erfc: special.erfc,
+}
+REFERENCES = EXACT | RARER | {lax.pow: np.power, lax.atan2: np.arctan2}
 
 
-def worst_error(f, bits):
-    """In units of the last place. XLA's threads take values below the normal range as zero."""
-    x = bits.view(np.float32)
+def flushed(x):
+    """XLA's threads take values below the normal range as zero."""
+    return np.where(abs(x) < TINY, np.copysign(0, x), x) if x.dtype.kind == "f" else x
+
+
+def in_rows(values):
+    """Repeats the first few, to fill the last row."""
+    return np.resize(values, (-(-values.size // 64), 64))
+
+
+def worst_error(f, actual, *operands):
+    """In units of the last place. NaN, infinities and the signs of zeros must be right."""
     with np.errstate(all="ignore"):
-        actual = np.asarray(mapped(f, x.reshape(-1, 64))).ravel().astype(np.float64)
-        exact = EXACT[f](np.where(abs(x) < TINY, 0 * x, x).astype(np.float64))
+        actual = np.asarray(actual).astype(np.float64)
+        exact = REFERENCES[f](*(flushed(x).astype(np.float64) for x in operands))
         nearest = exact.astype(np.float32)
-        finite = np.isfinite(nearest)
-        np.testing.assert_array_equal(actual[~finite], nearest[~finite])
+        finite, zeros = np.isfinite(nearest), exact == 0
+        np.testing.assert_array_equal(actual[~finite], nearest[~finite], f.__name__)
+        assert (np.signbit(actual[zeros]) == np.signbit(exact[zeros])).all(), f.__name__
         errors = abs(actual - exact) / np.ldexp(1.0, np.frexp(np.maximum(abs(exact), TINY))[1] - 24)
-    flushed = (abs(exact) < TINY * (1 + 2**-21)) & (abs(actual) <= TINY)
-    return errors[finite & ~flushed].max(initial=0)
+    underflows = (abs(exact) < TINY * (1 + 2**-21)) & (abs(actual) <= TINY)
+    return errors[finite & ~underflows].max(initial=0)
+
+
+def worst_errors(functions, *operands):
+    results = mapped(lambda *operands: [f(*operands) for f in functions], *operands)
+    return {
+        f.__name__: worst_error(f, actual, *operands)
+        for f, actual in zip(functions, results, strict=True)
+    }
+
+
+def spread_floats(step):
+    """One in every `step` of all float32, in chunks."""
+    count = min(2**24, 2**32 // step // 64 * 64)
+    for start in range(0, 2**32 // step - count + 1, count):
+        bits = (np.arange(start, start + count) * step).astype(np.uint32)
+        yield bits.view(np.float32).reshape(-1, 64)
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("f", EXACT, ids=lambda f: f.__name__)
+@pytest.mark.parametrize("f", [*EXACT, *helpers.thorough(*RARER)], ids=lambda f: f.__name__)
 def test_within_four_ulp(f, target, request):
-    """`--every-float` tries all of float32, which takes some minutes for each function."""
+    """`--thorough --every-float` tries all of float32, which takes minutes for each function."""
     step = (
         1 if request.config.getoption("every_float") else 1021 if helpers.is_thorough() else 32749
     )
-    count = min(2**24, 2**32 // step // 64 * 64)
-    starts = range(0, 2**32 // step - count + 1, count)
     with kernels.target(target):
-        chunks = ((np.arange(start, start + count) * step).astype(np.uint32) for start in starts)
-        worst = max(worst_error(f, bits) for bits in chunks)
-    print(f"{f.__name__} on {target}: {worst:.2f} ulp")
-    assert worst <= 4
+        errors = [worst_error(f, mapped(f, x), x) for x in spread_floats(step)]
+    print(f"{f.__name__} on {target}: {np.max(errors):.2f} ulp")
+    assert np.max(errors) <= 4
+
+
+def around(values):
+    """The values with their neighbours, of both signs."""
+    bits = np.asarray(values, np.float32).view(np.int32)[:, None] + np.int32([-1, 0, 1])
+    return np.concatenate([bits.view(np.float32), -bits.view(np.float32)], axis=None)
+
+
+def hard_floats():
+    """Where a function changes its method or overflows, with a sample of all the others."""
+    limits = around([TINY, 0.5, 1, 2, 4, 8, 9.19, 9.5, 89.41598, 89.5, 2**25, np.inf])
+    # Of all float32, the last two are the closest to a multiple of pi / 2.
+    right_angles = around([*np.pi / 2 * np.arange(1, 200), 16367173 * 2.0**72, 10741887 * 2.0**11])
+    parts = [np.float32(EDGES), limits, right_angles, *spread_floats(131071)]
+    return in_rows(np.concatenate(parts, axis=None))
+
+
+def hard_pairs():
+    """Every pair of edges, any two floats, two of like size, and powers of any size in range."""
+    rng, count = np.random.default_rng(0), 2**20 if helpers.is_thorough() else 2**13
+    edges = np.float32([*EDGES, 2, -2, 3, -3, *around([TINY, 1, 2**23, 2**24, np.inf])])
+    anything = rng.integers(2**32, size=(2, count), dtype=np.uint32).view(np.float32)
+    bases = 2 ** (rng.choice([-1, 1], count) * 2 ** rng.uniform(-22, 6.9, count))
+    exponents = rng.uniform(-130, 130, count) / np.log2(bases)
+    pairs = [np.meshgrid(edges, edges), anything, 9 * normal(0, 2, count)]
+    pairs += [(bases, exponents), (-bases, exponents.round())]
+    return [
+        in_rows(np.concatenate([np.asarray(a, np.float32) for a in side], axis=None))
+        for side in zip(*pairs, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rarer_functions_where_they_are_hardest(target):
+    with kernels.target(target):
+        errors = worst_errors(RARER, hard_floats())
+        errors |= worst_errors([lax.pow, lax.atan2], *hard_pairs())
+    assert all(error <= 4 for error in errors.values()), errors
+
+
+@contextlib.contextmanager
+def rough_division(places):
+    """Moves each normal quotient by so many floats, as a GPU's fast division may."""
+    apply = Lanes.apply
+
+    def moved(q):
+        other = lax.bitcast_convert_type(lax.bitcast_convert_type(q, jnp.int32) + places, q.dtype)
+        return jnp.where((abs(q) > 2 * TINY) & (abs(q) < 3e38), other, q)
+
+    def rough(lanes, name, dtype, *operands, **options):
+        result = apply(lanes, name, dtype, *operands, **options)
+        return lanes._inline(moved, [result]) if name == "div" else result
+
+    with mock.patch.object(Lanes, "apply", rough):
+        yield
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("places", [-2, 2])
+def test_no_function_needs_an_exact_quotient(places):
+    x, y = hard_pairs()
+    with rough_division(places):
+        errors = worst_errors([*EXACT, *RARER], hard_floats())
+        errors |= worst_errors([lax.pow, lax.atan2], x, y)
+        assert_exact_remainders(mapped(lax.rem, x, y), x, y)
+    assert all(error <= 4 + abs(places) for error in errors.values()), errors
+
+
+def assert_same_bits(actual, expected):
+    actual, expected = (np.where(np.isnan(a), np.float32(np.nan), a) for a in (actual, expected))
+    np.testing.assert_array_equal(actual.view(np.int32), expected.view(np.int32))
+
+
+def assert_exact_remainders(actual, x, y):
+    with np.errstate(all="ignore"):
+        assert_same_bits(flushed(np.asarray(actual)), flushed(np.fmod(x, flushed(y))))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_rem_and_nextafter_are_exact(target):
+    x, y = hard_pairs()
+    with kernels.target(target):
+        remainders, neighbours = mapped(lambda x, y: (lax.rem(x, y), lax.nextafter(x, y)), x, y)
+    assert_exact_remainders(remainders, x, y)
+    with np.errstate(all="ignore"):
+        assert_same_bits(neighbours, np.nextafter(x, y))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", helpers.sweep(["int8", "int32", "uint32", "int64"], "int32"))
+def test_powers_with_integer_exponents(dtype, target):
+    """Beyond 2**24, float32 has neither an exponent's parity nor its last digits."""
+    large = [127, 2**24 + 1, 2**29 + 31, 2**31 - 1, -(2**31), -(2**27) - 3]
+    exponents = np.array([*range(-9, 30), *large]).astype(dtype)
+    x, y = np.meshgrid(np.float32([*EDGES, *around([1]), *range(-20, 20)]), exponents)
+    with kernels.target(target), jax.enable_x64(dtype == "int64"):
+        actual = np.asarray(mapped(lax.pow, x, y))
+    assert worst_error(lax.pow, actual, x, y) <= 4
+    with np.errstate(all="ignore"):
+        exact = x.astype(np.float64) ** y
+        whole = (exact == exact.round()) & (abs(exact) < 2**24)
+    np.testing.assert_array_equal(actual[whole], exact[whole])
+
+
+def every_instruction(dtypes):
+    """Each primitive's name, with the types of its operands and result, and its parameters."""
+    tables = instructions._BINARY, instructions._INTRINSICS, instructions._METHODS
+    binary = {*instructions._BINARY, *instructions._COMPARISONS, "max", "min", "pow", "atan2"}
+    binary |= {"rem", "nextafter", *(name for name in instructions._METHODS if "shift" in name)}
+    ternary = {"clamp", "fmuladd", "multiply_add", "polynomial"}
+    names = itertools.chain(*tables, instructions._COMPARISONS, own.FOR_FLOATS, own.FOR_NUMBERS)
+    settings = {
+        "integer_pow": [{"y": -3}],
+        "round": [{"rounding_method": method} for method in lax.RoundingMethod],
+    }
+    flag, int32 = np.dtype(bool), np.dtype(np.int32)
+    for name, dtype in itertools.product(dict.fromkeys(names), dtypes):
+        operands = [dtype] * (3 if name in ternary else 2 if name in binary else 1)
+        result = flag if name in (*instructions._COMPARISONS, "is_finite") else dtype
+        # JAX itself refuses these for the other types.
+        if name in own.FOR_NUMBERS and (dtype == flag or (name == "rsqrt" and dtype.kind in "iu")):
+            continue
+        if INSTRUCTIONS.has(name, operands, [result]):
+            yield from ((name, operands, result, params) for params in settings.get(name, [{}]))
+    for dtype in dtypes:
+        yield "select_n", [int32, dtype, dtype, dtype], dtype, {}
+        yield "pow", [np.dtype(np.float32), int32 if dtype == flag else dtype], np.dtype("f"), {}
+        yield from (("convert_element_type", [dtype], to, {}) for to in INSTRUCTIONS.types)
+
+
+@pytest.mark.parametrize(
+    "dtypes",
+    [["float32", "int32", "bool"], *helpers.thorough(list(INSTRUCTIONS.types))],
+    ids=["common", "all"],
+)
+def test_every_instruction_compiles_for_a_gpu_with_no_library(dtypes):
+    w, entries = Writer(), []
+    lanes, pointers = Lanes(w, 1), ["%a", "%b", "%c", "%d"]
+    for name, operands, result, params in every_instruction(list(map(np.dtype, dtypes))):
+        values = map(lanes.load, pointers, operands)
+        lanes.store(lanes.apply(name, result, *values, params=params), "%a")
+        header = f"ptx_kernel void @{name}_{len(entries)}(ptr %a, ptr %b, ptr %c, ptr %d)"
+        entries.append(w.function(header))
+
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    target = binding.Target.from_triple("nvptx64-nvidia-cuda").create_target_machine("sm_80")
+    with binding.parse_assembly("\n".join([*entries, w.declarations()])) as module:
+        module.triple, module.data_layout = target.triple, str(target.target_data)
+        module.verify()
+        declared = [f.name for f in module.functions if f.is_declaration]
+        assert all(name.startswith("llvm.") for name in declared), declared
+        assembly = target.emit_assembly(module)
+    assert assembly.count(".entry") == len(entries)
+    assert ".extern" not in assembly
+    assert not any("frem" in entry for entry in entries)  # NVPTX compiles it, but inexactly
 
 
 def cast_to(dtype):
@@ -109,10 +316,7 @@ def test_floats_at_their_edges(target):
         results = each(UNARY, FLOATS[None]) + each(BINARY, a, b)
     for name, actual, expected in results:
         # Whether a subnormal that is only passed on becomes zero depends on the instructions.
-        actual, expected = (
-            np.where(abs(r) < TINY, np.copysign(0, r), r) if r.dtype.kind == "f" else r
-            for r in (actual, expected)
-        )
+        actual, expected = flushed(actual), flushed(expected)
         np.testing.assert_allclose(actual, expected, 1e-6, equal_nan=True, err_msg=name)
         zeros = expected == 0
         assert (np.signbit(actual[zeros]) == np.signbit(expected[zeros])).all(), name
