@@ -1,5 +1,6 @@
-"""Taking out of the loop what does not depend on the carry."""
+"""Taking out of the loop what does not depend on the carry, and what the carry does not need."""
 
+import dataclasses
 from collections.abc import Callable
 
 from nnjax._jaxpr.equations import Equation, inputs_of, needed, variables
@@ -32,3 +33,19 @@ def remainder(step: Step, early: Callable[[Equation], bool]) -> Step:
         equations=rest,
         results=step.results,
     )
+
+
+def without_tail(step: Step, late: Callable[[Equation], bool]) -> Step:
+    """What is left of a step once parts of it are computed after the loop, from other ys.
+
+    What leads to the next carry stays. Any other equation leaves if it is `late`, and so does all
+    that follows from it. A y that does not depend on the carry leaves too.
+    """
+    carry = step.results[: len(step.carry)]
+    recurrent = {v for equation in step.needed(carry) for v in variables(equation.outputs)}
+    staying = step.dependents(step.carry)
+    leaving = (e for e in step.equations if recurrent.isdisjoint(e.outputs) and late(e))
+    staying -= step.dependents(staying.intersection(v for e in leaving for v in e.outputs))
+    read = variables([*inputs_of(step.needed(step.ys, staying)), *step.ys])
+    results = [*carry, *(v for v in read if v in staying)]
+    return dataclasses.replace(step, equations=step.needed(results), results=results)

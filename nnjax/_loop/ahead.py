@@ -9,6 +9,7 @@ from jax import Array
 from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
+from nnjax._kernel.program.indexing import VIEWS
 from nnjax._loop import chunks
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.rows import over_rows, over_steps
@@ -18,6 +19,8 @@ ALLOWANCE = 30 * 10**6
 # The part of that which may hold what is computed ahead.
 _AHEAD = ALLOWANCE // 2
 SHORTEST_CHUNK = 8  # fewer steps at a time would not repay the copies
+# Computing one of these for each row ahead of the loop would only copy its operand.
+FREE = VIEWS | {"convert_element_type", "dynamic_slice", "split"}
 
 
 def hoisted(step: Step, rest: Step, loop: Loop, operands: Operands) -> Operands:
@@ -61,18 +64,18 @@ def exceeds(total: int, limit: int | None = None) -> bool:
     return not jax.export.is_symbolic_dim(total) and total > (limit or ALLOWANCE)
 
 
-def fits(size: int, mask: Array) -> bool:
+def fits(size: int, mask: Array, room: int | None = None) -> bool:
     """Whether there is room for `size` bytes at every step of every row."""
-    return not exceeds(size * mask.size, _AHEAD)
+    return not exceeds(size * mask.size, room or _AHEAD)
 
 
-def steps_at_a_time(size: int, step: Step, loop: Loop, mask: Array) -> int:
+def steps_at_a_time(size: int, step: Step, loop: Loop, mask: Array, room: int | None = None) -> int:
     """For how many steps there is room, at `size` bytes for each row. It is at least one."""
     steps = mask.shape[loop.time_axis(mask)]
-    if fits(size, mask):
+    if fits(size, mask, room):
         return steps
     # A chunk also has its own copies of the xs and the ys.
-    return max(1, _AHEAD // ((size + bytes_in(step.xs + step.ys)) * (mask.size // steps)))
+    return max(1, (room or _AHEAD) // ((size + bytes_in(step.xs + step.ys)) * (mask.size // steps)))
 
 
 def in_chunks(

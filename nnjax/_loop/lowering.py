@@ -1,6 +1,7 @@
 """Which of the two implementations runs a loop: the kernel, or the scan that defines it."""
 
 import contextlib
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -12,10 +13,11 @@ from nnjax._base.implementation import current_implementation
 from nnjax._base.source import Source, calling_line, user_line
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._kernel.cpu import machine
+from nnjax._kernel.gpu import device
 from nnjax._kernel.program.support import Unsupported
-from nnjax._loop.compiled import call_kernel
-from nnjax._loop.definition import definition_in_chunks
-from nnjax._loop.loop import Loop
+from nnjax._loop import on_cpu, on_gpu
+from nnjax._loop.definition import definition_in_chunks, definition_on_accelerator
+from nnjax._loop.loop import Loop, Run
 
 
 def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
@@ -32,7 +34,7 @@ def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
 
 def is_tested(platform: str) -> bool:
     """Whether the kernel's tests have run on hardware like this machine's "cpu" or "gpu"."""
-    return platform == "cpu" and machine.is_tested()
+    return machine.is_tested() if platform == "cpu" else device.is_tested()
 
 
 def tries_kernel(implementation: str, is_tested: bool) -> bool:
@@ -50,19 +52,21 @@ def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
         ) from None
 
 
-def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
-    refuse_or_fall_back(loop, "the kernel is for CPUs only")
-    return _lower(definition_in_chunks, ctx, operands, body, loop)
-
-
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
-    if tries_kernel(loop.implementation, is_tested("cpu")):
-        try:
-            _check_module(ctx.module_context)
-            return _lower(call_kernel, ctx, operands, body, loop)
-        except Unsupported as reason:
-            refuse_or_fall_back(loop, reason.cause, reason.source)
-    return _lower(definition_in_chunks, ctx, operands, body, loop)
+    return _lower_either(on_cpu.call_kernel, definition_in_chunks, "cpu", ctx, operands, body, loop)
+
+
+def lower_on_gpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+    scan = definition_on_accelerator
+    with contextlib.suppress(Unsupported):
+        if not ctx.module_context.lowering_parameters.for_export:  # which may run on another GPU
+            scan = functools.partial(scan, room=device.current().allowance // 2)
+    return _lower_either(on_gpu.call_kernel, scan, "gpu", ctx, operands, body, loop)
+
+
+def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+    refuse_or_fall_back(loop, "it is only for CPUs and NVIDIA GPUs")
+    return _lower(definition_on_accelerator, ctx, operands, body, loop)
 
 
 def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
@@ -82,7 +86,19 @@ def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
     mlir.register_lowering(primitive, lower, platform="cpu")
 
 
-def _lower(f: Callable[..., Any], ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
+def _lower_either(
+    kernel: Run, scan: Run, platform: str, ctx: Any, operands: Any, body: Any, loop: Loop
+) -> Any:
+    if tries_kernel(loop.implementation, is_tested(platform)):
+        try:
+            _check_module(ctx.module_context)
+            return _lower(kernel, ctx, operands, body, loop)
+        except Unsupported as reason:
+            refuse_or_fall_back(loop, reason.cause, reason.source)
+    return _lower(scan, ctx, operands, body, loop)
+
+
+def _lower(f: Run, ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
     rule = mlir.lower_fun(lambda *a: f(body, loop, loop.split(a)), multiple_results=True)
     return rule(ctx, *operands)
 

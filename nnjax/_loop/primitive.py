@@ -102,4 +102,5 @@ row_scan_p.def_abstract_eval(_result_types)
 partial_eval.dce_rules[row_scan_p] = _eliminate_dead_code
 mlir.register_lowering(row_scan_p, lowering.lower_elsewhere)
 mlir.register_lowering(row_scan_p, lowering.lower_on_cpu, platform="cpu")
+mlir.register_lowering(row_scan_p, lowering.lower_on_gpu, platform="cuda")
 lowering.offer_kernel(integer_product_p, integer_product.call_kernel)

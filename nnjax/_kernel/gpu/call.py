@@ -69,7 +69,9 @@ class Call:
         for buffer, value in zip(parts.program.results, self._step.results, strict=True):
             leading = batch if buffer.kind == "row" else mask.shape
             terms = (parts.count,) if buffer in parts.summed else ()
-            types[buffer] = jax.ShapeDtypeStruct(leading + terms + type_of(value).shape, buffer.dtype)
+            types[buffer] = jax.ShapeDtypeStruct(
+                leading + terms + type_of(value).shape, buffer.dtype
+            )
         wanted = self._layout.results
         found = launch.launch(self.kernel, operands, [*map(types.get, wanted)]) if wanted else []
         results = dict(zip(wanted, found, strict=True))

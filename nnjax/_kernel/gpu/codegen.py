@@ -73,11 +73,17 @@ class _Stages:
         for first in w.range(steps, ahead):
             queues = [[w.slot("i32", block.lanes.pinned(s.get())) for s in q] for q in coming]
             following = w.linear((first, 1), (ahead, 1))
-            for slot, word in zip(*map(itertools.chain.from_iterable, (coming, fetched(following))), strict=True):
+            for slot, word in zip(
+                *map(itertools.chain.from_iterable, (coming, fetched(following))), strict=True
+            ):
                 slot.set(word)
-            for count in w.range(w.minimum(following, steps), start=first) if ahead > 1 else [first]:
+            for count in (
+                w.range(w.minimum(following, steps), start=first) if ahead > 1 else [first]
+            ):
                 block.count = count
-                block.words = held | {spot: q[0].get() for spot, q in zip(spots, queues, strict=True)}
+                block.words = held | {
+                    spot: q[0].get() for spot, q in zip(spots, queues, strict=True)
+                }
                 for slot, behind in itertools.chain(*map(itertools.pairwise, queues)):
                     slot.set(behind.get())
                 self._write(self.schedule.step)

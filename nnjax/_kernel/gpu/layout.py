@@ -1,4 +1,4 @@
-"""Where a schedule's buffers lie: in registers, in shared memory, or among the kernel's operands."""
+"""Where a schedule's buffers lie: in registers, in shared memory, or in the kernel's operands."""
 
 import itertools
 
@@ -6,7 +6,6 @@ from nnjax._kernel.gpu.accesses import private_buffers
 from nnjax._kernel.gpu.products import QUAD, Weights
 from nnjax._kernel.gpu.schedule import Schedule, in_quads
 from nnjax._kernel.program.memory import Buffer
-from nnjax._kernel.program.stages import walk
 
 # Scratch up to this size is not reused, since a place that changes hands may need a barrier.
 _SMALL_SCRATCH = 2**14
@@ -16,7 +15,7 @@ _ALWAYS_SPARE = 6  # registers, since most private values live only from one sta
 class Layout:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        accesses = [a for stage in walk(schedule.whole()) for a in schedule.accesses[stage]]
+        accesses = [a for stage in schedule.stages for a in schedule.accesses[stage]]
         self.private: set[Buffer] = set()
         left = max(0, schedule.spare_registers) + _ALWAYS_SPARE
         for buffer, count in private_buffers(accesses):

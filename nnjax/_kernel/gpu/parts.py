@@ -109,7 +109,9 @@ class _Cutter:
                 cut = self.cuts[stage] = self._cut(stage, view, self.runs[buffer])
                 for other in _walked(stage):
                     if other.buffer.kind == "scratch":
-                        run = other.strides[cut.axis] * cut.run if cut.axis < len(other.shape) else 0
+                        run = (
+                            other.strides[cut.axis] * cut.run if cut.axis < len(other.shape) else 0
+                        )
                         if run and other.buffer not in self.runs:
                             waiting.append(other.buffer)
                         if run < 0 or self.runs.setdefault(other.buffer, run) != run:
@@ -222,7 +224,9 @@ class _Cutter:
             return self._in_part(view, self.runs[buffer])
         if buffer in self.smaller:  # a result that is summed
             view, shift = dataclasses.replace(view, buffer=self.smaller[buffer]), buffer.size
-        return dataclasses.replace(view, shifts=(*view.shifts, Shift(PART, shift))) if shift else view
+        return (
+            dataclasses.replace(view, shifts=(*view.shifts, Shift(PART, shift))) if shift else view
+        )
 
     def _in_part(self, view: View, run: int) -> View:
         """The same elements of the part's own buffer. None of them may lie in another part."""

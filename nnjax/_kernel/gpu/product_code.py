@@ -75,7 +75,9 @@ def write_product(block: Block, stage: Product, quads: Quads) -> None:
                         continue
                     place, word = block.place(stage.target, target, turn), lanes.as_word(total)
                     for rank in range(tiling.ranks):
-                        w.do(f"call void @gpu.send(ptr {place}, i32 {word}, ptr {inbox}, i32 {rank})")
+                        w.do(
+                            f"call void @gpu.send(ptr {place}, i32 {word}, ptr {inbox}, i32 {rank})"
+                        )
     if inbox:
         with w.only_if(w(f"icmp eq i64 {block.thread}, 0")):
             w.do(f"call void @gpu.expect(ptr {inbox}, i32 {stage.target.buffer.bytes})")
@@ -154,12 +156,18 @@ def _run(block: Block, vector: View, start: str, number: int, lanes: int, run: i
 
     others = (stride for n, stride in zip(vector.shape[:2], vector.strides, strict=False) if n > 1)
     aligned = [depth, vector.offset, *others, *(shift.stride for shift in vector.shifts)]
-    if vector.buffer.kind == "scratch" and vector.strides[2] == 1 and not any(n % run for n in aligned):
+    if (
+        vector.buffer.kind == "scratch"
+        and vector.strides[2] == 1
+        and not any(n % run for n in aligned)
+    ):
         quad = load(_QUAD, 0, QUAD)
     else:
         kind, quad = f"i{8 * size}", "poison"
         for i in range(run):
-            quad = w(f"insertelement <{run} x {kind}> {quad}, {kind} {load(kind, i, size)}, i32 {i}")
+            quad = w(
+                f"insertelement <{run} x {kind}> {quad}, {kind} {load(kind, i, size)}, i32 {i}"
+            )
         quad = w(f"bitcast <{run} x {kind}> {quad} to {_QUAD}")
     return [w(f"extractelement {_QUAD} {quad}, i32 {i}") for i in range(4)]
 

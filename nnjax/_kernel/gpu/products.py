@@ -147,12 +147,14 @@ def _best(
     own, found = -(-columns // ranks), []
     for lanes in (1, 2, 4, 8, 16, WARP):
         room = threads // lanes
-        for most in sorted({room, max(1, room // groups), max(1, room // 2)}):
+        for most in sorted({room, max(1, room // groups)}):
             width = -(-own // most)
             teams = -(-own // width)
             # A block that sent nothing would not hold the others back.
             if (ranks - 1) * teams * width < columns:
-                tiling = ProductTiling(shape, lanes, width, teams, min(groups, room // teams), ranks)
+                tiling = ProductTiling(
+                    shape, lanes, width, teams, min(groups, room // teams), ranks
+                )
                 found.append((tiling, _cost(tiling, terms)))
     return min(found, key=lambda pair: pair[1], default=None)
 

@@ -51,9 +51,10 @@ define internal i32 @gpu.dot4(i32 %a, i32 %b, i32 %sum) alwaysinline {
   ret i32 %r
 }
 define internal float @gpu.quotient(float %a, float %b) alwaysinline {
-  %r = call float asm "div.full.ftz.f32 $0, $1, $2;", "=f,f,f"(float %a, float %b) memory(none) nounwind willreturn
+  %r = call float asm "div.full.ftz.f32 $0, $1, $2;", "=f,f,f"(float %a, float %b) #0
   ret float %r
 }
+attributes #0 = { memory(none) nounwind willreturn }
 """
 
 
@@ -74,7 +75,11 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
             w.function(f"ptx_kernel void @{name}({pointers})"),
         ]
     )
-    with _lock, binding.create_context() as context, binding.parse_assembly(text, context) as module:
+    with (
+        _lock,
+        binding.create_context() as context,
+        binding.parse_assembly(text, context) as module,
+    ):
         target = _target(has_clusters=kernel.cluster > 1)
         module.triple, module.data_layout = target.triple, str(target.target_data)
         module.verify()

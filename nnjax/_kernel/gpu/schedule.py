@@ -95,21 +95,20 @@ class Schedule:
         if masked:
             self.step = [Branch([program.excluded, self.step], MASK)]
         self._tile(self.step, threads)
-        stages = [*walk(self.whole())]
-        spans = (a.tiling.warps for stage in stages for a in self.accesses[stage] if a.tiling)
+        self.stages = stages = [*walk([*self.first, *self.step, *self.last])]
+        spans = (a.tiling.warps for stage in stages for a in self.accesses[stage] if a.tiling and a.view is not MASK)
         self.threads = WARP * max(spans, default=1)
 
         products = [stage for stage in stages if isinstance(stage, Product)]
         self.exchanged = [stage for stage in products if self.tilings[stage].ranks > 1]
         self._share_registers(products)
-        self.scratch = scratch.place(self.whole(), QUAD)
+        self.scratch = scratch.place([*self.first, Repeat([self.step], 2), *self.last], QUAD)
         # An exchanged result has two places, which take turns, and an inbox for each.
-        self.reserved_bytes = sum(2 * in_quads(p.target.buffer.bytes) + QUAD for p in self.exchanged)
+        self.reserved_bytes = sum(
+            2 * in_quads(p.target.buffer.bytes) + QUAD for p in self.exchanged
+        )
         self.reserved_bytes += sum(map(self.bytes_in_shared_memory, self.weights))
         self.shared_bytes = self.reserved_bytes + self.scratch.size
-
-    def whole(self) -> list[Stage]:
-        return [*self.first, Repeat([self.step], count=2), *self.last]
 
     def bytes_in_shared_memory(self, weights: Weights) -> int:
         return (weights.quads - self.weights[weights]) * weights.tiling.threads * QUAD
@@ -166,16 +165,22 @@ class Schedule:
         copies: dict[View, View] = {}
 
         def through_scratch(view: View) -> View:
-            axes = [i for i, (n, s) in enumerate(zip(view.shape, view.strides, strict=True)) if s and n > 1]
+            axes = [
+                i
+                for i, (n, s) in enumerate(zip(view.shape, view.strides, strict=True))
+                if s and n > 1
+            ]
             source = view.transposed(axes)
             copy = copies.setdefault(source, View.new("scratch", source.shape, view.dtype))
             return copy.broadcast(view.shape, axes)
 
         def is_repeated(access: Access) -> bool:
-            view, tiling, writes = access
+            view, _, writes = access
             if writes or view.buffer.kind != "step" or any(i is not PART for i in view.indices):
                 return False
-            size = math.prod(n for n, stride in zip(view.shape, view.strides, strict=True) if stride)
+            size = math.prod(
+                n for n, stride in zip(view.shape, view.strides, strict=True) if stride
+            )
             turns = -(-size // threads)
             return turns <= 8 and (not access.is_static or len(access.spots()) > 2 * turns + 1)
 
@@ -183,7 +188,9 @@ class Schedule:
             views = {access.view for access in self.accesses[stage] if is_repeated(access)}
             if not views:
                 return [stage]
-            return [with_views(stage, lambda view: through_scratch(view) if view in views else view)]
+            return [
+                with_views(stage, lambda view: through_scratch(view) if view in views else view)
+            ]
 
         step = replaced(step, rewritten)
         maps = [Map(source.shape, [], [(copy, source)]) for source, copy in copies.items()]
@@ -249,5 +256,3 @@ def target_tiling(stage: Product, tiling: ProductTiling) -> Tiling:
 def in_quads(size: int) -> int:
     """Rounded up to whole quads."""
     return -(-size // QUAD) * QUAD
-
-

@@ -17,7 +17,7 @@ class Operation:
     name: str
     params: Mapping[str, Any]
     dtype: np.dtype
-    operands: list["Operand"]
+    operands: list["Operand"] = dataclasses.field(repr=False)  # as a tree, they could be huge
     table: View | None = None  # the vector in which a "gather" looks up its operand
 
 

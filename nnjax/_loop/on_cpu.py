@@ -1,4 +1,4 @@
-"""A loop as a call of its kernel, with what is computed ahead of it."""
+"""A loop as a call of its CPU kernel, with what is computed ahead of it."""
 
 import dataclasses
 import functools
@@ -12,14 +12,10 @@ from nnjax._jaxpr.interpreter import assign
 from nnjax._kernel.cpu import machine, schedule
 from nnjax._kernel.cpu.call import call
 from nnjax._kernel.llvm.instructions import INSTRUCTIONS
-from nnjax._kernel.program.indexing import VIEWS
 from nnjax._kernel.program.simplify import simplify
 from nnjax._kernel.program.support import Support, Unsupported
 from nnjax._loop import ahead
 from nnjax._loop.loop import Loop, Operands, for_each_member
-
-# Computing one of these for each row ahead of the loop would only copy its operand.
-_FREE = VIEWS | {"convert_element_type", "dynamic_slice", "split"}
 
 
 def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
@@ -34,7 +30,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     support, per_step = Support(step, INSTRUCTIONS), step.per_step()
 
     def is_for_xla(equation: Equation) -> bool:
-        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in _FREE
+        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in ahead.FREE
         return is_constant or any(support.obstacles([equation]))
 
     inside = remainder(step, is_for_xla)

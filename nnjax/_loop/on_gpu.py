@@ -1,0 +1,111 @@
+"""A loop as one launch on a GPU, with what XLA computes before it and after it."""
+
+import functools
+import math
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array
+
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, bytes_in, type_of, variables
+from nnjax._jaxpr.hoisting import remainder, without_tail
+from nnjax._jaxpr.interpreter import assign
+from nnjax._jaxpr.step import Step
+from nnjax._kernel.gpu import device, launch
+from nnjax._kernel.gpu.block import Extent
+from nnjax._kernel.gpu.call import Call
+from nnjax._kernel.llvm.instructions import INSTRUCTIONS
+from nnjax._kernel.program.simplify import simplify
+from nnjax._kernel.program.support import Support, Unsupported
+from nnjax._loop import ahead
+from nnjax._loop.definition import definition
+from nnjax._loop.loop import Loop, Operands, for_each_member
+from nnjax._loop.rows import over_steps, where_rows
+
+_FEWEST_STEPS = 4  # fewer would not repay packing the weights and loading them
+
+
+def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    """Has the results of `definition`, or raises `Unsupported`.
+
+    Only the products between one carry and the next stay in the kernel. XLA takes the others for
+    all steps at once, on the tensor cores, and also whatever the kernel lacks there.
+    """
+    gpu, mask, demanded = device.current(), operands.mask, loop.implementation == "kernel"
+    launch.check_launching()
+    if not mask.size:
+        return definition(body, loop, operands)
+    step = simplify(loop.read(body, ALL_CALLS), any_product=True)
+    support, per_step = Support(step, INSTRUCTIONS), step.per_step()
+
+    def is_for_xla(equation: Equation) -> bool:
+        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in ahead.FREE
+        return is_constant or equation.name == "dot_general" or any(support.obstacles([equation]))
+
+    head = without_tail(step, is_for_xla)
+    early = _after_products(head)
+    inside = remainder(head, lambda e: is_for_xla(e) or not early.isdisjoint(e.outputs))
+    for obstacle in support.obstacles_of(inside):
+        raise obstacle
+    size = ahead.bytes_ahead(head, inside) + bytes_in(v for v in head.ys if not _is_y(v, step))
+    count = ahead.steps_at_a_time(size, step, loop, mask, gpu.allowance // 2)
+    if count < _FEWEST_STEPS and not demanded:
+        raise Unsupported("the sequence is too short")
+
+    def run(loop: Loop, operands: Operands) -> list[Array]:
+        mask, (steps, rows) = operands.mask, loop.counts(operands.mask)
+        members = math.prod(mask.shape[: len(loop.members)])
+        extent = Extent(members, rows, steps, loop.time_major, loop.reverse)
+        call = Call(inside, extent, gpu, masked=loop.masked, demanded=demanded)
+
+        @for_each_member
+        def prepared(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+            hoisted = ahead.hoisted(head, inside, loop, operands)
+            return call.operands(operands.mask, assign(inside.inputs, hoisted.inputs()))
+
+        results = call(prepared(body, loop, operands), mask, loop.time_axis(mask))
+        ys = for_each_member(functools.partial(_ys, head))(
+            step, loop, operands, results[loop.carry :]
+        )
+        return [*results[: loop.carry], *ys]
+
+    return ahead.in_chunks(run, step, loop, operands, count)
+
+
+def _after_products(step: Step) -> set[Variable]:
+    """What follows from the inputs' products without growing, such as a bias and an activation.
+
+    XLA has to write the products out anyway, and each stage that it takes shortens every step.
+    """
+    per_step, found, views = step.per_step(), set[Variable](), set[Variable]()
+    ready = set(step.xs)
+    for equation in step.equations:
+        given, made = per_step.intersection(variables(equation.inputs)), variables(equation.outputs)
+        is_product = equation.name == "dot_general"
+        if not given or not given <= ready or equation.bodies:
+            continue
+        if is_product or sum(v.aval.size for v in made) <= sum(v.aval.size for v in given):
+            ready.update(made)
+            if is_product or given & found or given & views:
+                (views if equation.name in ahead.FREE else found).update(made)
+    return found
+
+
+def _is_y(value: Variable, step: Step) -> bool:
+    return any(y is value for y in step.ys)
+
+
+def _ys(head: Step, step: Step, loop: Loop, operands: Operands, found: list[Array]) -> list[Array]:
+    """The step's ys, from those of its `head`."""
+    mask, given = operands.mask, assign(head.ys, found)
+    shared = assign(step.consts, operands.consts)
+    missing = [y for y in step.ys if not (isinstance(y, Variable) and y in given)]
+
+    def of_step(row_consts: list[Array], now: list[Array]) -> list[Array]:
+        known = shared | assign(step.row_consts + step.xs + head.ys, row_consts + now)
+        values = step.evaluate(missing, known)
+        return [jnp.asarray(a, type_of(y).dtype) for a, y in zip(values, missing, strict=True)]
+
+    rest = over_steps(of_step, mask, loop.time_axis(mask), operands.row_consts, operands.xs + found)
+    others = iter(where_rows(mask, rest) if loop.masked else rest)
+    return [given[y] if isinstance(y, Variable) and y in given else next(others) for y in step.ys]

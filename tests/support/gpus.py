@@ -1,0 +1,69 @@
+"""Running the GPU's kernels: on a GPU where there is one, and otherwise on the emulator."""
+
+import contextlib
+import functools
+from unittest import mock
+
+import cuda_compiler
+import emulator
+import jax
+import numpy as np
+
+from nnjax._kernel.gpu import device, launch
+from nnjax._loop import on_cpu, on_gpu
+
+IS_REAL = jax.default_backend() == "gpu"
+
+CHIPS = {
+    name: device.Device(
+        (chip.capability, 0), chip.cores, chip.shared_bytes_per_core - 1024, chip.memory_bytes
+    )
+    for name, chip in cuda_compiler.CHIPS.items()
+}
+# With so little shared memory and so few multiprocessors, small cells take the rarer paths.
+CHIPS["tiny"] = device.Device((9, 0), 2, 2**16, 2**30)
+
+
+@contextlib.contextmanager
+def as_if_on(chip):
+    """Generates code for a chip. That is not in jit's key, so jit a new function."""
+    with (
+        mock.patch.object(device, "current", return_value=CHIPS[chip]),
+        mock.patch.object(launch, "check_launching"),
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def kernels(chip="H100"):
+    """Loops take the GPU's kernel, as they would take the CPU's. Yields the kernels' list.
+
+    The emulator runs each one in both orders of threads, and their results must be the same.
+    """
+    found, real = [], launch.launch
+
+    def launched(kernel, operands, results):
+        found.append(kernel)
+        if IS_REAL:
+            return real(kernel, operands, results)
+        return jax.pure_callback(functools.partial(_emulated, kernel, results), results, *operands)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(launch, "launch", launched))
+        if not IS_REAL:
+            stack.enter_context(as_if_on(chip))
+            stack.enter_context(mock.patch.object(on_cpu, "call_kernel", on_gpu.call_kernel))
+        elif chip != "H100":
+            limits = map(min, CHIPS[chip], device.current())
+            stack.enter_context(
+                mock.patch.object(device, "current", return_value=device.Device(*limits))
+            )
+        yield found
+
+
+def _emulated(kernel, results, *operands):
+    operands = [*map(np.asarray, operands)]
+    first, second = (emulator.run(kernel, operands, results, backwards=b) for b in (False, True))
+    for a, b in zip(first, second, strict=True):
+        assert a.tobytes() == b.tobytes(), "the result depends on the order of the threads"
+    return first
