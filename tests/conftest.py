@@ -5,6 +5,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import cuda_compiler
+import gpus
 import hypothesis
 import jax
 import pytest
@@ -28,6 +29,9 @@ def pytest_addoption(parser):
     )
     parser.addoption(
         "--every-float", action="store_true", help="test the kernel's functions on all of float32"
+    )
+    parser.addoption(
+        "--emulate", choices=gpus.CHIPS, help="run every kernel as this GPU's, on the emulator"
     )
     parser.addoption("--examples", type=int, help="how many random examples a property gets")
     parser.addoption("--files", type=int, help="how many random files to try for each operator")
@@ -119,10 +123,17 @@ def compilations():
 @pytest.fixture(params=["kernel", "scan"])
 def implementation(request):
     """Runs a test under each of the two."""
-    if request.param == "kernel" and jax.default_backend() != "cpu":
-        pytest.skip("the kernel is for CPUs")
+    if request.param == "kernel" and jax.default_backend() not in ("cpu", "gpu"):
+        pytest.skip("this platform has no kernel")
     with nnjax.implementation(request.param):
         yield request.param
+
+
+@pytest.fixture(autouse=True)
+def _emulated_gpu(request):
+    chip = request.config.getoption("emulate")
+    with gpus.kernels(chip) if chip else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture

@@ -41,7 +41,7 @@ def time_major(a):
 
 
 class Golden(chex.TestCase):
-    implementation = "kernel" if jax.default_backend() == "cpu" else "auto"
+    implementation = "kernel" if jax.default_backend() in ("cpu", "gpu") else "auto"
 
     def setUp(self):
         super().setUp()

@@ -16,7 +16,7 @@ from kernels import assert_agree, under, with_gradients
 
 import nnjax
 
-pytestmark = kernels.on_cpu
+pytestmark = kernels.with_a_kernel
 KINDS = "rnn", "gru", "lstm", "svdf"
 
 

@@ -212,7 +212,7 @@ def check_memory(quantity, step):
         assert ours <= 2 * judges + 32, f"{ours:.0f} MB of temporaries against {judges:.0f}"
 
 
-@kernels.on_cpu
+@kernels.with_a_kernel
 def test_values(seed):
     check(values, random_step(seed), "kernel")
 

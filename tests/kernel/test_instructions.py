@@ -22,7 +22,7 @@ from nnjax._kernel.llvm.instructions import INSTRUCTIONS, Lanes
 from nnjax._kernel.llvm.ir import Writer
 from nnjax._kernel.program import functions as own
 
-pytestmark = [kernels.on_cpu, pytest.mark.optimized]
+pytestmark = [kernels.with_a_kernel, pytest.mark.optimized]
 TARGETS = helpers.sweep(["host", "avx2", "sse2"], "host")
 TINY = np.finfo(np.float32).tiny
 

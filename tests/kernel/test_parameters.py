@@ -15,7 +15,7 @@ from made_up import IN_BOTH, with_a_new_parameter
 
 import nnjax
 
-pytestmark = kernels.on_cpu
+pytestmark = kernels.with_a_kernel
 X, W = 5 * normal(0, 3, 4), normal(1, 4, 4)
 INNER = ((0,), (0,)), ((), ())
 

@@ -14,7 +14,7 @@ from kernels import assert_agree, assert_same, under, with_gradients
 import nnjax
 from nnjax._kernel.cpu import integer_product, outer_sum
 
-pytestmark = kernels.on_cpu
+pytestmark = kernels.with_a_kernel
 targets = pytest.mark.parametrize("target", helpers.sweep(kernels.TARGETS, "host", "avx2"))
 
 

@@ -36,7 +36,7 @@ def test_the_speaker_model_trains_on_the_kernel(monkeypatch, standard_promotion)
     monkeypatch.syspath_prepend(ROOT / "examples")
     speakers = importlib.import_module("speakers")
     training, test = speakers.vowels.load()
-    with nnjax.implementation("kernel" if jax.default_backend() == "cpu" else "auto"):
+    with nnjax.implementation("kernel" if jax.default_backend() in ("cpu", "gpu") else "auto"):
         model, _ = speakers.train(speakers.init_model(jax.random.key(0)), training)
     assert speakers.accuracy(speakers.logits(model, test.x, test.lengths), test) >= 0.97
 

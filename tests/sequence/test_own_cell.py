@@ -20,7 +20,7 @@ from kernels import assert_same, under, with_gradients
 import nnjax
 
 pytestmark = pytest.mark.usefixtures("standard_promotion")
-STRICT = "kernel" if jax.default_backend() == "cpu" else "auto"
+STRICT = "kernel" if jax.default_backend() in ("cpu", "gpu") else "auto"
 KEY = jax.random.key(0)
 MASK = np.array([[1, 0, 1, 1, 0], [0, 1, 0, 0, 0]], bool)
 RESET = np.array([[0, 1, 0, 0, 0], [0, 0, 0, 1, 1]], bool)

@@ -12,8 +12,6 @@ import numpy as np
 from nnjax._kernel.gpu import device, launch
 from nnjax._loop import on_cpu, on_gpu
 
-IS_REAL = jax.default_backend() == "gpu"
-
 CHIPS = {
     name: device.Device(
         (chip.capability, 0), chip.cores, chip.shared_bytes_per_core - 1024, chip.memory_bytes
@@ -22,6 +20,10 @@ CHIPS = {
 }
 # With so little shared memory and so few multiprocessors, small cells take the rarer paths.
 CHIPS["tiny"] = device.Device((9, 0), 2, 2**16, 2**30)
+
+
+def is_real():
+    return jax.default_backend() == "gpu"
 
 
 @contextlib.contextmanager
@@ -44,13 +46,13 @@ def kernels(chip="H100"):
 
     def launched(kernel, operands, results):
         found.append(kernel)
-        if IS_REAL:
+        if is_real():
             return real(kernel, operands, results)
         return jax.pure_callback(functools.partial(_emulated, kernel, results), results, *operands)
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(launch, "launch", launched))
-        if not IS_REAL:
+        if not is_real():
             stack.enter_context(as_if_on(chip))
             stack.enter_context(mock.patch.object(on_cpu, "call_kernel", on_gpu.call_kernel))
         elif chip != "H100":

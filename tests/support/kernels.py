@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 from unittest import mock
 
+import gpus
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -12,7 +13,10 @@ import pytest
 import nnjax
 from nnjax._kernel.cpu import machine, schedule
 
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="the kernel is for CPUs")
+on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it tests the CPU's kernel")
+with_a_kernel = pytest.mark.skipif(
+    jax.default_backend() not in ("cpu", "gpu"), reason="this platform has no kernel"
+)
 
 # The features to leave out for each of x86's instruction sets, by the start of their names.
 _NEWER = {
@@ -36,12 +40,19 @@ _NEWER = {
     ),
 }
 _LANES = {"avx512": 16, "avx2": 8, "sse2": 4}
-TARGETS = list(_NEWER)
+TARGETS = [*_NEWER, *gpus.CHIPS]
 
 
 @contextlib.contextmanager
 def target(name):
-    """Generates code for an instruction set. It is not in jit's key, so jit a new function."""
+    """Generates code for an instruction set or a GPU. It is not in jit's key, so jit a new function.
+
+    With a real GPU, that stands for all instruction sets.
+    """
+    if name in gpus.CHIPS or gpus.is_real():
+        with gpus.kernels(name if name in gpus.CHIPS else "H100"):
+            yield
+        return
     host = machine.host()
     if host.architecture != "x86":  # which alone has several widths
         name = "host"

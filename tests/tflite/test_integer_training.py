@@ -88,7 +88,7 @@ def test_the_fused_lstm_trains_on_the_kernel(target):
     params = layer("lstm", 3, 8)
     _, _, trainable = models(lambda x: nnjax.lstm(params, x)[0], target)
     results = {}
-    for name in "kernel" if jax.default_backend() == "cpu" else "auto", "scan":
+    for name in "kernel" if jax.default_backend() in ("cpu", "gpu") else "auto", "scan":
         with nnjax.implementation(name):
             loss = jax.value_and_grad(lambda p: (trainable(p, X)[0][0] ** 2).sum())
             results[name] = jax.jit(loss)(trainable.params)

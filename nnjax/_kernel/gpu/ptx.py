@@ -19,7 +19,7 @@ _WAITING = {
     "void @gpu.expect(ptr %a, i32 %b)": "mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;",
     "void @gpu.wait(ptr %a, i32 %b)": (
         "{ .reg .pred done; again: "
-        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 done, [$0], $1; "
+        "mbarrier.try_wait.parity.shared::cta.b64 done, [$0], $1; "
         "@!done bra again; }"
     ),
     "void @gpu.send(ptr %a, i32 %b, ptr %c, i32 %d)": (
