@@ -18,7 +18,7 @@ from helpers import assert_close, layer, normal, run
 from kernels import with_gradients
 
 import nnjax
-from nnjax._kernel.cpu import machine, runtime
+from nnjax._kernel.cpu import compiler, machine, runtime, windows
 from nnjax._kernel.cpu.machine import host
 
 pytestmark = kernels.on_cpu
@@ -220,6 +220,25 @@ def test_auto_takes_the_scan_if_xla_refuses_the_ffi_version(monkeypatch):
         kernels.assert_same(kernels.under("auto", f, params), expected)
         with pytest.raises(NotImplementedError, match="XLA refused it"):
             kernels.under("kernel", f, params)
+
+
+def test_auto_takes_the_scan_if_the_system_lacks_a_function(monkeypatch):
+    monkeypatch.setattr(runtime, "TEXT", runtime.TEXT.replace("@malloc", "@nnjax_missing"))
+    assert loops(jax.jit(lambda params: nnjax.rnn(params, X)), layer("rnn")) == (0, 1)
+    with pytest.raises(NotImplementedError, match="could not link it"):
+        kernels.under("kernel", nnjax.rnn, layer("rnn"), X)
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="objects are not ELF")
+def test_the_symbols_to_look_up_on_windows_include_those_that_llvm_adds():
+    text = """
+        declare float @asinf(float)
+        define float @f(float %a, float %b) {
+          %c = call float @asinf(float %a)
+          %d = frem float %c, %b
+          ret float %d
+        }"""
+    assert sorted(windows.undefined_symbols(compiler._compile(text, host()))) == ["asinf", "fmodf"]
 
 
 @pytest.mark.optimized

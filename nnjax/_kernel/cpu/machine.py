@@ -12,7 +12,8 @@ CACHE_LINE = 64  # bytes
 
 # The systems and architectures on which the kernel's tests have run.
 _TESTED = {("Linux", "x86_64"), ("Linux", "aarch64")}
-_ARCHITECTURES = {"x86_64": "x86", "aarch64": "arm", "arm64": "arm"}
+# By `platform.machine()`. Windows says "AMD64", and "ARM64" where it has no kernel.
+_ARCHITECTURES = {"x86_64": "x86", "AMD64": "x86", "aarch64": "arm", "arm64": "arm"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,7 +47,7 @@ def is_tested() -> bool:
 
 @functools.cache
 def host() -> Machine:
-    if os.name != "posix" or platform.machine() not in _ARCHITECTURES:
+    if platform.machine() not in _ARCHITECTURES:
         raise Unsupported(f"there is no kernel for {platform.system()} on {platform.machine()}")
     from llvmlite import binding
 
