@@ -4,9 +4,11 @@ import functools
 import math
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nnjax._base.placement import sharded_as
 from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, bytes_in, type_of, variables
 from nnjax._jaxpr.hoisting import remainder, without_tail
 from nnjax._jaxpr.interpreter import assign
@@ -64,9 +66,9 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
             return call.operands(operands.mask, assign(inside.inputs, hoisted.inputs()))
 
         results = call(prepared(body, loop, operands), mask, loop.time_axis(mask))
-        ys = for_each_member(functools.partial(_ys, head))(
-            step, loop, operands, results[loop.carry :]
-        )
+        sharding = jax.typeof(mask).sharding
+        found = [sharded_as(a, sharding.spec, sharding.mesh) for a in results[loop.carry :]]
+        ys = for_each_member(functools.partial(_ys, head))(step, loop, operands, found)
         return [*results[: loop.carry], *ys]
 
     return ahead.in_chunks(run, step, loop, operands, count)

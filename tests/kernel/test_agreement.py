@@ -182,11 +182,11 @@ def test_special_values_in_the_input_and_the_state(kind, activation):
     state = jax.tree.map(
         lambda a: np.broadcast_to(first, a.shape), nnjax.zero_state(params, len(x))
     )
-    with kernels.threads(2):
-        actual = under("kernel", run, params, x[:, None], state)
+    # XLA's simplifier departs from IEEE 754: it makes NaN * False zero, for one.
+    exact = jax.jit(run, compiler_options={"xla_disable_hlo_passes": "algsimp"})
+    with kernels.threads(2), nnjax.implementation("kernel"):
+        actual = exact(params, x[:, None], state)
     with nnjax.implementation("scan"):
-        # XLA's simplifier departs from IEEE 754: it makes NaN * False zero, for one.
-        exact = jax.jit(run, compiler_options={"xla_disable_hlo_passes": "algsimp"})
         expected = exact(params, x[:, None], state)
     for a, e in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         a, e = np.asarray(a), np.asarray(e)

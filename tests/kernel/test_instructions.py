@@ -458,6 +458,7 @@ def test_products_in_any_orientation(target):
 
 
 @pytest.mark.parametrize("dtype", helpers.sweep([jnp.bfloat16, jnp.float16], jnp.bfloat16))
+@kernels.on_cpu  # too large for a GPU's block
 def test_long_sums_of_narrow_floats_do_not_stall(dtype):
     def reduce(x):
         sums = lax.reduce_sum(x, [0]), lax.reduce_sum(x[:, 0], [0]), lax.reduce_sum(x.T, [1])

@@ -82,6 +82,7 @@ def test_rows_are_dealt_on_a_mesh_of_one_device():
 
 
 @pytest.mark.optimized
+@kernels.on_cpu
 def test_a_streaming_int8_step_has_kernels_unless_the_scan_is_asked_for():
     arguments = nnjax.quantize([layer("lstm", 9, 7)]), normal(0, 2, 9)
     assert custom_calls("auto", nnjax.step, *arguments) == 2
@@ -102,6 +103,7 @@ def test_vmap_over_an_int8_step(axes):
     assert_same(under("auto", jax.vmap(nnjax.step, axes), *arguments)[0], expected)
 
 
+@kernels.on_cpu
 def test_training_under_the_scan_has_no_kernel():
     arguments = with_gradients(nnjax.lstm), layer("lstm"), normal(0, 2, 5, 3)
     assert custom_calls("scan", *arguments) == 0

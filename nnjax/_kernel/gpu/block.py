@@ -45,8 +45,6 @@ class Block:
         number, row = self._divided(number, extent.rows)
         self.member = w(f"zext i32 {number} to i64")
         self.thread = w(f"zext i32 {w('call i32 @gpu.thread()')} to i64")
-        in_cluster = w.linear((self.thread, 1), (self.rank, MOST_THREADS))
-        self._number = w(f"trunc i64 {in_cluster} to i32")
 
         self._time_stride, row_stride = (extent.rows, 1) if extent.time_major else (1, extent.steps)
         self._position = w.linear((self.member, extent.rows * extent.steps), (row, row_stride))
@@ -59,7 +57,9 @@ class Block:
     def total(self, digits: Sequence[Digit]) -> Index:
         w, total = self.w, None
         for place, size, weight in digits:
-            digit = w(f"urem i32 {w(f'udiv i32 {self._number}, {place}')}, {size}")
+            number, place = (self.rank, 1) if place == MOST_THREADS else (self.thread, place)
+            number = w(f"udiv i32 {w(f'trunc i64 {number} to i32')}, {place}")
+            digit = w(f"urem i32 {number}, {size}")
             term = w(f"mul i32 {digit}, {weight}")
             total = w(f"add i32 {total}, {term}") if total else term
         return w(f"sext i32 {total} to i64") if total else 0

@@ -96,7 +96,7 @@ def _sums(block: Block, stage: Product, target: Tiling, turn: Turn, quads: Quads
     w, lanes, is_float = block.w, block.lanes, stage.target.dtype == np.float32
     tiling: ProductTiling = block.schedule.tilings[stage]
     chains = -(-_CHAINS // tiling.width)
-    sums = [["-0.0" if is_float else "0"] * chains for _ in range(tiling.width)]
+    sums = [["0.0" if is_float else "0"] * chains for _ in range(tiling.width)]
     add = "call float @llvm.fmuladd.f32(float {}, float {}, float {})"
     add = add if is_float else "call i32 @gpu.dot4(i32 {}, i32 {}, i32 {})"
     group = w.linear((block.total(target.axes[0].digits), 1), (turn[0], tiling.groups))

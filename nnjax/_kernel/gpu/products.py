@@ -4,10 +4,10 @@ import functools
 import math
 from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.placement import sharded_as
 from nnjax._kernel.gpu import cost
 from nnjax._kernel.gpu.cost import Cost
 from nnjax._kernel.gpu.device import MOST_THREADS, WARP
@@ -120,9 +120,9 @@ class Weights(NamedTuple):
         # Each lane holds the columns in another order, so that the shuffles need no selects.
         column = (place // t.together * t.teams + team) * t.together + (place ^ lane) % t.together
         column += rank * t.teams * t.width
-        matrix = matrix.transpose([axis for axes in self.axes for axis in axes])
+        matrix = sharded_as(matrix, ()).transpose([axis for axes in self.axes for axis in axes])
         matrix = matrix.reshape(self.parts, t.shape[0], *self.sizes[1:])
-        return jnp.asarray(matrix).at[part, group, k, column].get(mode="fill", fill_value=0)
+        return matrix.at[part, group, k, column].get(mode="fill", fill_value=0)
 
 
 def run_length(matrix: np.dtype) -> int:

@@ -96,7 +96,12 @@ class Schedule:
             self.step = [Branch([program.excluded, self.step], MASK)]
         self._tile(self.step, threads)
         self.stages = stages = [*walk([*self.first, *self.step, *self.last])]
-        spans = (a.tiling.warps for stage in stages for a in self.accesses[stage] if a.tiling and a.view is not MASK)
+        spans = (
+            a.tiling.warps
+            for stage in stages
+            for a in self.accesses[stage]
+            if a.tiling and a.view is not MASK
+        )
         self.threads = WARP * max(spans, default=1)
 
         products = [stage for stage in stages if isinstance(stage, Product)]
