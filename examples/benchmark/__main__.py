@@ -10,6 +10,7 @@ import jax
 sys.path.insert(1, str(Path(__file__).parent.parent))  # for the other examples
 
 import against_peers
+import long_loops
 import measure
 import own_costs
 
@@ -20,6 +21,7 @@ SECTIONS = {
     "rnn": against_peers.rnn,
     "padded": against_peers.padded_stack,
     "own_cell": against_peers.own_cell,
+    "long_loops": long_loops.against_peers,
     "hybrid": against_peers.hybrid,
     "top_k": against_peers.top_k,
     "speakers": against_peers.speaker_model,
@@ -58,8 +60,9 @@ def shape(text: str) -> measure.Shape:
 
 
 def main() -> None:
+    usual = [name for name in SECTIONS if name != "long_loops" or not measure.on_cpu()]
     parser = argparse.ArgumentParser(prog="benchmark", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=usual)
     parser.add_argument(
         "--shapes", nargs="+", type=shape, default=measure.SHAPES, metavar="T,BATCH,INPUTS,UNITS"
     )

@@ -44,7 +44,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in ahead.FREE
         return is_constant or equation.name == "dot_general" or any(support.obstacles([equation]))
 
-    head = without_tail(step, is_for_xla)
+    head = without_tail(step, lambda e: is_for_xla(e) or e.name in ("pad", "concatenate"))
     early = _after_products(head)
     inside = remainder(head, lambda e: is_for_xla(e) or not early.isdisjoint(e.outputs))
     for obstacle in support.obstacles_of(inside):

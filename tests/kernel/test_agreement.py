@@ -12,7 +12,7 @@ from helpers import layer, normal, random_state, run
 from hypothesis import given
 from hypothesis import strategies as st
 from jax.sharding import PartitionSpec as P
-from kernels import assert_agree, under, with_gradients
+from kernels import assert_agree, with_gradients
 
 import nnjax
 
@@ -67,7 +67,7 @@ def random_call(rng, kind):
     ("kind", "target"),
     helpers.sweep_product(
         KINDS,
-        ["host", "avx2", "sse2"],
+        ["host", "avx2", "sse2", "A100", "tiny"],
         plain=[("lstm", "host"), ("gru", "avx2"), ("svdf", "sse2")],
         every=2,
     ),
@@ -124,7 +124,7 @@ def test_hybrid_cells(target, asymmetric):
         assert_agree(lambda x: nnjax.gru(params, x), normal(0, 5, 2, 37))
 
 
-@pytest.mark.parametrize("target", helpers.sweep(["host", "sse2"], "sse2"))
+@pytest.mark.parametrize("target", helpers.sweep(["host", "sse2", "H100"], "sse2"))
 @helpers.costly
 @given(cell=helpers.int8_lstms())
 def test_integer_cells_bit_for_bit(target, cell):

@@ -218,19 +218,19 @@ def test_values(seed):
 
 
 def test_reverse_mode(seed):
-    check(reverse_mode, random_step(seed, "reverse"), "auto")
+    check(reverse_mode, random_step(seed, "reverse"), "experimental")
 
 
 def test_forward_mode(seed):
-    check(forward_mode, random_step(seed, "forward"), "auto")
+    check(forward_mode, random_step(seed, "forward"), "experimental")
 
 
 def test_grad_of_squared_grad(seed):
-    check(reverse_over_reverse, random_step(seed, "reverse"), "auto")
+    check(reverse_over_reverse, random_step(seed, "reverse"), "experimental")
 
 
 def test_jvp_of_grad(seed):
-    check(forward_over_reverse, random_step(seed, "reverse"), "auto")
+    check(forward_over_reverse, random_step(seed, "reverse"), "experimental")
 
 
 def test_values_under_scan(seed):

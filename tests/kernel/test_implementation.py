@@ -179,8 +179,11 @@ def test_what_runs_as_the_scan(call, cause):
     assert_close(call(), nnjax.rnn(layer("rnn"), X))
 
 
-def test_an_accelerator_has_no_kernel():
-    with nnjax.implementation("kernel"), pytest.raises(NotImplementedError, match="CPUs only"):
+def test_a_tpu_has_no_kernel():
+    with (
+        nnjax.implementation("kernel"),
+        pytest.raises(NotImplementedError, match="CPUs and NVIDIA"),
+    ):
         jax.jit(nnjax.rnn).trace(layer("rnn"), X).lower(lowering_platforms=("tpu",))
 
 

@@ -45,9 +45,10 @@ TARGETS = [*_NEWER, *gpus.CHIPS]
 
 @contextlib.contextmanager
 def target(name):
-    """Generates code for an instruction set or a GPU. It is not in jit's key, so jit a new function.
+    """Generates code for an instruction set or a GPU.
 
-    With a real GPU, that stands for all instruction sets.
+    That is not in jit's key, so jit a new function.
+    Where there is a real GPU, that stands for all instruction sets.
     """
     if name in gpus.CHIPS or gpus.is_real():
         with gpus.kernels(name if name in gpus.CHIPS else "H100"):

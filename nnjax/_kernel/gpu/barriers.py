@@ -78,7 +78,7 @@ class _Finder:
 
     def _touches(self, stage: Stage) -> _Touches:
         found = _Touches(*(side.copy() for side in self.nothing))
-        for access in self.layout.schedule.accesses[stage]:
+        for access in self.layout.schedule.work(stage).accesses:
             buffer, side = access.view.buffer, found[access.writes]
             if buffer not in self.layout.scratch:
                 continue

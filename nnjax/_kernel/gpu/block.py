@@ -11,9 +11,8 @@ from nnjax._kernel.gpu.accesses import Spot
 from nnjax._kernel.gpu.device import MOST_THREADS, WARP
 from nnjax._kernel.gpu.layout import Layout
 from nnjax._kernel.gpu.parts import PART
-from nnjax._kernel.gpu.products import Weights
+from nnjax._kernel.gpu.products import Weights, in_quads
 from nnjax._kernel.gpu.scalars import Scalars
-from nnjax._kernel.gpu.schedule import in_quads
 from nnjax._kernel.gpu.tiling import THREAD, Bound, Digit, Tiling, Turn
 from nnjax._kernel.llvm.instructions import Vector
 from nnjax._kernel.llvm.ir import Index, Slot, Writer
@@ -40,7 +39,7 @@ class Block:
 
         number = w("call i32 @gpu.block()")
         number, self.rank = self._divided(number, schedule.cluster)
-        number, self.part = self._divided(number, schedule.parts.count)
+        number, self.part = self._divided(number, schedule.parts.number)
         self.row = w(f"zext i32 {number} to i64")  # counted through all members
         number, row = self._divided(number, extent.rows)
         self.member = w(f"zext i32 {number} to i64")
@@ -164,7 +163,7 @@ class Block:
         if self.schedule.cluster > 1:
             writer = self.layout.results.index(view.buffer) % self.schedule.cluster
             conditions.append(self.w(f"icmp eq i64 {self.rank}, {writer}"))
-        if self.schedule.parts.count > 1 and PART not in view.indices:
+        if self.schedule.parts.number > 1 and PART not in view.indices:
             conditions.append(self.w(f"icmp eq i64 {self.part}, 0"))
         return self._all(conditions)
 

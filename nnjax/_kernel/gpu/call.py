@@ -16,6 +16,7 @@ from nnjax._kernel.gpu.codegen import generate
 from nnjax._kernel.gpu.device import Device
 from nnjax._kernel.gpu.layout import Layout
 from nnjax._kernel.gpu.products import Weights
+from nnjax._kernel.gpu.work import MASK
 from nnjax._kernel.program.memory import Buffer
 from nnjax._kernel.program.support import Unsupported
 from nnjax._kernel.program.translation import translate
@@ -55,7 +56,7 @@ class Call:
         def operand(wanted: Buffer | Weights) -> Array:
             if isinstance(wanted, Weights):
                 return wanted.packed(operand(wanted.matrix.buffer))
-            if wanted is schedule.MASK.buffer:
+            if wanted is MASK.buffer:
                 return mask
             source = self._program.inputs[wanted]
             return known[source] if isinstance(source, Variable) else jnp.asarray(source)
@@ -68,12 +69,12 @@ class Call:
         types: dict[Buffer, Any] = {}
         for buffer, value in zip(parts.program.results, self._step.results, strict=True):
             leading = batch if buffer.kind == "row" else mask.shape
-            terms = (parts.count,) if buffer in parts.summed else ()
+            terms = (parts.number,) if buffer in parts.summed else ()
             types[buffer] = jax.ShapeDtypeStruct(
                 leading + terms + type_of(value).shape, buffer.dtype
             )
         wanted = self._layout.results
-        found = launch.launch(self.kernel, operands, [*map(types.get, wanted)]) if wanted else []
+        found = launch.launch(self.kernel, operands, [types[b] for b in wanted]) if wanted else []
         results = dict(zip(wanted, found, strict=True))
 
         def result(buffer: Buffer, aval: Any) -> Array:

@@ -14,8 +14,8 @@ from nnjax._kernel.gpu.barriers import find_barriers
 from nnjax._kernel.gpu.block import Block, Extent
 from nnjax._kernel.gpu.layout import Layout
 from nnjax._kernel.gpu.product_code import load_weights, open_inboxes, write_product
-from nnjax._kernel.gpu.schedule import EVERY_THREAD
 from nnjax._kernel.gpu.tiling import Tiling, Turn
+from nnjax._kernel.gpu.work import EVERY_THREAD
 from nnjax._kernel.llvm.instructions import Vector
 from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.llvm.operations import write_operations
@@ -61,31 +61,26 @@ class _Stages:
 
     def _write_loop(self) -> None:
         """The inputs of `ahead` steps are on their way while as many steps before them run."""
-        w, block, spots = self.w, self.block, self.schedule.fetched
-        ahead, steps = self.schedule.ahead, block.extent.steps
+        w, block, registers = self.w, self.block, self.schedule.registers
+        ahead, steps = registers.ahead, block.extent.steps
 
-        def fetched(first: Index) -> list[list[str]]:
+        def fetched(first: Index) -> list[str]:
             counts = [w.minimum(w.linear((first, 1), (i, 1)), steps - 1) for i in range(ahead)]
-            return [[block.fetch(spot, count) for count in counts] for spot in spots]
+            return [block.fetch(spot, count) for count in counts for spot in registers.fetched]
 
-        held = {spot: block.fetch(spot, 0) for spot in self.schedule.held}
-        coming = [[w.slot("i32", word) for word in words] for words in fetched(0)]
+        held = {spot: block.fetch(spot, 0) for spot in registers.held}
+        coming = [w.slot("i32", word) for word in fetched(0)]
         for first in w.range(steps, ahead):
-            queues = [[w.slot("i32", block.lanes.pinned(s.get())) for s in q] for q in coming]
+            queue = [w.slot("i32", block.lanes.pinned(slot.get())) for slot in coming]
             following = w.linear((first, 1), (ahead, 1))
-            for slot, word in zip(
-                *map(itertools.chain.from_iterable, (coming, fetched(following))), strict=True
-            ):
+            for slot, word in zip(coming, fetched(following), strict=True):
                 slot.set(word)
-            for count in (
-                w.range(w.minimum(following, steps), start=first) if ahead > 1 else [first]
-            ):
-                block.count = count
-                block.words = held | {
-                    spot: q[0].get() for spot, q in zip(spots, queues, strict=True)
-                }
-                for slot, behind in itertools.chain(*map(itertools.pairwise, queues)):
-                    slot.set(behind.get())
+            stop = w.minimum(following, steps)
+            for block.count in w.range(stop, start=first) if ahead > 1 else [first]:
+                words = [slot.get() for slot in queue]
+                block.words = held | dict(zip(registers.fetched, words, strict=False))
+                for slot, word in zip(queue, words[len(registers.fetched) :], strict=False):
+                    slot.set(word)
                 self._write(self.schedule.step)
         block.count, block.words = 0, {}
 
@@ -119,12 +114,12 @@ class _Stages:
         return write_operations(self.block.lanes, stage.operations, load, self.block.start)
 
     def _write_map(self, stage: Map) -> None:
-        block, tiling = self.block, self.schedule.tilings[stage]
+        block, tiling = self.block, self.schedule.work(stage).reading
         loops = max((i + 1 for i, axis in enumerate(tiling.axes) if axis.is_loop), default=0)
         for outer in block.turns(tiling, loops):
             turns = list(block.turns(tiling, len(tiling.axes), outer))
-            for _, alike in itertools.groupby(turns, tiling.bounds):
-                alike = list(alike)
+            for _, group in itertools.groupby(turns, tiling.bounds):
+                alike = list(group)
                 with block.only_if(block.has_element(tiling, alike[0])):
                     for i in range(0, len(alike), _SIDE_BY_SIDE):
                         stores = [
@@ -138,7 +133,8 @@ class _Stages:
 
     def _write_reduce(self, stage: Reduce) -> None:
         w, block, lanes, dtype = self.w, self.block, self.block.lanes, stage.target.dtype
-        terms, target, count, _ = self.schedule.tilings[stage]
+        terms, target, *_ = self.schedule.work(stage)
+        assert target.spare
         with block.in_first_warps(terms.warps):
             for kept in block.turns(terms, len(target.axes)):
                 slot = w.slot(lanes.type(dtype), lanes.constant(stage.identity, dtype).name)
@@ -149,7 +145,7 @@ class _Stages:
                             total = Vector(slot.get(), dtype)
                             slot.set(lanes.apply(stage.name, dtype, total, term).name)
                 total = Vector(slot.get(), dtype)
-                for level in range(count.bit_length() - 1):
+                for level in range(target.spare.size.bit_length() - 1):
                     other = lanes.from_lane(total, 1 << level)
                     total = lanes.apply(stage.name, dtype, total, other)
                 with block.only_if(block.has_element(target, kept)):

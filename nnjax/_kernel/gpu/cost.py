@@ -13,6 +13,7 @@ SHUFFLE = 30
 PASS = 70  # through shared memory and a barrier
 EXCHANGE = 450  # between the blocks of a cluster
 FETCH = 1000  # from the device's memory
+IN_THE_WAY = 0.7  # the share of another block's load by which a block is delayed
 
 _LAUNCH = 3000  # of one of the scan's kernels
 _SHORT = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "select_n", "and", "or"}
@@ -48,13 +49,19 @@ def of_pass(warps: int, issued: float, wavefronts: float, waited: float) -> Cost
     return Cost(PASS + waited + busy, max(issued / SCHEDULERS, wavefronts) * warps)
 
 
+def of_reading(size: int) -> Cost:
+    """So many bytes of weights from shared memory. Some arithmetic goes on meanwhile."""
+    return Cost(0.8 * size / 128, size / 128)
+
+
 def of_scan(stages: Sequence[Stage], rows: int, device: Device) -> float:
     """A step of the scan, at the least: XLA fuses what it can, and uses the tensor cores."""
 
     def work(stage: Stage) -> float:
         match stage:
             case Map() | Reduce():
-                return rows * math.prod(stage.shape) / (8 * device.cores)
+                launches = 0.5 if isinstance(stage, Reduce) else 0
+                return launches * _LAUNCH + rows * math.prod(stage.shape) / (8 * device.cores)
             case Product():
                 depth = sum(term.vector.shape[2] for term in stage.terms)
                 terms = rows * math.prod(stage.target.shape) * depth

@@ -13,7 +13,7 @@ REGISTERS = 2**16  # in a multiprocessor, on every GPU of compute capability 8.0
 MOST_REGISTERS = 255  # for one thread
 
 # The compute capabilities on which the kernel's tests have run.
-_TESTED = {(9, 0)}
+_TESTED: set[tuple[int, int]] = set()
 
 
 class Device(NamedTuple):

@@ -3,6 +3,7 @@
 import functools
 import json
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import jax
 import numpy as np
@@ -47,12 +48,17 @@ def check_launching() -> None:
 
 @functools.cache
 def _failure() -> str | None:
-    word = np.ones(1, np.int32)
+    # A new thread has none of the caller's traces, meshes and settings.
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(_try_a_launch).result()
+
+
+def _try_a_launch() -> str | None:
+    word = jax.device_put(np.ones(1, np.int32), jax.local_devices(backend="cuda")[0])
     kernel = Kernel(_COPY, pointers=2, blocks=1, threads=1, cluster=1, shared_bytes=0)
-    copy = jax.jit(lambda a: launch(kernel, [a], [jax.ShapeDtypeStruct(a.shape, a.dtype)])[0])
+    copy = jax.jit(lambda a: launch(kernel, [a], [jax.ShapeDtypeStruct(a.shape, a.dtype)]))
     try:
-        with jax.set_mesh(None), jax.transfer_guard("allow"), jax.ensure_compile_time_eval():
-            found = np.asarray(copy(jax.device_put(word, jax.local_devices(backend="cuda")[0])))
+        (found,) = jax.device_get(copy(word))
     except jax.errors.JaxRuntimeError as error:
         return str(error).splitlines()[0]
-    return None if found == word else "a trial gave a wrong result"
+    return None if found == 1 else "a trial gave a wrong result"

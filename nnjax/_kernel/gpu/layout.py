@@ -3,8 +3,8 @@
 import itertools
 
 from nnjax._kernel.gpu.accesses import private_buffers
-from nnjax._kernel.gpu.products import QUAD, Weights
-from nnjax._kernel.gpu.schedule import Schedule, in_quads
+from nnjax._kernel.gpu.products import QUAD, Weights, in_quads
+from nnjax._kernel.gpu.schedule import Schedule
 from nnjax._kernel.program.memory import Buffer
 
 # Scratch up to this size is not reused, since a place that changes hands may need a barrier.
@@ -15,9 +15,9 @@ _ALWAYS_SPARE = 6  # registers, since most private values live only from one sta
 class Layout:
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
-        accesses = [a for stage in schedule.stages for a in schedule.accesses[stage]]
+        accesses = [a for stage in schedule.stages for a in schedule.work(stage).accesses]
         self.private: set[Buffer] = set()
-        left = max(0, schedule.spare_registers) + _ALWAYS_SPARE
+        left = schedule.registers.spare + _ALWAYS_SPARE
         for buffer, count in private_buffers(accesses):
             if count <= left:
                 self.private.add(buffer)
@@ -38,15 +38,15 @@ class Layout:
             size += QUAD + 2 * in_quads(buffer.bytes)
         self.scratch_bytes = size
         self.weights: dict[Weights, int] = {}
-        for weights in schedule.weights:
+        for weights in schedule.registers.weights:
             self.weights[weights] = size
-            size += schedule.bytes_in_shared_memory(weights)
+            size += schedule.overflow(weights)
         self.shared_bytes = size
 
         results = schedule.parts.program.results
         buffers = (a.view.buffer for a in accesses if a.view.buffer.kind != "scratch")
         self.operands: list[Buffer | Weights] = [
             *dict.fromkeys(buffer for buffer in buffers if buffer not in results),
-            *schedule.weights,
+            *schedule.registers.weights,
         ]
         self.results = [buffer for buffer in results if buffer.size]

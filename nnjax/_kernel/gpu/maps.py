@@ -1,7 +1,6 @@
 """Tilings for maps and reductions."""
 
 import itertools
-from typing import NamedTuple
 
 import numpy as np
 
@@ -9,54 +8,29 @@ from nnjax._kernel.gpu import cost
 from nnjax._kernel.gpu.cost import Cost
 from nnjax._kernel.gpu.device import WARP
 from nnjax._kernel.gpu.tiling import Axis, Digit, Tiling, looped, spread
-from nnjax._kernel.program.memory import View, merged_axes
-from nnjax._kernel.program.stages import Map, Reduce, with_views
+from nnjax._kernel.program.memory import View
+from nnjax._kernel.program.stages import Map, Reduce
 
 _MOST_TURNS = 64  # that get their own code
 _MOST_UNROLLED = 1000  # instructions
 _BANKS = 32  # of shared memory, each of which gives one word in a cycle
 
 
-class MapTiling(NamedTuple):
-    elements: Tiling
-    cost: Cost
-
-
-class ReduceTiling(NamedTuple):
-    """The first `lanes` threads share a sum, and so on. They finish it by shuffles."""
-
-    terms: Tiling
-    target: Tiling
-    lanes: int
-    cost: Cost
-
-
-def with_fewest_axes(stage: Map | Reduce) -> Map | Reduce:
-    """Joins the axes that all of its views walk as one."""
-    rank = len(stage.shape) if isinstance(stage, Map) else len(stage.target.shape)
-    loads = stage.loads()
-    views = loads + stage.writes()
-    kept = merged_axes(stage.shape[:rank], [view.strides[:rank] for view in views])
-    reduced = merged_axes(stage.shape[rank:], [view.strides[rank:] for view in loads])
-
-    def merged(view: View) -> View:
-        axes, i = kept + (reduced if view in loads else []), views.index(view)
-        return view.with_axes((size, strides[i]) for size, strides in axes)
-
-    return with_views(stage, merged, tuple(size for size, _ in kept + reduced))
-
-
-def tile_map(stage: Map, threads: int) -> MapTiling:
+def tile_map(stage: Map, threads: int) -> tuple[Tiling, Cost]:
     axes, span = spread(stage.shape, threads)
     tiling = Tiling(looped(axes, _most_turns(stage)), span)
-    return MapTiling(tiling, _cost(stage, tiling, stage.loads() + stage.writes(), 0))
+    return tiling, _cost(stage, tiling, stage.loads() + stage.writes(), 0)
 
 
-def tile_reduce(stage: Reduce, threads: int) -> ReduceTiling:
-    """Tries each number of lanes along each of the reduced axes."""
+def tile_reduce(stage: Reduce, threads: int) -> tuple[Tiling, Tiling, Cost]:
+    """The tilings of its terms and of its target.
+
+    Neighbouring lanes of a warp share a sum, and finish it by shuffles. This tries each number of
+    them along each of the reduced axes.
+    """
     rank = len(stage.target.shape)
 
-    def tiled(along: int, lanes: int) -> ReduceTiling:
+    def tiled(along: int, lanes: int) -> tuple[Tiling, Tiling, Cost]:
         kept, span = spread(stage.target.shape, threads, lanes)
         digit = Digit(1, lanes, 1)
         reduced = [
@@ -66,11 +40,11 @@ def tile_reduce(stage: Reduce, threads: int) -> ReduceTiling:
         terms = Tiling(looped(kept + reduced, _most_turns(stage)), span)
         target = Tiling(terms.axes[:rank], span, spare=digit)
         waited = terms.turns * cost.ARITHMETIC + (lanes.bit_length() - 1) * cost.SHUFFLE
-        return ReduceTiling(terms, target, lanes, _cost(stage, terms, stage.loads(), waited))
+        return terms, target, _cost(stage, terms, stage.loads(), waited)
 
     choices = itertools.product(range(rank, len(stage.shape)), (2, 4, 8, 16, WARP))
     found = [tiled(axis, lanes) for axis, lanes in choices if lanes < 2 * stage.shape[axis]]
-    return min([tiled(-1, 1), *found], key=lambda tiling: tiling.cost)
+    return min([tiled(-1, 1), *found], key=lambda tilings: tilings[2])
 
 
 def _most_turns(stage: Map | Reduce) -> int:

@@ -4,7 +4,9 @@ A cut divides one axis of each stage, and with it the scratch buffers that the s
 that axis. Every part has a whole copy of any other buffer, and repeats the stages that fill it.
 """
 
+import contextlib
 import dataclasses
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -12,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from nnjax._kernel.gpu.reshaping import taken_apart
 from nnjax._kernel.program.memory import Buffer, Shape, Shift, View
 from nnjax._kernel.program.stages import (
     Map,
@@ -22,17 +25,18 @@ from nnjax._kernel.program.stages import (
     Reduce,
     Region,
     Stage,
-    replaced,
     walk,
     with_views,
 )
 
 PART = Buffer("shared", np.dtype(np.int32), 1)  # in a view's shift, the number of the block's part
 
+_MOST_SEEDS = 4  # arrays of the carry, from the largest down
+
 
 class Parts(NamedTuple):
     program: Program  # of one part
-    count: int
+    number: int
     # The results in which each part puts its own term of a sum, as `[count, size]`.
     summed: frozenset[Buffer] = frozenset()
 
@@ -51,25 +55,27 @@ class _Mixes(Exception):
 def ways_to_cut(program: Program) -> Iterator[Parts]:
     """The whole row, and each cut of an axis of the carry that nothing crosses."""
     yield Parts(program, 1)
-    stages = [stage for stage in walk(program.whole()) if not isinstance(stage, Region)]
-    users = defaultdict(list)
-    for stage in stages:
-        for view in _walked(stage):
-            users[view.buffer].append((stage, view))
+    # Work that shares a map only because it has the same shape may need to be cut differently.
+    forms = [(form, _users(form)) for form in (program, program.with_stages(taken_apart))]
     carry = [view for stage in program.first for view in stage.writes()]
-    tried: set[tuple[Buffer, int, int]] = set()
-    for view in sorted(carry, key=lambda view: -view.buffer.size)[:4]:
+    found: set[tuple[Buffer, int, int]] = set()
+    for view in sorted(carry, key=lambda view: -view.buffer.size)[:_MOST_SEEDS]:
         for length, stride in zip(view.shape, view.strides, strict=True):
-            for count in _counts(length):
-                if (view.buffer, count, stride * length // count) not in tried:
+            for count, (form, users) in itertools.product(_counts(length), forms):
+                if (view.buffer, count, run := stride * length // count) not in found:
                     cutter = _Cutter(users, count)
-                    try:
-                        cutter.follow(view.buffer, stride * length // count)
-                        yield cutter.apply(program)
-                    except _Mixes:
-                        continue
-                    finally:
-                        tried.update((b, count, run) for b, run in cutter.runs.items())
+                    with contextlib.suppress(_Mixes):
+                        cutter.follow(view.buffer, run)
+                        yield cutter.apply(form)
+                        found.update((buffer, count, run) for buffer, run in cutter.runs.items())
+
+
+def _users(program: Program) -> dict[Buffer, list[tuple[Stage, View]]]:
+    users: dict[Buffer, list[tuple[Stage, View]]] = defaultdict(list)
+    for stage in walk(program.whole()):
+        for view in [] if isinstance(stage, Region) else _walked(stage):
+            users[view.buffer].append((stage, view))
+    return users
 
 
 def _counts(length: int) -> list[int]:
@@ -143,9 +149,8 @@ class _Cutter:
             if buffer in self.partial
         }
         self.smaller |= summed
-        bodies = (replaced(body, lambda stage: [self._stage(stage)]) for body in program[2:])
         results = [summed.get(buffer, buffer) for buffer in program.results]
-        part = Program(program.inputs, results, *bodies)
+        part = program.with_stages(lambda stage: [self._stage(stage)])._replace(results=results)
         return Parts(part, self.count, frozenset(summed.values()))
 
     def _find_partial(self, stages: Sequence[Stage]) -> None:
@@ -220,27 +225,12 @@ class _Cutter:
         if cut and cut.axis < len(view.shape):
             shift = view.strides[cut.axis] * cut.run
             view = view.with_axes(self._axes(view.shape, view.strides, cut))
-        if self.runs.get(buffer):
-            return self._in_part(view, self.runs[buffer])
+        if run := self.runs.get(buffer):
+            if own := view.in_rows(self.smaller[buffer], run * self.count, run):
+                return own
+            raise _Mixes
         if buffer in self.smaller:  # a result that is summed
             view, shift = dataclasses.replace(view, buffer=self.smaller[buffer]), buffer.size
         return (
             dataclasses.replace(view, shifts=(*view.shifts, Shift(PART, shift))) if shift else view
-        )
-
-    def _in_part(self, view: View, run: int) -> View:
-        """The same elements of the part's own buffer. None of them may lie in another part."""
-        period = run * self.count
-        pairs = zip(view.shape, view.strides, strict=True)
-        within = [(length - 1) * stride for length, stride in pairs if stride % period]
-        start = view.offset % period
-        lowest, highest = (start + sum(pick(0, a) for a in within) for pick in (min, max))
-        if lowest < 0 or highest >= run or any(shift.stride % period for shift in view.shifts):
-            raise _Mixes
-        return View(
-            self.smaller[view.buffer],
-            view.shape,
-            tuple(stride if stride % period else stride // self.count for stride in view.strides),
-            view.offset // period * run + start,
-            tuple(shift._replace(stride=shift.stride // self.count) for shift in view.shifts),
         )

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax._kernel.gpu.block import Block
+from nnjax._kernel.gpu.device import WARP
 from nnjax._kernel.gpu.products import QUAD, ProductTiling, Weights, run_length
-from nnjax._kernel.gpu.schedule import target_tiling
 from nnjax._kernel.gpu.tiling import Digit, Tiling, Turn
 from nnjax._kernel.llvm.instructions import Vector
 from nnjax._kernel.llvm.ir import Index
@@ -24,7 +24,7 @@ _CHAINS = 4  # sums that a thread keeps going at once, since each addition waits
 def load_weights(block: Block) -> Quads:
     """Each thread later reads from shared memory only what it has put there itself."""
     w, found = block.w, {}
-    for weights, count in block.schedule.weights.items():
+    for weights, count in block.schedule.registers.weights.items():
         tiling, size = weights.tiling, weights.block_bytes
         start = w.at(
             block.pointers[weights],
@@ -37,7 +37,7 @@ def load_weights(block: Block) -> Quads:
         def load(number: Index, start: str = start, stride: int = tiling.threads * QUAD) -> str:
             return w(f"load {_QUAD}, ptr {w.at(start, (number, stride))}, align {QUAD}")
 
-        with block.in_first_warps(tiling.threads // 32):
+        with block.in_first_warps(tiling.threads // WARP):
             for number in w.range(weights.quads, start=count):
                 place = _in_shared_memory(block, weights, number)
                 w.do(f"store {_QUAD} {load(number)}, ptr {place}, align {QUAD}")
@@ -54,8 +54,8 @@ def open_inboxes(block: Block) -> None:
 
 def write_product(block: Block, stage: Product, quads: Quads) -> None:
     w, lanes, dtype = block.w, block.lanes, stage.target.dtype
-    tiling: ProductTiling = block.schedule.tilings[stage]
-    target, inbox, count = target_tiling(stage, tiling), "", ""
+    tiling, target = block.schedule.matrices(stage)[0].tiling, block.schedule.work(stage).writing
+    inbox = count = ""
     if exchanges := block.exchanges.get(stage.target.buffer):
         exchanges.set(count := w(f"add i64 {exchanges.get()}, 1"))
         first = block.layout.inboxes[stage.target.buffer]
@@ -87,14 +87,14 @@ def write_product(block: Block, stage: Product, quads: Quads) -> None:
 
 def _in_shared_memory(block: Block, weights: Weights, number: Index) -> str:
     stride = weights.tiling.threads * QUAD
-    first = block.layout.weights[weights] - block.schedule.weights[weights] * stride
+    first = block.layout.weights[weights] - block.schedule.registers.weights[weights] * stride
     return block.w.at(block.w.at(block.shared, (block.thread, QUAD)), (first, 1), (number, stride))
 
 
 def _sums(block: Block, stage: Product, target: Tiling, turn: Turn, quads: Quads) -> list[Vector]:
     """Over the thread's share of the depth, for each of its columns."""
     w, lanes, is_float = block.w, block.lanes, stage.target.dtype == np.float32
-    tiling: ProductTiling = block.schedule.tilings[stage]
+    tiling = block.schedule.matrices(stage)[0].tiling
     chains = -(-_CHAINS // tiling.width)
     sums = [["0.0" if is_float else "0"] * chains for _ in range(tiling.width)]
     add = "call float @llvm.fmuladd.f32(float {}, float {}, float {})"
@@ -133,7 +133,8 @@ def _sums(block: Block, stage: Product, target: Tiling, turn: Turn, quads: Quads
         total, *others = (lanes.vector(name, stage.target.dtype) for name in totals)
         for other in others:
             total = lanes.apply("add", total.dtype, total, other)
-        found.append(total)
+        # LLVM would move a sum that only one thread stores into that branch, after the shuffles.
+        found.append(lanes.from_word(lanes.pinned(lanes.as_word(total)), total.dtype))
     return found
 
 

@@ -75,7 +75,7 @@ class ProductTiling(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A matrix as `[parts, ranks, quads, threads]` of quads. Terms that are equal in it share it."""
+    """A matrix as `[parts, ranks, quads, threads]` of quads."""
 
     matrix: View
     axes: tuple[tuple[int, ...], ...]
@@ -123,6 +123,11 @@ class Weights(NamedTuple):
         matrix = sharded_as(matrix, ()).transpose([axis for axes in self.axes for axis in axes])
         matrix = matrix.reshape(self.parts, t.shape[0], *self.sizes[1:])
         return matrix.at[part, group, k, column].get(mode="fill", fill_value=0)
+
+
+def in_quads(size: int) -> int:
+    """So many bytes, rounded up to whole quads."""
+    return -(-size // QUAD) * QUAD
 
 
 def run_length(matrix: np.dtype) -> int:

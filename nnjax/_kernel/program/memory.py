@@ -44,6 +44,12 @@ class View:
     offset: int = 0
     shifts: tuple[Shift, ...] = ()
 
+    def __post_init__(self) -> None:
+        # JAX gives some sizes as NumPy's integers, and a back end tells constants by their type.
+        for name in "shape", "strides":
+            object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
+        object.__setattr__(self, "offset", int(self.offset))
+
     @classmethod
     def dense(cls, buffer: Buffer, shape: Sequence[int]) -> Self:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
@@ -52,7 +58,7 @@ class View:
     @classmethod
     def new(cls, kind: Kind, shape: Sequence[int], dtype: np.dtype) -> Self:
         """All of a new buffer."""
-        return cls.dense(Buffer(kind, dtype, math.prod(shape)), shape)
+        return cls.dense(Buffer(kind, dtype, int(math.prod(shape))), shape)
 
     @property
     def indices(self) -> list[Buffer]:
@@ -102,6 +108,21 @@ class View:
                 runs.append((left // size, stride * size))
         return self.with_axes(reversed(axes))
 
+    def in_rows(self, buffer: Buffer, length: int, pitch: int) -> "View | None":
+        """The same elements, once each row of `length` in its buffer has moved to one of `pitch`.
+
+        None if no strides can give them, or if one lies beyond the pitch in its row.
+        """
+        pairs = zip(self.shape, self.strides, strict=True)
+        within = [(size - 1) * stride for size, stride in pairs if stride % length]
+        row, start = divmod(self.offset, length)
+        lowest, highest = (start + sum(pick(0, a) for a in within) for pick in (min, max))
+        if lowest < 0 or highest >= min(length, pitch) or any(s % length for _, s in self.shifts):
+            return None
+        strides = tuple(s if s % length else s // length * pitch for s in self.strides)
+        shifts = tuple(Shift(steps, stride // length * pitch) for steps, stride in self.shifts)
+        return View(buffer, self.shape, strides, row * pitch + start, shifts)
+
     def with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
         """From the same first element, with these lengths and strides."""
         pairs = list(axes)
@@ -110,7 +131,7 @@ class View:
 
 
 def squeezed(shape: Shape) -> Shape:
-    return tuple(size for size in shape if size != 1)
+    return tuple(int(size) for size in shape if size != 1)
 
 
 def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:

@@ -160,6 +160,10 @@ class Program(NamedTuple):
     excluded: list[Stage]  # in place of `step`, where the mask is False
     last: list[Stage]  # after the last step
 
+    def with_stages(self, f: Callable[[Any], Sequence[Stage]]) -> "Program":
+        """With `f(stage)` in place of each stage that is not a region."""
+        return Program(self.inputs, self.results, *(replaced(body, f) for body in self[2:]))
+
     def whole(self) -> list[Stage]:
         """All of it as one list, for passes that must know that the step runs more than once."""
         return [*self.first, Repeat([self.step + self.excluded], count=2), *self.last]
