@@ -44,6 +44,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "thorough: runs only with --thorough")
     config.addinivalue_line("markers", "exhaustive: a thorough test that CI leaves out for time")
     config.addinivalue_line("markers", "optimized: always compiles with XLA's default options")
+    config.addinivalue_line("markers", "on_cpu: tests the CPU's kernel in particular")
     profile = "thorough" if config.getoption("thorough") else "plain"
     hypothesis.settings.register_profile(
         profile,
@@ -88,6 +89,9 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
+    is_cpu = jax.default_backend() == "cpu" and not item.config.getoption("emulate")
+    if item.get_closest_marker("on_cpu") and not is_cpu:
+        pytest.skip("it tests the CPU's kernel")
     optimized = item.config.getoption("optimized") or item.get_closest_marker("optimized")
     quick_compile.switch(not optimized)
 

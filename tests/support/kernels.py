@@ -13,7 +13,7 @@ import pytest
 import nnjax
 from nnjax._kernel.cpu import machine, schedule
 
-on_cpu = pytest.mark.skipif(jax.default_backend() != "cpu", reason="it tests the CPU's kernel")
+on_cpu = pytest.mark.on_cpu
 with_a_kernel = pytest.mark.skipif(
     jax.default_backend() not in ("cpu", "gpu"), reason="this platform has no kernel"
 )
