@@ -7,7 +7,7 @@ nav:
   - start.md
   - Research: [operators.md, own-cell.md, padding.md, training.md, frameworks.md]
   - Devices: [devices.md, export.md, quantize.md, tflite.md, nnapi.md]
-  - Reference: [api.md, differences.md, kernel.md, performance.md]
+  - Reference: [api.md, differences.md, kernel.md, gpu.md, performance.md]
   - Changing nnjax: [architecture.md, development.md]
 
 validation:

@@ -26,9 +26,9 @@ def implementation(name: Implementation) -> contextlib.AbstractContextManager[No
     Args:
         name: `"auto"`, the default, takes the compiled kernel where it can, and `lax.scan`
             elsewhere. `"experimental"` does the same, and also takes the kernel on platforms
-            where its tests have not run on real hardware, such as macOS. `"scan"` always takes
-            `lax.scan`, and nothing but XLA's own code. `"kernel"` takes the kernel, or raises a
-            `NotImplementedError` that names the cause and its source line.
+            where its tests have not run on real hardware, such as macOS and NVIDIA GPUs.
+            `"scan"` always takes `lax.scan`, and nothing but XLA's own code. `"kernel"` takes
+            the kernel, or raises a `NotImplementedError` that names the cause and its source line.
     """
     checks.choice("implementation", name, _NAMES)
     return _chosen(name)
