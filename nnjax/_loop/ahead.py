@@ -6,7 +6,7 @@ from typing import Any
 import jax
 from jax import Array
 
-from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of
+from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of, variables
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program.indexing import VIEWS
@@ -47,6 +47,14 @@ def bytes_ahead(step: Step, rest: Step) -> int:
     """At most what `hoisted` holds in memory for one row at one step."""
     per_step = step.per_step()
     return sum(_bytes(e) for e in step.needed(rest.xs) if not per_step.isdisjoint(e.outputs))
+
+
+def bytes_after(step: Step, head: Step) -> int:
+    """At most what one row holds at one step, on the way from its `head`'s ys to the step's."""
+    per_step, ys = step.per_step(), set(variables(step.ys))
+    tail = [e for e in step.needed(step.ys, head.ys) if not per_step.isdisjoint(e.outputs)]
+    finished = ys.intersection(v for equation in tail for v in equation.outputs)
+    return bytes_in(set(head.ys) - ys) + sum(map(_bytes, tail)) - bytes_in(finished)
 
 
 def _bytes(equation: Equation) -> int:

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base.placement import sharded_as
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, bytes_in, type_of, variables
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, type_of, variables
 from nnjax._jaxpr.hoisting import remainder, without_tail
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
@@ -49,7 +49,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     inside = remainder(head, lambda e: is_for_xla(e) or not early.isdisjoint(e.outputs))
     for obstacle in support.obstacles_of(inside):
         raise obstacle
-    size = ahead.bytes_ahead(head, inside) + bytes_in(v for v in head.ys if not _is_y(v, step))
+    size = ahead.bytes_ahead(head, inside) + ahead.bytes_after(step, head)
     count = ahead.steps_at_a_time(size, step, loop, mask, gpu.allowance // 2)
     if count < _FEWEST_STEPS and not demanded:
         raise Unsupported("the sequence is too short")
@@ -91,10 +91,6 @@ def _after_products(step: Step) -> set[Variable]:
             if is_product or given & found or given & views:
                 (views if equation.name in ahead.FREE else found).update(made)
     return found
-
-
-def _is_y(value: Variable, step: Step) -> bool:
-    return any(y is value for y in step.ys)
 
 
 def _ys(head: Step, step: Step, loop: Loop, operands: Operands, found: list[Array]) -> list[Array]:

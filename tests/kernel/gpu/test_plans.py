@@ -217,3 +217,17 @@ def test_what_is_computed_ahead_is_taken_in_chunks():
         agreeing_kernels(with_gradients(f), params, x, chip="small")
         with gpus.kernels("small"), nnjax.implementation("kernel"):
             assert "while" in jax.jit(lambda *a: f(*a)).lower(params, x).as_text()
+
+
+def test_what_is_computed_afterwards_is_taken_in_chunks():
+    def f(w, x, state):
+        def cell(x, h):
+            return jax.nn.logsumexp(w @ h), jnp.tanh(h + x)
+
+        return nnjax.scan(cell, x, state)
+
+    shapes = (50_000, 8), (64, 4096, 8), (64, 8)  # whose logits would take 52 GB
+    with gpus.kernels() as found, nnjax.implementation("experimental"):
+        module = jax.jit(f).lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
+    assert found
+    assert "4096x50000" not in module.as_text()
