@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base.placement import sharded_as
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, type_of, variables
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, holds, type_of, variables
 from nnjax._jaxpr.hoisting import remainder, without_tail
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
@@ -44,7 +44,14 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in ahead.FREE
         return is_constant or equation.name == "dot_general" or any(support.obstacles([equation]))
 
-    head = without_tail(step, lambda e: is_for_xla(e) or e.name in ("pad", "concatenate"))
+    # After the kernel, a `while` would get the zeros of the excluded steps, and might never end.
+    kept = _up_to_whiles(step) if loop.masked else set()
+
+    def is_late(equation: Equation) -> bool:
+        only_moves = equation.name in ("pad", "concatenate")
+        return kept.isdisjoint(equation.outputs) and (only_moves or is_for_xla(equation))
+
+    head = without_tail(step, is_late)
     early = _after_products(head)
     inside = remainder(head, lambda e: is_for_xla(e) or not early.isdisjoint(e.outputs))
     for obstacle in support.obstacles_of(inside):
@@ -72,6 +79,12 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         return [*results[: loop.carry], *ys]
 
     return ahead.in_chunks(run, step, loop, operands, count)
+
+
+def _up_to_whiles(step: Step) -> set[Variable]:
+    """The results of the step's `while` loops, and all that leads to them."""
+    ends = [v for e in step.equations if holds([e.original], {"while"}) for v in e.outputs]
+    return {v for equation in step.needed(ends) for v in variables(equation.outputs)}
 
 
 def _after_products(step: Step) -> set[Variable]:

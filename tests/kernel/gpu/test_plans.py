@@ -231,3 +231,17 @@ def test_what_is_computed_afterwards_is_taken_in_chunks():
         module = jax.jit(f).lower(*(jax.ShapeDtypeStruct(shape, "float32") for shape in shapes))
     assert found
     assert "4096x50000" not in module.as_text()
+
+
+def test_a_while_that_would_never_end_on_zeros_stays_in_the_kernel():
+    def f(w, x, state):
+        def cell(x, h):
+            y = jax.lax.while_loop(lambda a: abs(a).max() < 10, lambda a: 2 * a, w @ h)
+            return y, jnp.tanh(h + x)
+
+        return nnjax.scan(cell, x, state, lengths=np.array([5, 3]))
+
+    arguments = normal(1, 3, INPUTS), X, normal(2, ROWS, INPUTS)
+    with gpus.kernels(), nnjax.implementation("kernel"):
+        assert "stablehlo.while" not in jax.jit(f).lower(*arguments).as_text()
+    agreeing_kernels(f, *arguments)
