@@ -5,6 +5,7 @@ import functools
 import itertools
 from unittest import mock
 
+import gpus
 import helpers
 import jax
 import jax.numpy as jnp
@@ -25,6 +26,7 @@ from nnjax._kernel.program import functions as own
 pytestmark = [kernels.with_a_kernel, pytest.mark.optimized]
 TARGETS = helpers.sweep(["host", "avx2", "sse2"], "host")
 TINY = np.finfo(np.float32).tiny
+MOST_ULP = 6 if gpus.is_real() else 4  # a GPU's fast division may be off by 2
 
 EXACT = {
     lax.exp: np.exp,
@@ -106,7 +108,7 @@ def test_within_four_ulp(f, target, request):
     with kernels.target(target):
         errors = [worst_error(f, mapped(f, x), x) for x in spread_floats(step)]
     print(f"{f.__name__} on {target}: {np.max(errors):.2f} ulp")
-    assert np.max(errors) <= 4
+    assert np.max(errors) <= MOST_ULP
 
 
 def around(values):
@@ -144,7 +146,7 @@ def test_rarer_functions_where_they_are_hardest(target):
     with kernels.target(target):
         errors = worst_errors(RARER, hard_floats())
         errors |= worst_errors([lax.pow, lax.atan2], *hard_pairs())
-    assert all(error <= 4 for error in errors.values()), errors
+    assert all(error <= MOST_ULP for error in errors.values()), errors
 
 
 @contextlib.contextmanager
@@ -204,7 +206,7 @@ def test_powers_with_integer_exponents(dtype, target):
     x, y = np.meshgrid(np.float32([*EDGES, *around([1]), *range(-20, 20)]), exponents)
     with kernels.target(target), jax.enable_x64(dtype == "int64"):
         actual = np.asarray(mapped(lax.pow, x, y))
-    assert worst_error(lax.pow, actual, x, y) <= 4
+    assert worst_error(lax.pow, actual, x, y) <= MOST_ULP
     with np.errstate(all="ignore"):
         exact = x.astype(np.float64) ** y
         whole = (exact == exact.round()) & (abs(exact) < 2**24)
@@ -300,12 +302,13 @@ BINARY = [lax.add, lax.sub, lax.mul, lax.div, lax.rem, *COMPARISONS]
 
 
 def each(functions, *arrays):
-    """Every function's results on the kernel, with XLA's."""
+    """Every function's results on the kernel, with XLA's on a CPU, which flushes subnormals."""
 
     def apply(*arrays):
         return [f(*arrays) for f in functions]
 
-    results = zip(functions, mapped(apply, *arrays), jax.jit(apply)(*arrays), strict=True)
+    on_cpu = jax.jit(apply)(*jax.device_put(arrays, jax.devices("cpu")[0]))
+    results = zip(functions, mapped(apply, *arrays), on_cpu, strict=True)
     return [(str(f), np.asarray(actual), np.asarray(expected)) for f, actual, expected in results]
 
 
