@@ -47,7 +47,10 @@ def current() -> Device:
         gpus = jax.local_devices(backend="cuda")
     except RuntimeError:
         raise Unsupported("it takes its limits from a GPU, and this process has none") from None
-    least = Device(*map(min, zip(*map(described, gpus), strict=True)))
+    try:
+        least = Device(*map(min, zip(*map(described, gpus), strict=True)))
+    except (AttributeError, RuntimeError, ValueError) as error:  # JAX does not promise them
+        raise Unsupported(f"it cannot read the GPU's limits ({error})") from None
     if least.capability < (8, 0):
         raise Unsupported("it needs a GPU of compute capability 8.0 or more")
     return least

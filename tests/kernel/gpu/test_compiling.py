@@ -190,3 +190,13 @@ def test_the_limits_come_from_the_device(chip):
     stats = {"bytes_limit": gpus.CHIPS[chip].memory}
     standing_in = mock.Mock(memory_stats=lambda: stats, **{n: getattr(gpu, n) for n in names})
     assert device.described(standing_in) == gpus.CHIPS[chip]
+
+
+def test_a_gpu_that_does_not_tell_its_limits_takes_the_scan():
+    with (
+        mock.patch.object(device, "current", device.current.__wrapped__),
+        mock.patch.object(jax, "local_devices", return_value=jax.devices("cpu")),
+    ):
+        assert lowered_kernels("auto") == 0
+        with pytest.raises(NotImplementedError, match="cannot read the GPU's limits"):
+            lowered_kernels("kernel")
