@@ -128,10 +128,11 @@ class Block:
     def fetch(self, spot: Spot, count: Index) -> str:
         """An input at a step, as an i32. A thread that has no element takes the first."""
         w, dtype = self.w, spot.buffer.dtype
-        offset = w.linear((self.total(spot.digits), 1), (spot.offset, 1))
+        shifts = ((self.part, shift.stride) for shift in spot.shifts)  # which may be negative
+        offset = w.linear((self.total(spot.digits), 1), (spot.offset, 1), *shifts)
         if condition := self.is_within(spot.bounds):
             offset = w(f"select i1 {condition}, i64 {offset}, i64 0")
-        place = w.at(self._base(spot.buffer, spot.shifts, count), (offset, dtype.itemsize))
+        place = w.at(self._base(spot.buffer, (), count), (offset, dtype.itemsize))
         return self.lanes.as_word(self.lanes.load(place, np.dtype(f"u{dtype.itemsize}")))
 
     def _base(self, buffer: Buffer, shifts: Sequence[Shift], count: Index) -> str:

@@ -245,3 +245,12 @@ def test_a_while_that_would_never_end_on_zeros_stays_in_the_kernel():
     with gpus.kernels(), nnjax.implementation("kernel"):
         assert "stablehlo.while" not in jax.jit(f).lower(*arguments).as_text()
     agreeing_kernels(f, *arguments)
+
+
+def test_an_idle_thread_fetches_within_an_input_that_the_parts_walk_backwards():
+    def cell(x, h):
+        return h, jnp.tanh(h + x[::-1])
+
+    x, state = normal(0, 1, 4, 7 * 601), normal(1, 1, 7 * 601)
+    (kernel,) = agreeing_kernels(functools.partial(nnjax.scan, cell), x, state)
+    assert kernel.blocks > 1
