@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import math
 from unittest import mock
 
 import gpus
@@ -16,7 +17,6 @@ from helpers import codes, normal
 from jax import lax
 from kernels import assert_same, mapped
 from llvmlite import binding
-from scipy import special
 
 from nnjax._kernel.llvm import instructions
 from nnjax._kernel.llvm.instructions import INSTRUCTIONS, Lanes
@@ -52,8 +52,8 @@ RARER = {
     lax.acosh: np.arccosh,
     lax.atanh: np.arctanh,
     lax.cbrt: np.cbrt,
-    lax.erf: special.erf,
-    lax.erfc: special.erfc,
+    lax.erf: np.vectorize(math.erf, [float]),
+    lax.erfc: np.vectorize(math.erfc, [float]),
 }
 REFERENCES = EXACT | RARER | {lax.pow: np.power, lax.atan2: np.arctan2}
 
