@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from nnjax._base.pytree import public, pytree, static
+from nnjax._numerics.quotient import exact_quotient
 from nnjax._numerics.tangents import without_tangent
 
 _NO_GRADIENT = (
@@ -85,7 +86,7 @@ def symmetric(v: Array) -> Codes:
     v = v.astype(jnp.float32)
     reach = _reach(abs(v))
     reach = jnp.where(reach == 0, 127, reach)
-    codes = jnp.clip(lax.round(v * (127 / reach)), -127, 127)
+    codes = jnp.clip(lax.round(v * exact_quotient(127, reach)), -127, 127)
     return Codes(codes.astype(jnp.int8), _divide(reach, jnp.zeros_like(reach), 127))
 
 
@@ -95,11 +96,11 @@ def asymmetric(v: Array) -> Codes:
     below, above = _reach(-v), _reach(v)
     above = jnp.where(below + above == 0, 255, above)
     scale = _divide(jnp.maximum(below, above), jnp.minimum(below, above), 255)
-    zero_point = lax.round(255 * below / (below + above) - 128)
+    zero_point = lax.round(exact_quotient(255 * below, below + above) - 128)
     zero_point = jnp.where(below == above, _balanced_zero_point(above), zero_point)
     # The inner clip changes no code. It stops XLA fusing the product and the sum into one
     # rounding, which would move values that lie on a half.
-    codes = lax.round(zero_point + jnp.clip(v * (1 / scale), -256, 256))
+    codes = lax.round(zero_point + jnp.clip(v * exact_quotient(1, scale), -256, 256))
     return Codes(jnp.clip(codes, -128, 127).astype(jnp.int8), scale, zero_point.astype(jnp.int32))
 
 

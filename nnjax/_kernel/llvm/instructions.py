@@ -32,6 +32,7 @@ _BINARY = {
     "sub": {"f": "fsub", "iu": "sub"},
     "mul": {"f": "fmul", "iu": "mul"},
     "div": {"f": "fdiv"},
+    "exact_quotient": {"f": "fdiv"},
     **{name: {"iub": name} for name in ("and", "or", "xor")},
 }
 _COMPARISONS = {

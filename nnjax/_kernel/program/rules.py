@@ -70,6 +70,8 @@ def _applies(original: Any) -> bool:
     name, params = original.primitive.name, original.params
     if name == "scan":
         return _is_unrolled(original, _weight_inside(original))
+    if name == "exact_quotient":  # XLA must get it as it is, if it leaves the loop
+        return False
     if name == "mul":
         return params.get("out_dtype") is not None
     if name in ("reduce_sum", "reduce_prod"):
