@@ -34,7 +34,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     all steps at once, on the tensor cores, and also whatever the kernel lacks there.
     """
     gpu, mask, demanded = device.current(), operands.mask, loop.implementation == "kernel"
-    launch.check_launching()
+    launch.check_launching(gpu)
     if not mask.size:
         return definition(body, loop, operands)
     step = simplify(loop.read(body, ALL_CALLS), any_product=True)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._kernel.gpu.codegen import Kernel
+from nnjax._kernel.gpu.device import Device
 from nnjax._kernel.gpu.ptx import compile_kernel
 from nnjax._kernel.program.support import Unsupported
 
@@ -40,22 +41,24 @@ def launch(
     return call(*operands)
 
 
-def check_launching() -> None:
+def check_launching(gpu: Device) -> None:
     """XLA does not promise to keep that call, and a driver may be too old for our PTX."""
-    if failure := _failure():
+    if failure := _failure(gpu):
         raise Unsupported(f"XLA cannot launch a kernel of ours here ({failure})")
 
 
 @functools.cache
-def _failure() -> str | None:
+def _failure(gpu: Device) -> str | None:
     # A new thread has none of the caller's traces, meshes and settings.
     with ThreadPoolExecutor(1) as thread:
-        return thread.submit(_try_a_launch).result()
+        return thread.submit(_try_a_launch, gpu).result()
 
 
-def _try_a_launch() -> str | None:
+def _try_a_launch(gpu: Device) -> str | None:
+    """It asks for the largest cluster and all the shared memory, as a real kernel may."""
     word = jax.device_put(np.ones(1, np.int32), jax.local_devices(backend="cuda")[0])
-    kernel = Kernel(_COPY, pointers=2, blocks=1, threads=1, cluster=1, shared_bytes=0)
+    size = gpu.largest_cluster
+    kernel = Kernel(_COPY, 2, blocks=size, threads=1, cluster=size, shared_bytes=gpu.shared_bytes)
     copy = jax.jit(lambda a: launch(kernel, [a], [jax.ShapeDtypeStruct(a.shape, a.dtype)]))
     try:
         (found,) = jax.device_get(copy(word))

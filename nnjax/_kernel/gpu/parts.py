@@ -37,7 +37,7 @@ _MOST_SEEDS = 4  # arrays of the carry, from the largest down
 class Parts(NamedTuple):
     program: Program  # of one part
     number: int
-    # The results in which each part puts its own term of a sum, as `[count, size]`.
+    # The results in which each part puts its own term of a sum, as `[number, size]`.
     summed: frozenset[Buffer] = frozenset()
 
 
@@ -160,8 +160,9 @@ class _Cutter:
                 if stage.name != "add" or stage.target.dtype != np.float32:
                     raise _Mixes
                 self.partial.add(stage.target.buffer)
-        count = 0
-        while count < (count := len(self.partial)):
+        seen: set[Buffer] = set()
+        while seen != self.partial:  # a loop may hand a term to an earlier stage
+            seen = set(self.partial)
             for stage in stages:
                 if isinstance(stage, Map) and stage not in self.cuts:
                     self._pass_on(stage)

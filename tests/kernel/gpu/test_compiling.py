@@ -89,6 +89,22 @@ def test_int8_weights_take_dp4a_and_no_rounding_is_fused(chip):
 
 
 @pytest.mark.thorough
+@pytest.mark.parametrize("implementation", ["scan", "kernel"])
+@pytest.mark.parametrize("asymmetric", [False, True])
+def test_no_int8_code_comes_from_an_approximate_division(implementation, asymmetric, tmp_path):
+    """The cell's activation is ReLU, so every division in the module leads to a code."""
+    params = nnjax.quantize(
+        layer("rnn", INPUTS, 8, activation="relu"), asymmetric_inputs=asymmetric
+    )
+    with gpus.as_if_on("H100"), nnjax.implementation(implementation):
+        module = lowered(lambda *a: nnjax.rnn(*a), (params, X), "H100")
+    module.compile({"xla_dump_to": str(tmp_path), "xla_backend_optimization_level": 3})
+    code = "".join([*(path.read_text() for path in tmp_path.glob("*.ptx")), *kernels_in(module)])
+    divisions = set(re.findall(r"\b(?:div|rcp)\.(\w+)(?:\.ftz)?\.f\d\d", code))
+    assert divisions == {"rn"}
+
+
+@pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(12))
 def test_generated_steps_assemble(seed):
     step, chip = random_step(seed), [*cuda_compiler.CHIPS][seed % 2]
@@ -149,6 +165,21 @@ def test_the_scan_launches_few_kernels_at_each_step(kind):
     assert turns == ["25"]
     assert sum(launches_in_loops(forward)) / 4 <= 2.5
     assert sum(launches_in_loops(both)) / 4 <= 8
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("chip", cuda_compiler.CHIPS)
+def test_the_trial_kernel_assembles(chip):
+    with (
+        mock.patch.object(
+            launch, "launch", side_effect=lambda _, operands, __: operands
+        ) as launched,
+        mock.patch.object(jax, "local_devices", return_value=jax.devices()),
+    ):
+        assert launch._try_a_launch(gpus.CHIPS[chip]) is None
+    _, ptx = launch.compile_kernel(launched.call_args.args[0])
+    assert (".reqnctapercluster 8" in ptx) == (chip == "H100")
+    assert assemble(ptx, chip).spilled_bytes == 0
 
 
 def lowered_kernels(implementation):
