@@ -33,7 +33,7 @@ def python(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("target", helpers.sweep(kernels.TARGETS, "host"))
+@pytest.mark.parametrize("target", helpers.sweep(kernels.CPUS, "host"))
 def test_no_access_outside_a_buffer_and_no_growing_stack(target):
     with kernels.target(target):
         sweep = ["thorough"] * (helpers.is_thorough() and target == "host")

@@ -40,7 +40,8 @@ _NEWER = {
     ),
 }
 _LANES = {"avx512": 16, "avx2": 8, "sse2": 4}
-TARGETS = [*_NEWER, *gpus.CHIPS]
+CPUS = list(_NEWER)
+TARGETS = [*CPUS, *gpus.CHIPS]
 
 
 @contextlib.contextmanager
