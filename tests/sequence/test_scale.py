@@ -91,4 +91,5 @@ def test_on_an_accelerator_the_inputs_product_comes_before_the_loop(quantized):
         params, normal(0, 2, 5, 3)
     )
     products = re.findall(r"dot_general.* -> tensor<(\w+)x[if]32>", exported.mlir_module())
-    assert sorted(products) == ["2x16", "5x2x16"]
+    # Newer versions of JAX write the step out once for each time that it is unrolled.
+    assert sorted(products) in (["2x16", "5x2x16"], ["2x16"] * 5 + ["5x2x16"])
