@@ -98,7 +98,13 @@ def test_no_int8_code_comes_from_an_approximate_division(implementation, asymmet
     )
     with gpus.as_if_on("H100"), nnjax.implementation(implementation):
         module = lowered(lambda *a: nnjax.rnn(*a), (params, X), "H100")
-    module.compile({"xla_dump_to": str(tmp_path), "xla_backend_optimization_level": 3})
+    module.compile(
+        {
+            "xla_dump_to": str(tmp_path),
+            "xla_dump_emitter_re": ".*",
+            "xla_backend_optimization_level": 3,
+        }
+    )
     code = "".join([*(path.read_text() for path in tmp_path.glob("*.ptx")), *kernels_in(module)])
     divisions = set(re.findall(r"\b(?:div|rcp)\.(\w+)(?:\.ftz)?\.f\d\d", code))
     assert divisions == {"rn"}
