@@ -120,6 +120,11 @@ def holds(equations: Iterable[Any], names: Set[str]) -> bool:
     return any(equation.primitive.name in names for equation in nested(equations))
 
 
+def may_not_end(equation: Equation) -> bool:
+    """Such an equation must not be moved to where it would get values that it never had."""
+    return holds([equation.original], {"while"})
+
+
 def scan_layout(jaxpr: Any, operands: Sequence[Any], results: Sequence[Any]) -> tuple[int, int]:
     """How many of a `scan`'s operands are consts, and how many are carried.
 

@@ -10,6 +10,7 @@ from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of, variable
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program.indexing import VIEWS
+from nnjax._kernel.program.support import Support
 from nnjax._loop import chunks
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.rows import over_rows, over_steps
@@ -21,6 +22,17 @@ _AHEAD = ALLOWANCE // 2
 SHORTEST_CHUNK = 8  # fewer steps at a time would not repay the copies
 # Computing one of these for each row ahead of the loop would only copy its operand.
 FREE = VIEWS | {"convert_element_type", "dynamic_slice", "split"}
+
+
+def is_left_to_xla(step: Step, support: Support) -> Callable[[Equation], bool]:
+    """Tells the equations that no kernel should run: those it lacks, and those constant in time."""
+    per_step = step.per_step()
+
+    def is_left(equation: Equation) -> bool:
+        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in FREE
+        return is_constant or any(support.obstacles([equation]))
+
+    return is_left
 
 
 def hoisted(step: Step, rest: Step, loop: Loop, operands: Operands) -> Operands:

@@ -6,7 +6,7 @@ from typing import Any
 
 from jax import Array
 
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, bytes_in
+from nnjax._jaxpr.equations import ALL_CALLS, bytes_in
 from nnjax._jaxpr.hoisting import remainder
 from nnjax._jaxpr.interpreter import assign
 from nnjax._kernel.cpu import machine, schedule
@@ -27,13 +27,8 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     mask, demanded = operands.mask, loop.implementation == "kernel"
     steps, rows = loop.counts(mask)
     step = simplify(loop.read(body, ALL_CALLS), any_product=demanded)
-    support, per_step = Support(step, INSTRUCTIONS), step.per_step()
-
-    def is_for_xla(equation: Equation) -> bool:
-        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in ahead.FREE
-        return is_constant or any(support.obstacles([equation]))
-
-    inside = remainder(step, is_for_xla)
+    support = Support(step, INSTRUCTIONS)
+    inside = remainder(step, ahead.is_left_to_xla(step, support))
     for obstacle in support.obstacles_of(inside):
         raise obstacle
     # The first kernel takes the steps for rows, so it cannot read a row's consts.

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base.placement import sharded_as
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, holds, type_of, variables
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, may_not_end, type_of, variables
 from nnjax._jaxpr.hoisting import remainder, without_tail
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
@@ -38,11 +38,11 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     if not mask.size:
         return definition(body, loop, operands)
     step = simplify(loop.read(body, ALL_CALLS), any_product=True)
-    support, per_step = Support(step, INSTRUCTIONS), step.per_step()
+    support = Support(step, INSTRUCTIONS)
+    is_left = ahead.is_left_to_xla(step, support)
 
     def is_for_xla(equation: Equation) -> bool:
-        is_constant = per_step.isdisjoint(equation.outputs) and equation.name not in ahead.FREE
-        return is_constant or equation.name == "dot_general" or any(support.obstacles([equation]))
+        return equation.name == "dot_general" or is_left(equation)
 
     # After the kernel, a `while` would get the zeros of the excluded steps, and might never end.
     kept = _up_to_whiles(step) if loop.masked else set()
@@ -83,7 +83,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
 
 def _up_to_whiles(step: Step) -> set[Variable]:
     """The results of the step's `while` loops, and all that leads to them."""
-    ends = [v for e in step.equations if holds([e.original], {"while"}) for v in e.outputs]
+    ends = [v for e in step.equations if may_not_end(e) for v in e.outputs]
     return {v for equation in step.needed(ends) for v in variables(equation.outputs)}
 
 

@@ -24,6 +24,8 @@ from typing import NamedTuple
 import numpy as np
 from llvmlite import binding
 
+from nnjax._kernel.llvm.modules import parsed
+
 WARP = 32
 ALIGNMENT = 16  # bytes, of every buffer
 GUARD = 2**16  # bytes on each side of a buffer, a multiple of any page size
@@ -375,9 +377,7 @@ def _runtime():
 
 def _library(text, level):
     target = _target(level)
-    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(target.target_data)
-        module.verify()
+    with parsed(text, target) as module:
         passes = binding.create_new_module_pass_manager()
         passes.add_always_inliner_pass()
         options = binding.create_pipeline_tuning_options()

@@ -11,6 +11,7 @@ import jax
 
 from nnjax._kernel.cpu import windows
 from nnjax._kernel.cpu.machine import Machine
+from nnjax._kernel.llvm.modules import parsed
 from nnjax._kernel.program.support import Unsupported
 
 _ON_WINDOWS = sys.platform == "win32"
@@ -52,9 +53,7 @@ def _compile(text: str, machine: Machine) -> bytes:
     from llvmlite import binding
 
     target = _target(machine)
-    with binding.create_context() as context, binding.parse_assembly(text, context) as module:
-        module.triple, module.data_layout = target.triple, str(target.target_data)
-        module.verify()
+    with parsed(text, target) as module:
         # The generator has vectorized and unrolled, so a few passes do, and compile quickly.
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()

@@ -5,11 +5,9 @@ import functools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._jaxpr.equations import Variable
 from nnjax._jaxpr.interpreter import Known
 from nnjax._kernel.cpu import schedule
 from nnjax._kernel.cpu.machine import CACHE_LINE, Machine
@@ -86,7 +84,7 @@ class Layout:
                 for term in stage.terms:
                     read.remove(term.matrix.buffer)
             for buffer in filter(program.inputs.__contains__, read):
-                self.operands[buffer] = functools.partial(self._input, buffer)
+                self.operands[buffer] = functools.partial(program.input, buffer)
 
     def panel_count(self, stage: Product) -> int:
         return self.weights[stage.terms[0]].panels.shape[1]
@@ -94,14 +92,10 @@ class Layout:
     def weight_bytes(self, stage: Product) -> int:
         return sum(self.weights[term].panels.buffer.bytes for term in stage.terms)
 
-    def _input(self, buffer: Buffer, known: Known) -> Array:
-        source = self.program.inputs[buffer]
-        return known[source] if isinstance(source, Variable) else jnp.asarray(source)
-
     def _made(self, f: Callable[[Array], Array], matrix: View, shape: Any, dtype: np.dtype) -> View:
         """An operand that XLA computes from a matrix."""
         view = View.new("shared", shape, dtype)
-        self.operands[view.buffer] = lambda known: f(self._input(matrix.buffer, known))
+        self.operands[view.buffer] = lambda known: f(self.program.input(matrix.buffer, known))
         return view
 
     def _weights(self, term: Term, stage: Product) -> Weights:

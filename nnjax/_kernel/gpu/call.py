@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnjax._jaxpr.equations import Variable, type_of
+from nnjax._jaxpr.equations import type_of
 from nnjax._jaxpr.interpreter import Known
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.gpu import cost, launch, schedule
@@ -56,10 +56,7 @@ class Call:
         def operand(wanted: Buffer | Weights) -> Array:
             if isinstance(wanted, Weights):
                 return wanted.packed(operand(wanted.matrix.buffer))
-            if wanted is MASK.buffer:
-                return mask
-            source = self._program.inputs[wanted]
-            return known[source] if isinstance(source, Variable) else jnp.asarray(source)
+            return mask if wanted is MASK.buffer else self._program.input(wanted, known)
 
         return [*map(operand, self._layout.operands)]
 

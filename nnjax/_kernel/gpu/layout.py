@@ -3,7 +3,7 @@
 import itertools
 
 from nnjax._kernel.gpu.accesses import private_buffers
-from nnjax._kernel.gpu.products import QUAD, Weights, in_quads
+from nnjax._kernel.gpu.products import QUAD, Weights, exchange_bytes, in_quads
 from nnjax._kernel.gpu.schedule import Schedule
 from nnjax._kernel.program.memory import Buffer
 
@@ -24,7 +24,8 @@ class Layout:
                 left -= count
 
         exchanged = [stage.target.buffer for stage in schedule.exchanged]
-        others = [b for b in schedule.scratch.offsets if b not in {*self.private, *exchanged}]
+        apart = {*self.private, *exchanged}
+        others = [buffer for buffer in schedule.scratch.offsets if buffer not in apart]
         *starts, size = itertools.accumulate((in_quads(b.bytes) for b in others), initial=0)
         room = schedule.device.shared_bytes - schedule.reserved_bytes
         if size > min(room, max(_SMALL_SCRATCH, schedule.scratch.size)):
@@ -35,7 +36,7 @@ class Layout:
         self.inboxes: dict[Buffer, int] = {}
         for buffer in exchanged:
             self.inboxes[buffer], self.scratch[buffer] = size, size + QUAD
-            size += QUAD + 2 * in_quads(buffer.bytes)
+            size += exchange_bytes(buffer.bytes)
         self.scratch_bytes = size
         self.weights: dict[Weights, int] = {}
         for weights in schedule.registers.weights:

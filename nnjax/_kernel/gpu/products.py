@@ -130,6 +130,11 @@ def in_quads(size: int) -> int:
     return -(-size // QUAD) * QUAD
 
 
+def exchange_bytes(size: int) -> int:
+    """An exchanged result has two places, which take turns, after a quad for their inboxes."""
+    return QUAD + 2 * in_quads(size)
+
+
 def run_length(matrix: np.dtype) -> int:
     """How many elements of the vector fill a quad. Only int8 matrices take int8 vectors."""
     return QUAD if matrix == np.int8 else QUAD // 4

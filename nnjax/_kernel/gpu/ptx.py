@@ -7,6 +7,7 @@ from typing import Any
 
 from nnjax._kernel.gpu.codegen import Kernel
 from nnjax._kernel.llvm.ir import Writer
+from nnjax._kernel.llvm.modules import parsed
 
 _lock = threading.Lock()
 
@@ -75,14 +76,7 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
             w.function(f"ptx_kernel void @{name}({pointers})"),
         ]
     )
-    with (
-        _lock,
-        binding.create_context() as context,
-        binding.parse_assembly(text, context) as module,
-    ):
-        target = _target(has_clusters=kernel.cluster > 1)
-        module.triple, module.data_layout = target.triple, str(target.target_data)
-        module.verify()
+    with _lock, parsed(text, target := _target(has_clusters=kernel.cluster > 1)) as module:
         options = binding.create_pipeline_tuning_options(speed_level=2)
         options.loop_vectorization = options.slp_vectorization = options.loop_unrolling = False
         builder = binding.create_pass_builder(target, options)

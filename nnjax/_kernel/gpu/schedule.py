@@ -8,7 +8,7 @@ from nnjax._kernel.gpu.cost import Cost
 from nnjax._kernel.gpu.device import REGISTERS, WARP, Device
 from nnjax._kernel.gpu.padding import with_padded_rows
 from nnjax._kernel.gpu.parts import Parts, ways_to_cut
-from nnjax._kernel.gpu.products import QUAD, Weights, in_quads
+from nnjax._kernel.gpu.products import QUAD, Weights, exchange_bytes
 from nnjax._kernel.gpu.registers import share_registers
 from nnjax._kernel.gpu.reshaping import ready_to_tile
 from nnjax._kernel.gpu.work import EVERY_THREAD, MASK, share_out, with_inputs_copied
@@ -65,8 +65,7 @@ class Schedule:
             self._cost_of(self.step, with_weights=False).latency,
         )
         self.scratch = scratch.place([*self.first, Repeat([self.step], 2), *self.last], QUAD)
-        # An exchanged result has two places, which take turns, and an inbox for each.
-        places = (2 * in_quads(stage.target.buffer.bytes) + QUAD for stage in self.exchanged)
+        places = (exchange_bytes(stage.target.buffer.bytes) for stage in self.exchanged)
         self.reserved_bytes = sum(places) + sum(map(self.overflow, self.registers.weights))
         self.shared_bytes = self.reserved_bytes + self.scratch.size
 

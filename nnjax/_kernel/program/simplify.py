@@ -11,8 +11,8 @@ from nnjax._jaxpr.equations import (
     Equation,
     Variable,
     flatten,
-    holds,
     inputs_of,
+    may_not_end,
     pruned,
     scan_layout,
     type_of,
@@ -65,7 +65,7 @@ class _Simplifier:
         read, outputs = variables(equation.inputs), variables(equation.outputs)
         if self._uniform.issuperset(read):
             self._uniform.update(outputs)
-        if self._shared.issuperset(read) and not (in_region and _may_not_end(equation)):
+        if self._shared.issuperset(read) and not (in_region and may_not_end(equation)):
             self._shared.update(outputs)
         elif not self._stays_a_product(equation) and (rewritten := rules.rewritten(equation)):
             for inner in rewritten[0]:
@@ -112,7 +112,7 @@ class _Simplifier:
             for e in equations:
                 # A branch keeps a row's own work, since the row may not take it.
                 in_branch = equation.name == "cond" and self._shared.isdisjoint(e.outputs)
-                if in_branch or _may_not_end(e) or not inner.isdisjoint(variables(e.inputs)):
+                if in_branch or may_not_end(e) or not inner.isdisjoint(variables(e.inputs)):
                     staying.append(e)
                     inner.update(variables(e.outputs))
                 else:
@@ -123,11 +123,6 @@ class _Simplifier:
             equation = equation._replace(inputs=equation.inputs + captured)
             bodies.append(Body(inputs, staying, results))
         return equation._replace(bodies=tuple(bodies))
-
-
-def _may_not_end(equation: Equation) -> bool:
-    """Such an equation must not run where the region around it would not."""
-    return holds([equation.original], {"while"})
 
 
 def _can_be_opened(equation: Equation) -> bool:

@@ -4,8 +4,12 @@ import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
+from nnjax._jaxpr.equations import Variable
+from nnjax._jaxpr.interpreter import Known
 from nnjax._jaxpr.products import Axes
 from nnjax._kernel.program.memory import Buffer, Shape, View
 
@@ -159,6 +163,11 @@ class Program(NamedTuple):
     step: list[Stage]
     excluded: list[Stage]  # in place of `step`, where the mask is False
     last: list[Stage]  # after the last step
+
+    def input(self, buffer: Buffer, known: Known) -> Array:
+        """What one of the `inputs` holds, given the values of the step's variables."""
+        source = self.inputs[buffer]
+        return known[source] if isinstance(source, Variable) else jnp.asarray(source)
 
     def with_stages(self, f: Callable[[Any], Sequence[Stage]]) -> "Program":
         """With `f(stage)` in place of each stage that is not a region."""
