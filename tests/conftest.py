@@ -3,6 +3,7 @@ import gc
 import os
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import cuda_compiler
 import gpus
@@ -135,8 +136,11 @@ def implementation(request):
 
 @pytest.fixture(autouse=True)
 def _emulated_gpu(request):
-    chip = request.config.getoption("emulate")
-    with gpus.kernels(chip) if chip else contextlib.nullcontext():
+    if not (chip := request.config.getoption("emulate")):
+        yield
+        return
+    # The tests' sequences are short, and many would otherwise take the scan.
+    with gpus.kernels(chip), mock.patch.object(gpus.on_gpu, "_FEWEST_STEPS", 1):
         yield
 
 
