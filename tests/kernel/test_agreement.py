@@ -2,6 +2,7 @@
 
 import functools
 
+import gpus
 import helpers
 import jax
 import jax.numpy as jnp
@@ -147,10 +148,12 @@ def test_vmap_over_weights_and_inputs(axes, inside):
 
 @pytest.mark.parametrize("split", ["batch", "weights"])
 def test_shard_map(split):
-    mesh = jax.make_mesh((2,), ("devices",), (jax.sharding.AxisType.Auto,))
+    count = min(2, jax.device_count())
+    mesh = jax.make_mesh((count,), ("devices",), (jax.sharding.AxisType.Auto,))
     params, x, specs = layer("gru"), normal(0, 4, 5, 3), (P(), P("devices"))
     if split == "weights":
-        params = jax.tree.map(lambda *a: np.concatenate(a), params, layer("gru", seed=1))
+        members = (layer("gru", seed=seed) for seed in range(count))
+        params = jax.tree.map(lambda *a: np.concatenate(a), *members)
         specs = specs[::-1]
     f = jax.shard_map(
         lambda p, x: nnjax.gru(p, x, mask=x[..., 0] > -1, reset=x[..., 1] > 0),
@@ -178,7 +181,10 @@ SPECIAL = np.array([np.nan, np.inf, -np.inf, 0.0, -0.0, 1e-40, -1e-40, 3e38, -3e
 def test_special_values_in_the_input_and_the_state(kind, activation):
     params = layer(kind, 1, 3, activation=activation, **({"memory": 2} if kind == "svdf" else {}))
     params = params.replace(bias=None)
-    x, first = (a.reshape(-1, 1) for a in np.meshgrid(SPECIAL, SPECIAL[:7]))
+    special = SPECIAL
+    if gpus.is_real():  # whose scan keeps subnormal numbers, unlike the kernel and any CPU code
+        special = np.where(abs(SPECIAL) < 1e-38, 0 * np.sign(SPECIAL), SPECIAL)
+    x, first = (a.reshape(-1, 1) for a in np.meshgrid(special, special[:7]))
     state = jax.tree.map(
         lambda a: np.broadcast_to(first, a.shape), nnjax.zero_state(params, len(x))
     )

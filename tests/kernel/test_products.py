@@ -23,6 +23,7 @@ def custom_calls(implementation, f, *arguments):
         return jax.jit(lambda *a: f(*a)).lower(*arguments).as_text().count("custom_call @nnjax")
 
 
+@kernels.on_cpu
 @targets
 @pytest.mark.parametrize(
     "sizes", [(1, 1, 1), (517, 301, 283), *helpers.thorough((3, 17, 700), (900, 5, 33), (0, 2, 3))]
@@ -35,6 +36,7 @@ def test_sums_of_outer_products(target, sizes):
     assert_same(actual, (a.T.astype(np.float64) @ b).astype(np.float32))
 
 
+@kernels.on_cpu
 @targets
 @pytest.mark.parametrize(
     "sizes", [(3, 37, 131), *helpers.thorough((1, 1, 1), (2, 64, 256), (1, 5, 4099))]

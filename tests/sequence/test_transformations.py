@@ -93,6 +93,7 @@ def test_one_explicitly_sharded_argument(sharded):
 
 
 @pytest.mark.optimized
+@pytest.mark.on_cpu
 @pytest.mark.parametrize("batch", [8, *helpers.thorough(1)])
 def test_no_compiled_loop_transposes_or_copies_the_weights(batch):
     params, x = layer("lstm", 12, 20), normal(0, batch, 7, 12)

@@ -43,6 +43,8 @@ def kernels(chip="H100"):
     The emulator runs each one in both orders of threads, and their results must be the same.
     """
     found, real = [], launch.launch
+    if is_real():
+        launch.check_launching(device.current())  # whose trial kernel is not for the list
 
     def launched(kernel, operands, results):
         found.append(kernel)
