@@ -17,9 +17,16 @@ from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import QuantizedWeights, Weights
 from nnjax._numerics.tangents import straight_through
 
+# XLA's int8 product for NVIDIA GPUs is wrong for sums of so few terms. Floats hold those exactly,
+# even where an accelerator rounds the operands to bfloat16.
+_SHALLOW = 16
+
 
 def _product(v: Array, matrix: Array, *, implementation: str = "scan") -> Array:
     """Only the primitive's lowering reads `implementation`."""
+    if v.shape[-1] <= _SHALLOW:
+        floats = (a.astype(jnp.float32) for a in (v, matrix))
+        return contract(*floats, dtype=jnp.float32, precision="default").astype(jnp.int32)
     return contract(v, matrix, jnp.int32, "default")
 
 
