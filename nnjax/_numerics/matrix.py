@@ -7,7 +7,7 @@ from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nnjax._base.pytree import pytree, static
-from nnjax._numerics.policy import Policy
+from nnjax._numerics.policy import Policy, rounded_to
 from nnjax._numerics.tangents import straight_through
 
 
@@ -33,8 +33,8 @@ def contract(v: Array, w: Array, dtype: DTypeLike, precision: Any) -> Array:
 
 
 def _product(matrix: Matrix, v: Array, operands: DTypeLike | None = None) -> Array:
-    w = matrix.values.astype(operands or matrix.values.dtype)
-    return contract(v.astype(w.dtype), w, matrix.dtype, matrix.policy.precision)
+    w = matrix.values if operands is None else rounded_to(matrix.values, operands)
+    return contract(rounded_to(v, w.dtype), w, matrix.dtype, matrix.policy.precision)
 
 
 # Differentiating the casts would round gradients to float16 too, and small ones would vanish.

@@ -8,6 +8,8 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
 
 from nnjax._base import checks
 from nnjax._numerics.quantized import is_quantized
@@ -32,7 +34,7 @@ class Policy:
             return tree
 
         def cast(a: Any) -> Any:
-            return a if is_quantized(a) or not checks.is_float(a) else a.astype(self.storage)
+            return a if is_quantized(a) or not checks.is_float(a) else rounded_to(a, self.storage)
 
         return jax.tree.map(cast, tree, is_leaf=is_quantized)
 
@@ -41,6 +43,12 @@ class Policy:
         arguments = jax.tree.leaves(trees) if self.storage is None else []
         wide = any(a.dtype == jnp.float64 for a in arguments)
         return jax.dtypes.canonicalize_dtype(jnp.float64 if wide else jnp.float32)
+
+
+def rounded_to(a: Any, dtype: DTypeLike) -> Any:
+    """As `a.astype(dtype)`. On a GPU, XLA would not round what is widened again."""
+    a = a.astype(dtype)
+    return lax.optimization_barrier(a) if a.dtype.itemsize == 2 else a
 
 
 _POLICIES = {

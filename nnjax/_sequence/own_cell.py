@@ -15,7 +15,7 @@ from nnjax._jaxpr.equations import Equation
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step, open_closure
-from nnjax._numerics.policy import Policy, current_policy, without_policy
+from nnjax._numerics.policy import Policy, current_policy, rounded_to, without_policy
 from nnjax._numerics.tangents import straight_through
 from nnjax._sequence import linen
 from nnjax._sequence.argument_order import takes_state_first
@@ -197,7 +197,7 @@ def _with_operands(policy: Policy) -> Callable[..., Any]:
             return bind(equation, *operands)
 
         def product(*operands: Array) -> Array:
-            narrow, wide = (a.astype(dtype) for a in operands), original.outvars[0].aval.dtype
+            narrow, wide = (rounded_to(a, dtype) for a in operands), original.outvars[0].aval.dtype
             return bind(equation, *narrow, preferred_element_type=wide)[0]
 
         if policy.operands is None:
