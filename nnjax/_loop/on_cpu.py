@@ -29,8 +29,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     step = simplify(loop.read(body, ALL_CALLS), any_product=demanded)
     support = Support(step, INSTRUCTIONS)
     inside = remainder(step, ahead.is_left_to_xla(step, support))
-    for obstacle in support.obstacles_of(inside):
-        raise obstacle
+    support.check(inside)
     # The first kernel takes the steps for rows, so it cannot read a row's consts.
     with_row_consts = inside.dependents(inside.row_consts)
     rest = remainder(

@@ -54,8 +54,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     head = without_tail(step, is_late)
     early = _after_products(head)
     inside = remainder(head, lambda e: is_for_xla(e) or not early.isdisjoint(e.outputs))
-    for obstacle in support.obstacles_of(inside):
-        raise obstacle
+    support.check(inside)
     size = ahead.bytes_ahead(head, inside) + ahead.bytes_after(step, head)
     count = ahead.steps_at_a_time(size, step, loop, mask, gpu.allowance // 2)
     if count < _FEWEST_STEPS and not demanded:

@@ -70,6 +70,11 @@ class Support:
         if (dtype := self._missing_type(rest.carry + rest.results)) is not None:
             yield Unsupported(f"it has no {dtype}")
 
+    def check(self, rest: Step) -> None:
+        """Raises `Unsupported` if what hoisting has left of the step has an obstacle."""
+        for obstacle in self.obstacles_of(rest):
+            raise obstacle
+
     def _missing_type(self, values: Iterable[Any]) -> Any:
         dtypes = (type_of(value).dtype for value in values)
         return next((dtype for dtype in dtypes if dtype not in self._instructions.types), None)
