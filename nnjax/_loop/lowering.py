@@ -18,6 +18,7 @@ from nnjax._kernel.program.support import Unsupported
 from nnjax._loop import on_cpu, on_gpu
 from nnjax._loop.definition import definition_in_chunks, definition_on_accelerator
 from nnjax._loop.loop import Loop, Run
+from nnjax._loop.plain_types import with_plain_types
 
 
 def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
@@ -92,7 +93,7 @@ def _lower_either(
     if tries_kernel(loop.implementation, is_tested(platform)):
         try:
             _check_module(ctx.module_context)
-            return _lower(kernel, ctx, operands, body, loop)
+            return _lower(with_plain_types(kernel), ctx, operands, body, loop)
         except Unsupported as reason:
             refuse_or_fall_back(loop, reason.cause, reason.source)
     return _lower(scan, ctx, operands, body, loop)
