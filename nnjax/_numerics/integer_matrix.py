@@ -25,8 +25,8 @@ _SHALLOW = 16
 def _product(v: Array, matrix: Array, *, implementation: str = "scan") -> Array:
     """Only the primitive's lowering reads `implementation`."""
     if v.shape[-1] <= _SHALLOW:
-        floats = (a.astype(jnp.float32) for a in (v, matrix))
-        return contract(*floats, dtype=jnp.float32, precision="default").astype(jnp.int32)
+        v, matrix = v.astype(jnp.float32), matrix.astype(jnp.float32)
+        return contract(v, matrix, jnp.float32, "default").astype(jnp.int32)
     return contract(v, matrix, jnp.int32, "default")
 
 

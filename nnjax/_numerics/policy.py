@@ -30,11 +30,11 @@ class Policy:
 
     def cast(self, tree: T) -> T:
         """Casts the floats in `tree` to the storage dtype, except for quantized weights."""
-        if self.storage is None:
+        if (dtype := self.storage) is None:
             return tree
 
         def cast(a: Any) -> Any:
-            return a if is_quantized(a) or not checks.is_float(a) else rounded_to(a, self.storage)
+            return a if is_quantized(a) or not checks.is_float(a) else rounded_to(a, dtype)
 
         return jax.tree.map(cast, tree, is_leaf=is_quantized)
 

@@ -192,7 +192,7 @@ def _with_operands(policy: Policy) -> Callable[..., Any]:
     """Applies equations, with the operands of float products in the policy's type."""
 
     def apply(equation: Equation, *operands: Array) -> Any:
-        original, dtype = equation.original, policy.operands or policy.storage
+        original, dtype = equation.original, policy.operands or policy.storage or "float32"
         if equation.name not in PRODUCTS or dtype == "float32" or not checks.is_float(operands[0]):
             return bind(equation, *operands)
 

@@ -40,6 +40,14 @@ class Builder:
         """Says that it has several readers, so that a reduction does not compute it again."""
         self._reused.add(operation)
 
+    def forget(self, buffer: Buffer) -> None:
+        """Says that the buffer is about to change, so that no later stage takes it for the old."""
+        self._homes = {o: home for o, home in self._homes.items() if home.buffer is not buffer}
+        for operation in self._maps:
+            views = (v for v in (*operation.operands, operation.table) if isinstance(v, View))
+            if any(view.buffer is buffer for view in views):
+                self.mark_reused(operation)
+
     def store(self, value: Operand, target: View, *, overwrite: bool = False) -> None:
         """With `overwrite`, it comes after all that has read or written the buffer so far."""
         target, earliest = target.squeezed(), [self._ready[index] for index in target.indices]

@@ -16,8 +16,6 @@ SAME = {
 }
 VIEWS = SAME | {"broadcast_in_dim", "transpose", "slice", "rev"}
 
-_INT32 = np.dtype(np.int32)
-
 
 def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shape) -> Form:
     """One of the `VIEWS`."""
@@ -40,18 +38,26 @@ def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shap
     return view.sliced(starts, shape, [-1 if flip else 1 for flip in flipped])
 
 
-def dynamic_slice(values: Values, whole: Value, starts: Sequence[Value], shape: Shape) -> View:
-    """As in JAX, the starts are clamped so that the slice lies inside."""
-    view = values.view(whole).sliced([0] * len(shape), shape, [1] * len(shape))
-    for axis, start in enumerate(starts):
-        if room := whole.shape[axis] - shape[axis]:
-            index = values.operand(start.form)
-            dtype = index.dtype
-            index = values.apply("max", (), dtype, index, np.array(0, dtype))
-            last = np.array(min(room, np.iinfo(dtype).max), dtype)
-            index = values.converted(values.apply("min", (), dtype, index, last), (), _INT32)
-            view = view.shifted(axis, values.copy(index, ()).buffer)
+def window(values: Values, whole: View, starts: Sequence[Value], shape: Shape) -> View:
+    """As in JAX, the starts are clamped so that the window lies inside."""
+    rooms = [size - part for size, part in zip(whole.shape, shape, strict=True)]
+    forms = [values.operand(start.form) for start in starts]
+    known = [
+        min(max(int(form), 0), room) if isinstance(form, np.ndarray) else 0
+        for form, room in zip(forms, rooms, strict=True)
+    ]
+    view = whole.sliced(known, shape, [1] * len(shape))
+    for axis, (form, room) in enumerate(zip(forms, rooms, strict=True)):
+        if room and not isinstance(form, np.ndarray):
+            view = view.shifted(axis, values.clamped(form, room))
     return view
+
+
+def updated(values: Values, whole: View, update: Value, starts: Sequence[Value]) -> View:
+    """A `dynamic_update_slice`, in place. Nothing else may need what `whole` holds."""
+    target = window(values, whole, starts, update.shape)
+    values.store(values.operand(update.form), target, overwrite=True)
+    return whole
 
 
 def concatenated(values: Values, parts: Sequence[Value], axis: int, aval: Any) -> View:

@@ -69,6 +69,11 @@ class View:
     def dtype(self) -> np.dtype:
         return self.buffer.dtype
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has each of its buffer's elements exactly once."""
+        return math.prod(self.shape) == self.buffer.size and 0 not in self.squeezed().strides
+
     def transposed(self, axes: Iterable[int]) -> "View":
         """Takes these axes in this order. Any other is fixed at its first index."""
         return self.with_axes((self.shape[axis], self.strides[axis]) for axis in axes)

@@ -6,11 +6,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
-from nnjax._jaxpr import parameters, rewrites
+from nnjax._jaxpr import indexed, parameters, rewrites
 from nnjax._jaxpr.equations import ALL_CALLS, Equation, flatten, scan_layout
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.products import PRODUCTS
@@ -56,12 +55,6 @@ def rewritten(equation: Equation) -> tuple[list[Equation], list[Any]] | None:
     return flatten(jaxpr, equation.inputs, equation.source)
 
 
-def is_look_up(dimension_numbers: Any, slice_sizes: Sequence[int]) -> bool:
-    """Whether a `gather` takes single entries of a vector."""
-    indexed = dimension_numbers.collapsed_slice_dims, dimension_numbers.start_index_map
-    return slice_sizes == (1,) and indexed == ((0,), (0,))
-
-
 def _rule(name: str) -> Callable[..., Any] | None:
     return _RULES.get(name) or DEFINITIONS.get(name)
 
@@ -76,12 +69,10 @@ def _applies(original: Any) -> bool:
         return params.get("out_dtype") is not None
     if name in ("reduce_sum", "reduce_prod"):
         return rewrites.is_narrow_float(original.invars[0].aval.dtype)
-    if name == "gather":
-        axes, mode = params["dimension_numbers"], params["mode"].name
-        if mode == "ONE_HOT" or axes.operand_batching_dims or not original.invars[1].aval.size:
-            return False
-        single = original.invars[1].aval.size == len(axes.start_index_map)
-        return single or not is_look_up(axes, params["slice_sizes"]) or mode == "FILL_OR_DROP"
+    if name in ("gather", *indexed.SCATTERS) and params["mode"].name not in indexed.MODES:
+        return False
+    if name == "gather" and indexed.is_look_up(params["dimension_numbers"], params["slice_sizes"]):
+        return original.invars[1].aval.size <= 1 or params["mode"].name == "FILL_OR_DROP"
     return True
 
 
@@ -113,49 +104,15 @@ def _unrolled(
     return carry, [jnp.stack(parts) for parts in zip(*map(ys.get, range(length)), strict=True)]
 
 
-def _gather(
-    result: Any,
-    x: Array,
-    indices: Array,
-    *,
-    dimension_numbers: Any,
-    slice_sizes: Sequence[int],
-    mode: Any,
-    fill_value: Any,
-) -> Array:
-    """A slice is a view, and several take a loop. A value to fill with becomes a `where`."""
-    axes, offsets = dimension_numbers.start_index_map, dimension_numbers.offset_dims
-    batch = [axis for axis in range(result.ndim) if axis not in offsets]
-
-    def one_slice(index: Array) -> Array:
-        given = dict(zip(axes, index, strict=True))
-        starts = [given.get(axis, np.zeros((), index.dtype)) for axis in range(x.ndim)]
-        return lax.dynamic_slice(x, starts, slice_sizes, allow_negative_indices=False)
-
-    if indices.size == len(axes):
-        found = one_slice(indices.ravel()).reshape(result.shape)
-    elif is_look_up(dimension_numbers, slice_sizes):
-        found = lax.gather(x, indices, dimension_numbers, slice_sizes, mode="clip")
-    else:
-        order = [*batch, *offsets]
-        found = lax.map(one_slice, indices.reshape(-1, len(axes)))
-        found = found.reshape([result.shape[axis] for axis in order]).transpose(np.argsort(order))
-    if mode.name != "FILL_OR_DROP":
-        return found
-    last = np.minimum([x.shape[a] - slice_sizes[a] for a in axes], np.iinfo(indices.dtype).max)
-    last = np.broadcast_to(last.astype(indices.dtype), indices.shape)
-    inside = lax.broadcast_in_dim(((indices >= 0) & (indices <= last)).all(-1), result.shape, batch)
-    return jnp.where(inside, found, np.array(fill_value).astype(x.dtype))
-
-
 def _dot(result: Any, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
     return rewrites.dot_as_sum(result.dtype, a, b, dimension_numbers=dimension_numbers)
 
 
 _RULES: dict[str, Callable[..., Any]] = {
     **rewrites.ON_ARRAYS,
+    **indexed.SCATTERS,
     "dot_general": _dot,
-    "gather": _gather,
+    "gather": indexed.gather,
     "mul": rewrites.multiply,
     "reduce_prod": lambda x, *, axes: rewrites.widened(x).prod(axes),
     "reduce_sum": lambda x, *, axes: rewrites.widened(x).sum(axes),

@@ -1,7 +1,7 @@
 """Bringing a step to the primitives that a program has, with its loops and branches opened."""
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -21,6 +21,7 @@ from nnjax._jaxpr.equations import (
 from nnjax._jaxpr.products import multiplications
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import rules
+from nnjax._kernel.program.in_place import with_sparse_terms_added
 
 # A product of a row's own values runs as a reduction, which reads its operands again for each
 # element of the result. Beyond so many multiplications, XLA's tiled product may be faster.
@@ -49,10 +50,10 @@ class _Simplifier:
         self._uniform = set(step.consts)  # the same for all rows, as an inner loop's counter is
 
     def run(
-        self, equations: Iterable[Equation], results: Sequence[Any], in_region: bool
+        self, equations: Sequence[Equation], results: Sequence[Any], in_region: bool
     ) -> tuple[list[Equation], list[Any]]:
         found: list[Equation] = []
-        for equation in equations:
+        for equation in pruned(with_sparse_terms_added(equations, results), results):
             self._add(equation, found, in_region)
         results = [*map(self._read, results)]
         return pruned(found, results), results

@@ -8,6 +8,7 @@ import numpy as np
 
 from nnjax._base.source import Source
 from nnjax._jaxpr.equations import Equation, Variable, type_of, variables
+from nnjax._jaxpr.indexed import is_look_up
 from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import indexing, rules
@@ -21,6 +22,7 @@ _PARAMETERS = {
     "concatenate": {"dimension"},
     "dot_general": {"dimension_numbers"},
     "dynamic_slice": {"slice_sizes"},
+    "dynamic_update_slice": set[str](),
     "gather": {"dimension_numbers", "fill_value", "mode", "slice_sizes"},
     "pad": {"padding_config"},
     "reshape": {"dimensions"},
@@ -100,7 +102,7 @@ class Support:
             floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
             known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
         elif name == "gather":
-            known = rules.is_look_up(params["dimension_numbers"], params["slice_sizes"])
+            known = is_look_up(params["dimension_numbers"], params["slice_sizes"])
             if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
                 return f"it has no gather with mode={params['mode'].name}"
         elif name == "reshape" and params["dimensions"] is not None:

@@ -1,5 +1,6 @@
 """From a simplified step to a program."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,13 +16,14 @@ from nnjax._jaxpr.equations import (
     type_of,
     variables,
 )
-from nnjax._jaxpr.interpreter import Known, assign, interpret
+from nnjax._jaxpr.interpreter import Known, assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import indexing, sums
 from nnjax._kernel.program.fusion import Builder
+from nnjax._kernel.program.in_place import overwritten, with_writes_last
 from nnjax._kernel.program.memory import Buffer, Kind, View
 from nnjax._kernel.program.stages import Branch, Operand, Operation, Program, Repeat, While
-from nnjax._kernel.program.values import Form, Sum, Value, Values
+from nnjax._kernel.program.values import Form, Sum, Value, Values, lies_in
 
 REDUCTIONS = {f"reduce_{name}": name for name in ("max", "min", "and", "or")}
 REDUCTIONS |= {"reduce_sum": "add", "reduce_prod": "mul"}
@@ -36,7 +38,7 @@ def translate(step: Step) -> Program:
     known |= {v: inputs.view(kind, v) for kind, group in groups.items() for v in group}
 
     inside = _Translation(inputs)
-    results = inside.run(Body([], step.equations, step.results), known)
+    results = inside.run(Body([], step.equations, step.results), known, carry)
     finals = [View.new("row", view.shape, view.dtype) for view in carry]
     for view, final in zip(carry, finals, strict=True):
         last.store(view, final)
@@ -78,30 +80,58 @@ class _Translation(Values):
     def __init__(self, inputs: _Inputs) -> None:
         super().__init__()
         self._inputs = inputs
+        self._forms: Known = {}
+        self._unread = Counter[Variable]()  # how many more times each variable will be read
+        self._foreign: set[Buffer] = set()
 
-    def run(self, body: Body, known: Known) -> list[Operand]:
+    def run(self, body: Body, known: Known, own: Sequence[View] = ()) -> list[Operand]:
+        """Of the buffers that are `known`, it may overwrite only its `own`."""
         groups = [body.results, *(equation.inputs for equation in body.equations)]
         readers = Counter(v for group in groups for v in variables(group))
-        reads = Counter(v for group in groups for v in group if isinstance(v, Variable))
+        self._unread = Counter(v for group in groups for v in group if isinstance(v, Variable))
+        self._forms = dict(known)
+        self._foreign = {view.buffer for view in known.values()} - {view.buffer for view in own}
+        for equation in with_writes_last(body.equations):
+            taken = {i: self._taken(equation.inputs[i]) for i in overwritten(equation)}
+            inputs = [taken.get(i) or self._read(v) for i, v in enumerate(equation.inputs)]
+            for v, form in zip(equation.outputs, self._translate(equation, inputs), strict=True):
+                if isinstance(form, Operation) and readers[v] > 1:
+                    self.mark_reused(form)
+                is_settled = isinstance(form, Sum) and self._unread[v] > 1
+                self._forms[v] = self.operand(form) if is_settled else form
+        return [self.operand(self._read(result).form) for result in body.results]
 
-        def defined(variable: Variable, form: Form) -> Form:
-            if isinstance(form, Operation) and readers[variable] > 1:
-                self.mark_reused(form)
-            return self.operand(form) if isinstance(form, Sum) and reads[variable] > 1 else form
+    def _read(self, source: Any) -> Value:
+        if not isinstance(source, Variable):
+            return self._inputs.value(source, source)
+        self._unread[source] -= 1
+        return self._inputs.value(source, self._forms[source])
 
-        def apply(equation: Equation, *forms: Form) -> list[Form]:
-            inputs = [*map(self._inputs.value, equation.inputs, forms)]
-            return [*map(defined, equation.outputs, self._translate(equation, inputs))]
+    def _taken(self, source: Any) -> Value:
+        """The value in memory that may be overwritten: where it lies already, or else a copy.
 
-        forms = interpret(body.equations, body.results, known, apply)
-        return [self.operand(value.form) for value in map(self._inputs.value, body.results, forms)]
+        Whatever else lies in that memory, and will still be read, moves out of the way.
+        """
+        value = self._read(source)
+        view = self.view(value)
+        buffer = view.buffer
+        others = {v: f for v, f in self._forms.items() if self._unread[v] and lies_in(f, buffer)}
+        moved = sum(math.prod(form.shape) for form in others.values() if isinstance(form, View))
+        is_free = buffer.kind == "scratch" and buffer not in self._foreign and moved < buffer.size
+        if not (is_free and view.is_whole):
+            return Value(self.copy(view, value.shape), value.shape, False)
+        for v, form in others.items():
+            is_view = isinstance(form, View)
+            self._forms[v] = self.copy(form, form.shape) if is_view else self.operand(form)
+        self.forget(buffer)
+        return Value(view, value.shape, False)
 
     def _translate(self, equation: Equation, inputs: list[Value]) -> Sequence[Form]:
         name, params = equation.name, equation.original.params
         if equation.bodies:
             region = {"scan": self._repeat, "while": self._while, "cond": self._branch}[name]
             operands = inputs[: len(equation.original.invars)]
-            return region(equation, operands, self._outside(equation, inputs))
+            return region(equation, operands, self._outside(equation))
         if name == "split":
             return indexing.pieces(self.view(inputs[0]), params["axis"], params["sizes"])
         return [self._single(name, params, inputs, equation.original.outvars[0].aval)]
@@ -111,7 +141,9 @@ class _Translation(Values):
         if name in indexing.VIEWS:
             return indexing.rearranged(self, name, params, first, aval.shape)
         if name == "dynamic_slice":
-            return indexing.dynamic_slice(self, first, others, aval.shape)
+            return indexing.window(self, self.view(first), others, aval.shape)
+        if name == "dynamic_update_slice":
+            return indexing.updated(self, self.view(first), others[0], others[1:])
         if name == "concatenate":
             return indexing.concatenated(self, inputs, params["dimension"], aval)
         if name == "pad":
@@ -134,15 +166,17 @@ class _Translation(Values):
         operands = [self.spread(value, aval.shape) for value in inputs]
         return self.compute(Operation(name, params, aval.dtype, operands), aval.shape)
 
-    def _outside(self, equation: Equation, inputs: list[Value]) -> Known:
+    def _outside(self, equation: Equation) -> Known:
         """Puts in memory the values that the region's bodies read from around it."""
         read = {
             v for b in equation.bodies for v in (*inputs_of(b.equations), *variables(b.results))
         }
-        pairs = zip(equation.inputs, inputs, strict=True)
-        return {v: self.view(value) for v, value in pairs if isinstance(v, Variable) and v in read}
+        given = (v for v in variables(equation.inputs) if v in read)
+        return {v: self.view(self._inputs.value(v, self._forms[v])) for v in given}
 
-    def _carry(self, initial: Sequence[Value]) -> list[View]:
+    def _carry(self, equation: Equation, initial: Sequence[Value]) -> list[View]:
+        if overwritten(equation):
+            return [*map(self.view, initial)]
         return [self.copy(self.operand(value.form), value.shape) for value in initial]
 
     def _store_read(
@@ -164,7 +198,7 @@ class _Translation(Values):
             [v.aval for v in side] for side in (equation.original.invars, equation.original.outvars)
         ]
         start, carried = scan_layout(params["jaxpr"], *types)
-        carry = self._carry(operands[start : start + carried])
+        carry = self._carry(equation, operands[start : start + carried])
         first, stride = (params["length"] - 1, -1) if params["reverse"] else (0, 1)
         counter = self.copy(np.array(first, np.int32), ())
 
@@ -172,7 +206,7 @@ class _Translation(Values):
             return whole.shifted(0, counter.buffer).transposed(range(1, len(whole.shape)))
 
         slices = [at_counter(self.view(x)) for x in operands[start + carried :]]
-        results = inside.run(body, outside | assign(body.inputs, carry + slices))
+        results = inside.run(body, outside | assign(body.inputs, carry + slices), carry)
         stacked = [View.new("scratch", y.shape, y.dtype) for y in types[1][carried:]]
         inside._store_read(results[carried:], map(at_counter, stacked), equation.outputs[carried:])
         following = inside.apply("add", (), counter.dtype, counter, np.array(stride, np.int32))
@@ -181,11 +215,11 @@ class _Translation(Values):
         return carry + stacked
 
     def _while(self, equation: Equation, operands: list[Value], outside: Known) -> list[View]:
-        carry = self._carry(operands[len(operands) - len(equation.outputs) :])
+        carry = self._carry(equation, operands[len(operands) - len(equation.outputs) :])
         test, body = insides = [_Translation(self._inputs) for _ in equation.bodies]
         (flag,), results = (
-            inside.run(part, outside | assign(part.inputs, carry))
-            for inside, part in zip(insides, equation.bodies, strict=True)
+            inside.run(part, outside | assign(part.inputs, carry), own)
+            for inside, part, own in zip(insides, equation.bodies, ([], carry), strict=True)
         )
         flag = test.copy(flag, ())
         body.replace_carry(carry, results)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from nnjax._kernel.program.fusion import Builder
-from nnjax._kernel.program.memory import Shape, View, squeezed
+from nnjax._kernel.program.memory import Buffer, Shape, View, squeezed
 from nnjax._kernel.program.stages import Operand, Operation, Product, Term
 
 
@@ -32,8 +32,18 @@ class Value(NamedTuple):
     is_shared: bool  # whether it is one of the step's consts, or a constant
 
 
+def lies_in(form: Form, buffer: Buffer) -> bool:
+    """Whether a later use of it would read this buffer."""
+    views = [*(t.vector for t in form.terms), form.addend] if isinstance(form, Sum) else [form]
+    return any(isinstance(view, View) and view.buffer is buffer for view in views)
+
+
 class Values(Builder):
     """A builder that also brings a value into the form that its reader needs."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._clamped: dict[tuple[Operation | View, int], Buffer] = {}
 
     def operand(self, form: Form) -> Operand:
         if not isinstance(form, Sum):
@@ -68,6 +78,21 @@ class Values(Builder):
         if operand.dtype == dtype:
             return operand
         return self.apply("convert_element_type", shape, dtype, operand)
+
+    def clamped(self, index: Operation | View, last: int) -> Buffer:
+        """An index, brought between zero and `last`, for a view's shift."""
+        if (key := (index, last)) not in self._clamped:
+            dtype = index.dtype
+            index = self.apply("max", (), dtype, index, np.array(0, dtype))
+            index = self.apply(
+                "min", (), dtype, index, np.array(min(last, np.iinfo(dtype).max), dtype)
+            )
+            self._clamped[key] = self.copy(self.converted(index, (), np.dtype(np.int32)), ()).buffer
+        return self._clamped[key]
+
+    def forget(self, buffer: Buffer) -> None:
+        super().forget(buffer)
+        self._clamped = {k: v for k, v in self._clamped.items() if not lies_in(k[0], buffer)}
 
     def replace_carry(self, carry: Sequence[View], results: Sequence[Operand]) -> None:
         """Does so in place and in this order, once all of the old carry has been read."""
