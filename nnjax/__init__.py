@@ -13,6 +13,7 @@ from nnjax._frameworks.flax import from_flax
 from nnjax._frameworks.keras import from_keras
 from nnjax._frameworks.to_torch import to_torch
 from nnjax._frameworks.torch import from_torch
+from nnjax._loop.explain import explain
 from nnjax._numerics.policy import with_policy
 from nnjax._numerics.quantized import QuantizedWeights
 from nnjax._sequence.layers import bidirectional, stack, step, zero_state
@@ -42,6 +43,7 @@ __all__ = [
     "Uint8LSTMParams",
     "bidirectional",
     "dequantize",
+    "explain",
     "fake_quantize",
     "from_flax",
     "from_keras",

@@ -5,7 +5,7 @@ from typing import Any
 
 from jax.extend import source_info_util
 
-from nnjax._base.source import user_line
+from nnjax._base.source import traceback_of
 from nnjax._jaxpr.equations import Equation, Variable
 
 Known = dict[Variable, Any]
@@ -15,8 +15,7 @@ Apply = Callable[..., Sequence[Any]]
 
 def bind(equation: Equation, *operands: Any, **changed: Any) -> Sequence[Any]:
     """Applies an equation in JAX, with some parameters `changed`. It keeps its source line."""
-    original, (*inner, outermost) = equation.original, equation.source
-    traceback = next((origin for origin in inner if user_line((origin,))), outermost).traceback
+    original, traceback = equation.original, traceback_of(equation.source)
     params = original.primitive.get_bind_params(original.params | changed)
     with source_info_util.user_context(traceback), original.ctx.manager:
         results = original.primitive.bind(*operands[: len(original.invars)], **params)

@@ -3,21 +3,30 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NoReturn
 
+import jax
+from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from nnjax._base.implementation import current_implementation
-from nnjax._base.source import Source, calling_line, user_line
+from nnjax._base.source import Source, calling_line
+from nnjax._jaxpr.equations import holds
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._kernel.cpu import machine
 from nnjax._kernel.gpu import device
-from nnjax._kernel.program.support import Unsupported
+from nnjax._kernel.program.support import Obstacle, Unsupported
 from nnjax._loop import on_cpu, on_gpu
-from nnjax._loop.definition import definition_in_chunks, definition_on_accelerator
-from nnjax._loop.loop import Loop, Run
+from nnjax._loop.definition import (
+    definition_in_chunks,
+    definition_on_accelerator,
+    differentiable_definition,
+)
+from nnjax._loop.loop import Loop, Operands, Run
+from nnjax._loop.marks import Fallback, mark_p, marked
+from nnjax._loop.outcomes import Outcome, is_explaining, reasons, record, recording
 from nnjax._loop.plain_types import with_plain_types
 
 
@@ -43,18 +52,40 @@ def tries_kernel(implementation: str, is_tested: bool) -> bool:
     return is_tested if implementation == "auto" else implementation != "scan"
 
 
+def fall_back(*obstacles: Obstacle) -> Run:
+    """A way to run a loop that these obstacles keep from being a `row_scan`.
+
+    It is a plain `lax.scan`, for JAX to transform. If the kernel is demanded, it raises instead.
+    The step's own obstacles, such as its side effects, need not be given.
+    """
+
+    def run(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+        types = [*map(jax.typeof, operands.flat())]
+
+        def outcome(platform: str, module: Any) -> Outcome:
+            found = _obstacles_around(platform, module, loop)
+            if loop.implementation != "scan":
+                found += [*obstacles, *_obstacles_inside(platform, body, loop, types)]
+            return Outcome(None, found or [Obstacle("the step has side effects")])
+
+        if is_explaining():
+            body = marked(body, loop, operands.mask, outcome)
+        elif loop.implementation == "kernel":
+            platform = jax.default_backend()
+            _refuse(loop, outcome(platform if platform in ("cpu", "gpu") else "", None).obstacles)
+        return differentiable_definition(body, loop, operands)
+
+    return run
+
+
 def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
     """To be called where the kernel cannot run. It returns only if the scan may."""
-    if loop.implementation == "kernel":
-        line = user_line(source) or loop.caller
-        raise NotImplementedError(
-            f"The kernel cannot run this loop: {cause}{f' ({line})' if line else ''}. "
-            'Under nnjax.implementation("auto") it runs as a lax.scan.'
-        ) from None
+    if loop.implementation == "kernel" and not is_explaining():
+        _refuse(loop, [Obstacle(cause, source)])
 
 
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
-    return _lower_either(on_cpu.call_kernel, definition_in_chunks, "cpu", ctx, operands, body, loop)
+    return _lower_either("cpu", definition_in_chunks, ctx, operands, body, loop)
 
 
 def lower_on_gpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
@@ -62,12 +93,11 @@ def lower_on_gpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
     with contextlib.suppress(Unsupported):
         if not ctx.module_context.lowering_parameters.for_export:  # which may run on another GPU
             scan = functools.partial(scan, room=device.current().allowance // 2)
-    return _lower_either(on_gpu.call_kernel, scan, "gpu", ctx, operands, body, loop)
+    return _lower_either("gpu", scan, ctx, operands, body, loop)
 
 
 def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
-    refuse_or_fall_back(loop, "it is only for CPUs and NVIDIA GPUs")
-    return _lower(definition_on_accelerator, ctx, operands, body, loop)
+    return _lower_either("", definition_on_accelerator, ctx, operands, body, loop)
 
 
 def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
@@ -77,9 +107,9 @@ def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
     """
 
     def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
-        if tries_kernel(params["implementation"], is_tested("cpu")):
+        is_wanted = tries_kernel(params["implementation"], is_tested("cpu"))
+        if is_wanted and not _obstacles_of_module(ctx.module_context):
             with contextlib.suppress(Unsupported):
-                _check_module(ctx.module_context)
                 return mlir.lower_fun(call, multiple_results=False)(ctx, *operands)
         rule = mlir.lower_fun(DEFINITIONS[primitive.name], multiple_results=False)
         return rule(ctx, *operands, **params)
@@ -87,30 +117,94 @@ def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
     mlir.register_lowering(primitive, lower, platform="cpu")
 
 
-def _lower_either(
-    kernel: Run, scan: Run, platform: str, ctx: Any, operands: Any, body: Any, loop: Loop
-) -> Any:
-    if tries_kernel(loop.implementation, is_tested(platform)):
-        try:
-            _check_module(ctx.module_context)
-            return _lower(with_plain_types(kernel), ctx, operands, body, loop)
-        except Unsupported as reason:
-            refuse_or_fall_back(loop, reason.cause, reason.source)
-    return _lower(scan, ctx, operands, body, loop)
+def _lower_either(platform: str, scan: Run, ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
+    """The platform is "cpu", "gpu", or "" for one that has no kernel."""
+
+    def lower(f: Run) -> Any:
+        def run(*operands: Array) -> list[Array]:
+            return f(body, loop, loop.split(operands))
+
+        if is_explaining() and holds(body.eqns, {"row_scan", mark_p.name}):
+            outcome.jaxpr = jax.make_jaxpr(run)(*ctx.avals_in).jaxpr
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+    with recording(body, loop, ctx.avals_in) as outcome:
+        outcome.obstacles = _obstacles_around(platform, ctx.module_context, loop)
+        if not outcome.obstacles:
+            try:
+                results = lower(_kernel(platform))
+            except Unsupported as reason:
+                outcome.obstacles = [*reason.obstacles]
+            else:
+                outcome.kernel = platform
+                return results
+        elif loop.implementation == "kernel" or (is_explaining() and loop.implementation != "scan"):
+            outcome.obstacles += _obstacles_inside(platform, body, loop, ctx.avals_in)
+        if loop.implementation == "kernel" and not is_explaining():
+            _refuse(loop, outcome.obstacles)
+        outcome.chunk = None
+        return lower(scan)
 
 
-def _lower(f: Run, ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
-    rule = mlir.lower_fun(lambda *a: f(body, loop, loop.split(a)), multiple_results=True)
-    return rule(ctx, *operands)
+def _kernel(platform: str) -> Run:
+    return with_plain_types(on_cpu.call_kernel if platform == "cpu" else on_gpu.call_kernel)
 
 
-def _check_module(module: Any) -> None:
+def _obstacles_around(platform: str, module: Any, loop: Loop) -> list[Obstacle]:
+    """Those that hold whatever the step is. The module is None before lowering."""
+    if loop.implementation == "scan":
+        return [Obstacle('the implementation is "scan"')]
+    if not platform:
+        return [Obstacle("it is only for CPUs and NVIDIA GPUs")]
+    found = [] if module is None else _obstacles_of_module(module)
+    if not tries_kernel(loop.implementation, is_tested(platform)):
+        found.append(Obstacle('it is untested on this hardware, so only "experimental" takes it'))
+    return found
+
+
+def _obstacles_of_module(module: Any) -> list[Obstacle]:
     if module.lowering_parameters.for_export:
-        raise Unsupported("jax.export cannot store a kernel, which lives in this process only")
+        return [Obstacle("jax.export cannot store a kernel, which lives in this process only")]
     axes = module.axis_context
     if isinstance(axes, mlir.SPMDAxisContext):
         shards = math.prod(n for name, n in axes.mesh.shape.items() if name not in axes.manual_axes)
     else:
         shards = axes.num_devices
     if shards > 1:
-        raise Unsupported("XLA cannot split a kernel between devices, but jax.shard_map can")
+        return [Obstacle("XLA cannot split a kernel between devices, but jax.shard_map can")]
+    return []
+
+
+def _obstacles_inside(platform: str, body: Any, loop: Loop, types: Sequence[Any]) -> list[Obstacle]:
+    """What the kernel would refuse next, in a loop that is kept off it already."""
+    sizes = (size for aval in types for size in aval.shape)
+    if not platform or any(map(jax.export.is_symbolic_dim, sizes)):
+        return []
+    try:
+        jax.make_jaxpr(lambda *a: _kernel(platform)(body, loop, loop.split(a)))(*types)
+    except Unsupported as reason:
+        return [*reason.obstacles]
+    return []
+
+
+def _refuse(loop: Loop, obstacles: Iterable[Obstacle]) -> NoReturn:
+    first, *others = found = reasons(obstacles)
+    if others:
+        listed = "".join(f"\n  - {reason}" for reason in found) + "\n"
+    else:
+        listed = f" {first._replace(line=first.line or loop.caller)}. "
+    where = f" at {loop.caller}" if others and loop.caller else ""
+    raise NotImplementedError(
+        f"The kernel cannot run this loop{where}:{listed}"
+        'Under nnjax.implementation("auto") it runs as a lax.scan.'
+    ) from None
+
+
+def _lower_mark(platform: str, ctx: Any, operand: Any, *, fallback: Fallback, **_: Any) -> Any:
+    record(fallback, lambda: fallback.outcome(platform, ctx.module_context))
+    return [operand]
+
+
+mlir.register_lowering(mark_p, functools.partial(_lower_mark, ""))
+mlir.register_lowering(mark_p, functools.partial(_lower_mark, "cpu"), platform="cpu")
+mlir.register_lowering(mark_p, functools.partial(_lower_mark, "gpu"), platform="cuda")

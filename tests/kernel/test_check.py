@@ -54,10 +54,10 @@ def test_every_case_agrees(platform, check):
 
 @kernels.on_cpu
 def test_a_refused_case_is_reported_with_its_cause(check):
-    status, text = check(case_of(jnp.add), case_of(lambda x, h: jnp.sort(x + h)))
+    status, text = check(case_of(jnp.add), case_of(lambda x, h: jnp.fft.fft(x + h).real))
     assert status == 0
     assert f"jax {jax.__version__}" in text
-    assert "Refused: The kernel cannot run this loop: it has no sort" in text
+    assert "Refused: The kernel cannot run this loop: it has no jnp.fft.fft" in text
     assert "agrees with the scan in 1 of 2 cases and refused the rest" in text
 
 

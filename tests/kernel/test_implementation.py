@@ -25,6 +25,10 @@ pytestmark = kernels.on_cpu
 X = normal(0, 2, 5, 3)
 
 
+def spectrum(x):
+    return jnp.fft.fft(x).real
+
+
 def loops(f, *arguments):
     """How many loops run on the kernel, and how many as scans."""
     text = f.lower(*arguments).as_text()
@@ -103,7 +107,7 @@ def test_which_choices_take_untested_kernels(name, expected, monkeypatch):
 def test_experimental_takes_the_scan_where_auto_would():
     with nnjax.implementation("experimental"):
         assert loops(jax.jit(nnjax.lstm), layer("lstm", 3, 128), normal(0, 1, 3))[0] == 0
-        unknown = jax.jit(lambda x: nnjax.scan(lambda x, h: (x, jnp.sort(h + x)), x, x[:, 0]))
+        unknown = jax.jit(lambda x: nnjax.scan(lambda x, h: (x, spectrum(h + x)), x, x[:, 0]))
         assert loops(unknown, X) == (0, 1)
 
 
@@ -143,19 +147,14 @@ def test_auto_does_not_pack_large_weights_for_a_few_steps(time, expected):
     assert loops(jax.jit(nnjax.lstm), layer("lstm", 3, 128), normal(0, time, 3))[0] == expected
 
 
-def test_an_unknown_primitive_is_named_with_its_line():
+def test_an_unknown_function_is_named_with_its_line():
     def cell(x, h):
-        return x, jnp.sort(h + x)
+        return x, jnp.fft.fft(h + x).real
 
     line = inspect.getsourcelines(cell)[1] + 1
-    message = rf"no sort of float32 \(.*test_implementation.py:{line}\)"
+    message = rf"no jnp.fft.fft \(.*test_implementation.py:{line}\)"
     with nnjax.implementation("kernel"), pytest.raises(NotImplementedError, match=message):
         nnjax.scan(cell, X, X[:, 0])
-
-
-def in_float64():
-    with jax.enable_x64():
-        return jax.device_get(nnjax.rnn(layer("rnn"), X.astype(np.float64)))
 
 
 def exported():
@@ -170,7 +169,7 @@ def sharded():
 
 @pytest.mark.parametrize(
     ("call", "cause"),
-    [(in_float64, "no float64"), (exported, "jax.export"), (sharded, "shard_map")],
+    [(exported, "jax.export"), (sharded, "shard_map")],
 )
 def test_what_runs_as_the_scan(call, cause):
     message = rf"{cause}.*test_implementation.py:\d+"
@@ -208,10 +207,10 @@ def test_unused_outputs_are_not_written():
 
 def test_what_the_kernel_lacks_is_computed_ahead_if_it_needs_no_state():
     def cell(x, h):
-        return (h + jnp.sort(x)[np.array([2, 0, 1])],) * 2
+        return (h + spectrum(x),) * 2
 
     y, _ = kernels.under("kernel", lambda x: nnjax.scan(cell, x, np.zeros((2, 3), np.float32)), X)
-    assert_close(y, np.sort(X)[..., [2, 0, 1]].cumsum(1))
+    assert_close(y, np.fft.fft(X).real.cumsum(1))
 
 
 def test_auto_takes_the_scan_if_xla_refuses_the_ffi_version(monkeypatch):

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 import numpy as np
 
-from nnjax._base.source import Source
+from nnjax._base.source import Source, called_function, user_line
 from nnjax._jaxpr.equations import Equation, Variable, type_of, variables
 from nnjax._jaxpr.indexed import is_look_up
 from nnjax._jaxpr.parameters import unhandled
@@ -31,14 +31,23 @@ _PARAMETERS = {
     "split": {"axis", "sizes"},
     "transpose": {"permutation"},
 }
+# A back end lacks these only because it lacks complex numbers.
+_PARTS_OF_TYPES = {"complex", "conj", "imag", "real"}
+
+
+class Obstacle(NamedTuple):
+    """One thing that keeps a loop off a kernel. In the `cause`, "it" is the kernel."""
+
+    cause: str
+    source: Source = ()
 
 
 class Unsupported(Exception):
-    """A back end cannot run a loop."""
+    """A back end cannot run a loop, for this cause and perhaps for `others`."""
 
-    def __init__(self, cause: str, source: Source = ()) -> None:
+    def __init__(self, cause: str, source: Source = (), others: Iterable[Obstacle] = ()) -> None:
         super().__init__(cause)
-        self.cause, self.source = cause, source
+        self.cause, self.obstacles = cause, (Obstacle(cause, source), *others)
 
 
 class Instructions(NamedTuple):
@@ -58,55 +67,100 @@ class Support:
         outputs = (v for equation in step.equations for v in variables(equation.outputs))
         self._shared = {*step.consts, *outputs} - step.per_row()
 
-    def obstacles(self, equations: Iterable[Equation]) -> Iterator[Unsupported]:
-        """Those of some of the step's equations, and of the loops and branches among them."""
-        for equation in equations:
-            if cause := self._cause(equation):
-                yield Unsupported(cause, equation.source)
-            for body in equation.bodies:
-                yield from self.obstacles(body.equations)
-
-    def obstacles_of(self, rest: Step) -> Iterator[Unsupported]:
-        """Those of what hoisting has left of the step."""
-        yield from self.obstacles(rest.equations)
-        if (dtype := self._missing_type(rest.carry + rest.results)) is not None:
-            yield Unsupported(f"it has no {dtype}")
+    def obstacles(self, equations: Iterable[Equation]) -> Iterator[Equation]:
+        """Those that the back end cannot run, here or in the loops and branches among them."""
+        for equation in _with_bodies(equations):
+            if self._missing_types(_operands(equation)) or self._cause(equation):
+                yield equation
 
     def check(self, rest: Step) -> None:
-        """Raises `Unsupported` if what hoisting has left of the step has an obstacle."""
-        for obstacle in self.obstacles_of(rest):
-            raise obstacle
+        """Raises `Unsupported` with every obstacle in what hoisting has left of the step.
 
-    def _missing_type(self, values: Iterable[Any]) -> Any:
-        dtypes = (type_of(value).dtype for value in values)
-        return next((dtype for dtype in dtypes if dtype not in self._instructions.types), None)
+        A call in the user's code is named once, however many equations it became. So is a type,
+        unless it only comes from a function that is named already, as complex numbers from an FFT.
+        """
+        calls: dict[tuple[str | None, str], Obstacle] = {}
+        types: dict[Any, tuple[tuple[str | None, str], Obstacle]] = {}
+        for equation in self.obstacles(rest.equations):
+            source = equation.source
+            call = _, name = user_line(source), called_function(source) or equation.name
+            if cause := self._cause(equation):
+                calls.setdefault(call, Obstacle(cause.replace("{}", name, 1), source))
+            for dtype in self._missing_types(_operands(equation)):
+                cause = f"it has no {dtype}, which {name} uses"
+                types.setdefault(dtype, (call, Obstacle(cause, source)))
+        of_state = self._missing_types(rest.carry)
+        found = [
+            *calls.values(),
+            *(
+                one
+                for dtype, (call, one) in types.items()
+                if call not in calls or dtype in of_state
+            ),
+            *(
+                Obstacle(f"it has no {dtype}")
+                for dtype in self._missing_types(rest.carry + rest.results)
+                if dtype not in types
+            ),
+        ]
+        if found:
+            raise Unsupported(*found[0], others=found[1:])
+
+    def _missing_types(self, values: Iterable[Any]) -> list[Any]:
+        dtypes = dict.fromkeys(type_of(value).dtype for value in values)
+        return [dtype for dtype in dtypes if dtype not in self._instructions.types]
 
     def _cause(self, equation: Equation) -> str | None:
-        original, name, params = equation.original, equation.name, equation.original.params
-        sides = [[v.aval for v in side] for side in (original.invars, original.outvars)]
-        passed = [v for body in equation.bodies for v in (*body.inputs, *body.results)]
-        dtype = self._missing_type(passed if equation.bodies else sides[0] + sides[1])
-        if dtype is not None:
-            return f"it has no {dtype}, which {name} uses"
+        """What is wrong other than a missing type, with `{}` for the function's name."""
         if equation.bodies:
             return None
+        original, name, params = equation.original, equation.name, equation.original.params
+        if original.effects:
+            return "{} has a side effect"
+        given, made = ([v.aval.dtype for v in side] for side in (original.invars, original.outvars))
+        if self._missing_types(_operands(equation)):
+            is_known = self._has_for_some_type(name, given, made) or name in _PARTS_OF_TYPES
+            return None if is_known or rules._rule(name) else "it has no {}"
 
-        given, made = ([aval.dtype for aval in side] for side in sides)
         known = name in _PARAMETERS or self._instructions.has(name, given, made)
         read = _PARAMETERS.get(name) or self._instructions.parameters.get(name, set())
         if lost := unhandled(original, read) if known else rules.unhandled(equation):
             return f"it has no {name} with {lost}"
         if name == "dot_general":
             if all(isinstance(v, Variable) and v not in self._shared for v in equation.inputs):
-                return "it is slower than XLA at so large a product of a row's own matrices"
+                return "it is slower than XLA at {}, a large product of a row's own matrices"
             floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
             known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
         elif name == "gather":
             known = is_look_up(params["dimension_numbers"], params["slice_sizes"])
             if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
-                return f"it has no gather with mode={params['mode'].name}"
+                return f"it has no {name} with mode={params['mode'].name}"
         elif name == "reshape" and params["dimensions"] is not None:
-            return f"it has no reshape with dimensions={params['dimensions']}"
+            return f"it has no {name} with dimensions={params['dimensions']}"
         if known:
             return None
-        return f"it has no {name} of {' and '.join(dict.fromkeys(map(str, given)))}"
+        if name != "dot_general" and rules._rule(name):
+            return "it has no {} of this size or form"
+        if self._has_for_some_type(name, given, made):
+            return f"it has no {{}} of {' and '.join(dict.fromkeys(map(str, given)))}"
+        return "it has no {}"
+
+    def _has_for_some_type(self, name: str, given: Sequence[Any], made: Sequence[Any]) -> bool:
+        has, types = self._instructions.has, self._instructions.types
+        return name in _PARAMETERS or any(
+            has(name, [dtype] * len(given), [dtype] * len(made)) for dtype in types
+        )
+
+
+def _with_bodies(equations: Iterable[Equation]) -> Iterator[Equation]:
+    for equation in equations:
+        yield equation
+        for body in equation.bodies:
+            yield from _with_bodies(body.equations)
+
+
+def _operands(equation: Equation) -> list[Any]:
+    """What goes in and comes out. For a loop or a branch, that is what its bodies pass."""
+    if equation.bodies:
+        return [v for body in equation.bodies for v in (*body.inputs, *body.results)]
+    return [v.aval for v in (*equation.original.invars, *equation.original.outvars)]
