@@ -10,9 +10,11 @@ import jax
 sys.path.insert(1, str(Path(__file__).parent.parent))  # for the other examples
 
 import against_peers
+import against_scan
 import long_loops
 import measure
 import own_costs
+import zoo
 
 SECTIONS = {
     "scale": own_costs.scale,  # first, or it would find its kernels compiled already
@@ -21,6 +23,7 @@ SECTIONS = {
     "rnn": against_peers.rnn,
     "padded": against_peers.padded_stack,
     "own_cell": against_peers.own_cell,
+    "zoo": against_scan.zoo,
     "long_loops": long_loops.against_peers,
     "hybrid": against_peers.hybrid,
     "top_k": against_peers.top_k,
@@ -41,15 +44,10 @@ def plot(speedups: list[measure.Speedup], path: Path) -> None:
     for row, speedup in enumerate(speedups):
         axes.plot(speedup.ratios, [row] * len(speedup.ratios), "o", color="C0", alpha=0.35)
         axes.plot(speedup.mean, row, "D", color="C1")
-    axes.axvline(1, color="gray")
     axes.set_yticks(range(len(speedups)), [speedup.title for speedup in speedups])
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}")
-    axes.set(xlabel="nnjax's speed over the peer's: each case, and their geometric mean")
     axes.invert_yaxis()
-    path.parent.mkdir(parents=True, exist_ok=True)
-    figure.savefig(path)
-    print(f"\nSaved {path}")
+    label = "nnjax's speed over the peer's: each case, and their geometric mean"
+    measure.save_ratios(axes, label, path)
 
 
 def shape(text: str) -> measure.Shape:
@@ -69,11 +67,16 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each entry")
     parser.add_argument("--models", type=Path, help="a folder of .tflite files to time as well")
     parser.add_argument("--plot", type=Path, default="benchmark.png", help="where to save the plot")
+    cells = [*zoo.CELLS, *zoo.PITFALLS]
+    parser.add_argument("--cells", nargs="+", choices=cells, default=cells, help="of the zoo")
+    parser.add_argument("--zoo-plot", type=Path, default="zoo.png", help="where to save the zoo's")
     arguments = parser.parse_args()
 
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__} on {device} ({platform.machine()}). Times are in milliseconds.")
-    bench = measure.Bench(arguments.shapes, arguments.seconds, arguments.models)
+    bench = measure.Bench(
+        arguments.shapes, arguments.seconds, arguments.models, arguments.cells, arguments.zoo_plot
+    )
     for name in arguments.only:
         SECTIONS[name](bench)
         jax.clear_caches()

@@ -1,5 +1,6 @@
 """Timing, checking and printing."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.util
@@ -54,6 +55,8 @@ class Bench:
     shapes: Sequence[Shape]
     seconds: float
     models: Path | None
+    cells: Sequence[str]  # the names of those to time in the zoo
+    zoo_plot: Path
     speedups: list[Speedup] = dataclasses.field(default_factory=list)
 
     def race(self, calls: dict[str, Call]) -> dict[str, float]:
@@ -119,6 +122,17 @@ def table(title: str, header: Sequence[str], rows: Sequence[Sequence[str]]) -> N
         print("|", " | ".join(map(str.ljust, row, widths)), "|", flush=True)
 
 
+def save_ratios(axes: Any, label: str, path: Path) -> None:
+    """Finishes a plot that has ratios of speed along its x axis."""
+    axes.axvline(1, color="gray")
+    axes.set_xscale("log", base=2)
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.set(xlabel=label)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    axes.figure.savefig(path)
+    print(f"\nSaved {path}")
+
+
 def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
@@ -151,6 +165,20 @@ def agreeing(calls: dict[str, Call], tolerance: float = 1e-4) -> dict[str, Call]
     expected, *others = (np.asarray(jax.device_get(_on_host(call()))) for call in calls.values())
     for name, actual in zip(list(calls)[1:], others, strict=True):
         np.testing.assert_allclose(actual, expected, 0, tolerance, err_msg=f"{name} disagrees")
+    return calls
+
+
+def agreeing_closely(calls: dict[str, Call]) -> dict[str, Call]:
+    """Checks pytrees: floats to 1e-4 of each array's largest value, and all else exactly."""
+    # With an accelerator's default precision, a decoder would soon pick another token.
+    with contextlib.nullcontext() if on_cpu() else jax.default_matmul_precision("highest"):
+        expected, *others = (jax.tree.leaves(call()) for call in calls.values())
+    for name, leaves in zip(list(calls)[1:], others, strict=True):
+        for a, b in zip(leaves, expected, strict=True):
+            if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
+                a, b = jax.random.key_data(a), jax.random.key_data(b)
+            scale = np.abs(np.asarray(a)).max(initial=0) if a.dtype.kind in "fc" else 0
+            np.testing.assert_allclose(a, b, 0, 1e-4 * scale, False, f"{name} disagrees")
     return calls
 
 
