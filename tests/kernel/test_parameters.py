@@ -25,7 +25,9 @@ def assert_honoured(f):
 
 
 def assert_refused(f, cause):
-    with pytest.raises(NotImplementedError, match=rf"no {cause} \(.*\.py:\d+\)"):
+    with pytest.raises(
+        NotImplementedError, match=rf"no \S+ with {cause.partition(' with ')[2]} \(.*\.py:\d+\)"
+    ):
         mapped(f, X)
 
 
@@ -51,6 +53,10 @@ def test_out_dtype():
         )
 
     assert_honoured(f)
+
+
+def test_a_reshape_that_transposes():
+    assert_honoured(lambda x: lax.reshape(x.reshape(2, 2), [4], (1, 0)))
 
 
 def test_the_gradient_of_a_widening_product():
@@ -101,7 +107,6 @@ REFUSED = {
     r"tanh with accuracy=Tolerance\(\.\.\.\)": functools.partial(
         lax.tanh, accuracy=lax.Tolerance(atol=1e-9)
     ),
-    r"reshape with dimensions=\(1, 0\)": lambda x: lax.reshape(x.reshape(2, 2), [4], (1, 0)),
     "neg with made_up=1": lambda x: lax.neg_p.bind(x, made_up=1),
 }
 

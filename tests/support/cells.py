@@ -190,15 +190,15 @@ def cond(p, x, state):
     return h, (h + p["w"] @ x,)
 
 
-@case(AS_A_SCAN, {"filter": (2, 4, 3)}, x=(2, 5), state=[(2, 5)])
+@case(ON_THE_KERNEL, {"filter": (2, 4, 3)}, x=(2, 5), state=[(2, 5)])
 def convolved_state(p, x, state):
     h = jnp.tanh(lax.conv(jnp.concatenate([x, state[0]])[None], p["filter"], (1,), "SAME")[0])
     return h, (h,)
 
 
 @case(AS_A_SCAN)
-def sort(p, x, state):
-    h = jnp.sort(jnp.tanh(p["w"] @ x + p["r"] @ state[0]) + p["b"])
+def spectrum(p, x, state):
+    h = jnp.fft.fft(jnp.tanh(p["w"] @ x + p["r"] @ state[0]) + p["b"]).real / UNITS
     return h, (h,)
 
 

@@ -50,3 +50,20 @@ def integer_pow(x: Array, *, y: int) -> Array:
         return x if y else jnp.ones_like(x)
     even = integer_pow(x * x, y=y // 2)
     return x * even if y % 2 else even
+
+
+def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
+    """Rounds to the nearest, and ties to even. What would be subnormal becomes zero."""
+    info, unsigned = jnp.finfo(x.dtype), np.dtype(f"uint{8 * x.dtype.itemsize}")
+    word, sign = unsigned.type, unsigned.type(1 << (info.bits - 1))
+    bits = lax.bitcast_convert_type(x, unsigned)
+    size = bits & ~sign
+    if (dropped := info.nmant - mantissa_bits) > 0:
+        is_odd = (size >> word(dropped)) & word(1)
+        size = (size + word((1 << (dropped - 1)) - 1) + is_odd) & ~word((1 << dropped) - 1)
+    if exponent_bits < info.nexp:
+        bias, reach = (2 ** (count - 1) - 1 for count in (info.nexp, exponent_bits))
+        exponent, infinity = size >> word(info.nmant), word((2 * bias + 1) << info.nmant)
+        size = jnp.where(exponent > word(bias + reach), infinity, size)
+        size = jnp.where(exponent <= word(bias - reach), word(0), size)
+    return jnp.where(x != x, x, lax.bitcast_convert_type(size | (bits & sign), x.dtype))

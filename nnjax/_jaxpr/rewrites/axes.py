@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -42,3 +43,10 @@ def stack(*parts: Array, axis: int) -> Array:
 
 def unstack(x: Array, *, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
+
+
+def over_leading_axes(f: Callable[..., Any], rank: int, *operands: Array) -> Any:
+    """Applies a function of arrays of this rank to arrays that may have more axes in front."""
+    for _ in range(operands[0].ndim - rank):
+        f = jax.vmap(f)
+    return f(*operands)

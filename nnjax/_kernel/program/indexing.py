@@ -14,7 +14,7 @@ SAME = {
     *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
     *("reshape", "squeeze"),
 }
-VIEWS = SAME | {"broadcast_in_dim", "transpose", "slice", "rev"}
+VIEWS = SAME | {"broadcast_in_dim", "transpose", "slice", "rev", "sliding_windows"}
 
 
 def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shape) -> Form:
@@ -33,9 +33,15 @@ def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shap
         return view.transposed(params["permutation"])
     if name == "slice":
         return view.sliced(params["start_indices"], shape, params["strides"] or [1] * len(shape))
+    if name == "sliding_windows":
+        starts, taps = (
+            view.sliced([0] * len(value.shape), value.shape, params[steps]).strides
+            for steps in ("strides", "gaps")
+        )
+        return view.with_axes(zip(shape, starts + taps, strict=True))
     flipped = [axis in params["dimensions"] for axis in range(len(shape))]
-    starts = [flip * (size - 1) for flip, size in zip(flipped, shape, strict=True)]
-    return view.sliced(starts, shape, [-1 if flip else 1 for flip in flipped])
+    firsts = [flip * (size - 1) for flip, size in zip(flipped, shape, strict=True)]
+    return view.sliced(firsts, shape, [-1 if flip else 1 for flip in flipped])
 
 
 def window(values: Values, whole: View, starts: Sequence[Value], shape: Shape) -> View:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
@@ -13,6 +14,8 @@ from nnjax._jaxpr import indexed, parameters, rewrites
 from nnjax._jaxpr.equations import ALL_CALLS, Equation, flatten, scan_layout
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.products import PRODUCTS
+from nnjax._jaxpr.rewrites import arithmetic, calls, sorting, windows
+from nnjax._kernel.program.algorithms import ALGORITHMS
 
 # The loops and branches that become regions, with the parameters that those honour.
 REGIONS = {
@@ -31,19 +34,25 @@ def unhandled(equation: Equation) -> str:
     """The parameters that keep a call from being inlined, or a primitive from being rewritten."""
     if equation.name in REGIONS:
         return parameters.unhandled(equation.original, REGIONS[equation.name])
-    if f := _rule(equation.name):
+    if f := rule_for(equation.name):
         return parameters.unhandled(equation.original, parameters.named_by(f))
     return parameters.unhandled(equation.original) if equation.name in ALL_CALLS else ""
 
 
-def rewritten(equation: Equation) -> tuple[list[Equation], list[Any]] | None:
-    """The equations and results that stand for it, if a rule applies."""
-    original, f = equation.original, _rule(equation.name)
+def rewritten(equation: Equation, platform: str) -> tuple[list[Equation], list[Any]] | None:
+    """The equations and results that stand for it on a platform, if a rule applies."""
+    original, f = equation.original, rule_for(equation.name)
+    if (platforms := original.params.get("branches_platforms")) and not unhandled(equation):
+        if (chosen := calls.branch_for(platform, platforms)) is None:
+            return None
+        return flatten(original.params["branches"][chosen], equation.inputs[1:], equation.source)
     if f is None or not _applies(original) or unhandled(equation):
         return None
     types = [v.aval for v in original.outvars]
+    if not original.effects and all(_is_empty(aval) for aval in types):
+        return [], [np.zeros(aval.shape, aval.dtype) for aval in types]
     f = functools.partial(f, **parameters.taken_by(f, original))
-    if equation.name in ("dot_general", "gather", "scan"):
+    if equation.name in ("conv_general_dilated", "dot_general", "gather", "scan"):
         f = functools.partial(f, types if equation.name == "scan" else types[0])
 
     def rule(*operands: Array) -> list[Array]:
@@ -55,7 +64,7 @@ def rewritten(equation: Equation) -> tuple[list[Equation], list[Any]] | None:
     return flatten(jaxpr, equation.inputs, equation.source)
 
 
-def _rule(name: str) -> Callable[..., Any] | None:
+def rule_for(name: str) -> Callable[..., Any] | None:
     return _RULES.get(name) or DEFINITIONS.get(name)
 
 
@@ -65,8 +74,12 @@ def _applies(original: Any) -> bool:
         return _is_unrolled(original, _weight_inside(original))
     if name == "exact_quotient":  # XLA must get it as it is, if it leaves the loop
         return False
+    if name == "sliding_windows":  # it becomes a view
+        return False
     if name == "mul":
         return params.get("out_dtype") is not None
+    if name == "reshape":
+        return params["dimensions"] is not None
     if name in ("reduce_sum", "reduce_prod"):
         return rewrites.is_narrow_float(original.invars[0].aval.dtype)
     if name in ("gather", *indexed.SCATTERS) and params["mode"].name not in indexed.MODES:
@@ -74,6 +87,10 @@ def _applies(original: Any) -> bool:
     if name == "gather" and indexed.is_look_up(params["dimension_numbers"], params["slice_sizes"]):
         return original.invars[1].aval.size <= 1 or params["mode"].name == "FILL_OR_DROP"
     return True
+
+
+def _is_empty(aval: Any) -> bool:
+    return isinstance(aval.dtype, np.dtype) and not aval.size
 
 
 def _is_unrolled(scan: Any, weight: int) -> bool:
@@ -88,7 +105,7 @@ def _weight_inside(original: Any) -> int:
         name, weight = equation.primitive.name, _weight_inside(equation)
         if name == "scan" and _is_unrolled(equation, weight):
             weight *= equation.params["length"]
-        total += weight or (_PRODUCT_WEIGHT if name in PRODUCTS else 1)
+        total += weight or (_PRODUCT_WEIGHT if name in PRODUCTS or name in ALGORITHMS else 1)
     return total
 
 
@@ -111,10 +128,26 @@ def _dot(result: Any, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
 _RULES: dict[str, Callable[..., Any]] = {
     **rewrites.ON_ARRAYS,
     **indexed.SCATTERS,
+    **ALGORITHMS,
+    **{
+        f"{name}_to": functools.partial(sorting.in_total_order, getattr(lax, name))
+        for name in ("eq", "le", "lt")
+    },
+    **{
+        f"reduce_window_{name}": functools.partial(windows.pool, getattr(lax, f"reduce_{name}"))
+        for name in ("max", "min", "sum")
+    },
+    "cumlogsumexp": functools.partial(rewrites.cumulative, jnp.logaddexp),
+    "custom_linear_solve": calls.linear_solve,
+    "device_put": lambda *operands: operands,
     "dot_general": _dot,
     "gather": indexed.gather,
     "mul": rewrites.multiply,
+    "reduce_precision": arithmetic.reduce_precision,
     "reduce_prod": lambda x, *, axes: rewrites.widened(x).prod(axes),
     "reduce_sum": lambda x, *, axes: rewrites.widened(x).sum(axes),
+    "reshape": lambda x, *, new_sizes, dimensions: x.transpose(dimensions).reshape(new_sizes),
     "scan": _unrolled,
+    "select_and_gather_add": windows.select_and_gather,
+    "select_and_scatter_add": windows.select_and_scatter,
 }

@@ -1,8 +1,8 @@
 """Bringing a step to the primitives that a program has, with its loops and branches opened."""
 
 import dataclasses
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,8 +20,9 @@ from nnjax._jaxpr.equations import (
 )
 from nnjax._jaxpr.products import multiplications
 from nnjax._jaxpr.step import Step
-from nnjax._kernel.program import rules
+from nnjax._kernel.program import algorithms, repeats, rules
 from nnjax._kernel.program.in_place import with_sparse_terms_added
+from nnjax._kernel.program.padded_sums import with_pads_joined
 
 # A product of a row's own values runs as a reduction, which reads its operands again for each
 # element of the result. Beyond so many multiplications, XLA's tiled product may be faster.
@@ -32,19 +33,29 @@ _SMALL_MATRIX = 2**10
 _UNREAD = np.zeros((), np.float32)  # stands for a result of a body that nothing reads
 
 
-def simplify(step: Step, *, any_product: bool) -> Step:
+def simplify(step: Step, *, any_product: bool, platform: str = "cpu") -> Step:
     """Rewrites only what differs between rows. XLA computes the rest.
 
-    Unless `any_product` is set, it leaves alone the products at which XLA would be much faster.
+    Unless `any_product` is set, it leaves alone the products at which XLA would be much faster,
+    and likewise the large sorts, factorizations and convolutions.
     """
-    simplifier = _Simplifier(step, any_product)
+    simplifier = _Simplifier(step, any_product, platform)
     equations, results = simplifier.run(step.equations, step.results, in_region=False)
     return dataclasses.replace(step, equations=equations, results=results)
 
 
+class _Scope(NamedTuple):
+    """What has been found so far for the step, or for one body of a region."""
+
+    equations: list[Equation]
+    results: dict[Hashable, list[Any]]  # the outputs of each equation, by its signature
+    in_region: bool
+
+
 class _Simplifier:
-    def __init__(self, step: Step, any_product: bool) -> None:
-        self._any_product = any_product
+    def __init__(self, step: Step, any_product: bool, platform: str) -> None:
+        self._any_product, self._platform = any_product, platform
+        self._outside = _outside_the_loop(step, platform)
         self._replaced: dict[Variable, Any] = {}
         self._shared = set(step.consts)  # the same for all rows, steps and turns of inner loops
         self._uniform = set(step.consts)  # the same for all rows, as an inner loop's counter is
@@ -52,30 +63,61 @@ class _Simplifier:
     def run(
         self, equations: Sequence[Equation], results: Sequence[Any], in_region: bool
     ) -> tuple[list[Equation], list[Any]]:
-        found: list[Equation] = []
-        for equation in pruned(with_sparse_terms_added(equations, results), results):
-            self._add(equation, found, in_region)
+        found = _Scope([], {}, in_region)
+        equations = with_pads_joined(with_sparse_terms_added(equations, results))
+        for equation in pruned(equations, results):
+            self._add(equation, found)
         results = [*map(self._read, results)]
-        return pruned(found, results), results
+        return pruned(found.equations, results), results
 
     def _read(self, value: Any) -> Any:
         return self._replaced.get(value, value) if isinstance(value, Variable) else value
 
-    def _add(self, equation: Equation, found: list[Equation], in_region: bool) -> None:
+    def _add(self, equation: Equation, found: _Scope, *, keeps_loops: bool = False) -> None:
+        """With `keeps_loops`, a `scan` is not unrolled however short it is."""
         equation = equation._replace(inputs=[*map(self._read, equation.inputs)])
+        signature = repeats.signature(equation)
+        if signature is not None and self._is_repeat(equation, found.results.get(signature)):
+            return
+        found.results[signature] = equation.outputs
         read, outputs = variables(equation.inputs), variables(equation.outputs)
         if self._uniform.issuperset(read):
             self._uniform.update(outputs)
-        if self._shared.issuperset(read) and not (in_region and may_not_end(equation)):
+        if self._shared.issuperset(read) and not (found.in_region and may_not_end(equation)):
             self._shared.update(outputs)
-        elif not self._stays_a_product(equation) and (rewritten := rules.rewritten(equation)):
+        elif not (
+            self._stays_a_product(equation)
+            or self._is_for_xla(equation)
+            or (keeps_loops and equation.name == "scan")
+        ) and (rewritten := rules.rewritten(equation, self._platform)):
             for inner in rewritten[0]:
-                self._add(inner, found, in_region)
+                if not self._outside.isdisjoint(outputs):
+                    self._outside.update(variables(inner.outputs))
+                self._add(inner, found, keeps_loops=equation.name in algorithms.ALGORITHMS)
             self._replaced.update(zip(equation.outputs, map(self._read, rewritten[1]), strict=True))
             return
         elif _can_be_opened(equation):
-            equation = self._opened(equation, found)
-        found.append(equation)
+            equation = self._opened(equation, found.equations)
+        found.equations.append(equation)
+
+    def _is_repeat(self, equation: Equation, earlier: list[Any] | None) -> bool:
+        """If so, the `earlier` outputs of an equal equation take the place of its own."""
+        if earlier is None:
+            return False
+        pairs = [(v, old) for v, old in zip(equation.outputs, earlier, strict=True) if v]
+        if any(old is None for _, old in pairs):
+            return False
+        self._replaced.update((v, self._read(old)) for v, old in pairs)
+        return True
+
+    def _is_for_xla(self, equation: Equation) -> bool:
+        """Whether XLA's own routine is faster, because it is large or need not be in the loop."""
+        if equation.name not in algorithms.ALGORITHMS:
+            return False
+        if not self._outside.isdisjoint(equation.outputs):
+            return True
+        any_size = self._any_product and self._platform == "cpu"
+        return not (any_size or algorithms.is_small(equation.original))
 
     def _stays_a_product(self, equation: Equation) -> bool:
         """A product with weights has a stage of its own. One that is left to XLA stays too."""
@@ -124,6 +166,15 @@ class _Simplifier:
             equation = equation._replace(inputs=equation.inputs + captured)
             bodies.append(Body(inputs, staying, results))
         return equation._replace(bodies=tuple(bodies))
+
+
+def _outside_the_loop(step: Step, platform: str) -> set[Variable]:
+    """What XLA can compute once for each row, or on a GPU for all the steps at once."""
+    made = {v for equation in step.equations for v in variables(equation.outputs)}
+    if platform == "cpu":
+        return made - step.per_step()
+    to_carry = step.needed(step.results[: len(step.carry)])
+    return made - step.dependents(step.carry).intersection(v for e in to_carry for v in e.outputs)
 
 
 def _can_be_opened(equation: Equation) -> bool:

@@ -28,6 +28,7 @@ _PARAMETERS = {
     "reshape": {"dimensions"},
     "rev": {"dimensions"},
     "slice": {"start_indices", "strides"},
+    "sliding_windows": {"gaps", "sizes", "strides"},
     "split": {"axis", "sizes"},
     "transpose": {"permutation"},
 }
@@ -120,7 +121,7 @@ class Support:
         given, made = ([v.aval.dtype for v in side] for side in (original.invars, original.outvars))
         if self._missing_types(_operands(equation)):
             is_known = self._has_for_some_type(name, given, made) or name in _PARTS_OF_TYPES
-            return None if is_known or rules._rule(name) else "it has no {}"
+            return None if is_known or rules.rule_for(name) else "it has no {}"
 
         known = name in _PARAMETERS or self._instructions.has(name, given, made)
         read = _PARAMETERS.get(name) or self._instructions.parameters.get(name, set())
@@ -135,11 +136,9 @@ class Support:
             known = is_look_up(params["dimension_numbers"], params["slice_sizes"])
             if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
                 return f"it has no {name} with mode={params['mode'].name}"
-        elif name == "reshape" and params["dimensions"] is not None:
-            return f"it has no {name} with dimensions={params['dimensions']}"
         if known:
             return None
-        if name != "dot_general" and rules._rule(name):
+        if name != "dot_general" and rules.rule_for(name):
             return "it has no {} of this size or form"
         if self._has_for_some_type(name, given, made):
             return f"it has no {{}} of {' and '.join(dict.fromkeys(map(str, given)))}"

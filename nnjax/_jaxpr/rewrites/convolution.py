@@ -1,0 +1,96 @@
+"""A convolution as the product of its input's sliding windows with its kernel."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._jaxpr.rewrites.arithmetic import is_narrow_float
+from nnjax._jaxpr.rewrites.windows import Ints, Padding, padded, windows
+
+# A matrix product's lanes run along the output channels of one group, so it needs this many.
+_FEWEST_COLUMNS = 4
+
+
+def convolution(
+    result: Any,
+    x: Array,
+    kernel: Array,
+    *,
+    window_strides: Ints,
+    padding: Padding,
+    lhs_dilation: Ints,
+    rhs_dilation: Ints,
+    dimension_numbers: lax.ConvDimensionNumbers,
+    feature_group_count: int,
+    batch_group_count: int,
+) -> Array:
+    """`result` has the shape and the type of the result."""
+    x_axes, (out_axis, in_axis, *tap_axes), y_axes = dimension_numbers
+    groups, rank = feature_group_count * batch_group_count, len(tap_axes)
+    sizes = [kernel.shape[axis] for axis in tap_axes]
+    taps = patches(x, x_axes, sizes, window_strides, padding, lhs_dilation, rhs_dilation)
+    # Both become [groups, ...]: the taps [batch, *positions, *sizes, inputs], and the kernel
+    # [*sizes, inputs, outputs].
+    taps = _split(taps, 0 if batch_group_count > 1 else taps.ndim - 1, groups)
+    kernel = _split(kernel.transpose([*tap_axes, in_axis, out_axis]), rank + 1, groups)
+    long_axes = [axis for axis, size in enumerate(x.shape) if size > 1]
+    channels_last = long_axes[-1:] == [x_axes[1]]
+    if kernel.shape[-1] < _FEWEST_COLUMNS or not jnp.issubdtype(x.dtype, jnp.floating):
+        y = _as_sums(taps, kernel, result.dtype, channels_last)
+    else:
+        y = _as_product(taps, kernel, result.dtype, channels_last)
+    y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], -1)
+    return y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]))
+
+
+def patches(
+    x: Array, axes: Ints, sizes: Ints, strides: Ints, padding: Padding, dilation: Ints, gaps: Ints
+) -> Array:
+    """The windows as `[batch, *positions, *sizes, channels]`.
+
+    `axes` are x's batch axis, its channel axis and its spatial axes. It is padded in that layout.
+    """
+    batch, channels, *space = axes
+
+    def placed(values: Any, default: Any = 1) -> list[Any]:
+        return [values[space.index(axis)] if axis in space else default for axis in range(x.ndim)]
+
+    x = padded(x, 0, placed(padding, (0, 0)), placed(dilation))
+    taps = windows(x, placed(sizes), placed(strides), placed(gaps))
+    kept = [batch, *space, *(x.ndim + axis for axis in space), channels]
+    return taps.transpose([x.ndim + batch, x.ndim + channels, *kept])[0, 0]
+
+
+def _split(x: Array, axis: int, groups: int) -> Array:
+    """Cuts an axis into groups, which become the first axis."""
+    return jnp.moveaxis(x.reshape(*x.shape[:axis], groups, -1, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _as_product(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:
+    """The windows are copied into a matrix (im2col), in whichever order has the longer runs."""
+    groups, *summed, columns = kernel.shape
+    rank, depth = taps.ndim - len(summed), math.prod(summed)
+    if channels_last:
+        matrix, axis = taps.reshape(groups, -1, depth), 2
+    else:
+        order = [0, *range(rank, taps.ndim), *range(1, rank)]
+        matrix, axis = taps.transpose(order).reshape(groups, depth, -1), 1
+    numbers = ([axis], [1]), ([0], [0])
+    y = lax.dot_general(matrix, kernel.reshape(groups, depth, columns), numbers, None, dtype)
+    return y.reshape(*taps.shape[:rank], columns)
+
+
+def _as_sums(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:
+    """One reduction. Its last axis is the groups or the positions, whichever the input's is."""
+    wide, summed = np.dtype(np.float32) if is_narrow_float(dtype) else dtype, kernel.ndim - 2
+    rank = taps.ndim - summed
+    # Both become [outputs, groups, batch, *positions, *sizes, inputs].
+    taps = taps.astype(wide)[None]
+    kernel = jnp.expand_dims(jnp.moveaxis(kernel, -1, 0), range(2, rank + 1)).astype(wide)
+    place = rank if channels_last else 1
+    taps, kernel = (jnp.moveaxis(a, 1, place) for a in (taps, kernel))
+    y = (taps * kernel).sum(range(rank + 1, taps.ndim), wide).astype(dtype)
+    return jnp.moveaxis(y, (place, 0), (0, -1))

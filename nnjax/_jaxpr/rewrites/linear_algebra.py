@@ -1,0 +1,141 @@
+"""Factorizations and triangular solves for small matrices, with LAPACK's results.
+
+Each eliminates one row or column in a turn, and updates the whole matrix with an outer product.
+That is more arithmetic than LAPACK's, but every turn has the same shapes, and so can be a loop.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._jaxpr.rewrites.arithmetic import widened
+from nnjax._jaxpr.rewrites.axes import over_leading_axes
+
+_MOST_UNROLLED = 3  # turns
+
+
+def cholesky(a: Array) -> Array:
+    """Reads the lower triangle. The result is all NaN if the matrix is not positive definite."""
+    return over_leading_axes(_cholesky, 2, widened(a))
+
+
+def triangular_solve(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    conjugate_a: bool,
+    unit_diagonal: bool,
+) -> Array:
+    """x·a = b is solved as its transpose, with a on the left."""
+    a, b = widened(a.conj() if conjugate_a else a), widened(b)
+    solve = functools.partial(
+        _substitute,
+        transposed=transpose_a == left_side,
+        lower=lower,
+        unit_diagonal=unit_diagonal,
+    )
+    return (
+        over_leading_axes(solve, 2, a, b) if left_side else over_leading_axes(solve, 2, a, b.mT).mT
+    )
+
+
+def lu(a: Array) -> tuple[Array, Array, Array]:
+    """With partial pivoting. Returns both factors in one matrix, the pivots and the permutation."""
+    return over_leading_axes(_lu, 2, widened(a))
+
+
+def pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
+    def permutation(pivots: Array) -> Array:
+        def turn(order: Array, j: Any) -> tuple[Array, None]:
+            return _swapped(order, j, _at(pivots, j)), None
+
+        return _in_turns(turn, lax.iota(np.int32, permutation_size), len(pivots))[0]
+
+    return over_leading_axes(permutation, 1, pivots)
+
+
+def _in_turns(
+    turn: Callable[[Any, Any], Any], carry: Any, count: int, reverse: bool = False
+) -> Any:
+    """A `lax.scan` over the numbers below `count`. If they are few, each is a Python integer."""
+    if count > _MOST_UNROLLED:
+        return lax.scan(turn, carry, np.arange(count, dtype=np.int32), reverse=reverse)
+    ys = [None] * count
+    for j in range(count)[:: -1 if reverse else 1]:
+        carry, ys[j] = turn(carry, j)
+    return carry, jax.tree.map(lambda *parts: jnp.stack(parts), *ys)
+
+
+def _at(x: Array, j: Any, axis: int = 0) -> Array:
+    if isinstance(j, int):
+        return lax.index_in_dim(x, j, axis, keepdims=False)
+    return lax.dynamic_index_in_dim(x, j, axis, keepdims=False, allow_negative_indices=False)
+
+
+def _numbers(count: int) -> np.ndarray:
+    return np.arange(count, dtype=np.int32)
+
+
+def _swapped(x: Array, i: Any, j: Any) -> Array:
+    """With two entries of its first axis exchanged."""
+    rows = _numbers(len(x)).reshape(-1, *[1] * (x.ndim - 1))
+    return jnp.where(rows == i, _at(x, j)[None], jnp.where(rows == j, _at(x, i)[None], x))
+
+
+def _cholesky(a: Array) -> Array:
+    """Works on the transpose, so that each column of the factor is a row in memory."""
+    numbers = _numbers(len(a))
+
+    def turn(rest: Array, j: Any) -> tuple[Array, tuple[Array, Array]]:
+        column = _at(rest, j)
+        pivot = _at(column, j).real
+        root = lax.sqrt(pivot).astype(a.dtype)
+        column = jnp.where(numbers > j, column / root, jnp.where(numbers == j, root, 0))
+        return rest - column.conj()[:, None] * column[None], (column, pivot)
+
+    columns, pivots = _in_turns(turn, a.T, len(a))[1]
+    nan = complex(np.nan, np.nan) if a.dtype.kind == "c" else np.nan
+    return jnp.where((pivots <= 0).any(), nan, columns).T
+
+
+def _substitute(a: Array, b: Array, *, transposed: bool, lower: bool, unit_diagonal: bool) -> Array:
+    """Solves a·x = b, or the same with a's transpose.
+
+    The other triangle of a needs no mask. It spoils only rows of b that have already been read.
+    """
+
+    def turn(rest: Array, j: Any) -> tuple[Array, Array]:
+        column, x = _at(a, j, 0 if transposed else 1), _at(rest, j)
+        if not unit_diagonal:
+            x /= _at(column, j)
+        return rest - column[:, None] * x[None], x
+
+    return _in_turns(turn, b, len(a), reverse=lower == transposed)[1]
+
+
+def _lu(a: Array) -> tuple[Array, Array, Array]:
+    rows, columns = map(_numbers, a.shape)
+
+    def turn(state: tuple[Array, Array], j: Any) -> tuple[tuple[Array, Array], Array]:
+        a, order = state
+        column = _at(a, j, 1)
+        sizes = abs(column.real) + abs(column.imag) if a.dtype.kind == "c" else abs(column)
+        chosen = lax.argmax(jnp.where(rows >= j, sizes, -1), 0, np.int32)
+        pivot, below = _at(column, chosen), (rows > j)[:, None]
+        # Below a pivot of zero there are only zeros, which stay.
+        factors = (_swapped(column, j, chosen) / jnp.where(pivot == 0, 1, pivot))[:, None]
+        top, a = _at(a, chosen)[None], _swapped(a, j, chosen)
+        a = jnp.where(below & (columns > j)[None], a - factors * top, a)
+        a = jnp.where(below & (columns == j)[None], factors, a)
+        return (a, _swapped(order, j, chosen)), chosen
+
+    (a, order), pivots = _in_turns(turn, (a, jnp.asarray(rows)), min(a.shape))
+    return a, pivots, order

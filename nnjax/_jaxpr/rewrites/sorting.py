@@ -1,0 +1,189 @@
+"""`sort` and `top_k` as loops of element-wise work and reductions, and the orders that they use.
+
+Both find the indices first, and then gather. The values therefore keep their very bits.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._jaxpr.rewrites.axes import over_leading_axes
+
+_LAST = np.int32(np.iinfo(np.int32).max)  # an index that comes after every real one
+_SHORT = 256  # `top_k` searches all of a row of up to this length in each round
+
+
+def total_order(x: Array) -> Array:
+    """Integers that compare as x does in IEEE 754's total order: -NaN < -0 < 0 < NaN."""
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        return x.astype(np.int8) if x.dtype == bool else x
+    bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
+    return jnp.where(bits < 0, bits ^ np.iinfo(bits.dtype).max, bits)
+
+
+def in_total_order(compare: Callable[[Array, Array], Array], a: Array, b: Array) -> Array:
+    return compare(total_order(a), total_order(b))
+
+
+def sort(*operands: Array, dimension: int, num_keys: int) -> list[Array]:
+    """It is stable. As in JAX, the two zeros are equal, and all NaNs are equal and come last."""
+    if operands[0].shape[dimension] < 2:
+        return list(operands)
+    keys = [key for x in operands[:num_keys] for key in _sort_keys(x)]
+    order = _sorted_indices(keys, dimension)
+    return [_taken(x, order, dimension) for x in operands]
+
+
+def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
+    """As in JAX, floats are in the total order, and the first of equal values comes first."""
+    axis %= x.ndim
+    keys, size = total_order(x), x.shape[axis]
+    if rounds_cost(size, k) > network_cost(size):
+        indices = lax.slice_in_dim(_sorted_indices([~keys], axis), 0, k, axis=axis)
+    else:
+        search = functools.partial(_search if size <= _SHORT else _search_blocks, k=k)
+        indices = over_leading_axes(search, 1, keys.swapaxes(axis, -1)).swapaxes(axis, -1)
+    return [_taken(x, indices, axis), indices]
+
+
+def rounds_cost(size: int, k: int) -> int:
+    """Roughly how many elements `top_k` touches in k rounds, counting a reduction's latency."""
+    return size + k * (400 + (size if size <= _SHORT else 400 + 2 * _block_size(size)))
+
+
+def network_cost(size: int) -> int:
+    """The same measure for sorting."""
+    return len(_passes(size)) * (200 + 2 * size)
+
+
+def _sort_keys(x: Array) -> list[Array]:
+    if jnp.issubdtype(x.dtype, jnp.complexfloating):
+        return _sort_keys(x.real) + _sort_keys(x.imag)
+    keys = total_order(x)
+    if jnp.issubdtype(x.dtype, jnp.floating):
+        keys = jnp.where(x != x, np.iinfo(keys.dtype).max, jnp.where(x == 0, 0, keys))
+    return [keys]
+
+
+def _taken(x: Array, indices: Array, axis: int) -> Array:
+    return jnp.take_along_axis(
+        x, indices, axis, mode="promise_in_bounds", wrap_negative_indices=False
+    )
+
+
+def _passes(size: int) -> list[tuple[int, int, int]]:
+    """Batcher's merge exchange (Knuth's algorithm 5.2.2 M), a sorting network for any size.
+
+    The pass `(bit, value, distance)` orders elements i and `i + distance` if `i & bit == value`.
+    """
+    bits = [1 << power for power in reversed(range((size - 1).bit_length()))]
+    passes = []
+    for bit in bits:
+        passes.append((bit, 0, bit))
+        passes += [(bit, bit, higher - bit) for higher in bits if higher > bit]
+    return passes
+
+
+def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
+    """The indices that sort the keys, which are integers. They also serve as the last key.
+
+    In a pass, each element meets the one at a fixed distance before it or after it, so it reads
+    two shifted slices and needs no gather. Margins of extreme values keep the ends in place.
+    """
+    shape, size = keys[0].shape, keys[0].shape[axis]
+    positions = lax.broadcasted_iota(np.int32, shape, axis)
+    passes = np.array(_passes(size), np.int32).reshape(-1, 3)
+    margin = int(passes[:, 2].max(initial=0))
+
+    def with_margins(x: Array) -> Array:
+        limits, side = np.iinfo(x.dtype), (*shape[:axis], margin, *shape[axis + 1 :])
+        low, high = (lax.full(side, np.array(end, x.dtype)) for end in (limits.min, limits.max))
+        return lax.concatenate([low, x, high], axis)
+
+    def middle(x: Array) -> Array:
+        return lax.slice_in_dim(x, margin, margin + size, axis=axis)
+
+    def exchange(padded: list[Array], now: Any) -> tuple[list[Array], None]:
+        bit, value, distance = now
+        is_lower = (positions & bit) == value
+
+        def shifted(x: Array, by: Array) -> Array:
+            return lax.dynamic_slice_in_dim(
+                x, margin + by, size, axis, allow_negative_indices=False
+            )
+
+        own = [*map(middle, padded)]
+        other = [lax.select(is_lower, shifted(x, distance), shifted(x, -distance)) for x in padded]
+        swaps = _precedes(other, own) == is_lower
+        return [
+            lax.dynamic_update_slice_in_dim(
+                x, lax.select(swaps, theirs, ours), margin, axis, allow_negative_indices=False
+            )
+            for x, theirs, ours in zip(padded, other, own, strict=True)
+        ], None
+
+    padded, _ = lax.scan(exchange, [*map(with_margins, (*keys, positions))], tuple(passes.T))
+    return middle(padded[-1])
+
+
+def _precedes(a: Sequence[Array], b: Sequence[Array]) -> Array:
+    """Compares by the first key, and by the following ones where that is equal."""
+    if len(a) == 1:
+        return a[0] < b[0]
+    return (a[0] < b[0]) | ((a[0] == b[0]) & _precedes(a[1:], b[1:]))
+
+
+def _best(keys: Array, indices: Array) -> tuple[Array, Array]:
+    """The largest key along the last axis, and the lowest index that has it."""
+    peak = keys.max(-1)
+    return peak, jnp.where(keys == peak[..., None], indices, _LAST).min(-1)
+
+
+def _next_best(keys: Array, indices: Array, peak: Array, index: Array) -> tuple[Array, Array]:
+    """`_best` among what ranks below this peak and index. If nothing does, the index is `_LAST`."""
+    is_left = (keys < peak) | ((keys == peak) & (indices > index))
+    lowest = np.array(np.iinfo(keys.dtype).min, keys.dtype)
+    return _best(jnp.where(is_left, keys, lowest), jnp.where(is_left, indices, _LAST))
+
+
+def _search(keys: Array, k: int) -> Array:
+    """The indices of a vector's k best keys, one in each round."""
+    indices = lax.iota(np.int32, len(keys))
+
+    def advance(last: Any, _: None) -> Any:
+        found = _next_best(keys, indices, *last)
+        return found, found[1]
+
+    above_all = np.array(np.iinfo(keys.dtype).max, keys.dtype), np.int32(-1)
+    return lax.scan(advance, above_all, length=k)[1]
+
+
+def _block_size(size: int) -> int:
+    """A power of two between one and two times the square root."""
+    return 1 << math.isqrt(size).bit_length()
+
+
+def _search_blocks(keys: Array, k: int) -> Array:
+    """Keeps the best of each block, so that a round searches only those and the winner's block."""
+    width = _block_size(len(keys))
+    count, spare = -(-len(keys) // width), -len(keys) % width
+    if spare:
+        lowest = np.array(np.iinfo(keys.dtype).min, keys.dtype)
+        keys = lax.concatenate([keys, lax.full([spare], lowest)], 0)
+    blocks, numbers = keys.reshape(count, width), lax.iota(np.int32, count)
+    peaks, places = _best(blocks, lax.broadcasted_iota(np.int32, blocks.shape, 1))
+
+    def advance(leaders: Any, _: None) -> Any:
+        peak, index = _best(*leaders)
+        number = index >> (width.bit_length() - 1)
+        block = lax.dynamic_index_in_dim(blocks, number, 0, False, allow_negative_indices=False)
+        successor = _next_best(block, number * width + lax.iota(np.int32, width), peak, index)
+        pairs = zip(successor, leaders, strict=True)
+        return [jnp.where(numbers == number, new, old) for new, old in pairs], index
+
+    return lax.scan(advance, [peaks, numbers * width + places], length=k)[1]
