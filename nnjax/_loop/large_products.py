@@ -10,8 +10,8 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+import numpy as np
+from jax import Array, lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad
 
@@ -20,17 +20,26 @@ from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.primitives import defined_by
 from nnjax._kernel.cpu import outer_sum
 from nnjax._loop import lowering
+from nnjax._loop.plain_types import x64_for
 
 
 def plain_side(equation: Equation) -> int | None:
-    """Which operand is the matrix, if it multiplies a float32 matrix and vector on one device."""
+    """Which operand is the matrix, if it multiplies a matrix and a vector on one device.
+
+    They are real or complex, and all in single precision or all in double.
+    """
     avals = [v.aval for v in (*equation.original.invars, *equation.original.outvars)]
     if equation.name != "dot_general" or sorted(aval.ndim for aval in avals) != [1, 1, 2]:
         return None
     original = equation.original
     if any(original.params["dimension_numbers"][1]) or unhandled(original, {"dimension_numbers"}):
         return None
-    if any(aval.dtype != jnp.float32 or any(aval.sharding.spec) for aval in avals):
+    dtypes = {aval.dtype.name for aval in avals}
+    if not (dtypes <= {"float32", "complex64"} or dtypes <= {"float64", "complex128"}):
+        return None
+    if avals[2].dtype != np.result_type(*(aval.dtype for aval in avals[:2])):
+        return None
+    if any(any(aval.sharding.spec) for aval in avals):
         return None
     return int(avals[1].ndim == 2)
 
@@ -47,12 +56,18 @@ def multiply(equation: Equation, vectors: Array, matrix: Array, implementation: 
 def _product(
     vectors: Array, matrix: Array, *, axis: int, precision: Any, implementation: str
 ) -> Array:
-    return jnp.tensordot(vectors, matrix, (-1, axis), precision=precision)
+    return _contracted(vectors, matrix, ((vectors.ndim - 1,), (axis,)), precision)
 
 
 def _outer_sum(a: Array, b: Array, *, precision: Any, implementation: str) -> Array:
     rows = tuple(range(a.ndim - 1))
-    return jnp.tensordot(a, b, (rows, rows), precision=precision)
+    return _contracted(a, b, (rows, rows), precision)
+
+
+def _contracted(a: Array, b: Array, axes: Any, precision: Any) -> Array:
+    dtype = np.result_type(a.dtype, b.dtype)
+    with x64_for([dtype]):
+        return lax.dot_general(a, b, (axes, ((), ())), precision, dtype)
 
 
 def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
@@ -71,13 +86,21 @@ def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
     return primitive
 
 
-def _gradient(cotangent: Any, vectors: Array, _: Any, *, axis: int, **params: Any) -> list[Any]:
+def _gradient(
+    cotangent: Any, vectors: Array, matrix: Any, *, axis: int, **params: Any
+) -> list[Any]:
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     sides = vectors, cotangent
-    return [None, _outer_sum_p.bind(sides[axis], sides[1 - axis], **params)]
+    total = _outer_sum_p.bind(sides[axis], sides[1 - axis], **params)
+    return [None, total if total.dtype == matrix.aval.dtype else lax.real(total)]
+
+
+def _on_kernel(a: Array, b: Array) -> Array:
+    with x64_for([a.dtype]):
+        return outer_sum.call_kernel(a, b)
 
 
 _product_p, _outer_sum_p = _bilinear("large_product", _product), _bilinear("outer_sum", _outer_sum)
 ad.primitive_transposes[_product_p] = _gradient
-lowering.offer_kernel(_outer_sum_p, outer_sum.call_kernel)
+lowering.offer_kernel(_outer_sum_p, _on_kernel)

@@ -1,7 +1,74 @@
 """A loop of complex numbers or PRNG keys as one of the types that a kernel has."""
 
-from nnjax._loop.loop import Run
+import dataclasses
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import Array
+from jax.interpreters import partial_eval
+
+from nnjax._jaxpr.equations import bytes_in, nested, type_of
+from nnjax._jaxpr.step import open_closure
+from nnjax._kernel.program.pairs.parts import Pair, is_paired, join, part_type, split
+from nnjax._kernel.program.pairs.rewriting import dtypes_of, evaluate, has_pairs
+from nnjax._loop import ahead
+from nnjax._loop.loop import Loop, Operands, Run
+
+_WIDE = {np.dtype(name) for name in ("float64", "complex128", "int64", "uint64")}
 
 
 def with_plain_types(run: Run) -> Run:
-    return run
+    """Gives `run` the two parts of each such array, and joins those of its results."""
+
+    def run_any(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+        with x64_for_loop(body):
+            if any(map(is_paired, dtypes_of(body))) or has_pairs(body.eqns):
+                return _run_on_pairs(run, body, loop, operands)
+            return run(body, loop, operands)
+
+    return run_any
+
+
+def x64_for_loop(body: Any) -> Any:
+    """`x64_for` all the types in a step."""
+    return x64_for(dtype for part in (body, *nested(body.eqns)) for dtype in dtypes_of(part))
+
+
+def x64_for(dtypes: Iterable[Any]) -> Any:
+    """A context that keeps these types. x64 may have been on for tracing, and be off by now."""
+    is_on = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
+    return jax.enable_x64(is_on or not _WIDE.isdisjoint(dtypes))
+
+
+def _run_on_pairs(run: Run, body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    types = [_split_type(v.aval) for v in body.invars]
+    closed, results = jax.make_jaxpr(functools.partial(evaluate, body), return_shape=True)(types)
+    opened, constants = open_closure(closed), list(closed.consts)
+    plain, _ = partial_eval.dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=True)
+
+    def for_parts(flags: Sequence[bool]) -> tuple[bool, ...]:
+        pairs = zip(flags, types, strict=False)
+        return *[False] * len(constants), *(f for f, t in pairs for _ in jax.tree.leaves(t))
+
+    def run_chunk(loop: Loop, operands: Operands) -> list[Array]:
+        mask, *groups = operands
+        consts, *others = (jax.tree.leaves([*map(split, group)]) for group in groups)
+        parts = Operands(mask, constants + consts, *others)
+        loop = dataclasses.replace(loop, members=tuple(map(for_parts, loop.members)))
+        found = run(plain, loop.fitted_to(parts), parts)
+        return [*map(join, jax.tree.unflatten(jax.tree.structure(results), found))]
+
+    # The parts of the xs and the ys are copies, so a long loop takes a chunk of steps at a time.
+    step = loop.read(body)
+    size = bytes_in(v for v in step.xs + step.ys if is_paired(type_of(v).dtype))
+    count = ahead.steps_at_a_time(size, step, loop, operands.mask)
+    return ahead.in_chunks(run_chunk, step, loop, operands, count)
+
+
+def _split_type(aval: Any) -> Any:
+    if not is_paired(aval.dtype):
+        return aval
+    return Pair(*2 * [aval.update(dtype=part_type(aval.dtype), weak_type=False)])

@@ -14,6 +14,7 @@ import kernels
 import numpy as np
 import pytest
 from helpers import codes, normal
+from inverse_erf import erf_inv
 from jax import lax
 from kernels import assert_same, mapped
 from llvmlite import binding
@@ -54,6 +55,7 @@ RARER = {
     lax.cbrt: np.cbrt,
     lax.erf: np.vectorize(math.erf, [float]),
     lax.erfc: np.vectorize(math.erfc, [float]),
+    lax.erf_inv: erf_inv,
 }
 REFERENCES = EXACT | RARER | {lax.pow: np.power, lax.atan2: np.arctan2}
 
@@ -218,7 +220,7 @@ def every_instruction(dtypes):
     tables = instructions._BINARY, instructions._INTRINSICS, instructions._METHODS
     binary = {*instructions._BINARY, *instructions._COMPARISONS, "max", "min", "pow", "atan2"}
     binary |= {"rem", "nextafter", *(name for name in instructions._METHODS if "shift" in name)}
-    ternary = {"clamp", "fmuladd", "multiply_add", "polynomial"}
+    ternary = {"clamp", "fmuladd", "funnel_shift", "multiply_add", "polynomial"}
     names = itertools.chain(*tables, instructions._COMPARISONS, own.FOR_FLOATS, own.FOR_NUMBERS)
     settings = {
         "integer_pow": [{"y": -3}],
@@ -233,6 +235,7 @@ def every_instruction(dtypes):
             continue
         if INSTRUCTIONS.has(name, operands, [result]):
             yield from ((name, operands, result, params) for params in settings.get(name, [{}]))
+    yield "threefry", 4 * [np.dtype(np.uint32)], np.dtype(np.uint32), {"words": (0, 1)}
     for dtype in dtypes:
         yield "select_n", [int32, dtype, dtype, dtype], dtype, {}
         yield "pow", [np.dtype(np.float32), int32 if dtype == flag else dtype], np.dtype("f"), {}

@@ -38,7 +38,7 @@ class Pack(NamedTuple):
 class Weights(NamedTuple):
     """A term's matrix as the product's inner loop reads it."""
 
-    panels: View  # [groups, panels, depth, width], in 32-bit words
+    panels: View  # [groups, panels, depth, width], in words of a sum's size
     correction: View | None  # to be added to the sums, where the vectors' codes are moved up
 
     @property
@@ -99,7 +99,9 @@ class Layout:
         return view
 
     def _weights(self, term: Term, stage: Product) -> Weights:
-        word, width = stage.target.dtype, self.schedule.panel_width(stage.target.shape[2])
+        word = stage.target.dtype
+        span = word.itemsize // 4  # a column of float64 takes the room of two
+        width = self.schedule.panel_width(span * stage.target.shape[2]) // span
         packing = Packing(term.axes, width, term.vector.dtype)
         if (key := (term.matrix.buffer, packing)) not in self._panels:
             self._panels[key] = self._packed(term.matrix, packing, word)

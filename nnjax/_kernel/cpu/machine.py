@@ -6,6 +6,8 @@ import os
 import platform
 from pathlib import Path
 
+import numpy as np
+
 from nnjax._kernel.program.support import Unsupported
 
 CACHE_LINE = 64  # bytes
@@ -30,6 +32,10 @@ class Machine:
     def lanes(self) -> int:
         """The number of 32-bit values in a vector register."""
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
+
+    def lanes_of(self, word: np.dtype) -> int:
+        """The number of 32-bit or 64-bit values in a vector register."""
+        return self.lanes * 4 // word.itemsize
 
     @property
     def registers(self) -> int:

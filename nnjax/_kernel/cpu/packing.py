@@ -5,7 +5,7 @@ starts (`panels.py`), since XLA would transpose it one element at a time.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,9 +18,9 @@ BYTE_OFFSET = 128  # VNNI takes one side unsigned, so the vectors' codes are mov
 
 
 class Packing(NamedTuple):
-    """How one matrix is packed: as `[groups, panels, depth, width]` of 32-bit words.
+    """How one matrix is packed: as `[groups, panels, depth, width]` of words.
 
-    A word is a float32, or the integers of as many consecutive depths as fit in it.
+    A word is a float, or the integers of as many consecutive depths as fit in 32 bits.
     """
 
     axes: tuple[tuple[int, ...], ...]  # the matrix's axes of groups, of depth, and of columns
@@ -31,7 +31,7 @@ class Packing(NamedTuple):
     def is_depth_first(self) -> bool:
         """Whether `arranged` has the depth before the columns. That saves it a transposition."""
         order = [axis for axes in self.axes for axis in axes]
-        return order == sorted(order) and self.operand == np.float32
+        return order == sorted(order) and self.operand.kind == "f"
 
     def sizes(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
         """The numbers of groups, of words along the depth, and of columns."""
@@ -44,7 +44,7 @@ class Packing(NamedTuple):
         sizes = [math.prod(matrix.shape[axis] for axis in axes) for axes in order]
         matrix = matrix.transpose([axis for axes in order for axis in axes]).reshape(sizes)
         # The integers stay apart: XLA folds the bitcast of a transposed constant wrongly.
-        stored: Any = {"f": jnp.float32, "i": jnp.int16, "u": jnp.int8}[self.operand.kind]
+        stored = np.dtype(np.int8) if self.operand == np.uint8 else self.operand
         return _padded(matrix.astype(stored), self._per_word)
 
     def copies(self, matrix: View) -> bool:
@@ -66,13 +66,13 @@ class Packing(NamedTuple):
 
     @property
     def _per_word(self) -> int:
-        return 4 // self.operand.itemsize
+        return max(1, 4 // self.operand.itemsize)
 
 
 def operand_type(vector: np.dtype, machine: Machine) -> np.dtype:
     """The type in which the inner loop takes vectors of floats, or of int8."""
     if vector != np.int8:
-        return np.dtype(np.float32)
+        return vector
     return np.dtype(np.uint8 if machine.sums_bytes else np.int16)
 
 

@@ -21,7 +21,7 @@ def write_packing(block: Block, packs: Sequence[Pack], machine: Machine) -> None
         stop_if(w(f"icmp sge i64 {number}, {sum(counts)}"))
         for pack, count in zip(packs, counts, strict=True):
             with w.only_if(w(f"icmp ult i64 {number}, {count}")):
-                _write_panel(block, pack, number, machine.lanes)
+                _write_panel(block, pack, number, machine.lanes_of(pack.target.dtype))
             number = w.linear((number, 1), (count, -1))
         w(f"atomicrmw add ptr {done}, i64 1 release")
     wait(w, done, "eq", sum(counts), machine)
@@ -29,7 +29,7 @@ def write_packing(block: Block, packs: Sequence[Pack], machine: Machine) -> None
 
 def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
     """Columns beyond the matrix's last get any values, since their sums are never read."""
-    w, (source, target) = block.w, pack
+    w, (source, target), word = block.w, pack, pack.target.dtype.itemsize
     (_, panels, depth, width), columns = target.shape, source.shape[2]
     if not panels * depth:
         return
@@ -39,9 +39,8 @@ def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
     if source.strides[2] == 1:
         left = w.minimum(width, w.linear((columns, 1), (first, -1)))
         for k in w.range(depth):
-            w.copy(
-                w.at(lines, (k, 4 * width)), block.moved(matrix, source, (group, k, first)), left
-            )
+            line = block.moved(matrix, source, (group, k, first))
+            w.copy(w.at(lines, (k, word * width)), line, left, word)
         return
     lanes = Lanes(w, size)
     for at in w.range(width, size):
@@ -51,10 +50,10 @@ def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
         starts = [block.moved(matrix, source, (group, 0, column)) for column in chosen]
         for k, count in w.chunks(depth, size):
             part = Lanes(w, count)
-            loaded = (part.load(w.at(start, (k, 4)), source.dtype) for start in starts)
+            loaded = (part.load(w.at(start, (k, word)), source.dtype) for start in starts)
             square = [part.shuffle(v, [i % count for i in range(size)]) for v in loaded]
             for i, v in enumerate(_transposed(lanes, square)[:count]):
-                lanes.store(v, w.at(lines, (k, 4 * width), (i, 4 * width), (at, 4)))
+                lanes.store(v, w.at(lines, (k, word * width), (i, word * width), (at, word)))
 
 
 def _transposed(lanes: Lanes, square: list[Vector]) -> list[Vector]:

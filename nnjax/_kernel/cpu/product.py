@@ -56,7 +56,8 @@ def _write_tile(
     outer: tuple[Index, Index],
     panel: Index,
 ) -> None:
-    w, lanes, weights = block.w, schedule.machine.lanes, block.layout.weights
+    w, weights = block.w, block.layout.weights
+    lanes = schedule.machine.lanes_of(stage.target.dtype)
     width, pointers, terms = weights[stage.terms[0]].width, [], []
     for term in stage.terms:
         vector, matrix = term.vector, weights[term].panels

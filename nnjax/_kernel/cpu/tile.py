@@ -12,7 +12,7 @@ _UNROLL = 4  # depths in one turn of the inner loop
 
 
 class Factors(NamedTuple):
-    """How one term of a product is read. The depth and the strides count 32-bit words."""
+    """How one term of a product is read. The depth and the strides count words, of a sum's size."""
 
     dtype: np.dtype  # of the vectors
     depth: int
@@ -26,7 +26,7 @@ class Tile(NamedTuple):
     height: int  # rows
     width: int  # columns in a panel
     columns: int  # in the whole product
-    lanes: int
+    lanes: int  # sums in a register
     sets: int  # of sums, between which the depth is split
     dtype: np.dtype
     terms: tuple[Factors, ...]
@@ -37,19 +37,23 @@ class Tile(NamedTuple):
 
         Then come, for each row, the first columns of the target and of what is added to it.
         """
-        lanes, given = Lanes(w, self.lanes), iter(pointers)
+        lanes, given, word = Lanes(w, self.lanes), iter(pointers), self.dtype.itemsize
         kind, zeros = lanes.type(self.dtype), lanes.constant(0, self.dtype).name
         vectors, rows = range(self.width // self.lanes), range(self.height)
         sums = [[[w.slot(kind, zeros) for _ in vectors] for _ in rows] for _ in range(self.sets)]
         for dtype, depth, vector_stride, weights_stride in self.terms:
             weights, starts = next(given), [next(given) for _ in rows]
             for first, length in w.chunks(depth, _UNROLL):
-                factors = [w.at(start, (first, 4 * vector_stride)) for start in starts]
-                line = w.at(weights, (first, 4 * weights_stride))
+                factors = [w.at(start, (first, word * vector_stride)) for start in starts]
+                line = w.at(weights, (first, word * weights_stride))
                 for k in range(length):
-                    now = [w.at(factor, (k, 4 * vector_stride)) for factor in factors]
+                    now = [w.at(factor, (k, word * vector_stride)) for factor in factors]
                     add_depth(
-                        lanes, dtype, sums[k % self.sets], now, w.at(line, (k, 4 * weights_stride))
+                        lanes,
+                        dtype,
+                        sums[k % self.sets],
+                        now,
+                        w.at(line, (k, word * weights_stride)),
                     )
 
         ends = [[next(given) for _ in self.strides] for _ in rows]
@@ -70,7 +74,7 @@ class Tile(NamedTuple):
             for j, at in enumerate(range(0, count, self.lanes)):
                 part = Lanes(w, min(self.lanes, count - at))
                 target, *sources = (
-                    (w.at(start, (at, 4 * stride)), stride)
+                    (w.at(start, (at, dtype.itemsize * stride)), stride)
                     for start, stride in zip(starts, self.strides, strict=True)
                 )
                 total, *others = (Vector(one_set[i][j].get(), dtype) for one_set in sums)
@@ -87,10 +91,9 @@ def add_depth(
     lanes: Lanes, operand: np.dtype, tile: list[list[Slot]], factors: list[str], weights: str
 ) -> None:
     """Adds to each row of a tile its factor times the weights, which are all at these addresses."""
-    dtype = np.dtype(np.float32 if operand == np.float32 else np.int32)
-    loaded = [
-        lanes.load(lanes.w.at(weights, (j, 4 * lanes.count)), dtype) for j in range(len(tile[0]))
-    ]
+    dtype = operand if operand.kind == "f" else np.dtype(np.int32)
+    size = dtype.itemsize * lanes.count
+    loaded = [lanes.load(lanes.w.at(weights, (j, size)), dtype) for j in range(len(tile[0]))]
     for pointer, slots in zip(factors, tile, strict=True):
         factor = lanes.load(pointer, dtype, stride=0)
         for slot, weight in zip(slots, loaded, strict=True):
@@ -100,7 +103,7 @@ def add_depth(
 def multiply_add(lanes: Lanes, operand: np.dtype, sums: Vector, a: Vector, b: Vector) -> Vector:
     """sums + a * b, where a lane of integers holds several depths."""
     w, count, words = lanes.w, lanes.count, lanes.type(sums.dtype)
-    if operand == np.float32:
+    if operand.kind == "f":
         return lanes.apply("multiply_add", sums.dtype, a, b, sums)
     if operand == np.uint8:
         arguments = ((words, v.name) for v in (sums, a, b))

@@ -18,6 +18,7 @@ from nnjax._kernel.gpu.layout import Layout
 from nnjax._kernel.gpu.products import Weights
 from nnjax._kernel.gpu.work import MASK
 from nnjax._kernel.program.memory import Buffer
+from nnjax._kernel.program.stages import Product, walk
 from nnjax._kernel.program.support import Unsupported
 from nnjax._kernel.program.translation import translate
 
@@ -36,6 +37,8 @@ class Call:
         self, step: Step, extent: Extent, device: Device, *, masked: bool, demanded: bool
     ) -> None:
         self._step, self._program, rows = step, translate(step), extent.members * extent.rows
+        if any(isinstance(s, Product) and s.target.dtype == "f8" for s in walk(self._program.step)):
+            raise Unsupported("it has no products of float64 on a GPU")
         self.schedule = chosen = schedule.choose(self._program, rows, device, masked=masked)
         if not demanded and chosen.cycles > cost.of_scan(self._program.step, rows, device):
             raise Unsupported("it would be slower than the scan")

@@ -18,11 +18,13 @@ from nnjax._kernel.program import functions
 from nnjax._kernel.program.memory import View
 from nnjax._kernel.program.support import Instructions, Unsupported
 
-_FLOAT32, _BOOL = np.dtype(np.float32), np.dtype(bool)
+_FLOAT32, _FLOAT64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
+_FLOATS = _FLOAT32, _FLOAT64
 # Registers hold these as their bits. Arithmetic widens them, and rounds its result.
 _HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 
-TYPES = {_FLOAT32: "float", _BOOL: "i1"} | dict.fromkeys(_HALVES, "i16")
+TYPES: dict[np.dtype, str] = {_FLOAT32: "float", _FLOAT64: "double", _BOOL: "i1"}
+TYPES |= dict.fromkeys(_HALVES, "i16")
 TYPES |= {np.dtype(f"{u}int{n}"): f"i{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
 
 # For each primitive, by the kind of its operands: (f)loat, (i)nteger, (u)nsigned or (b)ool.
@@ -48,11 +50,12 @@ _INTRINSICS = {
     "min": {"f": "minimum", "i": "smin", "ub": "umin"},
     "abs": {"f": "fabs"},
     "multiply_add": {"f": "fmuladd"},
+    "funnel_shift": {"iu": "fshl"},
     "population_count": {"iu": "ctpop"},
     **{name: {"f": name} for name in ("sqrt", "floor", "ceil")},
 }
 # The parameters that `Lanes.apply` reads.
-_PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}}
+_PARAMETERS = {"integer_pow": {"y"}, "round": {"rounding_method"}, "threefry": {"words"}}
 
 
 class Vector(NamedTuple):
@@ -78,7 +81,7 @@ class Lanes:
 
     def constant(self, value: Any, dtype: np.dtype) -> Vector:
         value = np.asarray(value).astype(dtype)
-        if dtype == _FLOAT32:
+        if dtype in _FLOATS:
             text = f"0x{struct.pack('>d', float(value)).hex()}"
         else:
             text = str(int(value if dtype == _BOOL else value.view(f"i{dtype.itemsize}")))
@@ -133,6 +136,8 @@ class Lanes:
         if name == "bitcast_convert_type":
             return Vector(self.w(f"bitcast {self.typed(first)} to {self.type(dtype)}"), dtype)
         if dtype in _HALVES:
+            if first.dtype == _FLOAT64 and dtype == np.float16:
+                operands = (self._inline(functions.rounded_to_odd, [first]),)
             wide = self.apply(name, _FLOAT32, *operands, params=params)
             return self._inline(functions.narrow, [wide], dtype=dtype)
         operands = tuple(
@@ -142,7 +147,7 @@ class Lanes:
         if name == "convert_element_type":
             return self._convert(first, dtype)
         if function := _function(name, first.dtype):
-            static = {"y": params["y"]} if name == "integer_pow" else {}
+            static = {key: params[key] for key in _PARAMETERS.get(name, ())}
             return self._inline(function, operands, **static)
         if opcode := _look_up(_BINARY | _COMPARISONS, name, first.dtype):
             return Vector(self.w(f"{opcode} {self.typed(first)}, {operands[1].name}"), dtype)
@@ -152,7 +157,7 @@ class Lanes:
 
     def _intrinsic(self, name: str, *operands: Vector, flags: Sequence[Any] = ()) -> Vector:
         dtype = operands[0].dtype
-        suffix = f"v{self.count}{'f32' if dtype == _FLOAT32 else TYPES[dtype]}"
+        suffix = f"v{self.count}{f'f{8 * dtype.itemsize}' if dtype in _FLOATS else TYPES[dtype]}"
         arguments = [(self.type(dtype), v.name) for v in operands]
         call = self.w.call(self.type(dtype), f"llvm.{name}.{suffix}", *arguments, *flags)
         return Vector(call, dtype)
@@ -213,16 +218,18 @@ class Lanes:
             return Vector(v.name, dtype)
         if dtype == _BOOL:
             return self._compare("ne", v, 0)
-        if v.dtype == _FLOAT32:
+        if v.dtype in _FLOATS and dtype in _FLOATS:
+            opcode = "fpext" if dtype == _FLOAT64 else "fptrunc"
+        elif v.dtype in _FLOATS:
             opcode = "fptosi" if dtype.kind == "i" else "fptoui"
-        elif dtype == _FLOAT32:
+        elif dtype in _FLOATS:
             opcode = "sitofp" if v.dtype.kind == "i" else "uitofp"
         elif dtype.itemsize < v.dtype.itemsize:
             opcode = "trunc"
         else:
             opcode = "sext" if v.dtype.kind == "i" else "zext"
         result = Vector(self.w(f"{opcode} {self.typed(v)} to {self.type(dtype)}"), dtype)
-        if v.dtype == _FLOAT32:  # as in XLA, it saturates, and NaN becomes zero
+        if opcode.startswith("fpto"):  # as in XLA, it saturates, and NaN becomes zero
             limits = np.iinfo(dtype)
             result = self._where(self._compare("ge", v, float(limits.max)), limits.max, result)
             result = self._where(self._compare("le", v, float(limits.min)), limits.min, result)
@@ -236,7 +243,7 @@ class Lanes:
             return self._intrinsic({"clz": "ctlz"}.get(name, name), v, flags=[("i1", "false")])
         if name == "not":
             return self.apply("xor", v.dtype, v, self.constant(-1, v.dtype))
-        if v.dtype == _FLOAT32:
+        if v.dtype in _FLOATS:
             return Vector(self.w(f"fneg {self.typed(v)}"), v.dtype)
         return self.apply("sub", v.dtype, self.constant(0, v.dtype), v)
 
@@ -306,8 +313,8 @@ def _look_up(table: Mapping[str, Mapping[str, Any]], name: str, dtype: np.dtype)
 
 
 def _function(name: str, dtype: np.dtype) -> Callable[..., Any] | None:
-    for_floats = functions.FOR_FLOATS if dtype == _FLOAT32 else {}
-    return for_floats.get(name) or functions.FOR_NUMBERS.get(name)
+    own = functions.FOR_FLOATS if dtype in _FLOATS else functions.FOR_INTEGERS
+    return own.get(name) or functions.FOR_NUMBERS.get(name)
 
 
 @functools.cache

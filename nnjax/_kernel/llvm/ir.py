@@ -101,10 +101,9 @@ class Writer:
     def minimum(self, a: Index, b: Index) -> str:
         return self.call("i64", "llvm.smin.i64", ("i64", a), ("i64", b))
 
-    def copy(self, target: str, source: str, words: Index) -> None:
-        self.call(
-            "ptr", "memcpy", ("ptr", target), ("ptr", source), ("i64", self.linear((words, 4)))
-        )
+    def copy(self, target: str, source: str, count: Index, itemsize: int) -> None:
+        size = self.linear((count, itemsize))
+        self.call("ptr", "memcpy", ("ptr", target), ("ptr", source), ("i64", size))
 
     def prefetch(self, pointer: str) -> None:
         """For reading, into the second cache. Any address is safe."""

@@ -85,14 +85,14 @@ class Reduce:
 class Term(NamedTuple):
     """A row's vectors times weights that all rows share."""
 
-    vector: View  # [groups, vectors, depth], of float32 or int8
+    vector: View  # [groups, vectors, depth], of float32, float64 or int8
     matrix: View  # all of a shared buffer, in its own shape
     axes: tuple[Axes, Axes, Axes]  # the matrix's axes of groups, of depth, and of columns
 
 
 @dataclasses.dataclass(eq=False)
 class Product:
-    """target = addend + the sum of the terms, in float32 or int32.
+    """target = addend + the sum of the terms, in float32, float64 or int32.
 
     Target and addend are `[groups, vectors, columns]`, and each group has its own matrix.
     """

@@ -13,8 +13,6 @@ from nnjax._kernel.program.memory import Shape, squeezed
 from nnjax._kernel.program.stages import Term
 from nnjax._kernel.program.values import Form, Sum, Value, Values
 
-_FLOAT32 = np.dtype(np.float32)
-
 
 def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, aval: Any) -> Form:
     """A `dot_general` of which one side is shared."""
@@ -28,10 +26,10 @@ def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, ava
     columns = [matrix.shape[axis] for axis in matrix_axes[2]]
     vector = vector.transposed([*batch, *free, *summed])
     vector = values.reshaped(vector, [*map(math.prod, (groups, own, depth))])
-    if vector.dtype not in (_FLOAT32, np.int8):
-        vector = values.copy(values.converted(vector, vector.shape, _FLOAT32), vector.shape)
+    dtype = _type_of_sums(vector.dtype, matrix.dtype, aval.dtype)
+    if vector.dtype not in (dtype, np.int8):
+        vector = values.copy(values.converted(vector, vector.shape, dtype), vector.shape)
 
-    dtype = _FLOAT32 if vector.dtype == _FLOAT32 else np.dtype(np.int32)
     shape = *vector.shape[:2], math.prod(columns)
     result: Form = Sum([Term(vector, matrix, matrix_axes)], None, shape, dtype)
     if squeezed(shape) != squeezed(aval.shape) or not (side or shape[1] == 1):
@@ -44,6 +42,12 @@ def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, ava
     if dtype == aval.dtype:
         return result
     return values.converted(values.operand(result), aval.shape, aval.dtype)
+
+
+def _type_of_sums(*dtypes: np.dtype) -> np.dtype:
+    if np.int8 in dtypes:
+        return np.dtype(np.int32)
+    return np.dtype(np.float64 if np.float64 in dtypes else np.float32)
 
 
 def joined(values: Values, inputs: Sequence[Value], shape: Shape) -> Sum | None:

@@ -1,7 +1,8 @@
 """Element-wise primitives as JAX functions of simpler ones, for scalars.
 
-A renderer traces each once, and writes its equations out for whole vectors. Results below
-float32's normal range may be anything down to zero: XLA's threads flush them anyway.
+A renderer traces each once for a type, and writes its equations out for whole vectors. Those for
+floats serve both float32 and float64. Results below the normal range may be anything down to zero:
+XLA's threads flush them anyway.
 
 Every back end shares them, so they have no branches, no tables in memory and no calls. They allow
 for a float division that is off by two units in the last place, and for an `fma` that rounds twice.
@@ -9,6 +10,7 @@ for a float division that is off by two units in the last place, and for an `fma
 Coefficients that are marked as fitted minimize the largest relative error of the function's result.
 They come from Lawson's reweighted least squares, in float64 on 2,000 Chebyshev nodes. From the
 lowest power up, each was rounded to float32, and the others were then fitted again.
+Those that are marked as interpolated come from `mpmath.chebyfit`, with 40 digits or more.
 """
 
 import functools
@@ -25,9 +27,11 @@ from nnjax._kernel.program.functions import (
     hyperbolic,
     powers,
     scalars,
+    threefry,
     trigonometry,
 )
 from nnjax._kernel.program.functions.exact import narrow as narrow
+from nnjax._kernel.program.functions.exact import rounded_to_odd as rounded_to_odd
 from nnjax._kernel.program.functions.exact import widen as widen
 
 FOR_FLOATS: dict[str, Callable[..., Array]] = {
@@ -55,10 +59,12 @@ FOR_FLOATS: dict[str, Callable[..., Array]] = {
     "atanh": hyperbolic.atanh,
     "erf": error_function.erf,
     "erfc": error_function.erfc,
+    "erf_inv": error_function.erf_inv,
     "rem": exact.rem,
     "nextafter": exact.nextafter,
     "polynomial": scalars.horner,
     "fmuladd": scalars.fma,
     "is_finite": lambda x: lax.abs(x) < np.inf,
 }
+FOR_INTEGERS: dict[str, Callable[..., Array]] = {"threefry": threefry.rounds}
 FOR_NUMBERS: dict[str, Callable[..., Array]] = {**ELEMENT_WISE, "sign": exact.sign}

@@ -1,10 +1,14 @@
-"""erf and its complement."""
+"""erf, its complement and its inverse."""
 
+import math
+
+import numpy as np
 from jax import Array, lax
 
-from nnjax._kernel.program.functions.exponentials import exp_of_sum, exp_within_range
+from nnjax._kernel.program.functions.exponentials import exp_of_sum, exp_within_range, log
 from nnjax._kernel.program.functions.scalars import (
     at_most,
+    by_width,
     fma,
     high_half,
     horner,
@@ -25,16 +29,53 @@ _COMPLEMENT = (
     *(1.0215827, 2.7486432, 4.4715447, 2.332015, -5.5051646),
     *(-6.5965376, 12.501709, 11.989387, -35.5403, 13.630765),
 )
+# Interpolated for float64: the same, and the complement for x up to 27.
+_NEAR_64 = (
+    *(0.12837916709551256, -0.37612638903183543, 0.11283791670945006),
+    *(-0.02686617064323777, 0.0052239776071164225, -0.0008548325975389692),
+    *(0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06),
+    *(-1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10),
+)
+_COMPLEMENT_64 = (
+    *(1.021582705242023, 2.748642737655243, 4.4715534808968815),
+    *(2.3323028164394954, -5.50672944371352, -6.63468550885946),
+    *(12.659146996315899, 13.718258530772486, -43.45518558026605),
+    *(-9.010238302278625, 151.48858707270205, -143.2338147821627),
+    *(-364.00208160171957, 1082.0622478138812, -302.3557587432848),
+    *(-3921.8754592970563, 8617.49867621962, 244.68026925254),
+    *(-40115.270797470184, 83889.91180589335, 18628.39849917885),
+    *(-428367.88389191113, 677715.4274310659, 481327.3964633282),
+    *(-2537024.32238782, 2174230.3554244596),
+)
+# Interpolated: erf_inv(x) / x in sqrt(2 - log(1 - x**2)) - 2.75, for every x of each type.
+# That for float64 is only a first guess, of 6 digits.
+_INVERSE = (
+    *(2.1977499, 1.1312749, -0.004894493, -0.04004039),
+    *(0.038433276, -0.01470136, -0.0043538646, 0.0078059323),
+    *(-0.002429962, -0.0016490588, 0.0014684721, 1.8880942e-06),
+    *(-0.00037270167, 8.250898e-05, 3.9961003e-05, -1.3921208e-05),
+)
+_INVERSE_64 = (
+    *(2.197749776, 1.13127504, -0.004893855108, -0.04004782948),
+    *(0.0384310935, -0.01464286222, -0.004366268427, 0.007632797091),
+    *(-0.00235683529, -0.001405428755, 0.001331611669, -0.0001693474136),
+    *(-0.0002537701443, 0.0001356343033, -8.799584278e-06, -1.59819515e-05),
+    *(7.300883121e-06, -1.523396594e-06, 1.636517802e-07, -7.335057858e-09),
+)
 
 
 def erf(x: Array) -> Array:
-    size = at_most(lax.abs(x), 4.0)
-    near = size * (1 + polynomial(size * size, _NEAR))
-    return times_sign(where(size < 1, near, 1 - exp_within_range(polynomial(size - 1, _FAR))), x)
+    size = at_most(lax.abs(x), by_width(x, 4.0, 6.0))
+    near = size * (1 + polynomial(size * size, by_width(x, _NEAR, _NEAR_64)))
+    rest = erfc(size) if x.dtype == np.float64 else exp_within_range(polynomial(size - 1, _FAR))
+    return times_sign(where(size < 1, near, 1 - rest), x)
 
 
 def erfc(x: Array) -> Array:
-    size = at_most(lax.abs(x), 9.5)
+    size, series = (
+        at_most(lax.abs(x), by_width(x, 9.5, 27.0)),
+        by_width(x, _COMPLEMENT, _COMPLEMENT_64),
+    )
     high = high_half(size)
     low = size - high
     # 1 / (size + 2) is inverse * (1 + excess), which is more precise than any one float.
@@ -42,8 +83,21 @@ def erfc(x: Array) -> Array:
     missing = fma(-inverse, low, fma(-inverse, high, fma(inverse, -2.0, 1.0)))
     excess = fma(missing, missing, missing)
     v = fma(inverse, excess, inverse - 0.25)
-    factor = inverse * horner(v, *_COMPLEMENT[:2], polynomial(v, _COMPLEMENT[2:]))
+    factor = inverse * horner(v, *series[:2], polynomial(v, series[2:]))
     # The exponent is log(1 + excess) - size**2.
     small = fma(-low, size + high, fma(0.5 * missing, missing, missing))
     result = factor * exp_of_sum(-high * high, small)
     return where(x < 0, 2 - result, where(x == 0, 1.0, result))
+
+
+def erf_inv(x: Array) -> Array:
+    size = lax.abs(x)
+    v = lax.sqrt(2 - log((1 - size) * (1 + size))) - 2.75
+    series = by_width(x, _INVERSE, _INVERSE_64)
+    y = size * horner(v, *series[:2], polynomial(v, series[2:]))
+    if x.dtype == np.float64:  # a step of Halley's method triples the digits
+        excess = where(size < 0.5, erf(y) - size, 1 - size - erfc(y))
+        slope = math.sqrt(math.pi) / 2  # at zero, where the step would underflow
+        step = excess * exp_within_range(y * y) * slope
+        y = where(size < 1e-9, size * slope, y - step / fma(y, step, 1.0))
+    return times_sign(where(size == 1, np.inf, y), x)

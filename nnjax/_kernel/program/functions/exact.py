@@ -7,16 +7,18 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._kernel.program.functions.scalars import (
-    SIGN,
+    by_width,
     fma,
+    format_of,
     from_bits,
     significand,
     times_sign,
     to_bits,
+    to_float,
     where,
 )
 
-_ROUNDER = 1.5 * 2**23  # adding it leaves a whole number in the low bits
+_SIGN = np.int32(-(2**31))  # of a float32
 
 
 def sign(x: Array) -> Array:
@@ -26,41 +28,43 @@ def sign(x: Array) -> Array:
 
 def nextafter(x: Array, y: Array) -> Array:
     """As in XLA, it steps through the subnormals too, so it compares only their bits."""
+    sign = format_of(x).sign
 
     def rank(a: Array) -> Array:
-        return where(to_bits(a) < 0, SIGN - to_bits(a), to_bits(a))
+        return where(to_bits(a) < 0, sign - to_bits(a), to_bits(a))
 
-    step = where((rank(x) < rank(y)) ^ (rank(x) < 0), 1, jnp.full((), -1, jnp.int32))
-    bits = where(rank(x) == 0, to_bits(y) & SIGN | 1, to_bits(x) + step)
+    step = where((rank(x) < rank(y)) ^ (rank(x) < 0), 1, jnp.full((), -1, sign.dtype))
+    bits = where(rank(x) == 0, to_bits(y) & sign | 1, to_bits(x) + step)
     return where((x != x) | (y != y), np.nan, where(rank(x) == rank(y), y, from_bits(bits)))
 
 
 def rem(x: Array, y: Array) -> Array:
     """For significands a and m, and exponents that differ by d, this is a * 2**d modulo m.
 
-    Three squarings give the power of two.
+    A few squarings give the power of two.
     """
-    size, divisor = lax.abs(x), lax.abs(y)
-    d, m = (to_bits(size) >> 23) - (to_bits(divisor) >> 23), significand(y)
-    inverse = 1 / m.astype(jnp.float32)
+    size, divisor, form, squarings = lax.abs(x), lax.abs(y), format_of(x), by_width(x, 3, 5)
+    d, m = (to_bits(size) >> form.fraction) - (to_bits(divisor) >> form.fraction), significand(y)
+    inverse = 1 / to_float(m)
 
     def reduced(*factors: Array) -> Array:
-        """Their product, less a multiple of m. It is within m of zero if the product is in int32.
+        """Their product, less a multiple of m. It is within m of zero if the product fits a word.
 
-        The quotient, of up to 22 bits, is only estimated. It is off by a few at most, so the
-        difference fits in int32, and the products may wrap around.
+        The quotient, two bits shorter than m, is only estimated. It is off by a few at most, so
+        the difference fits in a word, and the products may wrap around.
         """
-        estimate = functools.reduce(lax.mul, (a.astype(jnp.float32) for a in factors))
-        quotient = to_bits(fma(estimate, inverse, _ROUNDER)) - np.float32(_ROUNDER).view(np.int32)
+        estimate = functools.reduce(lax.mul, map(to_float, factors))
+        quotient = to_bits(fma(estimate, inverse, form.rounder)) - form.bits(form.rounder)
         return functools.reduce(lax.mul, factors) - quotient * m
 
     one = jnp.ones_like(m)
-    scale = reduced(one << (d >> 3 & 31))  # 1 << 31 is negative, but its square is right
-    for _ in range(3):
+    # A word's highest bit is negative, but its square is right.
+    scale = reduced(one << (d >> squarings & form.width - 1))
+    for _ in range(squarings):
         scale = reduced(reduced(scale, scale))
-    rest = reduced(reduced(scale, significand(x) - m), one << (d & 7))
-    rest = where(rest < 0, rest + m, rest).astype(jnp.float32)
-    result = times_sign(rest * 2.0**-23 * from_bits(to_bits(divisor) & -(2**23)), x)
+    rest = reduced(reduced(scale, significand(x) - m), one << (d & 2**squarings - 1))
+    rest = to_float(where(rest < 0, rest + m, rest)) * 2.0**-form.fraction
+    result = times_sign(rest * from_bits(to_bits(divisor) & -(2**form.fraction)), x)
     return where((size < np.inf) & (divisor > 0), where(size < divisor, x, result), np.nan)
 
 
@@ -72,12 +76,18 @@ def widen(x: Array) -> Array:
     size = bits & 0x7FFF
     normal = (size << 13) + jnp.where(size >= 0x7C00, np.int32(224 << 23), np.int32(112 << 23))
     small = to_bits(size.astype(jnp.float32) * 2.0**-24)
-    return from_bits(jnp.where(size < 0x400, small, normal) | (bits << 16) & SIGN)
+    return from_bits(jnp.where(size < 0x400, small, normal) | (bits << 16) & _SIGN)
+
+
+def rounded_to_odd(x: Array) -> Array:
+    """From float64 to a float32 that `narrow` rounds as it would round x itself."""
+    dropped = 2**29 - 1
+    return from_bits((to_bits(x) | (to_bits(x) & dropped) + dropped) & ~dropped).astype(jnp.float32)
 
 
 def narrow(x: Array, *, dtype: np.dtype) -> Array:
     """From float32 to float16 or bfloat16, with halves rounded to even."""
-    size = to_bits(x) & ~SIGN
+    size = to_bits(x) & ~_SIGN
     if dtype == jnp.bfloat16:
         bits, nan = size + 0x7FFF + (size >> 16 & 1) >> 16, 0x7FC0
     else:

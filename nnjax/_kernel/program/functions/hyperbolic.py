@@ -6,29 +6,28 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._kernel.program.functions.exponentials import half_exp, log1p
-from nnjax._kernel.program.functions.scalars import fma, polynomial, times_sign, where
-
-_HUGE = 2.0**25  # from here on, adding 1 changes nothing
+from nnjax._kernel.program.functions.scalars import by_width, fma, polynomial, times_sign, where
 
 
 def sinh(x: Array) -> Array:
     size, square = lax.abs(x), x * x
-    series = polynomial(square, [1 / math.factorial(k) for k in (3, 5, 7, 9, 11)])
+    series = polynomial(square, [1 / math.factorial(k) for k in range(3, by_width(x, 13, 21), 2)])
     half = half_exp(size)
     return times_sign(where(size < 1, fma(size * square, series, size), half - 0.25 / half), x)
 
 
 def cosh(x: Array) -> Array:
     size, square = lax.abs(x), x * x
-    series = polynomial(square, [1 / math.factorial(k) for k in (2, 4, 6, 8, 10)])
+    series = polynomial(square, [1 / math.factorial(k) for k in range(2, by_width(x, 12, 20), 2)])
     half = half_exp(size)
     return where(size < 1, fma(square, series, 1.0), half + 0.25 / half)
 
 
 def _inverse(size: Array, grown: Array) -> Array:
     """log(1 + grown). For a huge size, `grown` may have overflowed, and it is log(2 * size)."""
-    result = log1p(where(size > _HUGE, size, grown))
-    return where(size > _HUGE, result + math.log(2), result)
+    is_huge = size > by_width(size, 2.0**25, 2.0**54)  # so that adding 1 changes nothing
+    result = log1p(where(is_huge, size, grown))
+    return where(is_huge, result + math.log(2), result)
 
 
 def asinh(x: Array) -> Array:

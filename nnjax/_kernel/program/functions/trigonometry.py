@@ -1,20 +1,27 @@
 """The circular functions and their inverses."""
 
+import functools
 import math
+from fractions import Fraction
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from nnjax._kernel.program.functions.scalars import (
-    SIGN,
+    Format,
+    by_width,
     fma,
+    format_of,
     from_bits,
+    in_two_parts,
     logical_shift,
     polynomial,
     significand,
     times_sign,
     to_bits,
+    to_float,
     where,
 )
 
@@ -27,57 +34,100 @@ _ARCTANGENT = (
     *(-0.333333, 0.19998534, -0.14264102, 0.10951506, -0.08401582),
     *(0.05792723, -0.031148937, 0.0108996965, -0.0017904058),
 )
+# The same for float64: two Taylor series, and two interpolants.
+_SINE_64 = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(1, 10))
+_COSINE_64 = tuple((-1) ** k / math.factorial(2 * k) for k in range(1, 10))
+_ARCSINE_64 = (
+    *(0.16666666666666669, 0.07499999999998433, 0.04464285714635543),
+    *(0.030381944138531247, 0.02237217294214989, 0.017352392720869973),
+    *(0.013971212973552933, 0.011479177415184906, 0.01032281435018578),
+    *(0.005457506718640358, 0.01740087944269402, -0.014851887071247204),
+    0.028757851367421566,
+)
+_ARCTANGENT_64 = (
+    *(-0.3333333333333333, 0.19999999999999554, -0.14285714285648404),
+    *(0.11111111107234799, -0.09090908969557403, 0.07692305354678655),
+    *(-0.06666636435777692, 0.05882074956371294, -0.05261265735709454),
+    *(0.04752086773576656, -0.04308119655330471, 0.03872640214042632),
+    *(-0.033750132001619734, 0.027567942297344678, -0.020238706986393514),
+    *(0.012756172907694298, -0.006575683344151699, 0.002622977891906089),
+    *(-0.0007518472526973822, 0.0001368724853148122, -1.1832505417555692e-05),
+)
 
-_INVERSE_TURN = 0x517CC1B727220A94FE13ABE8FA9A6EE06DB14ACC9E21C820FF  # 2**201 // (2 * pi)
-_QUARTER = 2**30  # angles count in units of 2**-32 turns, so that int32 drops the whole turns
-_UNIT = 2 * math.pi / 2**32
-_UNIT_HIGH = 3217 * 2.0**-41  # it has 12 bits, so its product with 12 more is exact
-_RIGHT_ANGLE = float(np.float32(math.pi / 2))
+
+@functools.cache
+def _pi() -> Fraction:
+    """To almost 1,400 bits, by Machin's formula."""
+    one = 2**1400
+    fifth, other = (
+        sum((-1) ** k * (one // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(302))
+        for n in (5, 239)
+    )
+    return Fraction(16 * fifth - 4 * other, one)
+
+
+def _inverse_turn(form: Format) -> list[np.ndarray]:
+    """The words of 1 / (2 * pi), from the whole units that the last bit of 1.0 stands for.
+
+    Angles count in units of 2**-width turns, so that an integer drops the whole turns.
+    """
+    count, size = (form.bias + 1) // form.width + 3, form.width // 8
+    bits = 2 ** (count * form.width - form.fraction) // (2 * _pi())
+    return list(np.frombuffer(bits.to_bytes(count * size, "little"), f"<i{size}")[::-1])
 
 
 def _units_per_last_place(size: Array) -> list[Array]:
-    """The angle that the last bit of a size of 1 or more stands for: whole units, and 64 bits more.
+    """The angle that the last bit of a size of 1 or more stands for, in units.
 
-    These are 96 bits of 1 / (2 * pi), from a place that the exponent gives.
+    The first word has the whole units, and two more have the fraction. These are three
+    words of 1 / (2 * pi), from a place that the exponent gives.
     """
-    exponent = (to_bits(size) >> 23) - 127
-    words = [np.uint32(_INVERSE_TURN >> 32 * i & 2**32 - 1).view(np.int32) for i in range(7)][::-1]
-    far, odd, shift = exponent & 64 != 0, exponent & 32 != 0, exponent & 31
-    five = [lax.select(far, words[i + 2], words[i]) for i in range(5)]
-    four = [lax.select(odd, five[i + 1], five[i]) for i in range(4)]
-    return [four[i] << shift | logical_shift(four[i + 1], 32 - shift) for i in range(3)]
+    form = format_of(size)
+    exponent = (to_bits(size) >> form.fraction) - form.bias
+    words: list[Any] = _inverse_turn(form)
+    while jump := (len(words) - 3) // 2:
+        is_far = exponent & jump * form.width != 0
+        words = [lax.select(is_far, b, a) for a, b in zip(words, words[jump:], strict=False)]
+    shift = exponent & form.width - 1
+    return [words[i] << shift | logical_shift(words[i + 1], form.width - shift) for i in range(3)]
 
 
 def _angle(size: Array) -> tuple[Array, Array]:
     """A size of 1 or more as whole units, and a float within 3 of zero to add to them.
 
-    This is Payne and Hanek's reduction. No float32 is closer than one unit to a multiple of pi / 2,
+    This is Payne and Hanek's reduction. No float is closer than one unit to a multiple of pi / 2,
     so the fraction needs no more than a float's precision.
     """
     whole, upper, lower = _units_per_last_place(size)
-    m = significand(size)
-    # The next 29 bits times m need 53. A product of floats gives the high ones roughly, and one of
-    # integers gives the low ones exactly, which include the error of the first.
-    middle, rest = logical_shift(upper, 3), (upper & 7) << 21 | logical_shift(lower, 11)
-    factor = m.astype(jnp.float32)
-    estimate = fma(factor * 2.0**-29, middle.astype(jnp.float32), 2.0**24)  # its last bit is 2
-    carried = to_bits(estimate) - np.float32(2**24).view(np.int32) << 1
-    error = (m * middle - (carried << 29)).astype(jnp.float32)
-    return m * whole + carried, fma(factor * 2.0**-24, rest.astype(jnp.float32), error) * 2.0**-29
+    m, form = significand(size), format_of(size)
+    bits, digits = form.width - 3, form.digits
+    # The next `bits` times m overflow a word. A product of floats gives the high bits roughly, and
+    # one of integers gives the low ones exactly, which include the error of the first.
+    middle = logical_shift(upper, 3)
+    rest = (upper & 7) << digits - 3 | logical_shift(lower, form.width + 3 - digits)
+    factor = to_float(m)
+    estimate = fma(factor * 2.0**-bits, to_float(middle), 2.0**digits)  # its last bit is 2
+    carried = to_bits(estimate) - form.bits(2.0**digits) << 1
+    error = to_float(m * middle - (carried << bits))
+    return m * whole + carried, fma(factor * 2.0**-digits, to_float(rest), error) * 2.0**-bits
 
 
 def _reduced(x: Array) -> tuple[Array, Array, Array]:
     """(q, sin(r), cos(r)) with |x| = r + n * pi / 2, where the two high bits of q hold n."""
-    size = lax.abs(x)
+    size, form = lax.abs(x), format_of(x)
     units, fraction = _angle(size)
     offset = units << 2 >> 2  # from the nearest quarter turn
-    high = offset + 2**17 & -(2**18)
-    head, tail = high.astype(jnp.float32), (offset - high).astype(jnp.float32) + fraction
+    # The head and the unit's high part have half of a float's digits, so their product is exact.
+    half, unit = form.digits // 2, 2 * _pi() / 2**form.width
+    last = 2 ** (form.width - 2 - half)
+    high, (unit_high, unit_low) = offset + last // 2 & -last, in_two_parts(unit, half)
+    head, tail = to_float(high), to_float(offset - high) + fraction
     nan_if_infinite = size - size
-    r = fma(head, _UNIT_HIGH, fma(tail, _UNIT, fma(head, _UNIT - _UNIT_HIGH, nan_if_infinite)))
+    r = fma(head, unit_high, fma(tail, float(unit), fma(head, unit_low, nan_if_infinite)))
     r, quadrant = where(size < 1, size, r), where(size < 1, 0, units - offset)
     square = r * r
-    return quadrant, _odd(r, _SINE), fma(square, polynomial(square, _COSINE), 1.0)
+    sine, cosine = by_width(x, (_SINE, _COSINE), (_SINE_64, _COSINE_64))
+    return quadrant, _odd(r, sine), fma(square, polynomial(square, cosine), 1.0)
 
 
 def _odd(x: Array, coefficients: tuple[float, ...]) -> Array:
@@ -86,7 +136,7 @@ def _odd(x: Array, coefficients: tuple[float, ...]) -> Array:
 
 
 def _sine_in(quadrant: Array, sine: Array, cosine: Array) -> Array:
-    return from_bits(to_bits(where(quadrant << 1 < 0, cosine, sine)) ^ quadrant & SIGN)
+    return times_sign(where(quadrant << 1 < 0, cosine, sine), from_bits(quadrant))
 
 
 def sin(x: Array) -> Array:
@@ -95,7 +145,7 @@ def sin(x: Array) -> Array:
 
 def cos(x: Array) -> Array:
     quadrant, sine, cosine = _reduced(x)
-    return _sine_in(quadrant + _QUARTER, sine, cosine)
+    return _sine_in(quadrant + 2 ** (format_of(x).width - 2), sine, cosine)
 
 
 def tan(x: Array) -> Array:
@@ -105,7 +155,8 @@ def tan(x: Array) -> Array:
 
 
 def _plus_right_angles(angle: Array, count: Array) -> Array:
-    return fma(count, _RIGHT_ANGLE, fma(count, math.pi / 2 - _RIGHT_ANGLE, angle))
+    high, low = in_two_parts(_pi() / 2, format_of(angle).digits)
+    return fma(count, high, fma(count, low, angle))
 
 
 def _arcsine_parts(x: Array) -> tuple[Array, Array]:
@@ -114,7 +165,9 @@ def _arcsine_parts(x: Array) -> tuple[Array, Array]:
     is_large = size > 0.5
     square = where(is_large, fma(size, -0.5, 0.5), size * size)
     sine = where(is_large, 2 * lax.sqrt(square), size)  # twice that of half the angle
-    return is_large, fma(sine * square, polynomial(square, _ARCSINE), sine)
+    return is_large, fma(
+        sine * square, polynomial(square, by_width(x, _ARCSINE, _ARCSINE_64)), sine
+    )
 
 
 def asin(x: Array) -> Array:
@@ -128,16 +181,21 @@ def acos(x: Array) -> Array:
     return _plus_right_angles(where(is_large, angle, -angle), count)
 
 
+def _arctangent(x: Array) -> Array:
+    """For x within 1 of zero."""
+    return _odd(x, by_width(x, _ARCTANGENT, _ARCTANGENT_64))
+
+
 def atan2(y: Array, x: Array) -> Array:
     rise, run = lax.abs(y), lax.abs(x)
     is_steep, is_left = rise > run, to_bits(x) < 0
     slope = where(is_steep, run, rise) / where(is_steep, rise, run)
-    angle = _odd(where(rise == run, (rise != 0).astype(jnp.float32), slope), _ARCTANGENT)
+    angle = _arctangent(where(rise == run, (rise != 0).astype(x.dtype), slope))
     count = where(is_steep, 1.0, where(is_left, 2.0, jnp.zeros_like(x)))
     return times_sign(_plus_right_angles(where(is_steep ^ is_left, -angle, angle), count), y)
 
 
 def atan(x: Array) -> Array:
     size = lax.abs(x)
-    angle = _odd(where(size > 1, -1 / size, size), _ARCTANGENT)
+    angle = _arctangent(where(size > 1, -1 / size, size))
     return times_sign(where(size > 1, _plus_right_angles(angle, jnp.ones_like(x)), angle), x)

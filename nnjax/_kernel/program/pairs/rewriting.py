@@ -1,0 +1,227 @@
+"""Evaluating a jaxpr with a `Pair` for each complex array and each array of keys.
+
+An equation that has no rule gets its operands joined again. It stays for XLA to compute ahead of
+the loop, or else it is an obstacle.
+"""
+
+import functools
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import lax
+from jax.extend import source_info_util
+from jax.extend.core import jaxprs_in_params
+
+from nnjax._base.source import Source, traceback_of
+from nnjax._jaxpr import parameters
+from nnjax._jaxpr.equations import Equation, Variable, flatten, nested, scan_layout
+from nnjax._jaxpr.interpreter import assign, bind, interpret
+from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._kernel.program import indexing, rules
+from nnjax._kernel.program.pairs import complex_numbers, keys
+from nnjax._kernel.program.pairs.parts import (
+    Pair,
+    filled,
+    is_paired,
+    is_zero,
+    join,
+    part_type,
+    split,
+    zero_like,
+)
+
+# These act on each part by itself, and take zeros to zeros.
+_BY_PARTS = indexing.VIEWS | {
+    *("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "select_n", "split"),
+    *("stack", "tile", "unstack", "cumsum", "reduce_sum", "reduce_window_sum"),
+}
+# Their parameters hold a jaxpr for the whole type, so they cannot be bound again as they are.
+_SCATTERS = {"scatter": lax.scatter, "scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
+
+
+def has_pairs(equations: Iterable[Any]) -> bool:
+    """Whether there is anything to rewrite in these equations of JAX's, at any depth."""
+    return any(
+        e.primitive.name == "threefry2x32" or any(map(is_paired, dtypes_of(e)))
+        for e in nested(equations)
+    )
+
+
+def dtypes_of(part: Any) -> list[Any]:
+    """Those of the operands and results of a jaxpr, or of one of its equations."""
+    return [getattr(v.aval, "dtype", None) for v in (*part.invars, *part.outvars)]
+
+
+def evaluate(jaxpr: Any, values: Sequence[Any], source: Source = ()) -> list[Any]:
+    """Takes and returns pairs in place of the arrays that have them."""
+    opened = getattr(jaxpr, "jaxpr", jaxpr)
+    inputs = [Variable(v.aval) for v in opened.invars]
+    equations, results = flatten(jaxpr, inputs, source)
+    found = interpret(equations, results, assign(inputs, values), _apply)
+    return [filled(_parted(a), v.aval) for a, v in zip(found, opened.outvars, strict=True)]
+
+
+def _parted(value: Any) -> Any:
+    """Splits a constant. Any other value has been split where it was made."""
+    return value if isinstance(value, Pair) else split(value)
+
+
+def _apply(equation: Equation, *values: Any) -> Sequence[Any]:
+    original = equation.original
+    if equation.name == "broadcast_in_dim" and is_zero(values[0]):
+        return [_parted(zero_like(values[0]))]
+    with source_info_util.user_context(traceback_of(equation.source)), original.ctx.manager:
+        if not has_pairs([original]):
+            return bind(equation, *_filled(equation, values))
+        values = tuple(map(_parted, values))
+        results = _by_rule(equation, values)
+        if results is None:
+            return [*map(split, bind(equation, *map(join, _filled(equation, values))))]
+        results = results if isinstance(results, list) else [results]
+        return [_settled(a, v.aval) for a, v in zip(results, original.outvars, strict=True)]
+
+
+def _filled(equation: Equation, values: Sequence[Any]) -> list[Any]:
+    return [filled(a, v.aval) for a, v in zip(values, equation.original.invars, strict=True)]
+
+
+def _settled(value: Any, aval: Any) -> Any:
+    return jax.tree.map(lambda a: zero_like(a) if is_zero(a) else filled(a, aval), value)
+
+
+def _by_rule(equation: Equation, values: Sequence[Any]) -> Any:
+    """The primitive's result, a list of its results, or None if no rule applies."""
+    original, name = equation.original, equation.name
+    dtypes = dtypes_of(original)
+    if name in _REGIONS:
+        is_plain = not rules.unhandled(equation) and not original.params.get("branches_platforms")
+        return _REGIONS[name](equation, _filled(equation, values)) if is_plain else None
+    if not all(isinstance(dtype, np.dtype) or is_paired(dtype) for dtype in dtypes):
+        return None
+    if name in _BY_PARTS or name in _OTHERS:
+        return _OTHERS.get(name, _by_parts)(equation, values)
+    if name in keys.UNPARTITIONED and not jax.config.jax_threefry_partitionable:  # type: ignore[attr-defined]
+        return _composed(keys.UNPARTITIONED[name], equation, values)
+    if f := complex_numbers.COMPOSED.get(name) or DEFINITIONS.get(name):
+        return _composed(f, equation, values)
+    if name in keys.RULES:
+        values = _filled(equation, values)
+    f = keys.RULES.get(name) or complex_numbers.RULES.get(name)
+    return f and (f := _with_parameters(f, original)) and f(*values)
+
+
+def _with_parameters(f: Callable[..., Any], original: Any) -> Callable[..., Any] | None:
+    """None if the function would ignore one."""
+    # One stream of bits is what the versions of JAX without this parameter give.
+    usual = {"num_streams"} if original.params.get("num_streams") == 1 else set()
+    is_lost = parameters.unhandled(original, parameters.named_by(f) | usual)
+    return None if is_lost else functools.partial(f, **parameters.taken_by(f, original))
+
+
+def _composed(f: Callable[..., Any], equation: Equation, values: Sequence[Any]) -> Any:
+    """Through a function of whole arrays, which is rewritten in its turn."""
+    original = equation.original
+    if not (rule := _with_parameters(f, original)):
+        return None
+    jaxpr = jax.make_jaxpr(rule)(*(v.aval for v in original.invars))
+    return evaluate(jaxpr, values, equation.source)
+
+
+def _of_part(values: Sequence[Any], i: int) -> list[Any]:
+    return [value[i] if isinstance(value, Pair) else value for value in values]
+
+
+def _by_parts(equation: Equation, values: Sequence[Any]) -> Any:
+    def results(i: int) -> Sequence[Any]:
+        given = [value[i] for value in values if isinstance(value, Pair)]
+        if all(map(is_zero, given)):
+            return [zero_like(given[0])] * len(equation.outputs)
+        return bind(equation, *_filled(equation, _of_part(values, i)))
+
+    return [*map(Pair, results(0), results(1))]
+
+
+def _gather(equation: Equation, values: Sequence[Any]) -> Pair:
+    (whole, indices), fill = _filled(equation, values), equation.original.params["fill_value"]
+    is_complex = fill is not None and whole.first.dtype.kind == "f"
+    fills = (float(np.real(fill)), float(np.imag(fill))) if is_complex else (fill, fill)
+    pairs = zip(whole, fills, strict=True)
+    return Pair(*(bind(equation, part, indices, fill_value=fill)[0] for part, fill in pairs))
+
+
+def _scatter(equation: Equation, values: Sequence[Any]) -> Pair | None:
+    original = equation.original
+    names = "dimension_numbers", "indices_are_sorted", "unique_indices", "mode"
+    applies_a_function = equation.name == "scatter" and any(jaxprs_in_params(original.params))
+    if applies_a_function or parameters.unhandled(original, {*names, "update_jaxpr"}):
+        return None
+    f = functools.partial(_SCATTERS[equation.name], **{n: original.params[n] for n in names})
+    return Pair(*(f(*_of_part(_filled(equation, values), i)) for i in (0, 1)))
+
+
+def _product(equation: Equation, values: Sequence[Any]) -> Pair | None:
+    dtype = equation.original.outvars[0].aval.dtype
+    if not is_paired(dtype):
+        return None
+
+    def multiply(*parts: Any) -> Any:
+        return bind(equation, *_filled(equation, parts), preferred_element_type=part_type(dtype))[0]
+
+    return complex_numbers.product(multiply, *(complex_numbers.converted(a, dtype) for a in values))
+
+
+def _convert(equation: Equation, values: Sequence[Any]) -> Any:
+    dtype = equation.original.outvars[0].aval.dtype
+    return complex_numbers.converted(values[0], dtype) if isinstance(dtype, np.dtype) else None
+
+
+def _compare(equation: Equation, values: Sequence[Any]) -> Any:
+    each = (bind(equation, *_filled(equation, _of_part(values, i)))[0] for i in (0, 1))
+    return (lax.bitwise_and if equation.name == "eq" else lax.bitwise_or)(*each)
+
+
+_OTHERS: dict[str, Callable[[Equation, Sequence[Any]], Any]] = {
+    **dict.fromkeys(("conv_general_dilated", "dot_general"), _product),
+    **dict.fromkeys(("eq", "ne"), _compare),
+    **dict.fromkeys(_SCATTERS, _scatter),
+    "convert_element_type": _convert,
+    "gather": _gather,
+    "optimization_barrier": lambda _, values: [*values],
+}
+
+
+def _scan(equation: Equation, values: list[Any]) -> list[Any]:
+    original, params = equation.original, equation.original.params
+    types = ([v.aval for v in side] for side in (original.invars, original.outvars))
+    start, carried = scan_layout(params["jaxpr"], *types)
+
+    def turn(carry: list[Any], xs: list[Any]) -> tuple[list[Any], list[Any]]:
+        results = evaluate(params["jaxpr"], [*values[:start], *carry, *xs], equation.source)
+        return results[:carried], results[carried:]
+
+    given = values[start : start + carried], values[start + carried :]
+    carry, ys = lax.scan(turn, *given, length=params["length"], reverse=params["reverse"])
+    return carry + ys
+
+
+def _while(equation: Equation, values: list[Any]) -> list[Any] | None:
+    params, source = equation.original.params, equation.source
+    if params["cond_jaxpr"].out_avals[0].ndim:  # only `vmap` can make such a loop
+        return None
+    a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
+    return lax.while_loop(
+        lambda carry: evaluate(params["cond_jaxpr"], values[:a] + carry, source)[0],
+        lambda carry: evaluate(params["body_jaxpr"], values[a:b] + carry, source),
+        values[b:],
+    )
+
+
+def _cond(equation: Equation, values: list[Any]) -> list[Any]:
+    branches = equation.original.params["branches"]
+    run = [functools.partial(evaluate, branch, source=equation.source) for branch in branches]
+    return lax.switch(values[0], run, values[1:])
+
+
+_REGIONS = {"scan": _scan, "while": _while, "cond": _cond}
