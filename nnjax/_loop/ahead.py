@@ -11,7 +11,7 @@ from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program.indexing import VIEWS
 from nnjax._kernel.program.support import Support
-from nnjax._loop import chunks
+from nnjax._loop import chunks, stopping
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.rows import over_rows, over_steps
 
@@ -92,10 +92,13 @@ def fits(size: int, mask: Array, room: int | None = None) -> bool:
 def steps_at_a_time(size: int, step: Step, loop: Loop, mask: Array, room: int | None = None) -> int:
     """For how many steps there is room, at `size` bytes for each row. It is at least one."""
     steps = mask.shape[loop.time_axis(mask)]
+    # What is computed for steps after the end would be wasted.
+    most = min(steps, stopping.CHUNK) if loop.stops and size else steps
     if fits(size, mask, room):
-        return steps
+        return most
     # A chunk also has its own copies of the xs and the ys.
-    return max(1, (room or _AHEAD) // ((size + bytes_in(step.xs + step.ys)) * (mask.size // steps)))
+    each = (size + bytes_in(step.xs + step.ys)) * (mask.size // steps)
+    return max(1, min(most, (room or _AHEAD) // each))
 
 
 def in_chunks(
@@ -112,5 +115,7 @@ def in_chunks(
         return results[: loop.carry], results[loop.carry :]
 
     given = operands.mask, operands.carry, operands.xs
-    carry, ys = chunks.in_place(chunk, size, loop, *given, [*map(type_of, step.ys)])
+    carry, ys = chunks.in_place(
+        chunk, size, loop, *given, [*map(type_of, step.ys)], ends_early=True
+    )
     return [*carry, *ys]

@@ -60,7 +60,10 @@ def _without_large_copies(
     mapped = {v for v, axis in zip(step.inputs, axes.inputs(), strict=True) if axis is not None}
     x_bytes = size * bytes_in(x for x in step.xs if x not in mapped)
     if loop.implementation != "kernel" and mask.size:
-        same = step.per_row() - step.reached(mapped if axes.mask is None else step.inputs)
+        same_steps = axes.mask is None and not (
+            loop.stops and step.carry[0] in step.reached(mapped)
+        )
+        same = step.per_row() - step.reached(mapped if same_steps else step.inputs)
         y_bytes = size * bytes_in(y for y in variables(step.ys) if y in same)
         rows = size * mask.size // loop.counts(mask)[0]
         # Chunks do not help a gradient, which keeps the copies of the xs.

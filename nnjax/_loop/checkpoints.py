@@ -1,13 +1,14 @@
 """A `row_scan` for each chunk of steps, of which reverse mode may keep only the first carry."""
 
 import functools
+from collections.abc import Callable
 from typing import Any
 
 import jax
 from jax import Array
 
 from nnjax._jaxpr.rewrites import widened
-from nnjax._loop import chunks
+from nnjax._loop import chunks, stopping
 from nnjax._loop.loop import Loop, Operands, for_each_member
 from nnjax._loop.primitive import bind_loop
 
@@ -45,6 +46,16 @@ def _binding(body: Any, operands: Operands, recomputed: bool) -> chunks.Chunk:
         return results[: loop.carry], results[loop.carry :]
 
     def run_again(loop: Loop, *arguments: Any) -> tuple[Any, list[Array]]:
-        return jax.checkpoint(functools.partial(run, loop), prevent_cse=False)(*arguments)
+        return _recomputed(unless_ended if loop.stops else run, loop)(*arguments)
+
+    def unless_ended(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
+        # With this second checkpoint, a chunk that is left out has no records to fill with zeros.
+        chunk = functools.partial(_recomputed(run, loop), mask, carry, xs)
+        running = stopping.not_yet_excluded(loop, mask, carry)
+        return stopping.unless_ended(chunk, body, loop, running, carry)
 
     return run_again if recomputed else run
+
+
+def _recomputed(f: chunks.Chunk, loop: Loop) -> Callable[..., Any]:
+    return jax.checkpoint(functools.partial(f, loop), prevent_cse=False)

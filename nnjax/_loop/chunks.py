@@ -8,9 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._base.placement import varying_like
+from nnjax._loop import stopping
 from nnjax._loop.loop import Loop
-from nnjax._loop.rows import over_rows
+from nnjax._loop.rows import zeros_for_rows
 
 # (loop, mask, carry, xs) -> (carry, ys). The carry and the xs are pytrees, and the ys a list.
 Chunk = Callable[[Loop, Array, Any, Any], tuple[Any, list[Array]]]
@@ -45,11 +45,20 @@ def by_reshaping(f: Chunk, size: int, loop: Loop, mask: Array, carry: Any, xs: A
 
 
 def in_place(
-    f: Chunk, size: int, loop: Loop, mask: Array, carry: Any, xs: Any, y_types: Sequence[Any]
+    f: Chunk,
+    size: int,
+    loop: Loop,
+    mask: Array,
+    carry: Any,
+    xs: Any,
+    y_types: Sequence[Any],
+    *,
+    ends_early: bool = False,
 ) -> Any:
     """Slices the xs and updates the ys, so that it never copies all of either.
 
-    The gradient of the xs takes a pass over all of them for each chunk.
+    The gradient of the xs takes a pass over all of them for each chunk. With `ends_early`, a loop
+    that stops leaves out the chunks after its end, and then has no gradient.
     """
     axis = loop.time_axis(mask)
     steps = mask.shape[axis]
@@ -61,8 +70,11 @@ def in_place(
     overlap = chunks * size - steps
     inner = dataclasses.replace(loop, is_chunk=True, masked=loop.masked or overlap > 0)
 
+    def steps_before(number: Array) -> Array:
+        return jnp.maximum(number * size - overlap, 0) if overlap else number * size
+
     def advance(number: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
-        done = jnp.maximum(number * size - overlap, 0)
+        done = steps_before(number)
         start = steps - size - done if loop.reverse else done
         included, part = jax.tree.map(
             lambda a: lax.dynamic_slice_in_dim(a, start, size, axis), (mask, xs)
@@ -75,8 +87,15 @@ def in_place(
         pairs = zip(carried[1], ys, strict=True)
         return carry, [lax.dynamic_update_slice_in_dim(a, y, start, axis) for a, y in pairs]
 
-    ys = over_rows(lambda: [jnp.zeros(y.shape, y.dtype) for y in y_types], mask)
-    return lax.fori_loop(0, chunks, advance, (carry, [varying_like(mask, y) for y in ys]))
+    first = carry, zeros_for_rows(y_types, mask)
+    if not (ends_early and loop.stops):
+        return lax.fori_loop(0, chunks, advance, first)
+    goes_on = stopping.goes_on(loop, mask)
+    return lax.while_loop(
+        lambda turn: (turn[0] < chunks) & goes_on(steps_before(turn[0]), turn[1][0]),
+        lambda turn: (turn[0] + 1, advance(*turn)),
+        (jnp.int32(0), first),
+    )[1]
 
 
 def in_either_way(

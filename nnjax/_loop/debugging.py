@@ -25,11 +25,13 @@ def is_jit_disabled() -> bool:
 
 def step_by_step(
     step: Callable[[Row, Any, Any], tuple[Any, Any]], loop: Loop, mask: Any, carry: Any, xs: Any
-) -> tuple[Any, Any]:
+) -> tuple[Any, Any] | None:
     """A Python loop that calls `step(row, carry, x)` for each step that is taken.
 
-    The mask must have values, and at least one step must be taken.
+    It returns None if no step is taken, or if traced values decide which ones are.
     """
+    if isinstance(mask, jax.core.Tracer):
+        return None
     axis = loop.time_axis(mask)
     taken = np.moveaxis(np.asarray(mask) | (not loop.masked), axis, 0)
     steps, *batch = taken.shape
@@ -37,12 +39,19 @@ def step_by_step(
     states, found = {row: _at(carry, row) for row in rows}, {}
     for t in range(steps)[:: -1 if loop.reverse else 1]:
         for row in filter(taken[t].__getitem__, rows):
+            has_stopped = loop.stops and jax.tree.leaves(states[row])[0]
+            if isinstance(has_stopped, jax.core.Tracer):
+                return None
+            if has_stopped:
+                continue
             index = *row[:axis], t, *row[axis:]
             try:
                 states[row], found[index] = step(row, states[row], _at(xs, index))
             except FloatingPointError as error:
                 error.add_note(f"nnjax was at step {t}" + (f" of row {list(row)}." if row else "."))
                 raise
+    if not found:
+        return None
     zeros = jax.tree.map(jnp.zeros_like, next(iter(found.values())))
     ys = [found.get(index, zeros) for index in np.ndindex(*mask.shape)]
     return _stacked([*states.values()], tuple(batch)), _stacked(ys, mask.shape)
@@ -51,8 +60,6 @@ def step_by_step(
 def find_nan(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     """Runs a loop so that `jax_debug_nans` stops at the primitive that makes the first NaN."""
     step, (mask, consts, row_consts, carry, xs) = loop.read(body), operands
-    if not mask.size or (loop.masked and not mask.any()):
-        return differentiable_definition(body, loop, operands)
 
     def apply(equation: Equation, *operands: Array) -> Any:
         try:
@@ -76,7 +83,8 @@ def find_nan(body: Any, loop: Loop, operands: Operands) -> list[Array]:
 
     # Slices of NumPy's arrays are quick, and are not checked for NaN.
     consts, row_consts, carry, xs = jax.tree.map(_on_host, (consts, row_consts, carry, xs))
-    return jax.tree.leaves(step_by_step(one_step, loop, mask, carry, xs))
+    found = step_by_step(one_step, loop, mask, carry, xs)
+    return jax.tree.leaves(found) if found else differentiable_definition(body, loop, operands)
 
 
 def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:

@@ -43,6 +43,9 @@ class Loop:
     # Where the mask is False, a row holds its carry and its ys are zero. If not `masked`,
     # only the mask's shape is used.
     masked: bool
+    # The first of the carry is a bool for each row. Once it is True, the row's other steps are
+    # excluded, and the loop ends when no row has a step left.
+    stops: bool = False
     reverse: bool
     time_major: bool
     # Axes in front of the operands, as from a vmap over weights. Each member is a loop of its own.

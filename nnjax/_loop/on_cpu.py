@@ -30,12 +30,14 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     support = Support(step, INSTRUCTIONS)
     inside = remainder(step, ahead.is_left_to_xla(step, support))
     support.check(inside)
-    # The first kernel takes the steps for rows, so it cannot read a row's consts.
+    # The first kernel takes the steps for rows, so it cannot read a row's consts. It would also
+    # take those after the end of a loop that stops.
     with_row_consts = inside.dependents(inside.row_consts)
     rest = remainder(
         inside,
         lambda equation: (
-            with_row_consts.isdisjoint(equation.outputs)
+            not loop.stops
+            and with_row_consts.isdisjoint(equation.outputs)
             and schedule.is_worth_hoisting(equation, steps, rows, machine.host())
         ),
     )
@@ -60,7 +62,13 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
             results = kernel(first, mask[None], known, masked=False, reverse=False, time_major=True)
             known |= assign(early, (a[0] for a in results))
         return kernel(
-            rest, mask, known, masked=loop.masked, reverse=loop.reverse, time_major=loop.time_major
+            rest,
+            mask,
+            known,
+            masked=loop.masked,
+            stops=loop.stops,
+            reverse=loop.reverse,
+            time_major=loop.time_major,
         )
 
     return ahead.in_chunks(functools.partial(run, body), step, loop, operands, count)

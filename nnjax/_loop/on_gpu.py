@@ -35,6 +35,8 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     """
     gpu, mask, demanded = device.current(), operands.mask, loop.implementation == "kernel"
     launch.check_launching(gpu)
+    if loop.stops:
+        raise Unsupported("it has no until on a GPU")
     if not mask.size:
         return definition(body, loop, operands)
     step = simplify(loop.read(body, ALL_CALLS), any_product=True)

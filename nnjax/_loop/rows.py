@@ -1,13 +1,13 @@
 """Applying a function of one row to arrays that start with the batch axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnjax._base.placement import sharded_as
+from nnjax._base.placement import sharded_as, varying_like
 
 
 def over_rows(f: Callable[..., Any], mask: Array, *arguments: Any) -> Any:
@@ -30,6 +30,12 @@ def over_steps(
     return jax.tree.map(
         lambda a: sharded_as(a, sharding.spec, sharding.mesh), mapped(mask, row_consts, xs)
     )
+
+
+def zeros_for_rows(types: Sequence[Any], mask: Array) -> list[Array]:
+    """Arrays that start with the axes of `mask`, placed as those are."""
+    zeros = over_rows(lambda: [jnp.zeros(t.shape, t.dtype) for t in types], mask)
+    return [varying_like(mask, a) for a in zeros]
 
 
 def where_rows(mask: Array, chosen: Any, other: Any = None) -> Any:

@@ -6,13 +6,14 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 
 from nnjax._base import checks
 from nnjax._cells.base import State, VectorSpec
 from nnjax._cells.lstm import LSTMState
 from nnjax._cells.table import cell_of
-from nnjax._sequence.driver import SequenceOptions
+from nnjax._sequence import linen
+from nnjax._sequence.driver import SequenceOptions, Until
 
 
 class Names(NamedTuple):
@@ -45,6 +46,7 @@ def check_sequence(
     checkpoint: Any,
     *,
     batch_ndim: Any = None,
+    length: Any = None,
 ) -> CheckedInput:
     """x may be any pytree if `is_tree`. Otherwise it is one array of features."""
     time_major = checks.flag("time_major", time_major)
@@ -66,14 +68,101 @@ def check_sequence(
     leading = widest.shape[: count + 1]
     checked = CheckedInput(x, leading, leading[1:] if time_major else leading[:-1], reading)
     _check_leading("x", x, checked)
+    steps = leading[0 if time_major else -1]
+    if length is not None and _length(length) != steps:
+        raise ValueError(f"length is {length}, but x has {steps} steps: {reading}.")
+    return _with_options(checked, lengths, mask, reset, time_major, checkpoint)
 
+
+def check_without_input(
+    state: dict[str, Array],
+    length: Any,
+    batch_ndim: Any,
+    lengths: Any,
+    mask: Any,
+    reset: Any,
+    time_major: Any,
+    checkpoint: Any,
+) -> CheckedInput:
+    """`check_sequence` where x is None. `state` has the leaves that start with the batch axes."""
+    time_major = checks.flag("time_major", time_major)
+    if length is None:
+        raise ValueError("x holds no array, so scan needs length, the number of steps.")
+    length, (batch, reading) = _length(length), _batch_of(state, batch_ndim)
+    leading = (length, *batch) if time_major else (*batch, length)
+    checked = CheckedInput(None, leading, batch, f"x is None, length is {length}, and {reading}")
+    return _with_options(checked, lengths, mask, reset, time_major, checkpoint)
+
+
+def check_until(until: Any) -> Until:
+    """Returns `until` with a check of its result."""
+    if not callable(until):
+        raise TypeError(
+            "until must be a function of one row's state, as in `lambda state: state.done`, got "
+            f"{checks.describe(until)}. For lengths that are known ahead, pass lengths."
+        )
+
+    def checked(state: State) -> Array:
+        try:
+            result = until(lax.stop_gradient(state))
+        except Exception as error:
+            shown = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", state)
+            error.add_note(f"nnjax called until for one row, with state = {shown}.")
+            raise
+        flag = jnp.asarray(checks.array("what until returns", result))
+        if flag.dtype != bool:
+            raise TypeError(f"until must return a bool, got {checks.describe(result)}.")
+        if flag.shape:
+            raise ValueError(
+                f"until must return one bool for one row's state, got the shape {flag.shape}. "
+                "Reduce it with .all() or .any(), or check batch_ndim."
+            )
+        return flag
+
+    return linen.keeping_variables(linen.owner_of(until), checked)
+
+
+def _length(length: Any) -> Any:
+    return length if jax.export.is_symbolic_dim(length) else checks.count("length", length, 0)
+
+
+def _batch_of(state: dict[str, Array], batch_ndim: Any) -> tuple[tuple[int, ...], str]:
+    """The batch shape, and how it was found. Only a single row may go without `batch_ndim`."""
+    name, widest = max(state.items(), key=lambda item: item[1].ndim, default=("state", None))
+    if batch_ndim is None:
+        if (
+            widest is not None
+            and widest.ndim > 1
+            and len({a.shape[:1] for a in state.values()}) < 2
+        ):
+            raise ValueError(
+                f"x is None, so scan needs batch_ndim, the number of batch axes in {name} "
+                f"{widest.shape}. Pass 1 for a batch, or 0 for a single row."
+            )
+        return (), "the state is read as a single row, since batch_ndim is not given"
+    count = checks.count("batch_ndim", batch_ndim, minimum=0)
+    if widest is None:
+        if count:
+            raise ValueError(
+                f"batch_ndim is {count}, but x is None and the state has no batch axes, so the "
+                "batch's shape is unknown. Pass a state that starts with them."
+            )
+        return (), "batch_ndim is 0"
+    if widest.ndim < count:
+        raise ValueError(f"batch_ndim is {count}, but {name} has only the shape {widest.shape}.")
+    return widest.shape[:count], f"{name} {widest.shape} is read with batch_ndim={count}"
+
+
+def _with_options(
+    checked: CheckedInput, lengths: Any, mask: Any, reset: Any, time_major: bool, checkpoint: Any
+) -> CheckedInput:
     if lengths is not None:
         if isinstance(lengths, np.ndarray | np.generic) and lengths.dtype.name.endswith("int64"):
             lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)  # beyond T they mean the same
         lengths = checks.array("lengths", lengths)
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
-        checks.shape("lengths", lengths, checked.batch, f"the batch shape, since {reading}")
+        checks.shape("lengths", lengths, checked.batch, f"the batch shape, since {checked.reading}")
     options = SequenceOptions(
         lengths=lengths,
         mask=_flags("mask", mask, checked),
@@ -115,7 +204,8 @@ def _widest_leaf(x: Any, is_tree: bool) -> tuple[Any, str, Array]:
     if not (leaves := leaves_by_name("x", x := arrays("x", x))):
         raise ValueError(
             "x holds no array, but the batch and the number of steps are read from it. "
-            "For a cell without input, pass an array with no features."
+            "For a cell without input, pass None and length to nnjax.scan, or elsewhere an array "
+            "with no features."
         )
     return x, *max(leaves.items(), key=lambda item: item[1].ndim)
 

@@ -1,11 +1,11 @@
 """The built-in cells on the driver.
 
-Both entries are jitted, so that eager calls compile once, and both are where `tflite.export`
-finds the operators.
+`run_step` and `run_sequence` are jitted, so that eager calls compile once, and they are where
+`tflite.export` finds the operators.
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +18,14 @@ from nnjax._cells.base import Arithmetic, State
 from nnjax._cells.table import Params, cell_of
 from nnjax._loop.rows import where_rows
 from nnjax._numerics.policy import Policy
-from nnjax._sequence.driver import Reset, RowCell, SequenceOptions, drive_sequence, drive_step
+from nnjax._sequence.driver import (
+    Reset,
+    RowCell,
+    SequenceOptions,
+    Until,
+    drive_sequence,
+    drive_step,
+)
 
 
 class Inputs(NamedTuple):
@@ -64,6 +71,34 @@ def run_sequence(
     prepared = _prepare(params, reset_state, inputs, state, batch, policy)
     y, state = drive_sequence(*prepared, options, leading, options.loop(reverse=reverse))
     return _with_zero_point(params, y, options.included(leading)), state
+
+
+def run_until(
+    params: Params,
+    reset_state: State,
+    inputs: Inputs,
+    state: State,
+    options: SequenceOptions,
+    *,
+    reverse: bool,
+    policy: Policy,
+    until: Until,
+) -> tuple[Array, State]:
+    """`run_sequence` with an `until`. That may close over traced values, so this is not jitted."""
+    leading = inputs.x.shape[:-1]
+    batch = leading[1:] if options.time_major else leading[:-1]
+    params, reset_state, inputs = jax.tree.map(jnp.asarray, (params, reset_state, inputs))
+    cell, fresh, inputs, state = _prepare(params, reset_state, inputs, state, batch, policy)
+
+    def marking(inputs: Inputs, state: State) -> tuple[Any, State]:
+        y, state = cell(inputs, state)
+        return (y, jnp.asarray(True)), state
+
+    loop = options.loop(reverse=reverse)
+    (y, ran), state = drive_sequence(
+        marking, fresh, inputs, state, options, leading, loop, until=until
+    )
+    return _with_zero_point(params, y, ran), state
 
 
 def _prepare(

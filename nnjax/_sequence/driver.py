@@ -22,6 +22,7 @@ from nnjax._loop.tracing import Rows, RowStep, scan_traced, trace_step, with_wei
 
 RowCell = Callable[[Any, State], tuple[Any, State]]  # (x, state) -> (y, state)
 Reset = Callable[[State], State]  # one row's state, to what a reset makes of it
+Until = Callable[[State], Array]  # one row's state, to whether the row has ended
 
 
 @pytree
@@ -111,6 +112,7 @@ def drive_sequence(
     loop: Loop,
     *,
     is_own_cell: bool = False,
+    until: Until | None = None,
 ) -> tuple[Any, State]:
     """`leading` is the shape of the batch and time axes, with which each leaf of x starts.
 
@@ -123,22 +125,41 @@ def drive_sequence(
         x, reset = inputs
         return cell(x, _after_reset(fresh, reset, state))[::-1]
 
-    if is_own_cell and debugging.is_jit_disabled() and _takes_a_known_step(included, leading):
-        taken = np.ones(leading, bool) if included is None else included
-        state, y = debugging.step_by_step(step, loop, taken, state, (x, reset))
-    else:
+    def run(step: RowStep, loop: Loop, carry: Any) -> tuple[Any, Any]:
+        if is_own_cell and debugging.is_jit_disabled() and all(isinstance(n, int) for n in leading):
+            taken = np.ones(leading, bool) if included is None else included
+            if found := debugging.step_by_step(step, loop, taken, carry, (x, reset)):
+                return found
         mask = jnp.ones(leading, bool) if included is None else included
-        state, y = _scan(step, loop, mask, state, (x, reset), options.checkpoint)
+        return _scan(step, loop, mask, carry, (x, reset), options.checkpoint)
+
+    if until is None:
+        state, y = run(step, loop, state)
+    else:
+        axis = options.time_axis(leading)
+        first = _have_ended(until, state, leading[:axis] + leading[axis + 1 :]), state
+        flagged = _stopping(step, until, marks=reset is not None)
+        (_, state), (y, ran) = run(flagged, dataclasses.replace(loop, stops=True), first)
+        _, late_reset = _resets(dataclasses.replace(options, mask=ran), leading, loop.reverse)
     if late_reset is not None:
         rows, state, _ = _placed(late_reset, state, ())
         state = over_rows(lambda *row: _after_reset(fresh, *row), rows, rows, state)
     return y, state
 
 
-def _takes_a_known_step(included: Array | None, leading: tuple[int, ...]) -> bool:
-    if included is None:
-        return all(isinstance(size, int) and size for size in leading)
-    return not isinstance(included, jax.core.Tracer) and bool(np.any(np.asarray(included)))
+def _have_ended(until: Until, state: State, batch: tuple[int, ...]) -> Array:
+    rows, state, _ = _placed(jnp.ones(batch, bool), state, ())
+    return over_rows(until, rows, state)
+
+
+def _stopping(step: RowStep, until: Until, *, marks: bool) -> RowStep:
+    """The step with a flag in front of its carry. If it `marks`, a second y is always True."""
+
+    def flagged(row_consts: Any, carry: tuple[Array, State], inputs: Any) -> tuple[Any, Any]:
+        state, y = step(row_consts, carry[1], inputs)
+        return (until(state), state), (y, np.True_ if marks else None)
+
+    return flagged
 
 
 def _scan(

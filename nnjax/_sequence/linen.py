@@ -33,7 +33,7 @@ def owner_of(cell: Any) -> Any:
 def call_on_no_rows(module: Any, cell: Callable[..., Any], name: str, *no_rows: Any) -> None:
     """`no_rows` are the cell's arguments, with a first axis of size zero."""
     if not _may_create_variables(module):
-        jax.vmap(cell)(*no_rows)
+        jax.vmap(cell, axis_size=0)(*no_rows)
         return
     counts = []
 
@@ -45,7 +45,7 @@ def call_on_no_rows(module: Any, cell: Callable[..., Any], name: str, *no_rows: 
         return [a for a in variables if isinstance(a, jax.Array)]
 
     try:
-        jax.vmap(call_twice, out_axes=None)(*no_rows)
+        jax.vmap(call_twice, out_axes=None, axis_size=0)(*no_rows)
     except ValueError as error:
         if len(counts) < 2:  # the cell's own error
             raise

@@ -22,9 +22,11 @@ from nnjax._sequence.arguments import (
     cell_arguments,
     check_sequence,
     check_step,
+    check_until,
+    check_without_input,
 )
-from nnjax._sequence.built_in import Inputs, run_sequence, run_step
-from nnjax._sequence.driver import drive_own_step, drive_sequence
+from nnjax._sequence.built_in import Inputs, run_sequence, run_step, run_until
+from nnjax._sequence.driver import Until, drive_own_step, drive_sequence
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,6 +41,7 @@ def over_sequence(
     reverse: bool,
     aux: Any = None,
     dropout: Array | None = None,
+    until: Until | None = None,
 ) -> tuple[Any, State]:
     reverse = checks.flag("reverse", reverse)
     if is_own_cell(cell, names.params):
@@ -46,9 +49,13 @@ def over_sequence(
             raise ValueError(f"aux is given, but {names.params} takes none. Make it a part of x.")
         prepared = own_cell.prepare(cell, checked, state, reset_state, names)
         loop = checked.options.loop(reverse=reverse)
-        return drive_sequence(*prepared, checked.options, checked.leading, loop, is_own_cell=True)
+        return drive_sequence(
+            *prepared, checked.options, checked.leading, loop, is_own_cell=True, until=until
+        )
     x, aux, state, reset_state = cell_arguments(cell, checked, aux, state, reset_state, names)
     arguments = cell, reset_state, Inputs(x, aux, dropout), state, checked.options
+    if until is not None:
+        return run_until(*arguments, reverse=reverse, policy=current_policy(), until=until)
     return run_sequence(*arguments, reverse=reverse, policy=current_policy())
 
 
@@ -70,6 +77,8 @@ def scan(
     x: Any,
     state: State = None,
     *,
+    length: int | None = None,
+    until: Callable[[State], ArrayLike] | None = None,
     reverse: bool = False,
     batch_ndim: int | None = None,
     lengths: ArrayLike | None = None,
@@ -87,12 +96,18 @@ def scan(
             differentiated. Flax's cells, which put the state first, can be passed as they are.
             Any other cell whose first parameter is named `carry` is refused.
         x: A pytree. Each leaf is `[*batch, T, ...]`, or `[T, *batch, ...]` if time-major.
+            It may be None, as for a decoder that feeds on its own output. The cell then gets None.
         state: The state before the first step, a pytree whose leaves start with the batch axes.
             None means zeros for a built-in cell, and `cell.zero_state()` for another. Where that
             or `reset_state` gives one row's shape, a leaf without batch axes is broadcast.
+        length: The number of steps, T. It is static, and is needed only if x is None.
+        until: A function of one row's state that returns a bool. It is asked before each step.
+            Once it is true, the row's other steps are excluded, as by `mask`. The loop ends when
+            all rows have, and the gradient is that of the steps that ran.
         reverse: Run from the last step to the first. Outputs stay in time order.
         batch_ndim: The number of batch axes. By default, the leaf of x with the most axes is
-            read as `[..., T, I]`.
+            read as `[..., T, I]`. If x is None, it counts the state's batch axes, and may be
+            left out only for a single row.
         lengths: Integers of the batch's shape. Steps from a row's length on are
             excluded. A length below 0 acts as 0, and one above T as T.
         mask: Bools with the batch and time axes of x. False excludes a step. An
@@ -109,13 +124,24 @@ def scan(
         The ys, laid out like x, and the state after the last step taken.
     """
     options = lengths, mask, reset, time_major, checkpoint
-    checked = check_sequence(x, is_own_cell(cell, "cell"), *options, batch_ndim=batch_ndim)
-    own_cell.create_variables(cell, checked, state, reset_state, Names("cell"))
-    return over_sequence(cell, checked, state, reset_state, Names("cell"), reverse=reverse)
+    names, is_own = Names("cell"), is_own_cell(cell, "cell")
+    if x is not None:
+        checked = check_sequence(x, is_own, *options, batch_ndim=batch_ndim, length=length)
+    elif is_own:
+        batched = own_cell.batched_leaves(cell, state, reset_state, names)
+        checked = check_without_input(batched, length, batch_ndim, *options)
+    else:
+        raise ValueError(
+            f"x is None, but cell is of type {type(cell).__name__}, which needs an input. To feed "
+            "it its own output, call its step, such as nnjax.lstm_cell, in a cell of your own."
+        )
+    stop = None if until is None else check_until(until)
+    own_cell.create_variables(cell, checked, state, reset_state, names)
+    return over_sequence(cell, checked, state, reset_state, names, reverse=reverse, until=stop)
 
 
 class Options(TypedDict, total=False):
-    """The options of `scan` but `batch_ndim`, and `aux`."""
+    """The options of `scan` but `batch_ndim`, `length` and `until`, and `aux`."""
 
     aux: ArrayLike | None
     reverse: bool
@@ -165,8 +191,8 @@ def lstm(
         params: The layer. `Int8LSTMParams` and `Uint8LSTMParams` take integer x.
         x: `[..., T, I]`, with any number of batch axes, or `[T, ..., I]` if time-major.
         state: The state before the first step, with or without batch axes. None means zeros.
-        **options: Those of `scan` but `batch_ndim`, and `aux`: a second input, laid out like
-            x, for a layer with `aux_weights`.
+        **options: Those of `scan` but `batch_ndim`, `length` and `until`. Also `aux`: a second
+            input, laid out like x, for a layer with `aux_weights`.
 
     Returns:
         y, laid out like x and of its dtype, and the state after the last step taken.

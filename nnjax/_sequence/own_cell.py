@@ -30,6 +30,14 @@ def zero_state_of(cell: Any, name: str) -> State:
     return _state_arrays(f"{name}.zero_state()", cell.zero_state())
 
 
+def batched_leaves(cell: Any, state: State, reset_state: State, names: Names) -> dict[str, Array]:
+    """The state's leaves by name, without those that are known to be one row's."""
+    leaves = leaves_by_name(names.state, arrays(names.state, state))
+    row = zero_state_of(cell, names.params) if reset_state is None else reset_state
+    ones = leaves_by_name(names.state, arrays(names.reset_state, row))
+    return {n: a for n, a in leaves.items() if n not in ones or a.shape != ones[n].shape}
+
+
 def prepare(
     cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
 ) -> tuple[RowCell, Reset, Any, State]:

@@ -81,6 +81,7 @@ def test_recurrent_dropout_has_its_rate_and_a_mask_for_each_cell():
 
 
 def test_the_named_operators_list_their_options():
+    only_scan = {"batch_ndim", "length", "until"}
     names = list(inspect.signature(nnjax.scan).parameters)[1:]
     for op in helpers.SEQUENCE.values():
-        assert set(inspect.signature(op).parameters) == {"params", "aux", *names} - {"batch_ndim"}
+        assert set(inspect.signature(op).parameters) == {"params", "aux", *names} - only_scan

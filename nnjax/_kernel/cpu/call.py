@@ -33,8 +33,11 @@ def call(
     reverse: bool,
     time_major: bool,
     room: int | None,
+    stops: bool = False,
 ) -> list[Array]:
     """Runs a step that has no obstacle on its `known` inputs. Returns the carry and the ys.
+
+    If it `stops`, a row takes no more steps once the first of its carry is True.
 
     With a `room`, it raises `Unsupported` rather than take more bytes than that, or lose to the
     scan by much in speed or in time to compile.
@@ -43,7 +46,7 @@ def call(
     steps, rows = mask.shape[time_axis], math.prod(np.delete(mask.shape, time_axis).tolist())
     if max(steps, rows) >= 2**31:
         raise Unsupported("it counts steps and rows in 32 bits")
-    layout = Layout(translate(step), steps, rows, machine.host(), masked=masked)
+    layout = Layout(translate(step), steps, rows, machine.host(), masked=masked, stops=stops)
     plan = layout.schedule
     for_rows = (1 if plan.team else plan.threads) * plan.block * layout.row_bytes
     scratch = CACHE_LINE + plan.threads * BOARD_LINE + layout.packed_bytes + for_rows

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Mapping, Sequence
 
-from nnjax._kernel.cpu import runtime
+from nnjax._kernel.cpu import exclusion, runtime
 from nnjax._kernel.cpu.addressing import Block
 from nnjax._kernel.cpu.layout import Layout
 from nnjax._kernel.cpu.maps import write_map, write_reduce
@@ -52,22 +52,30 @@ class _Stages:
         self.w, self.block, self.leads = block.w, block, leads
 
     def write_loop(self) -> None:
-        w, block, program = self.w, self.block, self.block.layout.program
+        block, program = self.block, self.block.layout.program
         self._write(program.first)
-        for step in w.range(block.sizes.steps):
-            block.time = w.linear((block.sizes.first_step, 1), (step, block.sizes.direction))
-            if block.mask is None:
+        if block.layout.excludes:
+            self._write_steps_taken()
+        else:
+            for step in self.w.range(block.sizes.steps):
+                exclusion.go_to(block, step)
                 self._write(program.step)
-                continue
-            for stages, comparison in (program.excluded, "eq"), (program.step, "ne"):
-                with block.narrowed(functools.partial(self._mask_is, comparison)):
-                    self._write(stages)
         self._write(program.last)
 
-    def _mask_is(self, comparison: str, row: Index) -> str:
-        assert self.block.mask is not None
-        w, place = self.w, self.w.at(self.block.mask, (self.block.position(row), 1))
-        return w(f"icmp {comparison} i8 {w(f'load i8, ptr {place}')}, 0")
+    def _write_steps_taken(self) -> None:
+        """Loops only from the first step that any of the block's rows takes to the last."""
+        w, block, program = self.w, self.block, self.block.layout.program
+        first, end = exclusion.span(block)
+        step = w.slot("i64", first)
+        with w.repeat() as stop_if:
+            stop_if(exclusion.has_ended(block, step.get(), end))
+            exclusion.go_to(block, step.get())
+            for stages, taken in (program.excluded, False), (program.step, True):
+                with block.narrowed(functools.partial(exclusion.takes_step, block, taken)):
+                    self._write(stages)
+            step.set(w.linear((step.get(), 1), (1, 1)))
+        exclusion.clear(block, 0, first)
+        exclusion.clear(block, step.get(), block.sizes.steps)
 
     def _write(self, stages: Sequence[Stage]) -> None:
         block, layout = self.block, self.block.layout

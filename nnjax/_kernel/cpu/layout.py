@@ -54,19 +54,28 @@ class Layout:
     """
 
     def __init__(
-        self, program: Program, steps: int, rows: int, machine: Machine, *, masked: bool
+        self,
+        program: Program,
+        steps: int,
+        rows: int,
+        machine: Machine,
+        *,
+        masked: bool,
+        stops: bool = False,
     ) -> None:
         step = replaced(program.step, functools.partial(_with_operands, machine=machine))
         self.program = program = program._replace(step=step)
         self.masked = masked
+        self.stop_flag = program.carried(0) if stops else None
+        self.excludes = masked or stops  # whether a step may leave out some of a block's rows
         # A row's scratch starts with one word for each list of rows. See `Block`.
-        lists = max((level for _, level in with_levels(program.step, masked)), default=0) + 2
+        lists = max((level for _, level in with_levels(program.step, self.excludes)), default=0) + 2
         start, placed = _in_lines(8 * lists), scratch.place(program.whole(), CACHE_LINE)
         self.scratch = {buffer: start + offset for buffer, offset in placed.offsets.items()}
         # An odd number of cache lines, or the rows would compete for the same cache sets.
         self.row_bytes = (start + placed.size) | CACHE_LINE
         self.schedule = schedule.choose(
-            program.step, self.row_bytes, steps, rows, machine, masked=masked
+            program.step, self.row_bytes, steps, rows, machine, masked=self.excludes
         )
 
         # Each function makes one of the call's operands from the step's inputs.

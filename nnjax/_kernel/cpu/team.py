@@ -24,7 +24,7 @@ _SHARE = "internal void @share(ptr %frame, i64 %member, i64 %stage, i64 %time, i
 
 def share_function(w: Writer, stages: Sequence[Product], layout: Layout, schedule: Schedule) -> str:
     """One member's panels of one of the stages."""
-    block, levels = Block(w, layout, 0, 0), dict(with_levels(layout.program.step, layout.masked))
+    block, levels = Block(w, layout, 0, 0), dict(with_levels(layout.program.step, layout.excludes))
     block.time = "%time"
     for number, stage in enumerate(stages):
         block.level, block.count, panels = levels[stage], "%count", layout.panel_count(stage)

@@ -169,6 +169,13 @@ class Program(NamedTuple):
         source = self.inputs[buffer]
         return known[source] if isinstance(source, Variable) else jnp.asarray(source)
 
+    def carried(self, i: int) -> View:
+        """Where the i-th of the carry lies between the steps."""
+        stores = (store for stage in self.last if isinstance(stage, Map) for store in stage.stores)
+        (view,) = (value for target, value in stores if target.buffer is self.results[i])
+        assert isinstance(view, View)
+        return view
+
     def with_stages(self, f: Callable[[Any], Sequence[Stage]]) -> "Program":
         """With `f(stage)` in place of each stage that is not a region."""
         return Program(self.inputs, self.results, *(replaced(body, f) for body in self[2:]))
