@@ -20,21 +20,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.interpreters import ad, partial_eval
 
+from nnjax._base.placement import varying_axes
 from nnjax._jaxpr.equations import type_of
 from nnjax._jaxpr.interpreter import assign
+from nnjax._kernel.program.support import Obstacle
 from nnjax._loop import ahead, chunks, large_products
 from nnjax._loop.checkpoints import bind_chunks
-from nnjax._loop.definition import differentiable_definition
-from nnjax._loop.linearized import Linearized, find_moving_results, is_inexact
+from nnjax._loop.linearization import is_inexact
+from nnjax._loop.linearized import Linearized, find_moving_results
 from nnjax._loop.loop import Loop, Operands, Run, for_each_member
-from nnjax._loop.lowering import refuse_or_fall_back
+from nnjax._loop.lowering import fall_back
 from nnjax._loop.primitive import row_scan_p
+from nnjax._loop.roles import as_tangent
 from nnjax._loop.row_consts import has_work_on_row_consts, with_row_consts_prepared
 from nnjax._loop.rows import over_rows, over_steps, where_rows
 from nnjax._loop.tracing import Rows, row_scan
+
+_TOO_LARGE = Obstacle("its derivative would need much more memory than the scan's")
 
 
 def _jvp(
@@ -46,13 +51,12 @@ def _jvp(
     """
     parts, mask = Linearized(body, loop, _moving(tangents), moving_results), primals.mask
     by_jax = functools.partial(_jvp_by_jax, body, loop, primals, tangents, moving_results)
-    if found := parts.obstacle():
-        refuse_or_fall_back(loop, *found)
-        return by_jax(differentiable_definition)
+    if found := [*parts.obstacles()]:
+        return by_jax(fall_back(*found))
     may_fall_back, axis = loop.implementation != "kernel", loop.time_axis(mask)
     rows = math.prod(mask.shape[:axis] + mask.shape[axis + 1 :])
     if may_fall_back and ahead.exceeds(rows * parts.copied_bytes):
-        return by_jax(differentiable_definition)
+        return by_jax(fall_back(_TOO_LARGE))
     if loop.masked and has_work_on_row_consts(loop.read(body)):
         return by_jax(with_row_consts_prepared)
 
@@ -67,7 +71,7 @@ def _jvp(
     if not is_wasteful:
         return _for_each_chunk(parts, loop, primals, tangents, most=most)
     if may_fall_back and most < ahead.SHORTEST_CHUNK:
-        return by_jax(differentiable_definition)
+        return by_jax(fall_back(_TOO_LARGE))
     return by_jax(functools.partial(bind_chunks, most=most, recomputed=True))
 
 
@@ -101,7 +105,6 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     _, d_consts, d_row_consts, d_carry, d_xs = map(jax.tree.leaves, tangents)
     step, axis = parts.step, loop.time_axis(mask)
     weights = assign(step.consts, consts)
-    d_weights = weights | assign(parts.d_consts, d_consts)
     runs = mask.any(axis)
     own_names, own = step.row_consts + parts.d_row_consts, row_consts + d_row_consts
     if parts.has_padding:  # a row that takes no step may hold NaN in its consts too
@@ -116,6 +119,12 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     count = len(outputs) - len(parts.records)
     ys, seen, seen_names = outputs[:count], xs + outputs[count:], step.xs + parts.records
 
+    recorded = assign(seen_names, seen)
+    d_weights = weights | assign(parts.d_consts, d_consts)
+    d_weights |= {gate: _anywhere(recorded[taken]) for gate, taken in parts.gates.items()}
+    shared = weights | assign(
+        parts.shared_tangents, step.evaluate(parts.shared_tangents, d_weights)
+    )
     by_xla = loop.implementation == "scan" or any(jax.typeof(mask).sharding.spec)
     plain = {} if by_xla else parts.plain_products
 
@@ -134,7 +143,7 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
 
     def linear(fixed: list[Array], d_carry: list[Array], now: list[Array]) -> tuple[Any, Any]:
         names = step.row_consts + parts.fixed_tangents + parts.d_carry + seen_names + parts.hoisted
-        d_results = step.evaluate(parts.d_results, weights | assign(names, fixed + d_carry + now))
+        d_results = step.evaluate(parts.d_results, shared | assign(names, fixed + d_carry + now))
         return d_results[: len(d_carry)], d_results[len(d_carry) :]
 
     found = assign(
@@ -145,9 +154,18 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
         found[v] = large_products.multiply(equation, found[v], d_matrix, loop.implementation)
     fixed = row_consts + over_rows(fixed_tangents, runs, *own)
     d_last, d_ys = row_scan(
-        linear, loop, mask, Rows(fixed, d_carry, seen + [found[v] for v in parts.hoisted])
+        linear,
+        as_tangent(loop),
+        mask,
+        Rows(fixed, d_carry, seen + [found[v] for v in parts.hoisted]),
     )
     return last + ys, d_last + d_ys
+
+
+def _anywhere(flags: Array) -> Array:
+    """Under `shard_map`, the answer is the same on all devices, as the weights are."""
+    axes = tuple(sorted(varying_axes(flags), key=str))
+    return lax.psum(flags.any().astype(jnp.int32), axes) > 0 if axes else flags.any()
 
 
 def _jvp_by_jax(

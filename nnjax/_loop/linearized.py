@@ -1,33 +1,25 @@
 """A step's derivative, sorted into what is recorded, what leaves the loop and what stays."""
 
-import dataclasses
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence, Set
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import Array
+from jax.extend.core import jaxprs_in_params
 
-from nnjax._base.source import Source
+from nnjax._base.source import Source, called_function
 from nnjax._jaxpr.equations import Equation, Variable, bytes_in, holds, inputs_of, variables
-from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.linearity import has_nonlinear_rule
-from nnjax._jaxpr.products import PRODUCTS, contracts, has_product
+from nnjax._jaxpr.products import contracts
+from nnjax._kernel.program.support import Obstacle
+from nnjax._loop import inner
 from nnjax._loop.large_products import plain_side
+from nnjax._loop.linearization import is_inexact, linearize
 from nnjax._loop.loop import Loop
-
-# Recording one of these takes no more room than recording its operand, and saves computing it.
-_WORTH_FOLLOWING = {"add", "add_any", "moving_as", "split", "slice", "logistic", "tanh"}
-# These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
-_LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
-# A tangent may pass through these on its way to one of `_LARGE`.
-_ON_THE_WAY = {
-    *("convert_element_type", "reshape", "squeeze", "transpose"),
-    *("broadcast_in_dim", "slice", "split"),
-}
+from nnjax._loop.records import is_costly, price
+from nnjax._loop.tangents import ON_THE_WAY
 
 
 class Linearized:
@@ -41,38 +33,18 @@ class Linearized:
         self, body: Any, loop: Loop, moving_inputs: Sequence[bool], moving_results: Sequence[bool]
     ) -> None:
         original = loop.read(body)
-        inputs = original.inputs
         # A chunk of the loop may have a mask even without this, but it then hides real inputs.
         self.has_padding = loop.masked
         self._has_checkpoint = holds(body.eqns, {"remat2"})
-        moving = [*itertools.compress(inputs, moving_inputs)]
-
-        def both(primals: list[Array], tangents: list[Array]) -> tuple[Any, Any]:
-            known = assign(inputs, primals)
-
-            def differentiated(*moved: Array) -> tuple[list[Array], list[Array]]:
-                known_now = known | assign(moving, moved)
-                results = interpret(original.equations, original.results, known_now)
-                return [*itertools.compress(results, moving_results)], results
-
-            _, linear, results = jax.linearize(
-                differentiated, *map(known.get, moving), has_aux=True
-            )
-            return results, linear(*tangents)
-
-        types = [v.aval for v in inputs], [v.aval.to_tangent_aval() for v in moving]
-        step = loop.read(jax.make_jaxpr(both)(*types))
-        count, known = len(original.xs), len(original.results)
-        tangent = dict(zip(moving, step.xs[count:], strict=True))
-        self.step = dataclasses.replace(step, xs=step.xs[:count], results=step.results[:known])
-        self.d_results = step.results[known:]
-        self.d_consts, self.d_row_consts, self.d_carry, self.d_xs = (
-            [tangent[v] for v in group if v in tangent]
-            for group in (original.consts, original.row_consts, original.carry, original.xs)
+        moving = [*itertools.compress(original.inputs, moving_inputs)]
+        self._derivative = derivative = linearize(original, moving, moving_results)
+        self.step, self.gates = derivative.step, derivative.gates
+        self.d_results = [*itertools.compress(derivative.d_results, moving_results)]
+        self.d_consts, self.d_row_consts, self.d_carry, self.d_xs = map(
+            derivative.tangents_of,
+            (original.consts, original.row_consts, original.carry, original.xs),
         )
-        self.tangents = step.dependents(tangent.values())
-        self.per_step = step.dependents(self.step.carry + self.step.xs + self.d_carry + self.d_xs)
-        self.per_row = self.per_step | step.dependents(step.row_consts + self.d_row_consts)
+        self._per_step, self._shared = derivative.per_step, derivative.tangents - derivative.per_row
 
         # The equations in which a `custom_vjp` may act on weights alone.
         weights = original.dependents(moving) - original.per_step()
@@ -83,71 +55,61 @@ class Linearized:
             or (e.name != "custom_vjp_call" and not weights.isdisjoint(variables(e.inputs)))
         ]
 
-    def obstacle(self) -> tuple[str, Source] | None:
-        """What keeps the weights' gradients from being formed outside the loop, if anything."""
+    def obstacles(self) -> Iterator[Obstacle]:
+        """What keeps the weights' gradients from being formed outside the loop."""
         for equation in filter(has_nonlinear_rule, self._on_weights):
-            return "a custom_vjp must see a weight's gradient at each step", equation.source
-        for equation in self.step.needed(self.d_results, self.hoisted + self.fixed_tangents):
-            # A call, such as a `cond`, may hide a product with a weight's tangent.
-            weights = self.tangents.intersection(variables(equation.inputs)) - self.per_row
-            if any(contracts(equation, v) for v in weights):
-                return f"a weight's gradient is formed inside {equation.name}", equation.source
-        return None
+            cause = "a custom_vjp must see a weight's gradient at each step"
+            yield Obstacle(cause, equation.source)
+        yield from _hidden_products(self._in_linear_loop, self._shared)
 
     @functools.cached_property
     def hoisted(self) -> list[Variable]:
         """The tangents that are computed for all steps at once, and that the linear loop reads."""
-        early, found = (self.tangents - self.per_step) | set(self.d_xs), list(self.d_xs)
-        for equation in self.step.equations:
-            moving = self.tangents.intersection(variables(equation.inputs))
-            if moving and moving <= early and not self.per_step.isdisjoint(equation.outputs):
-                if equation.name in _ON_THE_WAY:
-                    early.update(variables(equation.outputs))
-                if equation.name in _LARGE:
-                    found += variables(equation.outputs)
-        read = set(self._read_by_linear_loop(found))
-        return [v for v in found if v in read]
+        return self._derivative.hoistable(self._per_step, self.d_xs)
 
     @functools.cached_property
     def plain_products(self) -> dict[Variable, tuple[Equation, Any, Any]]:
         """The hoisted products of a row's vector and a matrix's tangent, with their operands."""
-        found, shared = {}, self.tangents - self.per_row
+        found = {}
         for equation in self.step.needed(self.hoisted):
             if (side := plain_side(equation)) is not None and equation.outputs[0] in self.hoisted:
                 vector, matrix = equation.inputs[1 - side], equation.inputs[side]
-                if shared.intersection(variables([matrix])):
+                if self._shared.intersection(variables([matrix])):
                     found[equation.outputs[0]] = equation, vector, matrix
         return found
 
     @functools.cached_property
+    def shared_tangents(self) -> list[Variable]:
+        """The weights' tangents that a `while_loop` reads. All rows share them.
+
+        Nothing can leave a loop whose length is unknown, but only forward mode gets through one.
+        """
+        loops = (e for e in self._in_linear_loop if holds([e.original], {"while"}))
+        return [v for v in inputs_of(loops) if v in self._shared and v in self._fixed]
+
+    @functools.cached_property
     def fixed_tangents(self) -> list[Variable]:
-        """The tangents that the linear loop reads unchanged at every step, such as a bias's.
+        """The other tangents that the linear loop reads unchanged at every step, such as a bias's.
 
         Each row has a copy. In reverse mode their gradients add up for each row, and are summed
         over the batch once, so a sharded batch needs no collective at each step.
         """
-        fixed = self.tangents - self.per_step
-        return [v for v in self._read_by_linear_loop([*self.hoisted, *fixed]) if v in fixed]
+        return [v for v in self._fixed if v not in self.shared_tangents]
 
     @functools.cached_property
     def records(self) -> list[Variable]:
         """What the first loop keeps of each step. The rest is computed again from it."""
-        step, costly = self.step, set[Variable]()
-        for equation in step.equations:
-            follows = equation.name in _WORTH_FOLLOWING
-            if has_product(equation) or (follows and costly & {*variables(equation.inputs)}):
-                costly.update(self.per_step.intersection(equation.outputs) - self.tangents)
-        remembered = step.dependents([*step.carry, *costly])
+        step, per_step = self.step, self._per_step
+        costly = (e for e in step.equations if is_costly(e))
         if self.has_padding:
             # Outside the loop, arithmetic on the padding would reach the gradients.
-            others = (e for e in step.equations if e.name not in _ON_THE_WAY)
-            remembered |= step.dependents(self.per_step & {v for e in others for v in e.outputs})
-        operands = [v for v in self._factors(step.needed(self.hoisted)) if v in remembered]
-        kept = {*step.carry, *costly, *operands}
-        read = self._read_by_linear_loop([*self.hoisted, *self.fixed_tangents, *kept])
-        return min(
-            variables([*operands, *(v for v in read if v in kept)]), self._residuals, key=_bytes
+            costly = (e for e in step.equations if e.name not in ON_THE_WAY)
+        remembered = step.dependents(
+            [*step.carry, *per_step & {v for e in costly for v in e.outputs}]
         )
+        kept = [v for v in self._derivative.operands(self.hoisted) if v in remembered]
+        given = {v: price(v) for v in step.carry}
+        return self._derivative.records(per_step, self.hoisted + self._fixed, kept, given)
 
     @functools.cached_property
     def inputs_outside(self) -> list[Variable]:
@@ -158,7 +120,7 @@ class Linearized:
     @functools.cached_property
     def copied_bytes(self) -> int:
         """What the weights' `fixed_tangents` take for each row, beyond the size of its carry."""
-        shared = [v for v in self.fixed_tangents if v not in self.per_row]
+        shared = [v for v in self.fixed_tangents if v in self._shared]
         return 2 * (_bytes(shared) - _bytes(self.step.carry))  # going into a loop, and coming out
 
     @functools.cached_property
@@ -178,21 +140,40 @@ class Linearized:
                 sums |= {v: total for v in variables(e.inputs) if readers[v] == 1}
         cotangents = {sums.get(v, v) for v in self.hoisted if v not in self.d_xs}
         # With a `jax.checkpoint` in the step, a scan may store no more than the carry.
-        theirs = self.step.carry if self._has_checkpoint else self._residuals
+        factors = self._derivative.factors(self.step.needed(self.d_results))
+        residuals = [v for v in factors if v in self._per_step and v not in self.step.xs]
+        theirs = self.step.carry if self._has_checkpoint else residuals
         return _bytes([*self.records, *cotangents]) - 2 * _bytes(theirs)
 
     @functools.cached_property
-    def _residuals(self) -> list[Variable]:
-        """What JAX keeps of each step when it differentiates a scan."""
-        return [v for v in self._factors(self.step.needed(self.d_results)) if v not in self.step.xs]
+    def _fixed(self) -> list[Variable]:
+        return self._derivative.fixed(self._per_step, self.hoisted)
 
-    def _factors(self, equations: Sequence[Equation]) -> list[Variable]:
-        """The values of each step that the linear ones among these equations read."""
-        linear = (e for e in equations if not self.tangents.isdisjoint(e.outputs))
-        return [v for v in inputs_of(linear) if v in self.per_step and v not in self.tangents]
+    @functools.cached_property
+    def _in_linear_loop(self) -> list[Equation]:
+        equations = self.step.needed(self.d_results, self.hoisted + self._fixed)
+        return [e for e in equations if not self._derivative.tangents.isdisjoint(e.outputs)]
 
-    def _read_by_linear_loop(self, given: Sequence[Variable]) -> list[Variable]:
-        return variables([*inputs_of(self.step.needed(self.d_results, given)), *self.d_results])
+
+def _hidden_products(
+    equations: Iterable[Equation], weights: Set[Variable], around: Source = ()
+) -> Iterator[Obstacle]:
+    """The calls, such as a `custom_vjp`, that may hide a product with one of these tangents."""
+    for equation in equations:
+        source = (*equation.source, *around)
+        if inner.is_region(equation):
+            for body, outer in inner.bodies(equation):
+                yield from _hidden_products(body.equations, {*inner.among(outer, weights)}, source)
+            continue
+        read = (v for v in variables(equation.inputs) if v in weights)
+        if _is_call(equation) and any(contracts(equation, v) for v in read):
+            name = "a custom_vjp" if equation.name == "custom_lin" else called_function(source)
+            yield Obstacle(f"a weight's gradient is formed inside {name or equation.name}", source)
+
+
+def _is_call(equation: Equation) -> bool:
+    has_body = equation.name == "custom_lin" or any(jaxprs_in_params(equation.original.params))
+    return has_body and equation.name != "while"
 
 
 def _bytes(values: Sequence[Variable]) -> int:
@@ -214,7 +195,3 @@ def find_moving_results(body: Any, loop: Loop, moving_inputs: Sequence[bool]) ->
         if moving.issuperset(carried := [*itertools.compress(step.carry, moving_results)]):
             return [v in moving for v in step.carry] + moving_results[loop.carry :]
         moving.update(carried)
-
-
-def is_inexact(aval: Any) -> bool:
-    return bool(jnp.issubdtype(aval.dtype, jnp.inexact))

@@ -1,8 +1,6 @@
 """The transpose of a `row_scan` that is linear in some operands: the same loop, backwards."""
 
-import dataclasses
 import itertools
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -17,8 +15,10 @@ from nnjax._jaxpr.rewrites import widened
 from nnjax._jaxpr.step import Step
 from nnjax._loop.loop import Loop, Operands, for_each_member
 from nnjax._loop.primitive import row_scan_p
+from nnjax._loop.pullback import pull_back
+from nnjax._loop.roles import as_backward
 from nnjax._loop.rows import over_rows
-from nnjax._loop.tracing import Rows, row_scan, row_types
+from nnjax._loop.tracing import Rows, row_scan
 
 
 def _transpose_rule(cotangents: Any, *arguments: Any, body: Any, loop: Loop) -> list[Any]:
@@ -60,30 +60,29 @@ def _transpose(
         for group in (step.consts + step.row_consts, step.carry, step.xs)
     )
     moves = [v in linear for v in step.carry] + [d_y is not None for d_y in d_ys]
-    results, weights = [*itertools.compress(step.results, moves)], assign(step.consts, given.consts)
+    weights = assign(step.consts, given.consts)
     others = [v for v in step.carry if v not in linear]
 
     def transposed(row_consts: Any, carried: Any, now: Any) -> tuple[Any, Any]:
         (sums, d_carry), (seen, d_ys) = carried, now
         known = weights | assign(step.row_consts + step.xs + others, row_consts + seen)
-
-        def of_linear(*moved: Sequence[Array]) -> list[Array]:
-            return step.evaluate(
-                results, known | assign(fixed + carry + xs, itertools.chain(*moved))
-            )
-
-        types = [v.aval for v in fixed], row_types(d_carry, 0), [v.aval for v in xs]
-        d_fixed, d_carry, d_xs = jax.linear_transpose(of_linear, *types)(d_carry + d_ys)
-        return ([a + widened(b) for a, b in zip(sums, d_fixed, strict=True)], d_carry), d_xs
+        given = iter(d_carry + d_ys)
+        d_results = [next(given) if is_moving else None for is_moving in moves]
+        # A sum in a wider type than its terms' is taken afterwards.
+        in_place = {v: a for v, a in zip(fixed, sums, strict=True) if a.dtype == v.aval.dtype}
+        inputs = fixed + carry + xs
+        found = assign(inputs, pull_back(step, known, inputs, d_results, in_place))
+        pairs = zip(fixed, sums, strict=True)
+        sums = [found[v] if v in in_place else a + widened(found[v]) for v, a in pairs]
+        return (sums, [found[v] for v in carry]), [found[v] for v in xs]
 
     def zeros() -> list[Array]:
         return [widened(jnp.zeros(v.aval.shape, v.aval.dtype)) for v in fixed]
 
     sums = [varying_like(mask, a) for a in over_rows(zeros, mask.any(loop.time_axis(mask)))]
     seen = given.xs + _history(step, loop, given, others)
-    backward = dataclasses.replace(loop, reverse=not loop.reverse)
     rows = Rows(given.row_consts, (sums, d_last), (seen, jax.tree.leaves(d_ys)))
-    return jax.tree.leaves(row_scan(transposed, backward, mask, rows))
+    return jax.tree.leaves(row_scan(transposed, as_backward(loop), mask, rows))
 
 
 def _history(step: Step, loop: Loop, given: Operands, carry: list[Variable]) -> list[Array]:

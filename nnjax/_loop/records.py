@@ -1,0 +1,133 @@
+"""Choosing which values a derivative records, and which it computes again.
+
+The choice is a minimum cut of the step's data flow. Recording a value costs its bytes, and an
+equation that runs again costs as many bytes as could be written and read back in the same time.
+"""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.extend.core import jaxprs_in_params
+
+from nnjax._jaxpr.equations import Equation, Variable, variables
+from nnjax._kernel.program.indexing import VIEWS
+
+# The cost of computing one element, in bytes. Powers of two keep all sums exact.
+_ARITHMETIC, _MULTIPLICATION = 1 / 8, 1 / 2
+_COSTS = {
+    **dict.fromkeys((*VIEWS, "split", "dynamic_slice"), 0.0),
+    **dict.fromkeys(("div", "rsqrt", "sqrt", "exp", "exp2", "expm1", "log", "log1p"), 1.0),
+    **dict.fromkeys(("logistic", "tanh", "erf", "erfc", "erf_inv", "sin", "cos", "pow"), 1.0),
+    **dict.fromkeys(("random_bits", "random_split", "random_fold_in", "threefry2x32"), 16.0),
+    **dict.fromkeys(("sort", "top_k", "fft", "cholesky", "lu", "triangular_solve"), 16.0),
+    **dict.fromkeys(("eigh", "svd", "qr", "pure_callback", "ffi_call"), 1024.0),
+}
+_UNKNOWN = 64  # stands for a symbolic size, and for the turns of a `while_loop`
+
+
+def elements(shape: Sequence[Any]) -> int:
+    return math.prod(_UNKNOWN if jax.export.is_symbolic_dim(n) else n for n in shape)
+
+
+def price(value: Variable) -> float:
+    return elements(value.aval.shape) * value.aval.dtype.itemsize
+
+
+def terms(original: Any) -> int:
+    """How many products are summed for each element of a product or a convolution."""
+    numbers, shape = original.params.get("dimension_numbers"), original.invars[1].aval.shape
+    if original.primitive.name == "dot_general":
+        return elements([shape[axis] for axis in numbers[0][1]])
+    if original.primitive.name == "conv_general_dilated":
+        return elements([shape[axis] for axis in numbers.rhs_spec[1:]])
+    return elements(shape[-1:])
+
+
+def is_costly(equation: Equation) -> bool:
+    """Whether running it again would cost more than recording its results."""
+    return _cost(equation.original) > sum(map(price, variables(equation.outputs)))
+
+
+def cheapest_records(
+    equations: Sequence[Equation], wanted: Sequence[Variable], given: Mapping[Variable, float]
+) -> list[Variable]:
+    """The values from which the wanted ones are best computed again by some of these equations.
+
+    The `given` values cannot be computed, and are recorded at these prices. Any other that the
+    equations read and do not make is at hand for nothing.
+    """
+    made = {v: i for i, e in enumerate(equations) for v in variables(e.outputs)}
+    prices = {v: price(v) for v in made} | dict(given)
+    network = _Network()
+    for v, cost in prices.items():
+        network.connect(("made", v), v, cost)
+    for i, equation in enumerate(equations):
+        for v in prices.keys() & variables(equation.inputs):
+            network.connect(v, i, math.inf)
+    for v, i in made.items():
+        network.connect(i, ("made", v), math.inf)
+    for v in wanted:
+        network.connect(v, _SINK, math.inf)
+
+    for v in given:
+        network.push(("made", v), math.inf)
+    for i, equation in enumerate(equations):
+        network.push(i, _cost(equation.original))
+    return [v for v in prices if ("made", v) in network.cut_off and v not in network.cut_off]
+
+
+def _cost(original: Any) -> float:
+    name = original.primitive.name
+    inner = [sum(map(_cost, jaxpr.eqns)) for jaxpr in jaxprs_in_params(original.params)]
+    if inner and not name.startswith("scatter"):
+        turns = _UNKNOWN if name == "while" else elements([original.params.get("length", 1)])
+        return turns * max(inner)
+    reads_all = name.startswith(("reduce_", "arg", "top_k"))
+    sized = original.invars if reads_all else original.outvars
+    size = max((elements(getattr(v.aval, "shape", ())) for v in sized), default=0)
+    if name in ("dot_general", "conv_general_dilated", "integer_product"):
+        return size * terms(original) * _MULTIPLICATION
+    return size * _COSTS.get(name, _ARITHMETIC)
+
+
+_SINK = "sink"
+
+
+class _Network:
+    """A flow toward `_SINK`. Once all is pushed, `cut_off` is the near side of a minimum cut."""
+
+    def __init__(self) -> None:
+        self._room: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)
+        self.cut_off: set[Hashable] = set()
+
+    def connect(self, start: Hashable, end: Hashable, capacity: float) -> None:
+        self._room[start][end], self._room[end][start] = capacity, 0
+
+    def push(self, start: Hashable, amount: float) -> None:
+        """Sends as much of the amount as can reach the sink."""
+        while amount and (path := self._path(start)):
+            sent = min(amount, *(self._room[a][b] for a, b in path))
+            for a, b in path:
+                self._room[a][b] -= sent
+                self._room[b][a] += sent
+            amount -= sent
+
+    def _path(self, start: Hashable) -> list[tuple[Hashable, Hashable]]:
+        """The edges of a shortest path with room. If there is none, there never will be."""
+        before, queue = {start: start}, deque([start])
+        while queue and _SINK not in before:
+            node = queue.popleft()
+            for following, room in self._room[node].items():
+                if room > 0 and following not in before and following not in self.cut_off:
+                    before[following] = node
+                    queue.append(following)
+        if _SINK not in before:
+            self.cut_off.update(before)
+            return []
+        path: list[tuple[Hashable, Hashable]] = [(before[_SINK], _SINK)]
+        while (node := path[-1][0]) != start:
+            path.append((before[node], node))
+        return path
