@@ -8,6 +8,7 @@ import numpy as np
 from jax.extend.core import Literal, jaxprs_in_params
 
 from nnjax._base.source import Origin, Source
+from nnjax._jaxpr.constants import folded
 from nnjax._jaxpr.dead_code import live_nodes
 from nnjax._jaxpr.parameters import unhandled
 
@@ -164,6 +165,8 @@ def _inline(
         if equation.primitive.name in calls and not unhandled(equation):
             (called,) = (p for p in equation.params.values() if _is_jaxpr(p))
             outputs = _inline(called, operands, here, calls, out)
+        elif (value := folded(equation, operands)) is not None:
+            outputs = [value]
         else:
             outputs = [Variable(variable.aval) for variable in equation.outvars]
             out.append(Equation(equation, operands, outputs, here))

@@ -33,7 +33,9 @@ class Block:
         self.scratch = w.at(packed, (layout.packed_bytes, 1), own)
         self.time: Index = 0
         self.level = 0
-        self.count: Index = w.minimum(size, w.linear((self.sizes.rows, 1), (self.first, -1)))
+        left = w.linear((self.sizes.rows, 1), (self.first, -1))
+        # A block of one row needs no loops over its rows.
+        self.count: Index = 1 if layout.schedule.block == 1 else w.minimum(size, left)
 
     def row(self, i: Index) -> Index:
         """The i-th row to work on."""

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping, Sequence
 from nnjax._kernel.cpu import exclusion, runtime
 from nnjax._kernel.cpu.addressing import Block
 from nnjax._kernel.cpu.layout import Layout
-from nnjax._kernel.cpu.maps import write_map, write_reduce
+from nnjax._kernel.cpu.maps import write_map
 from nnjax._kernel.cpu.panels import write_packing
 from nnjax._kernel.cpu.product import write_product
+from nnjax._kernel.cpu.reductions import write_reduce
 from nnjax._kernel.cpu.team import Team, share_function
 from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.program.stages import Branch, Map, Product, Reduce, Repeat, Stage, While, walk

@@ -10,6 +10,7 @@ from jax import Array
 
 from nnjax._jaxpr.interpreter import Known
 from nnjax._kernel.cpu import schedule
+from nnjax._kernel.cpu.copies import without_twins
 from nnjax._kernel.cpu.machine import CACHE_LINE, Machine
 from nnjax._kernel.cpu.packing import BYTE_OFFSET, Packing, operand_type
 from nnjax._kernel.program import scratch
@@ -63,7 +64,9 @@ class Layout:
         masked: bool,
         stops: bool = False,
     ) -> None:
-        step = replaced(program.step, functools.partial(_with_operands, machine=machine))
+        step = replaced(
+            without_twins(program).step, functools.partial(_with_operands, machine=machine)
+        )
         self.program = program = program._replace(step=step)
         self.masked = masked
         self.stop_flag = program.carried(0) if stops else None
@@ -108,19 +111,18 @@ class Layout:
         return view
 
     def _weights(self, term: Term, stage: Product) -> Weights:
-        word = stage.target.dtype
-        span = word.itemsize // 4  # a column of float64 takes the room of two
-        width = self.schedule.panel_width(span * stage.target.shape[2]) // span
+        word, width = stage.target.dtype, self.schedule.tiles(stage).width
         packing = Packing(term.axes, width, term.vector.dtype)
         if (key := (term.matrix.buffer, packing)) not in self._panels:
-            self._panels[key] = self._packed(term.matrix, packing, word)
+            self._panels[key] = self._packed(term.matrix, packing, stage)
         if packing.operand != np.uint8:
             return Weights(self._panels[key], None)
         groups, _, columns = stage.target.shape
         correction = self._made(packing.correction, term.matrix, (groups, columns), word)
         return Weights(self._panels[key], correction.broadcast(stage.target.shape, (0, 2)))
 
-    def _packed(self, matrix: View, packing: Packing, word: np.dtype) -> View:
+    def _packed(self, matrix: View, packing: Packing, stage: Product) -> View:
+        word = stage.target.dtype
         (groups, depth, columns), width = packing.sizes(matrix.shape), packing.width
         panels = -(-columns // width)
         shape = (groups, depth, columns) if packing.is_depth_first else (groups, columns, depth)
@@ -128,7 +130,7 @@ class Layout:
         self.copied_bytes += source.buffer.bytes * packing.copies(matrix)
         if not packing.is_depth_first:
             source = source.transposed((0, 2, 1))
-        elif self.schedule.height == 1 and columns % width == 0:
+        elif self.schedule.tiles(stage).heights == [1] and columns % width == 0:
             # A single row reads each weight once a step, so it gains little from a copy.
             whole = View.dense(source.buffer, (groups, depth, panels, width))
             return whole.transposed((0, 2, 1, 3))

@@ -34,8 +34,8 @@ class Machine:
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
 
     def lanes_of(self, word: np.dtype) -> int:
-        """The number of 32-bit or 64-bit values in a vector register."""
-        return self.lanes * 4 // word.itemsize
+        """The length of the vectors of this type. Those of under 32 bits leave room to widen."""
+        return self.lanes * 4 // max(4, word.itemsize)
 
     @property
     def registers(self) -> int:

@@ -1,6 +1,7 @@
 """The choice of threads, blocks of rows and register tiles, from the sizes and the CPU."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -37,6 +38,14 @@ _LIKELY_TURNS = 8  # of a while loop
 _IN_FLIGHT = 8  # sums that keep two multipliers of four cycles' latency busy
 
 
+class Tiles(NamedTuple):
+    """How a product's sums are cut into tiles that stay in registers."""
+
+    heights: list[int]  # a mask leaves any number of rows, so a lower tile takes the last few
+    width: int  # columns
+    sets: int  # of sums, between which a small tile splits the depth to keep enough in flight
+
+
 @dataclasses.dataclass(frozen=True)
 class Schedule:
     """Each thread takes a block of rows through all the steps, then takes another.
@@ -47,33 +56,31 @@ class Schedule:
     machine: Machine
     threads: int
     block: int  # rows
-    height: int  # rows in a product's tile of sums
     team: bool
     masked: bool
-
-    @property
-    def heights(self) -> list[int]:
-        """A mask leaves any number of rows, so a lower tile takes the last few."""
-        return [self.height, self.height // 2] if self.masked and self.height > 1 else [self.height]
 
     def is_shared(self, weight_bytes: int) -> bool:
         """Whether a product is shared out between the team."""
         return self.team and weight_bytes >= 2 * _WORTH_A_SHARE
 
-    def panel_width(self, columns: int) -> int:
-        """The columns in a product's tile."""
-        lanes, height = self.machine.lanes, self.height
+    def tiles(self, stage: Product) -> Tiles:
+        """A tile takes some of the vectors of the block's rows."""
+        machine, (_, count, columns) = self.machine, stage.target.shape
+        lanes = machine.lanes_of(stage.target.dtype)
         needed = max(1, -(-columns // lanes))
 
-        def cost(vectors: int) -> float:
+        def cost(height: int, vectors: int) -> float:
             padded = vectors * lanes * (panels := -(-needed // vectors)) != columns
             return panels * _tile_cycles(height, vectors) * (1.1 if padded else 1)
 
-        return lanes * min(range(_widest(height, self.machine), 0, -1), key=cost)
+        def cost_of_block(height: int) -> float:
+            vectors = min(needed, _widest(height, machine))
+            return -(-self.block * count // height) * _tile_cycles(height, vectors) / vectors
 
-    def sets(self, vectors: int) -> int:
-        """A small tile splits the depth between several sets of sums, to keep enough in flight."""
-        return max(1, min(4, _IN_FLIGHT // (self.height * vectors)))
+        height = min(range(1, _TALLEST + 1), key=cost_of_block)
+        vectors = min(range(_widest(height, machine), 0, -1), key=functools.partial(cost, height))
+        heights = [height, height // 2] if self.masked and height > 1 else [height]
+        return Tiles(heights, lanes * vectors, max(1, min(4, _IN_FLIGHT // (height * vectors))))
 
 
 def choose(
@@ -89,14 +96,11 @@ def choose(
     team = 0 < rows < few and members > 1
     threads = members if team else max(1, min(threads, rows))
     most_rows = max(1, min(_MOST_ROWS, _MOST_SCRATCH // (threads * row_bytes)))
+    if not weights:  # the rows share nothing, so each might as well have the cache to itself
+        most_rows = max(1, min(most_rows, machine.first_cache // 2 // row_bytes))
     blocks = 1 if team else threads * max(1, -(-rows // (threads * most_rows)))
     block = max(1, -(-rows // blocks))
-
-    def cost(height: int) -> float:
-        vectors = _widest(height, machine)
-        return -(-block // height) * _tile_cycles(height, vectors) / vectors
-
-    return Schedule(machine, threads, block, min(range(1, _TALLEST + 1), key=cost), team, masked)
+    return Schedule(machine, threads, block, team, masked)
 
 
 class OuterSumSchedule(NamedTuple):

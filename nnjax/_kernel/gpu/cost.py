@@ -16,8 +16,6 @@ FETCH = 1000  # from the device's memory
 IN_THE_WAY = 0.7  # the share of another block's load by which a block is delayed
 
 _LAUNCH = 3000  # of one of the scan's kernels
-_SHORT = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "select_n", "and", "or"}
-_SHORT |= {"not", "xor", "eq", "ne", "lt", "le", "gt", "ge", "convert_element_type", "square"}
 
 
 class Cost(NamedTuple):
@@ -30,16 +28,12 @@ def total(costs: Iterable[Cost], times: float = 1) -> Cost:
     return Cost(times * sum(c.latency for c in costs), times * sum(c.load for c in costs))
 
 
-def instructions(operations: Sequence[Operation]) -> int:
-    return sum(map(_length, operations))
-
-
 def chain(operations: Sequence[Operation]) -> int:
     """The cycles on the longest path through the operations."""
     ends: dict[Operation, int] = {}
     for operation in operations:
         start = max((ends[o] for o in operation.operands if isinstance(o, Operation)), default=0)
-        ends[operation] = start + ARITHMETIC * _length(operation)
+        ends[operation] = start + ARITHMETIC * operation.length
     return max(ends.values(), default=0)
 
 
@@ -71,7 +65,3 @@ def of_scan(stages: Sequence[Stage], rows: int, device: Device) -> float:
         return times * (max(bodies) if isinstance(stage, Branch) else sum(bodies))
 
     return _LAUNCH + sum(map(work, stages))
-
-
-def _length(operation: Operation) -> int:
-    return 1 if operation.name in _SHORT else 24

@@ -9,7 +9,7 @@ from nnjax._kernel.gpu.cost import Cost
 from nnjax._kernel.gpu.device import WARP
 from nnjax._kernel.gpu.tiling import Axis, Digit, Tiling, looped, spread
 from nnjax._kernel.program.memory import View
-from nnjax._kernel.program.stages import Map, Reduce
+from nnjax._kernel.program.stages import Map, Reduce, instructions
 
 _MOST_TURNS = 64  # that get their own code
 _MOST_UNROLLED = 1000  # instructions
@@ -48,11 +48,11 @@ def tile_reduce(stage: Reduce, threads: int) -> tuple[Tiling, Tiling, Cost]:
 
 
 def _most_turns(stage: Map | Reduce) -> int:
-    return max(1, min(_MOST_TURNS, _MOST_UNROLLED // (4 + cost.instructions(stage.operations))))
+    return max(1, min(_MOST_TURNS, _MOST_UNROLLED // (4 + instructions(stage.operations))))
 
 
 def _cost(stage: Map | Reduce, tiling: Tiling, views: list[View], waited: int) -> Cost:
-    issued = tiling.turns * (1 + len(views) + cost.instructions(stage.operations))
+    issued = tiling.turns * (1 + len(views) + instructions(stage.operations))
     wavefronts = tiling.turns * sum(_wavefronts(view, tiling) for view in views)
     if not tiling.is_unrolled:
         waited += tiling.turns * cost.chain(stage.operations) // 2

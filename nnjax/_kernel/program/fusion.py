@@ -11,6 +11,8 @@ from nnjax._kernel.program.stages import Map, Operand, Operation, Reduce, Stage,
 
 # Work on more elements than this keeps its order. Done early, it would hold its scratch longer.
 _LARGE = 4096
+# Work on fewer elements than this stays early, since storing its result costs next to nothing.
+_WORTH_MOVING = 256
 # A compiler's time for one loop grows faster than the number of operations in it.
 _MOST_OPERATIONS = 256
 
@@ -30,7 +32,9 @@ class Builder:
 
     def compute(self, operation: Operation, shape: Shape) -> Operation:
         tables = [operation.table] if operation.table else []
-        position, stage, operands = self._join(shape, operation.operands, self._after(tables))
+        position, stage, operands = self._join(
+            shape, operation.operands, self._after(tables), pulls=math.prod(shape) >= _WORTH_MOVING
+        )
         self._note_readers(position, tables)
         stage.operations.append(operation := dataclasses.replace(operation, operands=operands))
         self._maps[operation] = position
@@ -52,6 +56,7 @@ class Builder:
         """With `overwrite`, it comes after all that has read or written the buffer so far."""
         target, earliest = target.squeezed(), [self._ready[index] for index in target.indices]
         if overwrite:
+            self.forget(target.buffer)
             # A map may replace the very elements that it has just loaded.
             readers = self._readers[target.buffer]
             earliest += [self._ready[target.buffer], *(i + (view != target) for i, view in readers)]
@@ -88,12 +93,8 @@ class Builder:
                 return operand.squeezed().broadcast(shape, long_axes).transposed(order)
             return operand
 
-        def single(operands: Iterable[Operand]) -> set[Operation]:
-            return {o for o in operands if isinstance(o, Operation) and o not in self._reused}
-
         if isinstance(term, Operation):
-            among = self._map_of(term).operations
-            for o in live_nodes(among, single([term]), lambda o: [o], lambda o: single(o.operands)):
+            for o in self._serving(term):
                 copies[o] = dataclasses.replace(o, operands=[*map(arranged, o.operands)])
         target = View.new("scratch", [shape[axis] for axis in kept], term.dtype)
         whole = tuple(shape[axis] for axis in order)
@@ -127,6 +128,43 @@ class Builder:
             s for s in self._stages if not isinstance(s, Map) or (s.stores and 0 not in s.shape)
         ]
 
+    def _serving(self, last: Operation) -> list[Operation]:
+        """An operation that has one reader, after those in its map that serve it alone."""
+
+        def single(operands: Iterable[Operand]) -> set[Operation]:
+            return {o for o in operands if isinstance(o, Operation) and o not in self._reused}
+
+        among = self._map_of(last).operations
+        return live_nodes(among, single([last]), lambda o: [o], lambda o: single(o.operands))
+
+    def _pulled(self, last: Operation, position: int, stage: Map) -> Operand:
+        """An operation of an earlier map, computed in this one instead if that saves a store."""
+        moving = self._serving(last)
+        read = (o for operation in moving for o in operation.operands if isinstance(o, Operation))
+        is_free = all(o in moving or o in self._homes for o in read)
+        fits = len(stage.operations) + len(moving) < _MOST_OPERATIONS
+        if not (moving and is_free and fits) or any(o in self._homes or o.table for o in moving):
+            return last
+        copies: dict[Operation, Operation] = {}
+        for operation in moving:
+            operands = (
+                copies.get(o, o) if isinstance(o, Operation) else o for o in operation.operands
+            )
+            copy = dataclasses.replace(
+                operation, operands=[self._loaded(o, position) for o in operands]
+            )
+            copies[operation], self._maps[copy] = copy, position
+            stage.operations.append(copy)
+        return copies[last]
+
+    def _loaded(self, operand: Operand, position: int) -> Operand:
+        """The form in which the map at this position reads an operand."""
+        if isinstance(operand, Operation) and self._maps[operand] != position:
+            operand = self.in_memory(operand)
+        if isinstance(operand, View):
+            self._note_readers(position, [operand := operand.squeezed()], walks=True)
+        return operand
+
     def _map_of(self, operation: Operation) -> Map:
         stage = self._stages[self._maps[operation]]
         assert isinstance(stage, Map)
@@ -144,7 +182,7 @@ class Builder:
                 self._readers[index].append((position, None))
 
     def _join(
-        self, shape: Shape, operands: Sequence[Operand], earliest: int
+        self, shape: Shape, operands: Sequence[Operand], earliest: int, *, pulls: bool = False
     ) -> tuple[int, Map, list[Operand]]:
         """Finds the map that can read the operands, and the form in which it does."""
         shape, large = squeezed(shape), math.prod(shape) > _LARGE
@@ -164,14 +202,13 @@ class Builder:
         if large:
             self._latest_large = position
 
-        def read(operand: Operand) -> Operand:
-            if isinstance(operand, Operation) and self._maps[operand] != position:
-                operand = self.in_memory(operand)
-            if isinstance(operand, View):
-                self._note_readers(position, [operand := operand.squeezed()], walks=True)
-            return operand
-
-        return position, stage, [*map(read, operands)]
+        found = list(operands)
+        for i, o in enumerate(operands):
+            if pulls and isinstance(o, Operation) and self._maps[o] != position:
+                found[i] = (
+                    self._pulled(o, position, stage) if sum(o is p for p in operands) == 1 else o
+                )
+        return position, stage, [self._loaded(operand, position) for operand in found]
 
 
 def _can_take(stage: Map, shape: Shape) -> bool:

@@ -18,16 +18,13 @@ from nnjax._jaxpr.equations import (
     type_of,
     variables,
 )
-from nnjax._jaxpr.products import multiplications
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import algorithms, repeats, rules
 from nnjax._kernel.program.in_place import with_sparse_terms_added
 from nnjax._kernel.program.padded_sums import with_pads_joined
 
-# A product of a row's own values runs as a reduction, which reads its operands again for each
-# element of the result. Beyond so many multiplications, XLA's tiled product may be faster.
-_MOST_TERMS = 2**14
-# Likewise for a matrix of so many elements that XLA would multiply by all rows at once.
+# A product with a matrix that an inner loop picks runs as a reduction, which reads the matrix again
+# for each row. Beyond so many elements, XLA's product of all rows at once is faster.
 _SMALL_MATRIX = 2**10
 
 _UNREAD = np.zeros((), np.float32)  # stands for a result of a body that nothing reads
@@ -131,10 +128,7 @@ class _Simplifier:
             self._shared.issuperset(variables([v])) for v in equation.inputs
         ):
             return False
-        sizes = [v.aval.size for v in (*equation.original.invars, *equation.original.outvars)]
-        return multiplications(equation) > max(*sizes, _MOST_TERMS) or any(
-            v in self._uniform and v.aval.size > _SMALL_MATRIX for v in matrices
-        )
+        return any(v in self._uniform and v.aval.size > _SMALL_MATRIX for v in matrices)
 
     def _opened(self, equation: Equation, before: list[Equation]) -> Equation:
         """Gives it its `bodies`, and moves `before` it what those need not compute themselves."""

@@ -13,6 +13,9 @@ from nnjax._jaxpr.interpreter import Known
 from nnjax._jaxpr.products import Axes
 from nnjax._kernel.program.memory import Buffer, Shape, View
 
+_SHORT = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "select_n", "and", "or"}
+_SHORT |= {"not", "xor", "eq", "ne", "lt", "le", "gt", "ge", "convert_element_type", "square"}
+
 
 @dataclasses.dataclass(eq=False)
 class Operation:
@@ -23,6 +26,11 @@ class Operation:
     dtype: np.dtype
     operands: list["Operand"] = dataclasses.field(repr=False)  # as a tree, they could be huge
     table: View | None = None  # the vector in which a "gather" looks up its operand
+
+    @property
+    def length(self) -> int:
+        """Roughly how many instructions it takes."""
+        return 1 if self.name in _SHORT else 24
 
 
 Operand = Operation | View | np.ndarray  # the last is a scalar, which suits any shape
@@ -183,6 +191,10 @@ class Program(NamedTuple):
     def whole(self) -> list[Stage]:
         """All of it as one list, for passes that must know that the step runs more than once."""
         return [*self.first, Repeat([self.step + self.excluded], count=2), *self.last]
+
+
+def instructions(operations: Sequence[Operation]) -> int:
+    return sum(operation.length for operation in operations)
 
 
 def walk(stages: Sequence[Stage]) -> Iterator[Stage]:

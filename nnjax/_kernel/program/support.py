@@ -129,7 +129,7 @@ class Support:
             return f"it has no {name} with {lost}"
         if name == "dot_general":
             if all(isinstance(v, Variable) and v not in self._shared for v in equation.inputs):
-                return "it is slower than XLA at {}, a large product of a row's own matrices"
+                return "it is slower than XLA at {}, with a matrix that an inner loop picks"
             floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
             known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
         elif name == "gather":

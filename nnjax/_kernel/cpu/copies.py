@@ -1,0 +1,61 @@
+"""Doing without a buffer that only holds what another one does."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from nnjax._kernel.program.memory import Buffer, View
+from nnjax._kernel.program.stages import (
+    Map,
+    Program,
+    Region,
+    Stage,
+    buffers_of,
+    replaced,
+    walk,
+    with_views,
+)
+
+
+def without_twins(program: Program) -> Program:
+    """A map may store a value both as the next carry and for the step's later stages.
+
+    Those then read the carry, which for a large state saves a store and half of the cache.
+    """
+    step, everything = list(program.step), [*walk(program.whole())]
+    writes = Counter(view.buffer for stage in everything for view in stage.writes())
+    fixed = {buffer for stage in everything for buffer in _not_walked(stage)}
+    for i, stage in enumerate(step):
+        if not isinstance(stage, Map):
+            continue
+        rewritten = {view.buffer for later in walk(step[i + 1 :]) for view in later.writes()}
+        whole = [(t, v) for t, v in stage.stores if t.buffer.kind == "scratch" and t.is_whole]
+        twins = {
+            spare.buffer: kept.buffer
+            for spare, value in whole
+            for kept, other in whole
+            if value is other
+            and writes[spare.buffer] == 1 < writes[kept.buffer]
+            and (spare.strides, spare.offset) == (kept.strides, kept.offset)
+            and spare.buffer not in fixed
+            and kept.buffer not in rewritten
+        }
+        if twins:
+            stores = [store for store in stage.stores if store[0].buffer not in twins]
+            step[i:] = Map(stage.shape, stage.operations, stores), *_renamed(step[i + 1 :], twins)
+    return program._replace(step=step)
+
+
+def _not_walked(stage: Stage) -> list[Buffer]:
+    """The buffers that `with_views` does not reach: indices, tables and a region's flags."""
+    if isinstance(stage, Region):
+        return buffers_of(stage)
+    tables = [o.table.buffer for o in getattr(stage, "operations", ()) if o.table]
+    return [*tables, *(index for view in stage.reads() + stage.writes() for index in view.indices)]
+
+
+def _renamed(stages: Sequence[Stage], names: dict[Buffer, Buffer]) -> list[Stage]:
+    def renamed(view: View) -> View:
+        buffer = names.get(view.buffer, view.buffer)
+        return View(buffer, view.shape, view.strides, view.offset, view.shifts)
+
+    return replaced(stages, lambda stage: [with_views(stage, renamed)])
