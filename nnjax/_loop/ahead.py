@@ -13,6 +13,7 @@ from nnjax._kernel.program.indexing import VIEWS
 from nnjax._kernel.program.support import Support
 from nnjax._loop import chunks, stopping
 from nnjax._loop.loop import Loop, Operands
+from nnjax._loop.outcomes import record_chunks
 from nnjax._loop.rows import over_rows, over_steps
 
 # The temporaries that a loop may take beyond those of a plain `lax.scan`, in bytes.
@@ -114,6 +115,7 @@ def in_chunks(
         results = run(loop, operands._replace(mask=mask, carry=carry, xs=xs))
         return results[: loop.carry], results[loop.carry :]
 
+    record_chunks(size)
     given = operands.mask, operands.carry, operands.xs
     carry, ys = chunks.in_place(
         chunk, size, loop, *given, [*map(type_of, step.ys)], ends_early=True

@@ -12,10 +12,11 @@ from jax.interpreters import batching
 
 from nnjax._jaxpr.equations import bytes_in, holds, variables
 from nnjax._jaxpr.step import Step
+from nnjax._kernel.program.support import Obstacle
 from nnjax._loop import ahead
 from nnjax._loop.checkpoints import bind_chunks
-from nnjax._loop.definition import differentiable_definition
 from nnjax._loop.loop import Loop, Operands, Run
+from nnjax._loop.lowering import fall_back
 from nnjax._loop.primitive import row_scan_p
 from nnjax._loop.rows import over_rows
 
@@ -72,7 +73,7 @@ def _without_large_copies(
         )
         large = any(ahead.exceeds(rows * bytes_in([v])) for v in same.difference(step.inputs))
         if wide or large or not ahead.fits(y_bytes, mask):
-            return differentiable_definition
+            return fall_back(Obstacle("under vmap it would need much more memory than the scan"))
     if ahead.fits(x_bytes, mask):
         return None
     most = ahead.steps_at_a_time(x_bytes, step, loop, mask)

@@ -14,7 +14,7 @@ from nnjax._jaxpr.hoisting import remainder
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.products import contracts, has_product
 from nnjax._jaxpr.step import Step
-from nnjax._loop import ahead, stopping
+from nnjax._loop import ahead, chunks, stopping
 from nnjax._loop.loop import Loop, Operands, Run, for_each_member
 from nnjax._loop.rows import over_rows, where_rows, zeros_for_rows
 from nnjax._loop.stand_ins import StandIn, with_stand_ins
@@ -98,13 +98,20 @@ def _until_all_stop(step: Step, loop: Loop, operands: Operands, *, unroll: int) 
     per_step = step.per_step()
     rest = remainder(step, lambda equation: per_step.isdisjoint(equation.outputs))
 
+    operands, steps = ahead.hoisted(step, rest, loop, operands), loop.counts(operands.mask)[0]
+
     @_time_major
     def run(_: Any, loop: Loop, operands: Operands) -> list[Array]:
         return _scan(_advancing(rest, loop, operands), loop, operands, unroll)
 
-    operands, steps = ahead.hoisted(step, rest, loop, operands), loop.counts(operands.mask)[0]
+    def turn(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
+        results = run(None, loop, operands._replace(mask=mask, carry=carry, xs=xs))
+        return results[: loop.carry], results[loop.carry :]
+
     size = min(unroll, steps) if isinstance(steps, int) else 1
-    return ahead.in_chunks(functools.partial(run, None), rest, loop, operands, size)
+    given = operands.mask, operands.carry, operands.xs, [*map(type_of, step.ys)]
+    carry, ys = chunks.in_place(turn, size, loop, *given, ends_early=True)
+    return [*carry, *ys]
 
 
 @for_each_member

@@ -52,6 +52,7 @@ class Loop:
     # For each axis, this tells which of the consts and row consts have it. All other operands do.
     members: tuple[tuple[bool, ...], ...] = ()
     is_chunk: bool = False  # of a longer loop, so that it need not be cut again to save memory
+    role: str = "forward"  # or its part in a derivative, as `roles.py` names it
     implementation: str
     caller: str | None  # the source line to blame, if the kernel is demanded and cannot run
 

@@ -39,12 +39,12 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         raise Unsupported("it has no until on a GPU")
     if not mask.size:
         return definition(body, loop, operands)
-    step = simplify(loop.read(body, ALL_CALLS), any_product=True)
+    step = simplify(loop.read(body, ALL_CALLS), any_product=True, platform="cuda")
     support = Support(step, INSTRUCTIONS)
     is_left = ahead.is_left_to_xla(step, support)
 
     def is_for_xla(equation: Equation) -> bool:
-        return equation.name == "dot_general" or is_left(equation)
+        return equation.name in ("dot_general", "threefry", "erf_inv") or is_left(equation)
 
     # After the kernel, a `while` would get the zeros of the excluded steps, and might never end.
     kept = _up_to_whiles(step) if loop.masked else set()

@@ -19,7 +19,7 @@ from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.step import fingerprint
 from nnjax._kernel.cpu import integer_product
 from nnjax._loop import debugging, lowering
-from nnjax._loop.definition import definition, differentiable_definition
+from nnjax._loop.definition import definition
 from nnjax._loop.loop import Loop, Operands
 from nnjax._numerics.integer_matrix import integer_product_p
 
@@ -33,8 +33,7 @@ def bind_loop(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     kept = [*itertools.compress(operands.flat(), used)]
     if not body.effects:
         return row_scan_p.bind(*kept, body=body, loop=loop)
-    lowering.refuse_or_fall_back(loop, "the step has side effects")
-    return differentiable_definition(body, loop, loop.split(kept))
+    return lowering.fall_back()(body, loop, loop.split(kept))
 
 
 def _pruned(body: Any, loop: Loop, outputs: list[bool]) -> tuple[Any, Loop, list[bool]]:
@@ -96,7 +95,13 @@ def _defined(*operands: Array, body: Any, loop: Loop) -> list[Array]:
     return definition(body, loop, loop.split(operands))
 
 
+def _expanded(*operands: Array, body: Any, loop: Loop) -> list[Array]:
+    """Newer versions of JAX keep functions such as `searchsorted` whole until they lower them."""
+    return row_scan_p.bind(*operands, body=partial_eval.lower_jaxpr2(body), loop=loop)  # type: ignore[attr-defined]
+
+
 DEFINITIONS[row_scan_p.name] = _defined
+row_scan_p.to_lojax = _expanded  # type: ignore[method-assign]
 row_scan_p.def_impl(_run_eagerly)
 row_scan_p.def_abstract_eval(_result_types)
 partial_eval.dce_rules[row_scan_p] = _eliminate_dead_code
