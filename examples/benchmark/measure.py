@@ -177,7 +177,7 @@ def agreeing_closely(calls: dict[str, Call]) -> dict[str, Call]:
         for a, b in zip(leaves, expected, strict=True):
             if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
                 a, b = jax.random.key_data(a), jax.random.key_data(b)
-            scale = np.abs(np.asarray(a)).max(initial=0) if a.dtype.kind in "fc" else 0
+            scale = np.abs(np.asarray(b)).max(initial=0) if a.dtype.kind in "fc" else 0
             np.testing.assert_allclose(a, b, 0, 1e-4 * scale, False, f"{name} disagrees")
     return calls
 

@@ -64,7 +64,8 @@ def user_line(source: Source) -> str | None:
 
 def calling_line() -> str | None:
     """Likewise, among the calls that are running now."""
-    return _line([(frame.f_code.co_filename, line) for frame, line in walk_stack(None)])
+    stack = walk_stack(inspect.currentframe())
+    return _line([(frame.f_code.co_filename, line) for frame, line in stack])
 
 
 def called_function(source: Source) -> str | None:

@@ -17,7 +17,7 @@ from nnjax._loop.marks import mark_p
 from nnjax._loop.outcomes import Outcome, explaining, key_of, reasons
 from nnjax._loop.primitive import row_scan_p
 
-_ARRAYS = jax.Array, np.ndarray, np.generic, jax.ShapeDtypeStruct
+_ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 
 
 def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
@@ -75,10 +75,11 @@ class _Finder(NamedTuple):
     def loops(self, jaxpr: Any, around: _Around) -> Iterator[ExplainedLoop]:
         marks: dict[Hashable, list[Any]] = {}
         for equation in jaxpr.eqns:
-            if equation.primitive is mark_p and equation.params["fallback"] in self.outcomes:
+            fallback: Any = equation.params["fallback"] if equation.primitive is mark_p else None
+            if fallback in self.outcomes and _is_a_loop(fallback.loop, fallback.steps):
                 # A scan runs one way. Only a loop of one step has both ways in one jaxpr.
                 is_backward = equation.params["role"].count("backward") % 2
-                marks.setdefault((equation.params["fallback"], is_backward), []).append(equation)
+                marks.setdefault((fallback, is_backward), []).append(equation)
         for group in marks.values():
             yield self._plain_scan(group, around._replace(source=_within(around, group[0], jaxpr)))
         for equation in jaxpr.eqns:
@@ -99,13 +100,14 @@ class _Finder(NamedTuple):
         steps, rows = loop.counts(types[0])
         rows *= math.prod(types[0].shape[: len(loop.members)])
         notes = _repeats(loop, around.lengths)
-        if outcome.chunk is not None and outcome.chunk < steps:
-            notes.append(f"To save memory, it takes at most {outcome.chunk:,} steps at a time.")
+        # A scan that stops takes every step as a chunk, in order to ask between them.
+        if (outcome.chunk or steps) < steps and (outcome.kernel or not loop.stops):
+            notes.append(f"It runs in chunks of at most {outcome.chunk:,} steps.")
         inner = [*self.loops(outcome.jaxpr, around)] if outcome.jaxpr else []
         if outcome.kernel and outcome.jaxpr and not inner:
             notes.append("The loops inside its step are part of the kernel.")
-        role = getattr(loop, "role", "forward")
-        yield self._explained(loop, role, steps, rows, outcome, around.source, notes)
+        if _is_a_loop(loop, steps):
+            yield self._explained(loop, loop.role, steps, rows, outcome, around.source, notes)
         yield from inner
 
     def _plain_scan(self, marks: list[Any], around: _Around) -> ExplainedLoop:
@@ -131,6 +133,8 @@ class _Finder(NamedTuple):
         place: Place = "refused" if loop.implementation == "kernel" else "scan"
         if outcome.kernel:
             place = "cpu kernel" if outcome.kernel == "cpu" else "gpu kernel"
+        if loop.stops:
+            notes = ["It ends early, once `until` holds for every row.", *notes]
         return ExplainedLoop(
             line=user_line(source) or self.caller,
             role=role,
@@ -140,6 +144,11 @@ class _Finder(NamedTuple):
             reasons=tuple(reasons(outcome.obstacles)),
             notes=tuple(notes),
         )
+
+
+def _is_a_loop(loop: Loop, steps: int) -> bool:
+    """One step under "scan" is ordinary code. We use it for its mask, as in `nnjax.step`."""
+    return steps != 1 or loop.implementation != "scan"
 
 
 def _within(around: _Around, equation: Any, jaxpr: Any) -> Source:
@@ -152,6 +161,7 @@ def _order_of_role(role: str) -> tuple[int, bool]:
 
 def _repeats(loop: Loop, lengths: tuple[int, ...]) -> list[str]:
     times = math.prod(lengths)
-    if loop.is_chunk:
-        return [f"It is one chunk of a longer loop, to save memory, and runs {times:,} times."]
-    return [f"It is inside a lax.scan, and runs {times:,} times."] if times != 1 else []
+    if times == 1:
+        return []
+    what = "one chunk of a longer loop" if loop.is_chunk else "inside a lax.scan"
+    return [f"It is {what}, and runs up to {times:,} times."]

@@ -57,7 +57,7 @@ class Explanation:
 
     def __repr__(self) -> str:
         if not self.loops:
-            return "The function runs no loop of nnjax's."
+            return "The function's results need no loop of nnjax's."
         count = sum(loop.on_kernel for loop in self.loops)
         summary = f"{count} of {_counted(len(self.loops), 'loop')} on the kernel."
         return "\n\n".join([summary, *(f"{i}. {loop}" for i, loop in enumerate(self.loops, 1))])

@@ -12,7 +12,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
 from nnjax._base.implementation import current_implementation
-from nnjax._base.source import Source, calling_line
+from nnjax._base.source import calling_line
 from nnjax._jaxpr.equations import holds
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._kernel.cpu import machine
@@ -27,7 +27,7 @@ from nnjax._loop.definition import (
 from nnjax._loop.loop import Loop, Operands, Run
 from nnjax._loop.marks import Fallback, mark_p, marked
 from nnjax._loop.outcomes import Outcome, is_explaining, reasons, record, recording
-from nnjax._loop.plain_types import with_plain_types
+from nnjax._loop.plain_types import with_plain_types, x64_for_loop
 
 
 def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
@@ -69,19 +69,14 @@ def fall_back(*obstacles: Obstacle) -> Run:
             return Outcome(None, found or [Obstacle("the step has side effects")])
 
         if is_explaining():
-            body = marked(body, loop, operands.mask, outcome)
-        elif loop.implementation == "kernel":
+            with_marks = marked(body, loop, operands.mask, outcome)
+            return differentiable_definition(with_marks, loop, operands)
+        if loop.implementation == "kernel":
             platform = jax.default_backend()
             _refuse(loop, outcome(platform if platform in ("cpu", "gpu") else "", None).obstacles)
         return differentiable_definition(body, loop, operands)
 
     return run
-
-
-def refuse_or_fall_back(loop: Loop, cause: str, source: Source = ()) -> None:
-    """To be called where the kernel cannot run. It returns only if the scan may."""
-    if loop.implementation == "kernel" and not is_explaining():
-        _refuse(loop, [Obstacle(cause, source)])
 
 
 def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
@@ -143,7 +138,8 @@ def _lower_either(platform: str, scan: Run, ctx: Any, operands: Any, body: Any, 
         if loop.implementation == "kernel" and not is_explaining():
             _refuse(loop, outcome.obstacles)
         outcome.chunk = None
-        return lower(scan)
+        with x64_for_loop(body):
+            return lower(scan)
 
 
 def _kernel(platform: str) -> Run:

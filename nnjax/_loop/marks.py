@@ -1,12 +1,12 @@
 """Marks by which `explain` finds a loop that has become a plain `lax.scan`.
 
 JAX transforms such a scan without any rule of ours, and may make several of it. So under `explain`
-the step's results pass through an identity, which goes wherever they go and follows what is done
+the step's values pass through an identity, which goes wherever they go and follows what is done
 to them.
 """
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -14,8 +14,8 @@ from jax import Array
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching
 
-from nnjax._jaxpr.equations import BARE_CALLS, Variable
-from nnjax._jaxpr.interpreter import assign, interpret
+from nnjax._jaxpr.equations import BARE_CALLS, Equation, Variable
+from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._loop.loop import Loop
 from nnjax._loop.outcomes import Outcome
@@ -36,19 +36,25 @@ mark_p = Primitive("nnjax_mark")
 
 
 def marked(body: Any, loop: Loop, mask: Array, outcome: Callable[[str, Any], Outcome]) -> Any:
-    """The body, with a mark on each result that changes from step to step."""
+    """The body, with a mark on each changing value that it returns or gives to a side effect."""
     step = loop.read(body, BARE_CALLS)
     changing, fallback = step.per_step(), Fallback(loop, loop.counts(mask)[0], outcome)
-    role = getattr(loop, "role", "forward")
 
-    def run(*inputs: Array) -> list[Array]:
-        results = interpret(step.equations, step.results, assign(step.inputs, inputs))
+    def mark(names: Sequence[Any], values: Sequence[Array]) -> list[Array]:
         return [
-            mark_p.bind(a, fallback=fallback, role=role, rows=1)
+            mark_p.bind(a, fallback=fallback, role=loop.role, rows=1)
             if isinstance(v, Variable) and v in changing
             else a
-            for v, a in zip(step.results, results, strict=True)
+            for v, a in zip(names, values, strict=True)
         ]
+
+    def apply(equation: Equation, *operands: Array) -> Sequence[Array]:
+        has_effect = equation.original.effects
+        return bind(equation, *(mark(equation.inputs, operands) if has_effect else operands))
+
+    def run(*inputs: Array) -> list[Array]:
+        known = assign(step.inputs, inputs)
+        return mark(step.results, interpret(step.equations, step.results, known, apply))
 
     return jax.make_jaxpr(run)(*(v.aval for v in step.inputs))
 

@@ -82,7 +82,7 @@ def record(key: Hashable, outcome: Callable[[], Outcome]) -> None:
 def record_chunks(size: int) -> None:
     """Says that the loop which is being lowered takes at most so many steps at a time."""
     if outcome := _current.get():
-        outcome.chunk = size
+        outcome.chunk = min(size, outcome.chunk or size)
 
 
 @contextlib.contextmanager

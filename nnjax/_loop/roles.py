@@ -16,12 +16,9 @@ def transpose_of(role: str) -> str:
 
 def as_tangent(loop: Loop) -> Loop:
     """The loop that carries this one's tangents."""
-    if not hasattr(loop, "role"):
-        return loop
-    return dataclasses.replace(loop, **{"role": tangent_of(loop.role)})  # type: ignore[arg-type]
+    return dataclasses.replace(loop, role=tangent_of(loop.role))
 
 
 def as_backward(loop: Loop) -> Loop:
     """The transpose of a linear loop, which runs the other way."""
-    changed = {"role": transpose_of(loop.role)} if hasattr(loop, "role") else {}
-    return dataclasses.replace(loop, reverse=not loop.reverse, **changed)  # type: ignore[arg-type]
+    return dataclasses.replace(loop, reverse=not loop.reverse, role=transpose_of(loop.role))

@@ -178,6 +178,17 @@ def test_what_runs_as_the_scan(call, cause):
     assert_close(call(), nnjax.rnn(layer("rnn"), X))
 
 
+@pytest.mark.parametrize("implementation", ["kernel", "scan"])
+def test_x64_that_is_on_only_while_the_loop_is_traced(implementation):
+    def f():
+        with jax.enable_x64():
+            x = jnp.full((5, 1), 1e-10, np.float64)
+            _, h = nnjax.scan(lambda x, h: ((), h + x), x, jnp.ones(1, np.float64))
+            return (1e10 * (h - 1)).astype(np.float32)
+
+    assert_close(kernels.under(implementation, f), np.float32([5]))
+
+
 def test_a_tpu_has_no_kernel():
     with (
         nnjax.implementation("kernel"),

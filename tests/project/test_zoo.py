@@ -26,6 +26,7 @@ def test_the_zoo_runs_and_agrees_with_lax_scan(cells, tmp_path):
     assert len(rows) == (len(cells) or 23)
     assert f"{sum('| no ' not in row for row in rows)} of {len(rows)} cells on the kernel" in zoo
     assert "erf_gate" in apart
+    assert "30 of 512" in apart
     assert (tmp_path / "zoo.png").read_bytes().startswith(b"\x89PNG")
 
 

@@ -32,8 +32,11 @@ _PARAMETERS = {
     "split": {"axis", "sizes"},
     "transpose": {"permutation"},
 }
-# A back end lacks these only because it lacks complex numbers.
-_PARTS_OF_TYPES = {"complex", "conj", "imag", "real"}
+# Where one of these is an obstacle, its type is the cause.
+_PARTS_OF_TYPES = {
+    *("complex", "conj", "imag", "real"),
+    *(f"random_{name}" for name in ("bits", "fold_in", "seed", "split", "unwrap", "wrap")),
+}
 
 
 class Obstacle(NamedTuple):
@@ -126,7 +129,7 @@ class Support:
         known = name in _PARAMETERS or self._instructions.has(name, given, made)
         read = _PARAMETERS.get(name) or self._instructions.parameters.get(name, set())
         if lost := unhandled(original, read) if known else rules.unhandled(equation):
-            return f"it has no {name} with {lost}"
+            return f"it has no {{}} with {lost}"
         if name == "dot_general":
             if all(isinstance(v, Variable) and v not in self._shared for v in equation.inputs):
                 return "it is slower than XLA at {}, with a matrix that an inner loop picks"
@@ -135,7 +138,7 @@ class Support:
         elif name == "gather":
             known = is_look_up(params["dimension_numbers"], params["slice_sizes"])
             if known and params["mode"].name not in ("CLIP", "PROMISE_IN_BOUNDS"):
-                return f"it has no {name} with mode={params['mode'].name}"
+                return f"it has no {{}} with mode={params['mode'].name}"
         if known:
             return None
         if name != "dot_general" and rules.rule_for(name):
