@@ -3,9 +3,11 @@
 The transpose is the matrix's gradient, and a third of a training step's arithmetic. On a CPU it
 has a kernel, because XLA would first make a transposed copy of the cotangents. Everywhere else,
 and under any further transformation, both primitives give way to `dot_general`.
+A convolution counts as a product here, with its kernel as the matrix.
 Their parameter `implementation` is the loop's, and only the lowering reads it.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +21,7 @@ from nnjax._jaxpr.equations import Equation
 from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.primitives import defined_by
 from nnjax._kernel.cpu import outer_sum
-from nnjax._loop import lowering
+from nnjax._loop import large_convolutions, lowering
 from nnjax._loop.plain_types import x64_for
 
 
@@ -28,6 +30,8 @@ def plain_side(equation: Equation) -> int | None:
 
     They are real or complex, and all in single precision or all in double.
     """
+    if large_convolutions.is_plain(equation):
+        return 1
     avals = [v.aval for v in (*equation.original.invars, *equation.original.outvars)]
     if equation.name != "dot_general" or sorted(aval.ndim for aval in avals) != [1, 1, 2]:
         return None
@@ -46,6 +50,9 @@ def plain_side(equation: Equation) -> int | None:
 
 def multiply(equation: Equation, vectors: Array, matrix: Array, implementation: str) -> Array:
     """Applies a plain product to vectors with any axes in front."""
+    if large_convolutions.is_plain(equation):
+        options = large_convolutions.options_of(equation)
+        return _convolution_p.bind(vectors, matrix, options=options, implementation=implementation)
     params = equation.original.params
     (axis,) = params["dimension_numbers"][0][plain_side(equation)]
     return _product_p.bind(
@@ -68,6 +75,10 @@ def _contracted(a: Array, b: Array, axes: Any, precision: Any) -> Array:
     dtype = np.result_type(a.dtype, b.dtype)
     with x64_for([dtype]):
         return lax.dot_general(a, b, (axes, ((), ())), precision, dtype)
+
+
+def _convolution(images: Array, kernel: Array, *, options: Any, implementation: str) -> Array:
+    return large_convolutions.convolve(images, kernel, options)
 
 
 def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
@@ -101,6 +112,17 @@ def _on_kernel(a: Array, b: Array) -> Array:
         return outer_sum.call_kernel(a, b)
 
 
+def _kernel_gradient(
+    cotangent: Any, images: Array, kernel: Any, *, options: Any, implementation: str
+) -> list[Any]:
+    if isinstance(cotangent, ad.Zero):
+        return [None, None]
+    sums = functools.partial(_outer_sum_p.bind, implementation=implementation)
+    return [None, large_convolutions.kernel_gradient(images, cotangent, kernel.aval, options, sums)]
+
+
+_convolution_p = _bilinear("large_convolution", _convolution)
+ad.primitive_transposes[_convolution_p] = _kernel_gradient
 _product_p, _outer_sum_p = _bilinear("large_product", _product), _bilinear("outer_sum", _outer_sum)
 ad.primitive_transposes[_product_p] = _gradient
 lowering.offer_kernel(_outer_sum_p, _on_kernel)
