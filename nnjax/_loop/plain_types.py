@@ -2,10 +2,11 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.interpreters import partial_eval
@@ -30,6 +31,35 @@ def with_plain_types(run: Run) -> Run:
             return run(body, loop, operands)
 
     return run_any
+
+
+def with_parts_stored(scan: Callable[..., Any]) -> Callable[..., Any]:
+    """Lets `row_scan` take and return complex xs and ys as their parts.
+
+    What one loop of a derivative records for another then stays in parts between them, since XLA
+    cancels the joining against the splitting. It could not if each went by chunks.
+    """
+
+    @functools.wraps(scan)
+    def run(step: Callable[..., Any], loop: Loop, mask: Array, rows: Any) -> tuple[Any, Any]:
+        def on_parts(row_consts: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+            carry, ys = step(row_consts, carry, _joined(xs))
+            return carry, _in_parts(ys)
+
+        carry, ys = scan(on_parts, loop, mask, rows._replace(xs=_in_parts(rows.xs)))
+        return carry, _joined(ys)
+
+    return run
+
+
+def _in_parts(tree: Any) -> Any:
+    """An array that is there twice is split once, so that it is still stored once."""
+    parts = {id(a): split(a) for a in jax.tree.leaves(tree) if jnp.iscomplexobj(a)}
+    return jax.tree.map(lambda a: parts.get(id(a), a), tree)
+
+
+def _joined(tree: Any) -> Any:
+    return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Pair))
 
 
 def x64_for_loop(body: Any) -> Any:

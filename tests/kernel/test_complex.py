@@ -115,6 +115,20 @@ def test_writing_by_index():
 
 
 @pytest.mark.thorough
+def test_small_solvers_and_convolutions():
+    def f(a):
+        positive = a @ a.conj().T + jnp.eye(3)
+        return (
+            jnp.linalg.cholesky(positive),
+            jnp.linalg.solve(positive + a, a[0]),
+            jnp.diag(a),
+            jnp.convolve(a.ravel(), numbers(1, 4)),
+        )
+
+    assert_rows_agree(f, numbers(0, 2, 3, 3))
+
+
+@pytest.mark.thorough
 def test_products():
     w, real = numbers(0, 5, 19), normal(1, 5, 19)
 

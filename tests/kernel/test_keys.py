@@ -56,7 +56,7 @@ def test_bits_are_jaxs(partitionable):
         assert_draws_agree(bits_and_keys)
 
 
-@pytest.mark.parametrize("partitionable", helpers.thorough(True))
+@pytest.mark.parametrize("partitionable", helpers.thorough(True, False))
 def test_8_and_16_bits(partitionable):
     with jax.threefry_partitionable(partitionable):
         assert_draws_agree(lambda key, _: [random.bits(key, (3, 7), t) for t in ("u1", "u2")])

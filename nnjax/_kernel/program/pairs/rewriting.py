@@ -19,7 +19,7 @@ from nnjax._jaxpr import parameters
 from nnjax._jaxpr.equations import Equation, Variable, flatten, nested, scan_layout
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.primitives import DEFINITIONS
-from nnjax._kernel.program import indexing, rules
+from nnjax._kernel.program import algorithms, indexing, rules
 from nnjax._kernel.program.pairs import complex_numbers, keys
 from nnjax._kernel.program.pairs.parts import (
     Pair,
@@ -37,6 +37,8 @@ _BY_PARTS = indexing.VIEWS | {
     *("concatenate", "dynamic_slice", "dynamic_update_slice", "pad", "select_n", "split"),
     *("stack", "tile", "unstack", "cumsum", "reduce_sum", "reduce_window_sum"),
 }
+# The kernel's own rules for these hold for complex numbers too.
+_SOLVERS = {"cholesky", "custom_linear_solve", "lu", "triangular_solve"}
 # Their parameters hold a jaxpr for the whole type, so they cannot be bound again as they are.
 _SCATTERS = {"scatter": lax.scatter, "scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
 
@@ -96,8 +98,8 @@ def _by_rule(equation: Equation, values: Sequence[Any]) -> Any:
     original, name = equation.original, equation.name
     dtypes = dtypes_of(original)
     if name in _REGIONS:
-        is_plain = not rules.unhandled(equation) and not original.params.get("branches_platforms")
-        return _REGIONS[name](equation, _filled(equation, values)) if is_plain else None
+        is_lost = rules.unhandled(equation)
+        return None if is_lost else _REGIONS[name](equation, _filled(equation, values))
     if not all(isinstance(dtype, np.dtype) or is_paired(dtype) for dtype in dtypes):
         return None
     if name in _BY_PARTS or name in _OTHERS:
@@ -106,6 +108,9 @@ def _by_rule(equation: Equation, values: Sequence[Any]) -> Any:
         return _composed(keys.UNPARTITIONED[name], equation, values)
     if f := complex_numbers.COMPOSED.get(name) or DEFINITIONS.get(name):
         return _composed(f, equation, values)
+    if name in _SOLVERS and (f := rules.rule_for(name)):
+        is_large = name in algorithms.ALGORITHMS and not algorithms.is_small(original)
+        return None if is_large else _composed(f, equation, values)
     if name in keys.RULES:
         values = _filled(equation, values)
     f = keys.RULES.get(name) or complex_numbers.RULES.get(name)
@@ -186,9 +191,9 @@ _OTHERS: dict[str, Callable[[Equation, Sequence[Any]], Any]] = {
     **dict.fromkeys(("conv_general_dilated", "dot_general"), _product),
     **dict.fromkeys(("eq", "ne"), _compare),
     **dict.fromkeys(_SCATTERS, _scatter),
+    **dict.fromkeys(("device_put", "optimization_barrier"), lambda _, values: [*values]),
     "convert_element_type": _convert,
     "gather": _gather,
-    "optimization_barrier": lambda _, values: [*values],
 }
 
 
@@ -221,7 +226,12 @@ def _while(equation: Equation, values: list[Any]) -> list[Any] | None:
 def _cond(equation: Equation, values: list[Any]) -> list[Any]:
     branches = equation.original.params["branches"]
     run = [functools.partial(evaluate, branch, source=equation.source) for branch in branches]
-    return lax.switch(values[0], run, values[1:])
+    if not (platforms := equation.original.params.get("branches_platforms")):
+        return lax.switch(values[0], run, values[1:])
+    named = {
+        name: f for f, names in zip(run, platforms, strict=True) for name in names or ["default"]
+    }
+    return lax.platform_dependent(values[1:], **named)
 
 
 _REGIONS = {"scan": _scan, "while": _while, "cond": _cond}
