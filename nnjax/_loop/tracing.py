@@ -14,6 +14,7 @@ from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.step import Step, open_closure
 from nnjax._loop.loop import Loop, Operands, Run
+from nnjax._loop.plain_types import with_parts_stored
 from nnjax._loop.primitive import bind_loop
 
 RowStep = Callable[[Any, Any, Any], tuple[Any, Any]]  # (row_consts, carry, xs) -> (carry, ys)
@@ -35,6 +36,7 @@ class Traced(NamedTuple):
     results: Any  # the shapes of (carry, ys)
 
 
+@with_parts_stored
 def row_scan(step: RowStep, loop: Loop, mask: Array, rows: Rows) -> tuple[Any, Any]:
     """Scans a step that is written for one row. Returns the last carry and the ys."""
     return scan_traced(trace_step(step, mask, rows), loop, mask, rows)

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -11,7 +11,10 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
-from nnjax._jaxpr.equations import holds, scan_layout
+from nnjax._jaxpr.equations import bytes_in, holds, scan_layout
+from nnjax._loop.ahead import in_chunks
+from nnjax._loop.definition import definition
+from nnjax._loop.loop import Loop
 from nnjax.tflite._export.builtin import Rule, Site, Unsupported, is_constant
 from nnjax.tflite._export.rules.indexing import take, update_slice
 from nnjax.tflite._export.sizes import is_open
@@ -35,10 +38,24 @@ def _scan(site: Site, *operands: Any, jaxpr: Any, length: int, reverse: bool) ->
         results = jaxpr_as_fun(jaxpr)(*fixed, *carry, *rows)
         return tuple(results[:carried]), {i: results[i] for i in stacked}
 
-    size = sum(y.size * y.dtype.itemsize for y in stacked.values())
-    long = not is_open(length, size) and length > 16 and size > _MAX_STACKED_BYTES
-    carry, ys = (_loop_in_chunks if long else _loop)(step, length, reverse, carry)
+    run = _loop_in_chunks if _is_long(length, stacked.values()) else _loop
+    carry, ys = run(step, length, reverse, carry)
     return [*carry, *(ys.get(i) for i in range(carried, len(site.results)))]
+
+
+def _row_scan(site: Site, *operands: Any, body: Any, loop: Loop) -> Any:
+    """Its definition. A loop that stops is a `while_loop` there, and so is nested here."""
+    given = loop.split(operands)
+    steps = loop.counts(given.mask)[0]
+    if not (loop.stops and _is_long(steps, site.results[loop.carry :])):
+        return definition(body, loop, given)
+    run = functools.partial(definition, body)
+    return in_chunks(run, loop.read(body), loop, given, math.isqrt(steps))
+
+
+def _is_long(length: int, stacked: Iterable[Any]) -> bool:
+    size = bytes_in(stacked)
+    return not is_open(length, size) and length > 16 and size > _MAX_STACKED_BYTES
 
 
 def _loop(step: Callable[..., Any], length: int, reverse: bool, carry: Any) -> Any:
@@ -98,6 +115,7 @@ def _platform_index(_: Site, *, platforms: Sequence[Any]) -> np.ndarray:
 
 RULES: dict[str, Rule] = {
     "scan": _scan,
+    "row_scan": _row_scan,
     "cond": _cond,
     "platform_index": _platform_index,
 }
