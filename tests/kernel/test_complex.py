@@ -196,14 +196,14 @@ def assert_agree(f, *arguments, tolerance=1e-5):
     assert_same(under("kernel", f, *arguments), under("scan", f, *arguments), tolerance)
 
 
-@pytest.mark.parametrize("double", helpers.sweep([False, True], False))
+@pytest.mark.parametrize(
+    "double", [False, pytest.param(True, marks=[pytest.mark.thorough, kernels.on_cpu])]
+)
 def test_gradients_of_real_and_complex_weights(double):
     wide = jax.tree.map(
         lambda a: a.astype(np.result_type(a, "f8" if double else "f4")), arguments(3)
     )
     f = with_gradients(functools.partial(recurrent, lengths=np.array([9, 0, 4])))
-    if double and jax.default_backend() != "cpu":
-        pytest.skip("a GPU's kernel has no products of float64")
     with jax.enable_x64(double):
         assert_agree(f, *wide, tolerance=1e-13 if double else 1e-5)
 

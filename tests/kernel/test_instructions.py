@@ -238,7 +238,8 @@ def every_instruction(dtypes):
     yield "threefry", 4 * [np.dtype(np.uint32)], np.dtype(np.uint32), {"words": (0, 1)}
     for dtype in dtypes:
         yield "select_n", [int32, dtype, dtype, dtype], dtype, {}
-        yield "pow", [np.dtype(np.float32), int32 if dtype == flag else dtype], np.dtype("f"), {}
+        base = dtype if dtype == np.float64 else np.dtype(np.float32)
+        yield "pow", [base, int32 if dtype == flag else dtype], base, {}
         yield from (("convert_element_type", [dtype], to, {}) for to in INSTRUCTIONS.types)
 
 

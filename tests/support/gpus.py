@@ -8,6 +8,7 @@ import cuda_compiler
 import emulator
 import jax
 import numpy as np
+from jax import lax
 
 from nnjax._kernel.gpu import device, launch
 from nnjax._loop import on_cpu, on_gpu
@@ -50,7 +51,13 @@ def kernels(chip="H100"):
         found.append(kernel)
         if is_real():
             return real(kernel, operands, results)
-        return jax.pure_callback(functools.partial(_emulated, kernel, results), results, *operands)
+        # A callback's thread may have x64 off, so 64-bit values pass as pairs of words.
+        types = jax.eval_shape(_in_words, results)
+        words = jax.pure_callback(
+            functools.partial(_emulated, kernel, types), types, *_in_words(operands)
+        )
+        pairs = zip(words, results, strict=True)
+        return [a if a.dtype == b.dtype else lax.bitcast_convert_type(a, b.dtype) for a, b in pairs]
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(launch, "launch", launched))
@@ -63,6 +70,10 @@ def kernels(chip="H100"):
                 mock.patch.object(device, "current", return_value=device.Device(*limits))
             )
         yield found
+
+
+def _in_words(arrays):
+    return [lax.bitcast_convert_type(a, np.uint32) if a.dtype.itemsize == 8 else a for a in arrays]
 
 
 def _emulated(kernel, results, *operands):

@@ -47,20 +47,23 @@ _COMPLEMENT_64 = (
     *(-428367.88389191113, 677715.4274310659, 481327.3964633282),
     *(-2537024.32238782, 2174230.3554244596),
 )
-# Interpolated: erf_inv(x) / x in sqrt(2 - log(1 - x**2)) - 2.75, for every x of each type.
-# That for float64 is only a first guess, of 6 digits.
+# Interpolated: (erf_inv(x) / x - sqrt(pi) / 2) / w in sqrt(2 + w) - 2.75, where w = -log(1 - x**2).
+# Each holds for every x of its type. That for float64 is only a first guess, of 6 digits.
 _INVERSE = (
-    *(2.1977499, 1.1312749, -0.004894493, -0.04004039),
-    *(0.038433276, -0.01470136, -0.0043538646, 0.0078059323),
-    *(-0.002429962, -0.0016490588, 0.0014684721, 1.8880942e-06),
-    *(-0.00037270167, 8.250898e-05, 3.9961003e-05, -1.3921208e-05),
+    *(0.23577939, -0.029754926, -0.013846401, 0.011841704),
+    *(-0.0023132674, -0.002483291, 0.0021054551, -0.00023872558),
+    *(-0.0006214848, 0.0003771594, 5.9175876e-05, -0.00014661612),
+    *(2.5158803e-05, 3.0672367e-05, -1.0407891e-05, -2.8868478e-06),
+    1.2835255e-06,
 )
 _INVERSE_64 = (
-    *(2.197749776, 1.13127504, -0.004893855108, -0.04004782948),
-    *(0.0384310935, -0.01464286222, -0.004366268427, 0.007632797091),
-    *(-0.00235683529, -0.001405428755, 0.001331611669, -0.0001693474136),
-    *(-0.0002537701443, 0.0001356343033, -8.799584278e-06, -1.59819515e-05),
-    *(7.300883121e-06, -1.523396594e-06, 1.636517802e-07, -7.335057858e-09),
+    *(0.235779392474, -0.0297550553977, -0.0138466023943),
+    *(0.0118438525651, -0.00231112990056, -0.00249437686637),
+    *(0.00209758258528, -0.000211092386125, -0.000607826458876),
+    *(0.000338153636215, 4.69316254583e-05, -0.000113686835943),
+    *(3.04099143887e-05, 1.42241712023e-05, -1.08253927909e-05),
+    *(1.55223990248e-06, 8.64498482578e-07, -4.7054691664e-07),
+    *(1.02308782462e-07, -1.11213855938e-08, 4.98513331473e-10),
 )
 
 
@@ -91,13 +94,12 @@ def erfc(x: Array) -> Array:
 
 
 def erf_inv(x: Array) -> Array:
-    size = lax.abs(x)
-    v = lax.sqrt(2 - log((1 - size) * (1 + size))) - 2.75
-    series = by_width(x, _INVERSE, _INVERSE_64)
-    y = size * horner(v, *series[:2], polynomial(v, series[2:]))
+    size, slope = lax.abs(x), math.sqrt(math.pi) / 2
+    w, series = -log((1 - size) * (1 + size)), by_width(x, _INVERSE, _INVERSE_64)
+    v = lax.sqrt(2 + w) - 2.75
+    y = size * fma(w, fma(v, polynomial(v, series[1:]), series[0]), slope)
     if x.dtype == np.float64:  # a step of Halley's method triples the digits
         excess = where(size < 0.5, erf(y) - size, 1 - size - erfc(y))
-        slope = math.sqrt(math.pi) / 2  # at zero, where the step would underflow
         step = excess * exp_within_range(y * y) * slope
-        y = where(size < 1e-9, size * slope, y - step / fma(y, step, 1.0))
+        y -= step / fma(y, step, 1.0)
     return times_sign(where(size == 1, np.inf, y), x)
