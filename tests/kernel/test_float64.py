@@ -47,8 +47,11 @@ RARER = {
     lax.exp2: np.exp2,
     lax.erf: in_doubles(np.vectorize(math.erf, [float])),
     lax.erfc: in_doubles(np.vectorize(math.erfc, [float])),
-    lax.erf_inv: in_doubles(erf_inv),
 }
+# A GPU leaves it to XLA, unless the next carry needs it.
+INVERSE = pytest.param(
+    {lax.erf_inv: in_doubles(erf_inv)}, marks=[pytest.mark.thorough, kernels.on_cpu]
+)
 BINARY = {lax.pow: np.power, lax.atan2: np.arctan2, lax.rem: np.fmod}
 EDGES = np.array([np.nan, np.inf, 0, TINY, 0.5, 1, 2, 3, 26.5, 709.78, 710.47, 2**53, 1.7e308])
 
@@ -82,13 +85,15 @@ def worst_errors(references, *operands):
 
 
 @targets
-@pytest.mark.parametrize("group", helpers.sweep(["common", "rarer"], "common"))
+@pytest.mark.parametrize(
+    "group", [COMMON, *helpers.thorough(RARER), INVERSE], ids=["common", "rarer", "erf_inv"]
+)
 def test_functions_are_within_a_few_ulp(group, target):
     # No float64 is closer to a multiple of pi / 2 than the first of these.
     angles = [6381956970095103 * 2.0**797, *np.pi / 2 * np.arange(200)]
     x = np.concatenate([EDGES, -EDGES, angles, any_doubles(np.random.default_rng(0), 2**14)])
     with kernels.target(target):
-        errors = worst_errors(COMMON if group == "common" else RARER, x)
+        errors = worst_errors(group, x)
     print(errors)
     assert max(errors.values()) <= 5, errors
 

@@ -55,9 +55,10 @@ RARER = {
     lax.cbrt: np.cbrt,
     lax.erf: np.vectorize(math.erf, [float]),
     lax.erfc: np.vectorize(math.erfc, [float]),
-    lax.erf_inv: erf_inv,
 }
-REFERENCES = EXACT | RARER | {lax.pow: np.power, lax.atan2: np.arctan2}
+REFERENCES = EXACT | RARER | {lax.pow: np.power, lax.atan2: np.arctan2, lax.erf_inv: erf_inv}
+# A GPU leaves it to XLA, unless the next carry needs it.
+ERF_INV = pytest.param(lax.erf_inv, marks=[pytest.mark.thorough, kernels.on_cpu])
 
 
 def flushed(x):
@@ -101,7 +102,9 @@ def spread_floats(step):
 
 
 @pytest.mark.parametrize("target", TARGETS)
-@pytest.mark.parametrize("f", [*EXACT, *helpers.thorough(*RARER)], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "f", [*EXACT, *helpers.thorough(*RARER), ERF_INV], ids=lambda f: f.__name__
+)
 def test_within_four_ulp(f, target, request):
     """`--thorough --every-float` tries all of float32, which takes minutes for each function."""
     step = (

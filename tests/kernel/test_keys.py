@@ -122,8 +122,12 @@ def test_keys_inside_loops_and_branches():
             key, new = random.split(state[0])
             return key, random.uniform(new)
 
+        def large(key):
+            return lax.while_loop(lambda state: state[1] < 0.8, again, (key, 0.0))
+
         return (
-            lax.while_loop(lambda state: state[1] < 0.8, again, (key, 0.0)),
+            large(key),
+            jax.vmap(large)(random.split(key, 5)),
             lax.scan(
                 lambda k, new: (random.fold_in(k, 1), random.bits(new)), key, random.split(key, 11)
             ),
@@ -144,6 +148,16 @@ def test_gradients_through_noise_and_dropout_with_padding():
         return nnjax.scan(cell, x, (jnp.ones((3, 6)), KEYS), lengths=np.array([4, 0, 2]))
 
     kernels.assert_agree(with_gradients(run), normal(0, 6, 6), normal(1, 3, 4, 6))
+
+
+@pytest.mark.thorough
+def test_xla_draws_from_keys_in_x_what_the_kernel_cannot():
+    def cell(key, h):
+        a, b = random.split(key)
+        return h, h / 2 + random.gamma(a, 2.0) + random.poisson(b, 3.0) + random.normal(b)
+
+    keys, start = random.split(KEYS[0], (4, 3)), np.zeros(3, np.float32)
+    assert_same(under("kernel", lambda k: ours(cell, k, start), keys), plain(cell, keys, start))
 
 
 def test_keys_of_another_kind_are_an_obstacle_only_in_the_state():

@@ -19,6 +19,7 @@ from nnjax._jaxpr import parameters
 from nnjax._jaxpr.equations import Equation, Variable, flatten, nested, scan_layout
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._jaxpr.rewrites import mapped_while
 from nnjax._kernel.program import algorithms, indexing, rules
 from nnjax._kernel.program.pairs import complex_numbers, keys
 from nnjax._kernel.program.pairs.parts import (
@@ -211,10 +212,10 @@ def _scan(equation: Equation, values: list[Any]) -> list[Any]:
     return carry + ys
 
 
-def _while(equation: Equation, values: list[Any]) -> list[Any] | None:
+def _while(equation: Equation, values: list[Any]) -> list[Any]:
     params, source = equation.original.params, equation.source
-    if params["cond_jaxpr"].out_avals[0].ndim:  # only `vmap` can make such a loop
-        return None
+    if mapped_while.is_mapped(equation.original):
+        return _composed(mapped_while.with_one_condition, equation, values)
     a, b = params["cond_nconsts"], params["cond_nconsts"] + params["body_nconsts"]
     return lax.while_loop(
         lambda carry: evaluate(params["cond_jaxpr"], values[:a] + carry, source)[0],
