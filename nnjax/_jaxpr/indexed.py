@@ -89,13 +89,18 @@ def scattered(
     shape: Sequence[int], indices: Array, updates: Array, numbers: lax.ScatterDimensionNumbers
 ) -> tuple[Starts, Array, Array]:
     """For each window of a scatter: its clamped starts, whether it is in range, and its update."""
-    single = *numbers.inserted_window_dims, *numbers.operand_batching_dims
-    sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
-    window = [1 if axis in single else next(sizes) for axis in range(len(shape))]
+    window = window_of(len(shape), updates.shape, numbers)
     last_axes = range(indices.ndim - 1, updates.ndim)
     windows = jnp.moveaxis(updates, numbers.update_window_dims, last_axes).reshape(-1, *window)
     pairs = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
     return *_starts(shape, window, indices, numbers.scatter_dims_to_operand_dims, [*pairs]), windows
+
+
+def window_of(rank: int, updates: Sequence[int], numbers: lax.ScatterDimensionNumbers) -> list[int]:
+    """The shape of a scatter's windows, from its operand's rank and its updates' shape."""
+    single = *numbers.inserted_window_dims, *numbers.operand_batching_dims
+    sizes = (updates[axis] for axis in numbers.update_window_dims)
+    return [1 if axis in single else next(sizes) for axis in range(rank)]
 
 
 def combiner(update_jaxpr: Any) -> Combine:

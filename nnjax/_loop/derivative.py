@@ -28,8 +28,8 @@ from nnjax._jaxpr.equations import type_of
 from nnjax._jaxpr.interpreter import assign
 from nnjax._kernel.program.support import Obstacle
 from nnjax._loop import ahead, chunks, large_products
-from nnjax._loop.checkpoints import bind_chunks
-from nnjax._loop.linearization import is_inexact
+from nnjax._loop.checkpoints import bind_chunks, with_checkpoints
+from nnjax._loop.linear.tangents import is_inexact
 from nnjax._loop.linearized import Linearized, find_moving_results
 from nnjax._loop.loop import Loop, Operands, Run, for_each_member
 from nnjax._loop.lowering import fall_back
@@ -39,6 +39,7 @@ from nnjax._loop.row_consts import has_work_on_row_consts, with_row_consts_prepa
 from nnjax._loop.rows import over_rows, over_steps, where_rows
 from nnjax._loop.tracing import Rows, row_scan
 
+_CACHED = 30 * 10**6  # bytes of records, which a CPU writes and reads back at little cost
 _TOO_LARGE = Obstacle("its derivative would need much more memory than the scan's")
 
 
@@ -64,6 +65,8 @@ def _jvp(
     # Reverse mode passes tangents of this class, and needs the records of all steps anyway.
     # Any other caller may be forward mode, which needs none.
     is_reverse = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
+    if is_reverse and not is_wasteful and (size := _steps_between_records(parts, loop, mask)):
+        return by_jax(for_each_member(functools.partial(with_checkpoints, size)))
     fits = not is_wasteful and (is_reverse or ahead.fits(parts.forward_bytes, mask))
     if loop.is_chunk or fits:
         return _in_three_parts(parts, loop, primals, tangents)
@@ -73,6 +76,25 @@ def _jvp(
     if may_fall_back and most < ahead.SHORTEST_CHUNK:
         return by_jax(fall_back(_TOO_LARGE))
     return by_jax(functools.partial(bind_chunks, most=most, recomputed=True))
+
+
+def _steps_between_records(parts: Linearized, loop: Loop, mask: Array) -> int | None:
+    """How often to keep a large state, if computing it again is quicker than storing every one.
+
+    That is so on a CPU once the records outgrow the caches, and the allocator has to fetch fresh
+    pages for them. An accelerator has the bandwidth, and would pay for more launches. The platform
+    is not known yet, so the default one stands in for it.
+    """
+    steps, total = loop.counts(mask)[0], mask.size * parts.forward_bytes
+    if loop.is_chunk or not ahead.exceeds(total, _CACHED) or jax.default_backend() != "cpu":
+        return None
+    size = max(steps * (_CACHED // 4) // total, math.isqrt(steps), 2 * ahead.SHORTEST_CHUNK)
+    if steps < 2 * size or not parts.is_quicker_to_repeat:
+        return None
+    # A size that divides the steps needs no padding.
+    return next(
+        (n for n in range(size, size // 2, -1) if steps % n == 0), -(-steps // -(-steps // size))
+    )
 
 
 @for_each_member
@@ -141,10 +163,15 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     def fixed_tangents(*own: Array) -> list[Array]:
         return step.evaluate(parts.fixed_tangents, d_weights | assign(own_names, own))
 
-    def linear(fixed: list[Array], d_carry: list[Array], now: list[Array]) -> tuple[Any, Any]:
-        names = step.row_consts + parts.fixed_tangents + parts.d_carry + seen_names + parts.hoisted
-        d_results = step.evaluate(parts.d_results, shared | assign(names, fixed + d_carry + now))
-        return d_results[: len(d_carry)], d_results[len(d_carry) :]
+    is_replayed = [v in parts.replayed for v in step.carry]
+    first = [*itertools.compress(carry, is_replayed), *d_carry]
+
+    def linear(fixed: list[Array], before: list[Array], now: list[Array]) -> tuple[Any, Any]:
+        known = shared | assign(step.row_consts + parts.fixed_tangents, fixed)
+        known |= assign(parts.replayed + parts.d_carry + seen_names + parts.hoisted, before + now)
+        wanted = [*itertools.compress(step.results, is_replayed), *parts.d_results]
+        results = step.evaluate(wanted, known)
+        return results[: len(first)], results[len(first) :]
 
     found = assign(
         parts.hoisted, over_steps(hoisted_or_vectors, mask, axis, own, (mask, seen + d_xs))
@@ -157,9 +184,9 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
         linear,
         as_tangent(loop),
         mask,
-        Rows(fixed, d_carry, seen + [found[v] for v in parts.hoisted]),
+        Rows(fixed, first, seen + [found[v] for v in parts.hoisted]),
     )
-    return last + ys, d_last + d_ys
+    return last + ys, d_last[len(parts.replayed) :] + d_ys
 
 
 def _anywhere(flags: Array) -> Array:

@@ -14,12 +14,13 @@ from nnjax._jaxpr.equations import Equation, Variable, bytes_in, holds, inputs_o
 from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.products import contracts
 from nnjax._kernel.program.support import Obstacle
-from nnjax._loop import inner
 from nnjax._loop.large_products import plain_side
-from nnjax._loop.linearization import is_inexact, linearize
+from nnjax._loop.linear import regions
+from nnjax._loop.linear.linearization import linearize
+from nnjax._loop.linear.records import cost_of, is_costly, price
+from nnjax._loop.linear.tangents import ON_THE_WAY, is_inexact
+from nnjax._loop.linear.writes import small_writes
 from nnjax._loop.loop import Loop
-from nnjax._loop.records import is_costly, price
-from nnjax._loop.tangents import ON_THE_WAY
 
 
 class Linearized:
@@ -99,17 +100,20 @@ class Linearized:
     @functools.cached_property
     def records(self) -> list[Variable]:
         """What the first loop keeps of each step. The rest is computed again from it."""
-        step, per_step = self.step, self._per_step
-        costly = (e for e in step.equations if is_costly(e))
-        if self.has_padding:
-            # Outside the loop, arithmetic on the padding would reach the gradients.
-            costly = (e for e in step.equations if e.name not in ON_THE_WAY)
-        remembered = step.dependents(
-            [*step.carry, *per_step & {v for e in costly for v in e.outputs}]
-        )
-        kept = [v for v in self._derivative.operands(self.hoisted) if v in remembered]
-        given = {v: price(v) for v in step.carry}
-        return self._derivative.records(per_step, self.hoisted + self._fixed, kept, given)
+        return self._records_given(self.replayed)
+
+    @functools.cached_property
+    def replayed(self) -> list[Variable]:
+        """The parts of the carry that the linear loop carries too, such as a cache of keys.
+
+        A step reads much of each, but changes only a few elements, and those are recorded.
+        """
+        found: list[Variable] = []
+        for v in self.step.carry:
+            if small_writes(self.step, v):
+                fewer, before = map(self._records_given, ([*found, v], found))
+                found += [v] * (_bytes(fewer) < _bytes(before))
+        return found
 
     @functools.cached_property
     def inputs_outside(self) -> list[Variable]:
@@ -146,6 +150,35 @@ class Linearized:
         return _bytes([*self.records, *cotangents]) - 2 * _bytes(theirs)
 
     @functools.cached_property
+    def is_quicker_to_repeat(self) -> bool:
+        """Whether running a step again, with copies of its xs and ys, costs less than records."""
+        step = self.step
+        work = cost_of(e for e in step.needed(step.results) if self._per_step & {*e.outputs})
+        return work + 4 * _bytes(step.xs + variables(step.ys)) < _bytes(self.records)
+
+    def _records_given(self, replayed: list[Variable]) -> list[Variable]:
+        step, derivative = self.step, self._derivative
+        given = {v: 0 if v in replayed else price(v) for v in step.carry}
+        written = [a for v in replayed for write in small_writes(step, v) for a in write.inputs[1:]]
+        outside = self.hoisted + self._fixed
+        found = derivative.records(self._per_step, outside, self._kept, given, written)
+        return [v for v in found if v in self._kept or v not in replayed]
+
+    @functools.cached_property
+    def _kept(self) -> list[Variable]:
+        """What the hoisted tangents read, unless it is quick to compute from the xs again."""
+        step = self.step
+        if self.has_padding:  # outside the loop, arithmetic on it would reach the gradients
+            inside = (e for e in step.equations if e.name not in ON_THE_WAY)
+        else:
+            inside = (e for e in step.equations if is_costly(e))
+        remembered = step.dependents(
+            [*step.carry, *self._per_step & {v for e in inside for v in e.outputs}]
+        )
+        operands = self._derivative.operands(self.hoisted)
+        return [*(v for v in operands if v in remembered), *self.gates.values()]
+
+    @functools.cached_property
     def _fixed(self) -> list[Variable]:
         return self._derivative.fixed(self._per_step, self.hoisted)
 
@@ -161,9 +194,11 @@ def _hidden_products(
     """The calls, such as a `custom_vjp`, that may hide a product with one of these tangents."""
     for equation in equations:
         source = (*equation.source, *around)
-        if inner.is_region(equation):
-            for body, outer in inner.bodies(equation):
-                yield from _hidden_products(body.equations, {*inner.among(outer, weights)}, source)
+        if regions.is_region(equation):
+            for body, outer in regions.bodies(equation):
+                yield from _hidden_products(
+                    body.equations, {*regions.among(outer, weights)}, source
+                )
             continue
         read = (v for v in variables(equation.inputs) if v in weights)
         if _is_call(equation) and any(contracts(equation, v) for v in read):

@@ -18,7 +18,7 @@ from jax.interpreters import ad
 
 from nnjax._loop import derivative, stopping, transposition  # noqa: F401 (the general rules)
 from nnjax._loop.checkpoints import with_checkpoints
-from nnjax._loop.linearization import is_inexact
+from nnjax._loop.linear.tangents import is_inexact
 from nnjax._loop.linearized import find_moving_results
 from nnjax._loop.loop import Loop, for_each_member
 from nnjax._loop.primitive import row_scan_p

@@ -6,7 +6,7 @@ equation that runs again costs as many bytes as could be written and read back i
 
 import math
 from collections import defaultdict, deque
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -48,7 +48,11 @@ def terms(original: Any) -> int:
 
 def is_costly(equation: Equation) -> bool:
     """Whether running it again would cost more than recording its results."""
-    return _cost(equation.original) > sum(map(price, variables(equation.outputs)))
+    return cost_of([equation]) > sum(map(price, variables(equation.outputs)))
+
+
+def cost_of(equations: Iterable[Equation]) -> float:
+    return sum(_cost(equation.original) for equation in equations)
 
 
 def cheapest_records(
@@ -82,7 +86,9 @@ def cheapest_records(
 def _cost(original: Any) -> float:
     name = original.primitive.name
     inner = [sum(map(_cost, jaxpr.eqns)) for jaxpr in jaxprs_in_params(original.params)]
-    if inner and not name.startswith("scatter"):
+    if name == "dynamic_update_slice" or name.startswith("scatter"):
+        return 0  # it is done in place
+    if inner:
         turns = _UNKNOWN if name == "while" else elements([original.params.get("length", 1)])
         return turns * max(inner)
     reads_all = name.startswith(("reduce_", "arg", "top_k"))

@@ -5,10 +5,12 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence, Set
 from typing import Any
 
+import jax.numpy as jnp
+
 from nnjax._jaxpr.equations import Equation, Variable, inputs_of, variables
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step
-from nnjax._loop import records
+from nnjax._loop.linear import records
 
 # These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
 _LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
@@ -80,7 +82,7 @@ class Derivative:
         tangent, other = equation.inputs[:: 1 if self.is_tangent(equation.inputs[0]) else -1]
         if tangent in varying:
             return varying.isdisjoint(variables([other])) and records.terms(equation.original) > 1
-        return not is_light(equation.original, records.elements(tangent.aval.shape))
+        return not _is_light(equation.original, records.elements(tangent.aval.shape))
 
     def fixed(self, varying: Set[Variable], hoisted: Sequence[Variable]) -> list[Variable]:
         """The tangents that are read besides the hoisted ones, and that do not vary.
@@ -112,21 +114,28 @@ class Derivative:
         outside: Sequence[Variable],
         kept: Sequence[Variable],
         given: Mapping[Variable, float],
+        others: Sequence[Any] = (),
     ) -> list[Variable]:
         """What to record for the tangents that are not computed `outside`, with all that is `kept`.
 
-        The `given` values cannot be computed again, and are recorded at these prices.
+        The `given` values cannot be computed again, and are recorded at these prices. The `others`
+        are needed too.
         """
-        kept = variables([*kept, *self.gates.values()])
         wanted = [
-            v for v in self.factors(self.step.needed(self.d_results, outside)) if v in varying
+            v
+            for v in variables([*self.factors(self.step.needed(self.d_results, outside)), *others])
+            if v in varying
         ]
         equations = [e for e in self.step.needed(wanted, kept) if not varying.isdisjoint(e.outputs)]
         prices = {**given, **dict.fromkeys(kept, 0)}
         return variables([*kept, *records.cheapest_records(equations, wanted, prices)])
 
 
-def is_light(product: Any, weights: int) -> bool:
+def is_inexact(aval: Any) -> bool:
+    return bool(jnp.issubdtype(aval.dtype, jnp.inexact))
+
+
+def _is_light(product: Any, weights: int) -> bool:
     """Whether a `dot_general` with so many weights is about as cheap as element-wise work.
 
     Their gradient then adds up in the loop, as a bias's does.

@@ -16,7 +16,7 @@ from jax.extend.core import jaxprs_in_params
 from nnjax._jaxpr.equations import Equation, Variable, inputs_of, needed, variables
 from nnjax._jaxpr.interpreter import Known, assign, interpret
 from nnjax._jaxpr.step import Step
-from nnjax._loop import inner
+from nnjax._loop.linear import regions
 
 _READS = ("dynamic_slice", "gather")
 # These have bodies, but every result is linear if an operand is.
@@ -40,11 +40,11 @@ def pull_back(
 
     # Only JAX can tell which results of some calls are linear, so it gets all that follows one.
     count = next((i for i, e in enumerate(equations) if not _is_linear(e, moving)), len(equations))
-    groups = inner.grouped(equations[:count], lambda e: e.name in _READS or inner.is_region(e))
+    groups = regions.grouped(equations[:count], lambda e: e.name in _READS or regions.is_region(e))
     _by_jax(equations[count:], known, cotangents)
     for group in reversed(groups):
         equation = group[0]
-        if inner.is_region(equation):
+        if regions.is_region(equation):
             (_cond if equation.name == "cond" else _scan)(equation, known, cotangents)
         elif equation.name in _READS and {equation.inputs[0], *equation.outputs} <= {*cotangents}:
             _read(equation, known, cotangents)
@@ -58,16 +58,16 @@ def _add(cotangents: Known, variable: Variable, term: Array) -> None:
 
 
 def _zero(variable: Variable) -> Array:
-    return inner.zeros(variable.aval)
+    return regions.zeros(variable.aval)
 
 
 def _is_linear(equation: Equation, moving: Set[Variable]) -> bool:
     """Whether each result that is read depends on the operands that are `moving`."""
-    if not inner.is_region(equation):
+    if not regions.is_region(equation):
         return equation.name in _LINEAR_CALLS or not any(jaxprs_in_params(equation.original.params))
     unmoved = {i for i, v in enumerate(equation.outputs) if v is not None}
-    for body, outer in inner.bodies(equation):
-        inside = body.reached(inner.among(outer, moving))
+    for body, outer in regions.bodies(equation):
+        inside = body.reached(regions.among(outer, moving))
         linear = (e for e in body.equations if not inside.isdisjoint(e.outputs))
         if not inside.issuperset(body.carry) or not all(_is_linear(e, inside) for e in linear):
             return False
@@ -125,7 +125,7 @@ def _cond(equation: Equation, known: Known, cotangents: Known) -> None:
         values, linear = _passed_in(outer, known)
         return pull_back(body, values, [*linear], d_results, _taken_sums(linear, dict(cotangents)))
 
-    found = lax.switch(index, [functools.partial(branch, *b) for b in inner.bodies(equation)])
+    found = lax.switch(index, [functools.partial(branch, *b) for b in regions.bodies(equation)])
     linear = [a for a in operands if isinstance(a, Variable) and a not in known]
     for operand in linear:
         cotangents.pop(operand, None)
@@ -134,7 +134,7 @@ def _cond(equation: Equation, known: Known, cotangents: Known) -> None:
 
 
 def _scan(equation: Equation, known: Known, cotangents: Known) -> None:
-    ((body, outer),) = inner.bodies(equation)
+    ((body, outer),) = regions.bodies(equation)
     values, linear = _passed_in(outer, known)
     consts, xs = ([v for v in group if v in linear] for group in (body.consts, body.xs))
     seen, count = [v for v in body.xs if v in values], len(body.carry)
@@ -151,7 +151,7 @@ def _scan(equation: Equation, known: Known, cotangents: Known) -> None:
     sums = [so_far[v] if v in so_far else _zero(v) for v in consts]
     d_last = [_zero(v) if c is None else c for v, c in zip(body.carry, d_results, strict=False)]
     stacked = [values[v] for v in seen], d_results[count:]
-    found = inner.scan_like(equation, backward=True)(turn, (sums, d_last), stacked)
+    found = regions.scan_like(equation, backward=True)(turn, (sums, d_last), stacked)
     for v, term in zip(consts + body.carry + xs, jax.tree.leaves(found), strict=True):
         if v in linear:
             _add(cotangents, linear[v], term)

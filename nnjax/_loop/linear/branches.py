@@ -1,0 +1,92 @@
+"""Linearizing a `cond`, so that the products with the weights' tangents are outside it."""
+
+import dataclasses
+import functools
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from nnjax._jaxpr.equations import Equation, Variable, inputs_of, may_not_end, variables
+from nnjax._jaxpr.interpreter import Known, assign, interpret
+from nnjax._loop.linear.pieces import Around, Linearize, passed_in, sorted_inputs, spread
+from nnjax._loop.linear.records import price
+from nnjax._loop.linear.regions import among, bodies, zeros
+from nnjax._loop.linear.tangents import ON_THE_WAY, Derivative, is_inexact
+
+
+class Cond:
+    """A `Piece`. The records of a branch that is not taken are zero."""
+
+    def __init__(self, equation: Equation, around: Around, linearize: Linearize) -> None:
+        self._index, self._branches = equation.inputs[0], []
+        read = [v is not None for v in equation.outputs]
+        for body, outer in bodies(equation):
+            results = [*itertools.compress(body.results, read)]
+            body = dataclasses.replace(body, equations=body.needed(results), results=results)
+            body = sorted_inputs(body, among(outer, around.per_row), among(outer, around.per_step))
+            derivative = linearize(body, among(outer, around.moving), [True] * len(results))
+            self._branches.append(_Branch(derivative, outer))
+        flags = ([*map(b.derivative.is_tangent, b.derivative.d_results)] for b in self._branches)
+        self._moves = [*map(any, zip(*flags, strict=True))]
+        self.gates = [gate for b in self._branches for gate in (*b.derivative.gates, b.gate)]
+
+    def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
+        (index,), branches = interpret([], [self._index], values), self._branches
+        records, count = [v for branch in branches for v in branch.records], len(self._moves)
+
+        def forward(branch: _Branch) -> tuple[Any, Any]:
+            step, known = branch.derivative.step, branch.inputs(values, {})
+            found = step.evaluate(step.results + branch.records, known)
+            own = assign(branch.records, found[count:])
+            return found[:count], [own[v] if v in own else zeros(v.aval) for v in records]
+
+        results, found = lax.switch(index, [functools.partial(forward, b) for b in branches])
+        recorded, linear, taken = assign(records, found), [], []
+        for number, branch in enumerate(branches):
+            step, known = branch.derivative.step, branch.inputs(values, tangents) | gates
+            outside = step.evaluate(branch.outside, branch.gated(known) | recorded)
+            known |= recorded | assign(branch.outside, outside)
+            d_results = [*itertools.compress(branch.derivative.d_results, self._moves)]
+            linear.append(functools.partial(step.evaluate, d_results, known))
+            taken += [recorded[v] for v in branch.derivative.gates.values()]
+            taken.append(jnp.clip(index, 0, len(branches) - 1) == number)
+        return results, spread(lax.switch(index, linear), self._moves), taken
+
+
+class _Branch:
+    """`outer` has the operand for each of its inputs."""
+
+    def __init__(self, derivative: Derivative, outer: Known) -> None:
+        self.derivative, self._outer, step = derivative, outer, derivative.step
+        self.gate = Variable(jax.core.ShapedArray((), bool))
+        # A `while_loop` stays in the branch, since it may never end with other values.
+        loops = variables(v for e in step.equations if may_not_end(e) for v in e.outputs)
+        inside = derivative.per_row | step.dependents(loops)
+        hoisted = derivative.hoistable(inside)
+        self.outside = hoisted + derivative.fixed(inside, hoisted)
+        # A product's operand is recorded even if it is an input, which may be NaN in a row that
+        # takes another branch.
+        kept = [
+            *(v for v in derivative.operands(hoisted) if v in inside),
+            *derivative.gates.values(),
+        ]
+        found = derivative.records(inside, self.outside, kept, {v: price(v) for v in step.xs})
+        self.records = [v for v in found if v in kept or v not in outer]
+
+    def inputs(self, values: Known, tangents: Known) -> Known:
+        return passed_in(self.derivative, self._outer, values, tangents)
+
+    def gated(self, known: Known) -> Known:
+        """Zeroes the weights that arithmetic outside the branch reads, if no row ever takes it.
+
+        That arithmetic may be singular, as in `cond(w > 0, lambda: jnp.log(w) * h, ...)`.
+        """
+        step, per_row = self.derivative.step, self.derivative.per_row
+        shared = (e for e in step.needed(self.outside) if per_row.isdisjoint(e.outputs))
+        work = [v for e in shared if e.name not in ON_THE_WAY for v in e.outputs]
+        read = (v for v in inputs_of(step.needed(work)) if v in known and is_inexact(v.aval))
+        gate = known[self.gate]
+        return known | {v: jnp.where(gate, known[v], jnp.zeros_like(known[v])) for v in read}

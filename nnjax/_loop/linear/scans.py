@@ -1,0 +1,100 @@
+"""Linearizing an inner `scan`, so that the products with the weights' tangents are outside it."""
+
+import dataclasses
+import itertools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from nnjax._jaxpr.equations import Equation, Variable, inputs_of, variables
+from nnjax._jaxpr.interpreter import Known, assign
+from nnjax._loop.linear.pieces import Around, Linearize, chosen, passed_in, sorted_inputs, spread
+from nnjax._loop.linear.records import price
+from nnjax._loop.linear.regions import among, bodies, scan_like, zeros
+
+
+class Scan:
+    """A `Piece`. Its records are stacked, so each product takes all its turns at once."""
+
+    def __init__(self, equation: Equation, around: Around, linearize: Linearize) -> None:
+        ((body, outer),) = bodies(equation)
+        self._equation, self._body, self._outer = equation, body, outer
+        self._length = equation.original.params["length"]
+        self._read = [v is not None for v in equation.outputs]
+        # A counter is the same for all rows, so the weights that it picks are too.
+        others = [v for v in body.carry if not jnp.issubdtype(v.aval.dtype, jnp.integer)]
+        per_row = body.reached(among(outer, around.per_row) + others)
+        self._counters = [v for v in body.carry if v not in per_row]
+        step = sorted_inputs(body, per_row, body.reached(among(outer, around.per_step) + others))
+
+        count, moving = len(body.carry), among(outer, around.moving)
+        while True:  # until no further part of the carry gets a tangent
+            derivative = linearize(step, moving, [True] * count + self._read[count:])
+            moves = [*map(derivative.is_tangent, derivative.d_results)]
+            if not (more := [v for v in itertools.compress(body.carry, moves) if v not in moving]):
+                break
+            moving += more
+        self._moves = [v in moving for v in body.carry] + moves[count:]
+        d_results = chosen(derivative.d_results, self._moves)
+        self._derivative = derivative = dataclasses.replace(derivative, d_results=d_results)
+        self.gates = [*derivative.gates]
+
+        self._per_turn = derivative.dependents(body.carry + body.xs)
+        self._inside = self._per_turn & derivative.per_row
+        hoisted = [v for v in derivative.hoistable(derivative.per_row) if v in self._per_turn]
+        self._outside = hoisted + derivative.fixed(self._inside, hoisted)
+        self._records = self._records_for(hoisted)
+
+    def _records_for(self, hoisted: list[Variable]) -> list[Variable]:
+        derivative, body = self._derivative, self._body
+        own = self._inside.difference(body.xs)
+        kept = [*(v for v in derivative.operands(hoisted) if v in own), *derivative.gates.values()]
+        # What does not change between turns is kept once for all of them.
+        once = (v for v in inputs_of(derivative.step.equations) if v not in self._per_turn)
+        prices = {v: price(v) // self._length for v in once} | {v: price(v) for v in body.xs}
+        given = {v: cost for v, cost in prices.items() if v in derivative.per_step}
+        given |= {v: price(v) for v in body.carry if v in own}
+        found = derivative.records(self._inside, self._outside, kept, given)
+        return [v for v in found if v in kept or v in own]
+
+    def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
+        derivative, body, step = self._derivative, self._body, self._derivative.step
+        given = passed_in(derivative, self._outer, values, tangents) | gates
+        consts = {v: a for v, a in given.items() if v not in self._per_turn}
+        stacked = {v: given[v] for v in body.xs + derivative.tangents_of(body.xs)}
+
+        def scan(carry: list[Variable], results: list[Any]) -> tuple[Any, Any]:
+            """Takes only the xs that it reads, since the outer loop may have to record them."""
+            read = variables([*inputs_of(step.needed(results, [*consts, *stacked])), *results])
+            xs = [v for v in read if v in stacked]
+
+            def turn(before: list[Array], now: list[Array]) -> tuple[Any, Any]:
+                found = step.evaluate(results, consts | assign(carry + xs, before + now))
+                return found[: len(carry)], found[len(carry) :]
+
+            first = [given[v] if v in given else zeros(v.aval) for v in carry]
+            return scan_like(self._equation)(turn, first, [stacked[v] for v in xs])
+
+        last, ys = scan(body.carry, step.results + self._records)
+        counted = [step.results[body.carry.index(v)] for v in self._counters]
+        stacked |= assign(self._counters, scan(self._counters, counted + self._counters)[1])
+        stacked |= assign(self._records, ys[len(body.ys) :])
+
+        each = [v for v in self._outside if v in self._per_turn]
+
+        def outside(now: list[Array]) -> list[Array]:
+            return step.evaluate(each, consts | assign([*stacked], now))
+
+        stacked |= assign(each, jax.vmap(outside, axis_size=self._length)([*stacked.values()]))
+        once = [v for v in derivative.read_given(stacked) if v not in self._per_turn]
+        once = [v for v in once if v in self._outside or v not in derivative.tangents]
+        consts |= assign(once, step.evaluate(once, consts))
+        d_results = [*itertools.compress(derivative.d_results, self._moves)]
+        d_last, d_ys = scan(derivative.tangents_of(body.carry), d_results)
+        return (
+            [*itertools.compress(last + ys, self._read)],
+            [*itertools.compress(spread(d_last + d_ys, self._moves), self._read)],
+            [stacked[v] for v in derivative.gates.values()],
+        )
