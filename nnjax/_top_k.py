@@ -63,6 +63,8 @@ def _top_k(x: Array, *, k: int, last: bool, policy: Policy) -> tuple[Array, Arra
     indices = lax.platform_dependent(
         row,
         cpu=lambda row: _search_blocks(row, k),
+        # The kernel of a loop searches by blocks itself.
+        nnjax_kernel=lambda row: _search_on_cpu(_ranks(row), k),
         default=lambda row: lax.top_k(_ranks(row), k)[1],
     )
     if last:

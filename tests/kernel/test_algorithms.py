@@ -131,7 +131,7 @@ def test_cholesky_reads_one_triangle_and_fails_as_a_whole(size):
     np.testing.assert_allclose(ours, theirs, 1e-4, 1e-5)
 
 
-@pytest.mark.parametrize("size", helpers.thorough(1, 3, 6))
+@pytest.mark.parametrize("size", [*helpers.thorough(1, 3, 6), *helpers.exhaustive(27)])
 def test_triangular_solve_in_every_form(size):
     names = "left_side", "lower", "transpose_a", "unit_diagonal"
 
@@ -144,7 +144,7 @@ def test_triangular_solve_in_every_form(size):
                 **dict(zip(names, flags, strict=True)),
             )
 
-    a = normal(0, 2, size, size) + 4 * np.eye(size, dtype=np.float32)
+    a = normal(0, 2, size, size) / size + 4 * np.eye(size, dtype=np.float32)
     assert_same(*both(lambda *a: [*f(*a)], a, normal(1, 2, size, 4)))
 
 

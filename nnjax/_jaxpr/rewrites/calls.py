@@ -14,8 +14,7 @@ def linear_solve(*operands: Array, const_lengths: Any, jaxprs: Any) -> list[Arra
     return jaxpr_as_fun(jaxprs.solve)(*operands[start:end], *operands[total:])
 
 
-def branch_for(platform: str, branches_platforms: Sequence[Any]) -> int | None:
-    """The branch of a `lax.platform_dependent` that names the platform, or else the default."""
-    named = [i for i, names in enumerate(branches_platforms) if names and platform in names]
-    default = [i for i, names in enumerate(branches_platforms) if names is None]
-    return next(iter(named + default), None)
+def branch_for(platforms: Sequence[str], branches_platforms: Sequence[Any]) -> int | None:
+    """The branch of a `lax.platform_dependent` for the first platform with one, or the default."""
+    branches = {name: i for i, names in enumerate(branches_platforms) for name in names or [None]}
+    return next((branches[name] for name in (*platforms, None) if name in branches), None)

@@ -17,6 +17,7 @@ from nnjax._jaxpr.rewrites.arithmetic import widened
 from nnjax._jaxpr.rewrites.axes import over_leading_axes
 
 _MOST_UNROLLED = 3  # turns
+_MOST_AT_ONCE = 24  # rows of a triangular solve
 
 
 def cholesky(a: Array) -> Array:
@@ -84,10 +85,13 @@ def _numbers(count: int) -> np.ndarray:
     return np.arange(count, dtype=np.int32)
 
 
+def _with(x: Array, entry: Array, j: Any, axis: int = 0) -> Array:
+    return lax.dynamic_update_index_in_dim(x, entry, j, axis, allow_negative_indices=False)
+
+
 def _swapped(x: Array, i: Any, j: Any) -> Array:
     """With two entries of its first axis exchanged."""
-    rows = _numbers(len(x)).reshape(-1, *[1] * (x.ndim - 1))
-    return jnp.where(rows == i, _at(x, j)[None], jnp.where(rows == j, _at(x, i)[None], x))
+    return _with(_with(x, _at(x, j), i), _at(x, i), j)
 
 
 def _cholesky(a: Array) -> Array:
@@ -111,6 +115,16 @@ def _substitute(a: Array, b: Array, *, transposed: bool, lower: bool, unit_diago
 
     The other triangle of a needs no mask. It spoils only rows of b that have already been read.
     """
+    is_upward = lower == transposed
+    if len(a) > _MOST_AT_ONCE:  # half of the work becomes a matrix product
+        halves = slice(len(a) // 2), slice(len(a) // 2, None)
+        first, second = halves[:: -1 if is_upward else 1]
+        solve = functools.partial(
+            _substitute, transposed=transposed, lower=lower, unit_diagonal=unit_diagonal
+        )
+        x = solve(a[first, first], b[first])
+        y = solve(a[second, second], b[second] - (a.T if transposed else a)[second, first] @ x)
+        return jnp.concatenate([y, x] if is_upward else [x, y])
 
     def turn(rest: Array, j: Any) -> tuple[Array, Array]:
         column, x = _at(a, j, 0 if transposed else 1), _at(rest, j)
@@ -118,7 +132,7 @@ def _substitute(a: Array, b: Array, *, transposed: bool, lower: bool, unit_diago
             x /= _at(column, j)
         return rest - column[:, None] * x[None], x
 
-    return _in_turns(turn, b, len(a), reverse=lower == transposed)[1]
+    return _in_turns(turn, b, len(a), reverse=is_upward)[1]
 
 
 def _lu(a: Array) -> tuple[Array, Array, Array]:
@@ -129,12 +143,12 @@ def _lu(a: Array) -> tuple[Array, Array, Array]:
         column = _at(a, j, 1)
         sizes = abs(column.real) + abs(column.imag) if a.dtype.kind == "c" else abs(column)
         chosen = lax.argmax(jnp.where(rows >= j, sizes, -1), 0, np.int32)
-        pivot, below = _at(column, chosen), (rows > j)[:, None]
+        a = _swapped(a, j, chosen)
+        top, column = _at(a, j), _at(a, j, 1)
         # Below a pivot of zero there are only zeros, which stay.
-        factors = (_swapped(column, j, chosen) / jnp.where(pivot == 0, 1, pivot))[:, None]
-        top, a = _at(a, chosen)[None], _swapped(a, j, chosen)
-        a = jnp.where(below & (columns > j)[None], a - factors * top, a)
-        a = jnp.where(below & (columns == j)[None], factors, a)
+        factors = column / jnp.where(_at(top, j) == 0, 1, _at(top, j))
+        a = _with(a, jnp.where(rows > j, factors, column), j, 1)
+        a -= jnp.where(rows > j, factors, 0)[:, None] * jnp.where(columns > j, top, 0)[None]
         return (a, _swapped(order, j, chosen)), chosen
 
     (a, order), pivots = _in_turns(turn, (a, jnp.asarray(rows)), min(a.shape))

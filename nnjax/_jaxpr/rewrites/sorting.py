@@ -43,7 +43,7 @@ def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
     """As in JAX, floats are in the total order, and the first of equal values comes first."""
     axis %= x.ndim
     keys, size = total_order(x), x.shape[axis]
-    if rounds_cost(size, k) > network_cost(size):
+    if size > 1 and is_quicker_to_sort(size, k):
         indices = lax.slice_in_dim(_sorted_indices([~keys], axis), 0, k, axis=axis)
     else:
         search = functools.partial(_search if size <= _SHORT else _search_blocks, k=k)
@@ -51,14 +51,10 @@ def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
     return [_taken(x, indices, axis), indices]
 
 
-def rounds_cost(size: int, k: int) -> int:
-    """Roughly how many elements `top_k` touches in k rounds, counting a reduction's latency."""
-    return size + k * (400 + (size if size <= _SHORT else 400 + 2 * _block_size(size)))
-
-
-def network_cost(size: int) -> int:
-    """The same measure for sorting."""
-    return len(_passes(size)) * (200 + 2 * size)
+def is_quicker_to_sort(size: int, k: int) -> bool:
+    """Compares the elements that either way touches. A reduction's latency counts as 200."""
+    each_round = 400 + (size if size <= _SHORT else 600 + 3 * _block_size(size))
+    return len(_passes(size)) * (200 + 2 * size) < size + k * each_round
 
 
 def _sort_keys(x: Array) -> list[Array]:
@@ -108,26 +104,33 @@ def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
     def middle(x: Array) -> Array:
         return lax.slice_in_dim(x, margin, margin + size, axis=axis)
 
-    def exchange(padded: list[Array], now: Any) -> tuple[list[Array], None]:
+    def part(x: Array, start: Array) -> Array:
+        return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
+
+    def exchange(sources: list[Array], targets: list[Array], now: Any) -> list[Array]:
         bit, value, distance = now
-        is_lower = (positions & bit) == value
-
-        def shifted(x: Array, by: Array) -> Array:
-            return lax.dynamic_slice_in_dim(
-                x, margin + by, size, axis, allow_negative_indices=False
-            )
-
-        own = [*map(middle, padded)]
-        other = [lax.select(is_lower, shifted(x, distance), shifted(x, -distance)) for x in padded]
+        after, before = ([part(x, margin + by) for x in sources] for by in (distance, -distance))
+        is_lower, own = (positions & bit) == value, [*map(middle, sources)]
+        other = [lax.select(is_lower, *sides) for sides in zip(after, before, strict=True)]
         swaps = _precedes(other, own) == is_lower
         return [
             lax.dynamic_update_slice_in_dim(
                 x, lax.select(swaps, theirs, ours), margin, axis, allow_negative_indices=False
             )
-            for x, theirs, ours in zip(padded, other, own, strict=True)
-        ], None
+            for x, theirs, ours in zip(targets, other, own, strict=True)
+        ]
 
-    padded, _ = lax.scan(exchange, [*map(with_margins, (*keys, positions))], tuple(passes.T))
+    def there_and_back(both: Any, now: Any) -> Any:
+        """Two passes between two sets of arrays, so that neither needs a copy."""
+        spare = exchange(both[0], both[1], now[0])
+        return (exchange(spare, both[0], now[1]), spare), None
+
+    # A pass that is repeated changes nothing.
+    pairs = np.concatenate([passes, passes[-1:]])[: (len(passes) + 1) // 2 * 2].reshape(-1, 2, 3)
+    padded = [*map(with_margins, (*keys, positions))]
+    (padded, _), _ = lax.scan(
+        there_and_back, (padded, padded), [[*a] for a in pairs.transpose(1, 2, 0)]
+    )
     return middle(padded[-1])
 
 
@@ -169,21 +172,24 @@ def _block_size(size: int) -> int:
 
 
 def _search_blocks(keys: Array, k: int) -> Array:
-    """Keeps the best of each block, so that a round searches only those and the winner's block."""
+    """Keeps for each block its best key that is left, and the index from which to look for it.
+
+    A round then searches only those keys and the winner's block.
+    """
     width = _block_size(len(keys))
     count, spare = -(-len(keys) // width), -len(keys) % width
     if spare:
         lowest = np.array(np.iinfo(keys.dtype).min, keys.dtype)
         keys = lax.concatenate([keys, lax.full([spare], lowest)], 0)
     blocks, numbers = keys.reshape(count, width), lax.iota(np.int32, count)
-    peaks, places = _best(blocks, lax.broadcasted_iota(np.int32, blocks.shape, 1))
 
     def advance(leaders: Any, _: None) -> Any:
-        peak, index = _best(*leaders)
-        number = index >> (width.bit_length() - 1)
+        peak, start = _best(*leaders)
+        number = start >> (width.bit_length() - 1)
         block = lax.dynamic_index_in_dim(blocks, number, 0, False, allow_negative_indices=False)
-        successor = _next_best(block, number * width + lax.iota(np.int32, width), peak, index)
-        pairs = zip(successor, leaders, strict=True)
+        indices = number * width + lax.iota(np.int32, width)
+        index = jnp.where((block == peak) & (indices >= start), indices, _LAST).min()
+        pairs = zip(_next_best(block, indices, peak, index), leaders, strict=True)
         return [jnp.where(numbers == number, new, old) for new, old in pairs], index
 
-    return lax.scan(advance, [peaks, numbers * width + places], length=k)[1]
+    return lax.scan(advance, [blocks.max(1), numbers * width], length=k)[1]

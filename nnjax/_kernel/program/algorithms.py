@@ -31,7 +31,8 @@ def is_small(original: Any) -> bool:
     if name == "sort":
         return shape[params["dimension"]] <= _LONGEST_SORT
     if name == "top_k":
-        return shape[params["axis"]] <= _LONGEST_SORT
+        size = shape[params["axis"]]
+        return size <= _LONGEST_SORT or not sorting.is_quicker_to_sort(size, params["k"])
     if name == "conv_general_dilated":
         kernel, result = others[0].aval, original.outvars[0].aval
         outputs = kernel.shape[params["dimension_numbers"].rhs_spec[0]]

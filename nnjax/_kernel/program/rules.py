@@ -24,6 +24,9 @@ REGIONS = {
     "cond": {"branches"},
 }
 
+# Like Pallas, the kernel is also a platform of its own to `lax.platform_dependent`.
+_KERNEL = "nnjax_kernel"
+
 # A short loop is unrolled, so that its counter is a constant and what that picks is shared.
 _MOST_TURNS = 8
 _MOST_UNROLLED = 256  # equations, with those of the loops inside
@@ -43,7 +46,7 @@ def rewritten(equation: Equation, platform: str) -> tuple[list[Equation], list[A
     """The equations and results that stand for it on a platform, if a rule applies."""
     original, f = equation.original, rule_for(equation.name)
     if (platforms := original.params.get("branches_platforms")) and not unhandled(equation):
-        if (chosen := calls.branch_for(platform, platforms)) is None:
+        if (chosen := calls.branch_for([_KERNEL, platform], platforms)) is None:
             return None
         return flatten(original.params["branches"][chosen], equation.inputs[1:], equation.source)
     if f is None or not _applies(original) or unhandled(equation):

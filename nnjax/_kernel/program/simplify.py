@@ -21,6 +21,7 @@ from nnjax._jaxpr.equations import (
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import algorithms, repeats, rules
 from nnjax._kernel.program.in_place import with_sparse_terms_added
+from nnjax._kernel.program.numbers import Numbers
 from nnjax._kernel.program.padded_sums import with_pads_joined
 
 # A product with a matrix that an inner loop picks runs as a reduction, which reads the matrix again
@@ -53,6 +54,7 @@ class _Simplifier:
     def __init__(self, step: Step, any_product: bool, platform: str) -> None:
         self._any_product, self._platform = any_product, platform
         self._outside = _outside_the_loop(step, platform)
+        self._numbers = Numbers()
         self._replaced: dict[Variable, Any] = {}
         self._shared = set(step.consts)  # the same for all rows, steps and turns of inner loops
         self._uniform = set(step.consts)  # the same for all rows, as an inner loop's counter is
@@ -72,7 +74,9 @@ class _Simplifier:
 
     def _add(self, equation: Equation, found: _Scope, *, keeps_loops: bool = False) -> None:
         """With `keeps_loops`, a `scan` is not unrolled however short it is."""
-        equation = equation._replace(inputs=[*map(self._read, equation.inputs)])
+        equation = self._numbers.in_selects(
+            equation._replace(inputs=[*map(self._read, equation.inputs)])
+        )
         signature = repeats.signature(equation)
         if signature is not None and self._is_repeat(equation, found.results.get(signature)):
             return

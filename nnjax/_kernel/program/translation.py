@@ -22,6 +22,7 @@ from nnjax._kernel.program import indexing, sums
 from nnjax._kernel.program.fusion import Builder
 from nnjax._kernel.program.in_place import overwritten, with_writes_last
 from nnjax._kernel.program.memory import Buffer, Kind, View
+from nnjax._kernel.program.numbers import as_number
 from nnjax._kernel.program.stages import Branch, Operand, Operation, Program, Repeat, While
 from nnjax._kernel.program.values import Form, Sum, Value, Values, lies_in
 
@@ -93,7 +94,10 @@ class _Translation(Values):
         self._foreign = {view.buffer for view in known.values()} - {view.buffer for view in own}
         for equation in with_writes_last(body.equations):
             taken = {i: self._taken(equation.inputs[i]) for i in overwritten(equation)}
-            inputs = [taken.get(i) or self._read(v) for i, v in enumerate(equation.inputs)]
+            given = (
+                map(as_number, equation.inputs) if equation.name == "select_n" else equation.inputs
+            )
+            inputs = [taken.get(i) or self._read(v) for i, v in enumerate(given)]
             for v, form in zip(equation.outputs, self._translate(equation, inputs), strict=True):
                 if isinstance(form, Operation) and readers[v] > 1:
                     self.mark_reused(form)
