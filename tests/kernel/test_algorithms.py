@@ -145,7 +145,9 @@ def test_triangular_solve_in_every_form(size):
             )
 
     a = normal(0, 2, size, size) / size + 4 * np.eye(size, dtype=np.float32)
-    assert_same(*both(lambda *a: [*f(*a)], a, normal(1, 2, size, 4)))
+    b = normal(1, 2, size, 4)
+    assert_same(*both(lambda *a: [*f(*a)], a, b))
+    assert_same(*both(lambda b: [*f(a[0], b)], b))  # with a matrix that all rows share
 
 
 @pytest.mark.parametrize(
@@ -187,6 +189,14 @@ CONVOLUTIONS = {
 def test_convolutions_and_their_gradients(name):
     shape, kernel, *options = CONVOLUTIONS[name]
     assert_same_recurrence(lambda h, w: convolve(h, w, *options), shape, normal(0, *kernel) / 4)
+
+
+@pytest.mark.parametrize("layout", helpers.thorough(LAST, FIRST), ids=str)
+def test_a_large_image_is_taken_in_bands(layout):
+    sizes = {"N": 1, "C": 16, "H": 23, "W": 31, "I": 16, "O": 4}
+    x = normal(0, 2, *(sizes[axis] for axis in layout[0]))
+    kernel = normal(1, *((sizes | {"H": 3, "W": 3})[axis] for axis in layout[1]))
+    assert_same(*both(lambda x: convolve(x, kernel, layout, (1, 1), "SAME"), x))
 
 
 @pytest.mark.thorough

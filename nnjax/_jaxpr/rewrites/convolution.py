@@ -12,6 +12,8 @@ from nnjax._jaxpr.rewrites.windows import Ints, Padding, padded, windows
 
 # A matrix product's lanes run along the output channels of one group, so it needs this many.
 _FEWEST_COLUMNS = 4
+# The windows of one band should stay in the L2 cache, and be enough to repay reading the weights.
+_BAND_BYTES, _FEWEST_POSITIONS = 2**17, 48
 
 
 def convolution(
@@ -41,7 +43,7 @@ def convolution(
     if kernel.shape[-1] < _FEWEST_COLUMNS or not jnp.issubdtype(x.dtype, jnp.floating):
         y = _as_sums(taps, kernel, result.dtype, channels_last)
     else:
-        y = _as_product(taps, kernel, result.dtype, channels_last)
+        y = _in_bands(taps, kernel, result.dtype, channels_last)
     y = jnp.moveaxis(y, 0, -2).reshape(*y.shape[1:-1], -1)
     return y.transpose(np.argsort([y_axes[0], *y_axes[2:], y_axes[1]]))
 
@@ -67,6 +69,26 @@ def patches(
 def _split(x: Array, axis: int, groups: int) -> Array:
     """Cuts an axis into groups, which become the first axis."""
     return jnp.moveaxis(x.reshape(*x.shape[:axis], groups, -1, *x.shape[axis + 1 :]), axis, 0)
+
+
+def _in_bands(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:
+    """`_as_product` for a band of the first spatial axis at a time, if the image is large."""
+    shape = *taps.shape[: taps.ndim - kernel.ndim + 2], kernel.shape[-1]
+    height, positions = shape[2], math.prod(shape[1:-1])
+    count = min(taps.size * taps.dtype.itemsize // _BAND_BYTES, positions // _FEWEST_POSITIONS)
+    band = -(-height // max(count, 1))
+    if band == height:
+        return _as_product(taps, kernel, dtype, channels_last)
+
+    def write(y: Array, start: Any) -> tuple[Array, None]:
+        part = lax.dynamic_slice_in_dim(taps, start, band, 2, allow_negative_indices=False)
+        found = _as_product(part, kernel, dtype, channels_last)
+        return lax.dynamic_update_slice_in_dim(
+            y, found, start, 2, allow_negative_indices=False
+        ), None
+
+    # The last band is clamped to the image, and so may overlap the one before it.
+    return lax.scan(write, jnp.zeros(shape, dtype), np.arange(0, height, band, dtype=np.int32))[0]
 
 
 def _as_product(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:

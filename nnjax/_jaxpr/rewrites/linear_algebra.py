@@ -48,6 +48,30 @@ def triangular_solve(
     )
 
 
+def solve_by_inverse(
+    a: Array,
+    b: Array,
+    *,
+    left_side: bool,
+    lower: bool,
+    transpose_a: bool,
+    conjugate_a: bool,
+    unit_diagonal: bool,
+) -> Array:
+    """`triangular_solve` for an a that serves many times, so that it is inverted only once."""
+    a, b = widened(a), widened(b)
+    inverse = lax.linalg.triangular_solve(
+        a,
+        jnp.broadcast_to(jnp.eye(a.shape[-1], dtype=a.dtype), a.shape),
+        left_side=left_side,
+        lower=lower,
+        transpose_a=transpose_a,
+        conjugate_a=conjugate_a,
+        unit_diagonal=unit_diagonal,
+    )
+    return jnp.matmul(*((inverse, b) if left_side else (b, inverse)), precision="highest")
+
+
 def lu(a: Array) -> tuple[Array, Array, Array]:
     """With partial pivoting. Returns both factors in one matrix, the pivots and the permutation."""
     return over_leading_axes(_lu, 2, widened(a))

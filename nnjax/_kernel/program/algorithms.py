@@ -1,6 +1,5 @@
 """The primitives for which XLA has a tuned routine, and the sizes at which a rewrite is faster."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -20,8 +19,9 @@ ALGORITHMS: dict[str, Callable[..., Any]] = {
 # Beyond so many rows, LAPACK's blocked routines are faster.
 _LARGEST_MATRIX = 64
 _LONGEST_SORT = 2**16
-# The bytes of one row's windows, which a convolution copies into a matrix.
-_MOST_WINDOW_BYTES = 2**21
+# For one row's convolution, by whether it has the layout at which XLA is best. A kernel gives each
+# row to one thread, whereas XLA can share a large image between all of them.
+_MOST_MULTIPLICATIONS = {True: 2**24, False: 2**28}
 
 
 def is_small(original: Any) -> bool:
@@ -34,8 +34,15 @@ def is_small(original: Any) -> bool:
         size = shape[params["axis"]]
         return size <= _LONGEST_SORT or not sorting.is_quicker_to_sort(size, params["k"])
     if name == "conv_general_dilated":
-        kernel, result = others[0].aval, original.outvars[0].aval
-        outputs = kernel.shape[params["dimension_numbers"].rhs_spec[0]]
-        depth, positions = kernel.size // outputs, result.size // outputs
-        return math.prod([depth, positions, kernel.dtype.itemsize]) <= _MOST_WINDOW_BYTES
+        kernel, result, axes = others[0].aval, original.outvars[0].aval, params["dimension_numbers"]
+        multiplications = kernel.size // max(kernel.shape[axes.rhs_spec[0]], 1) * result.size
+        return multiplications <= _MOST_MULTIPLICATIONS[_has_xlas_layout(params)]
     return max(shape[-1:] if name == "lu_pivots_to_permutation" else shape[-2:]) <= _LARGEST_MATRIX
+
+
+def _has_xlas_layout(params: Any) -> bool:
+    """Whether a convolution has no groups, channels last, and a kernel of `[*taps, in, out]`."""
+    x_axes, kernel_axes, y_axes = params["dimension_numbers"]
+    last = len(x_axes) - 1
+    is_last = x_axes[1] == y_axes[1] == last and kernel_axes[:2] == (last, last - 1)
+    return is_last and params["feature_group_count"] == params["batch_group_count"] == 1

@@ -1,7 +1,7 @@
 """The rewrites that lead to the primitives that a program has, and when each one applies."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Set
 from typing import Any
 
 import jax
@@ -11,10 +11,10 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from nnjax._jaxpr import indexed, parameters, rewrites
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, flatten, scan_layout
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, flatten, scan_layout, variables
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.products import PRODUCTS
-from nnjax._jaxpr.rewrites import arithmetic, calls, sorting, windows
+from nnjax._jaxpr.rewrites import arithmetic, calls, linear_algebra, sorting, windows
 from nnjax._kernel.program.algorithms import ALGORITHMS
 
 # The loops and branches that become regions, with the parameters that those honour.
@@ -42,8 +42,13 @@ def unhandled(equation: Equation) -> str:
     return parameters.unhandled(equation.original) if equation.name in ALL_CALLS else ""
 
 
-def rewritten(equation: Equation, platform: str) -> tuple[list[Equation], list[Any]] | None:
-    """The equations and results that stand for it on a platform, if a rule applies."""
+def rewritten(
+    equation: Equation, platform: str, shared: Set[Variable]
+) -> tuple[list[Equation], list[Any]] | None:
+    """The equations and results that stand for it on a platform, if a rule applies.
+
+    The `shared` variables are the same for all rows and steps.
+    """
     original, f = equation.original, rule_for(equation.name)
     if (platforms := original.params.get("branches_platforms")) and not unhandled(equation):
         if (chosen := calls.branch_for([_KERNEL, platform], platforms)) is None:
@@ -54,6 +59,8 @@ def rewritten(equation: Equation, platform: str) -> tuple[list[Equation], list[A
     types = [v.aval for v in original.outvars]
     if not original.effects and all(_is_empty(aval) for aval in types):
         return [], [np.zeros(aval.shape, aval.dtype) for aval in types]
+    if equation.name == "triangular_solve" and shared >= {*variables(equation.inputs[:1])}:
+        f = linear_algebra.solve_by_inverse
     f = functools.partial(f, **parameters.taken_by(f, original))
     if equation.name in ("conv_general_dilated", "dot_general", "gather", "scan"):
         f = functools.partial(f, types if equation.name == "scan" else types[0])

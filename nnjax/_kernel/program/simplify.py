@@ -90,7 +90,7 @@ class _Simplifier:
             self._stays_a_product(equation)
             or self._is_for_xla(equation)
             or (keeps_loops and equation.name == "scan")
-        ) and (rewritten := rules.rewritten(equation, self._platform)):
+        ) and (rewritten := rules.rewritten(equation, self._platform, self._shared)):
             for inner in rewritten[0]:
                 if not self._outside.isdisjoint(outputs):
                     self._outside.update(variables(inner.outputs))
