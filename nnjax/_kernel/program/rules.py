@@ -14,7 +14,7 @@ from nnjax._jaxpr import indexed, parameters, rewrites
 from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, flatten, scan_layout, variables
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.products import PRODUCTS
-from nnjax._jaxpr.rewrites import arithmetic, calls, linear_algebra, sorting, windows
+from nnjax._jaxpr.rewrites import arithmetic, calls, linear_algebra, mapped_while, sorting, windows
 from nnjax._kernel.program.algorithms import ALGORITHMS
 
 # The loops and branches that become regions, with the parameters that those honour.
@@ -82,6 +82,8 @@ def _applies(original: Any) -> bool:
     name, params = original.primitive.name, original.params
     if name == "scan":
         return _is_unrolled(original, _weight_inside(original))
+    if name == "while":
+        return mapped_while.is_mapped(original)
     if name == "exact_quotient":  # XLA must get it as it is, if it leaves the loop
         return False
     if name == "sliding_windows":  # it becomes a view
@@ -160,4 +162,5 @@ _RULES: dict[str, Callable[..., Any]] = {
     "scan": _unrolled,
     "select_and_gather_add": windows.select_and_gather,
     "select_and_scatter_add": windows.select_and_scatter,
+    "while": mapped_while.with_one_condition,
 }
