@@ -8,6 +8,7 @@ from nnjax._kernel.llvm.ir import Index
 from nnjax._kernel.program.stages import Map, instructions
 
 _A_TURN = 24  # instructions, beside which those that count a loop's turns hardly matter
+_HASHES = 4  # vectors of Threefry at once, since each of its rounds waits for the one before
 
 
 def write_map(block: Block, stage: Map, row: Index) -> None:
@@ -17,6 +18,8 @@ def write_map(block: Block, stage: Map, row: Index) -> None:
     along = min(reversed(axes), key=lambda axis: axis.cost(size, work), default=NO_AXIS)
     if along.is_dense and math.prod(stage.shape) >= WORTH_UNROLLING:
         size *= max(n for n in (1, 2, 4) if n == 1 or n * (work + len(views)) <= _A_TURN)
+    if any(operation.name == "threefry" for operation in stage.operations):
+        size *= _HASHES
     for places in walk(w, {view: block.start(view, row) for view in views}, without(axes, along)):
         for first, count in w.chunks(along.size, size):
             here = moved(w, places, (along, first))

@@ -191,6 +191,7 @@ def work(stages: Sequence[Stage], machine: Machine) -> int:
     def of(stage: Stage) -> int:
         if isinstance(stage, Map | Reduce):
             count = len(stage.operations) + len(stage.writes())
+            count += 25 * sum(o.name == "threefry" for o in stage.operations)  # it has 20 rounds
             return 4 * count * -(-math.prod(stage.shape) // machine.lanes)
         if isinstance(stage, Product):
             depth = sum(term.vector.shape[2] for term in stage.terms)
