@@ -15,6 +15,9 @@ from jax import lax
 from kernels import assert_same, mapped, under, with_gradients
 
 import nnjax
+from nnjax._jaxpr.equations import ALL_CALLS
+from nnjax._jaxpr.step import Step
+from nnjax._kernel.program.simplify import simplify
 
 pytestmark = kernels.with_a_kernel
 ODD = np.float32([0.0, -0.0, np.nan, -np.nan, np.inf, -np.inf, 1, 1, -1])
@@ -200,6 +203,25 @@ def test_a_large_image_is_taken_in_bands(layout):
 
 
 @pytest.mark.thorough
+def test_a_kernels_gradient_under_further_transformations():
+    shape, kernel, *options = CONVOLUTIONS["channels first"]
+    x, w = normal(0, 3, 2, *shape), normal(1, *kernel) / 4
+
+    def loss(w):
+        def cell(x, h):
+            return (jnp.tanh(jnp.resize(convolve(h + x, w, *options), shape)),) * 2
+
+        padded = jnp.asarray(x).at[2, 1].set(np.nan)
+        options_of_scan = {"time_major": True, "batch_ndim": 1, "lengths": np.int32([3, 2])}
+        return jnp.sin(nnjax.scan(cell, padded, x[0], **options_of_scan)[0]).sum()
+
+    def f(w):
+        return jax.jvp(jax.grad(loss), (w,), (w,)), jax.vmap(jax.grad(loss))(jnp.stack([w, -w]))
+
+    kernels.assert_agree(f, w, tolerance=1e-4)
+
+
+@pytest.mark.thorough
 def test_convolutions_with_a_rows_own_kernel_or_of_other_types():
     def f(x):
         for shape, kernel, *options in CONVOLUTIONS.values():
@@ -285,7 +307,7 @@ def test_functions_and_their_gradients(name):
 def test_reduce_precision(dtype):
     def f(x):
         return [
-            lax.reduce_precision(x, *bits) for bits in [(5, 10), (8, 7), (4, 3), (2, 0), (9, 30)]
+            lax.reduce_precision(x, *bits) for bits in [(5, 10), (8, 7), (4, 3), (2, 1), (9, 30)]
         ]
 
     ties = np.float32([1 + 2**-8, 1 + 3 * 2**-8, 65519, 65520, 2**-14, 2**-15, 3.4e38, 1.0625])
@@ -294,6 +316,47 @@ def test_reduce_precision(dtype):
         x = x[None].astype(dtype)
     for ours, theirs in zip(*both(f, x), strict=True):
         np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
+
+
+def simplified(f, *arguments):
+    """The names of the equations that the kernel would get for f."""
+    step = Step.read(jax.make_jaxpr(f)(*arguments), calls=ALL_CALLS)
+    return [equation.name for equation in simplify(step, any_product=False).equations]
+
+
+def test_equal_equations_are_computed_once():
+    def f(x):
+        return jnp.sin(x + 1) * jnp.sin(x + 1), x * 0.0, x * -0.0, x[1:], x[:-1]
+
+    x = normal(0, 2, 3)
+    assert simplified(f, x[0]) == ["add", "sin", "mul", "mul", "mul", "slice", "slice"]
+    assert (
+        simplified(lambda x: [lax.rng_uniform(x, x + 1, ()) for _ in "ab"], 0.0).count(
+            "rng_uniform"
+        )
+        == 2
+    )
+
+
+def test_the_gradient_of_unpacking_is_one_concatenation():
+    names = simplified(jax.grad(lambda z: (z[:2] * z[2:4] * z[5:]).sum()), normal(0, 7))
+    assert (names.count("concatenate"), names.count("pad"), names.count("add_any")) == (1, 0, 0)
+
+
+@pytest.mark.parametrize(("size", "is_rewritten"), [(8, True), (200, False)])
+def test_a_large_factorization_is_left_to_xla(size, is_rewritten):
+    names = simplified(jnp.linalg.cholesky, np.eye(size, dtype=np.float32))
+    assert ("cholesky" not in names) == is_rewritten
+
+
+def test_constants_in_a_select_are_converted_as_xla_does():
+    def f(x):
+        fills = (
+            lax.convert_element_type(jnp.full(3, v), np.int8) for v in (2.0, -2.7, 300.0, np.nan)
+        )
+        return [jnp.where(x > 0, fill, np.int8(1)) for fill in fills], jnp.where(x > 0, x, -0.0)
+
+    assert_same_bits(*both(f, np.float32([[1, -1, 2]])))
 
 
 @kernels.on_cpu

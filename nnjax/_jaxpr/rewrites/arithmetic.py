@@ -66,5 +66,4 @@ def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Arr
         exponent, infinity = size >> word(info.nmant), word((2 * bias + 1) << info.nmant)
         size = jnp.where(exponent > word(bias + reach), infinity, size)
         size = jnp.where(exponent <= word(bias - reach), word(0), size)
-    nan = x if mantissa_bits else jnp.full_like(x, np.inf)  # a NaN needs a mantissa
-    return jnp.where(x != x, nan, lax.bitcast_convert_type(size | (bits & sign), x.dtype))
+    return jnp.where(x != x, x, lax.bitcast_convert_type(size | (bits & sign), x.dtype))

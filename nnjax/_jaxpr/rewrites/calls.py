@@ -6,12 +6,16 @@ from typing import Any
 
 from jax import Array
 from jax.extend.core import jaxpr_as_fun
+from jax.interpreters import partial_eval
 
 
 def linear_solve(*operands: Array, const_lengths: Any, jaxprs: Any) -> list[Array]:
     """`custom_linear_solve`. Its other three functions serve only its derivatives."""
     _, start, end, total = itertools.accumulate(const_lengths)
-    return jaxpr_as_fun(jaxprs.solve)(*operands[start:end], *operands[total:])
+    solve = jaxprs.solve
+    if solve.is_high:  # newer versions of JAX still hold functions such as `ldexp` whole in it
+        solve = partial_eval.lower_jaxpr2(solve)  # type: ignore[attr-defined]
+    return jaxpr_as_fun(solve)(*operands[start:end], *operands[total:])
 
 
 def branch_for(platforms: Sequence[str], branches_platforms: Sequence[Any]) -> int | None:

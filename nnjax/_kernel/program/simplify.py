@@ -46,7 +46,7 @@ class _Scope(NamedTuple):
     """What has been found so far for the step, or for one body of a region."""
 
     equations: list[Equation]
-    results: dict[Hashable, list[Any]]  # the outputs of each equation, by its signature
+    seen: dict[Hashable, Equation]  # by signature, including those that were rewritten
     in_region: bool
 
 
@@ -78,9 +78,9 @@ class _Simplifier:
             equation._replace(inputs=[*map(self._read, equation.inputs)])
         )
         signature = repeats.signature(equation)
-        if signature is not None and self._is_repeat(equation, found.results.get(signature)):
+        if signature is not None and self._is_repeat(equation, found.seen.get(signature)):
             return
-        found.results[signature] = equation.outputs
+        found.seen[signature] = equation
         read, outputs = variables(equation.inputs), variables(equation.outputs)
         if self._uniform.issuperset(read):
             self._uniform.update(outputs)
@@ -101,11 +101,11 @@ class _Simplifier:
             equation = self._opened(equation, found.equations)
         found.equations.append(equation)
 
-    def _is_repeat(self, equation: Equation, earlier: list[Any] | None) -> bool:
-        """If so, the `earlier` outputs of an equal equation take the place of its own."""
+    def _is_repeat(self, equation: Equation, earlier: Equation | None) -> bool:
+        """If so, the outputs of the `earlier` equal one take the place of its own."""
         if earlier is None:
             return False
-        pairs = [(v, old) for v, old in zip(equation.outputs, earlier, strict=True) if v]
+        pairs = [(v, old) for v, old in zip(equation.outputs, earlier.outputs, strict=True) if v]
         if any(old is None for _, old in pairs):
             return False
         self._replaced.update((v, self._read(old)) for v, old in pairs)
