@@ -50,7 +50,12 @@ def _jvp(
 
     It takes the three parts as they are, unless they would be wrong or need too much memory.
     """
-    parts, mask = Linearized(body, loop, _moving(tangents), moving_results), primals.mask
+    # Reverse mode passes tangents of this class, and needs the records of all steps anyway.
+    # Any other caller may be forward mode, which needs none.
+    is_reverse = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
+    mask, steps = primals.mask, loop.counts(primals.mask)[0]
+    stored_steps = steps if isinstance(steps, int) and (is_reverse or loop.is_chunk) else 0
+    parts = Linearized(body, loop, _moving(tangents), moving_results, stored_steps)
     by_jax = functools.partial(_jvp_by_jax, body, loop, primals, tangents, moving_results)
     if found := [*parts.obstacles()]:
         return by_jax(fall_back(*found))
@@ -62,9 +67,6 @@ def _jvp(
         return by_jax(with_row_consts_prepared)
 
     is_wasteful = ahead.exceeds(mask.size * parts.excess_bytes)
-    # Reverse mode passes tangents of this class, and needs the records of all steps anyway.
-    # Any other caller may be forward mode, which needs none.
-    is_reverse = any(isinstance(t, partial_eval.JaxprTracer) for t in tangents.inputs())
     if is_reverse and not is_wasteful and (size := _steps_between_records(parts, loop, mask)):
         return by_jax(for_each_member(functools.partial(with_checkpoints, size)))
     fits = not is_wasteful and (is_reverse or ahead.fits(parts.forward_bytes, mask))
@@ -85,7 +87,7 @@ def _steps_between_records(parts: Linearized, loop: Loop, mask: Array) -> int | 
     pages for them. An accelerator has the bandwidth, and would pay for more launches. The platform
     is not known yet, so the default one stands in for it.
     """
-    steps, total = loop.counts(mask)[0], mask.size * parts.forward_bytes
+    steps, total = loop.counts(mask)[0], mask.size * parts.recorded_bytes
     if loop.is_chunk or not ahead.exceeds(total, _CACHED) or jax.default_backend() != "cpu":
         return None
     size = max(steps * (_CACHED // 4) // total, math.isqrt(steps), 2 * ahead.SHORTEST_CHUNK)

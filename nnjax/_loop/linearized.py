@@ -17,10 +17,12 @@ from nnjax._kernel.program.support import Obstacle
 from nnjax._loop.large_products import plain_side
 from nnjax._loop.linear import regions
 from nnjax._loop.linear.linearization import linearize
-from nnjax._loop.linear.records import cost_of, is_costly, price
-from nnjax._loop.linear.tangents import ON_THE_WAY, is_inexact
+from nnjax._loop.linear.records import cost_of, elements, is_costly, price
+from nnjax._loop.linear.tangents import ON_THE_WAY, READS, is_inexact
 from nnjax._loop.linear.writes import small_writes
 from nnjax._loop.loop import Loop
+
+_LARGE_MATRIX = 256  # elements
 
 
 class Linearized:
@@ -28,14 +30,20 @@ class Linearized:
 
     The inputs of `step` are the original's, and `d_consts`, `d_row_consts`, `d_carry` and `d_xs`
     hold the tangents of those that have one. `d_results` has those of the moving results.
+    `stored_steps` is for how many steps records are sure to be held at once, or else zero.
     """
 
     def __init__(
-        self, body: Any, loop: Loop, moving_inputs: Sequence[bool], moving_results: Sequence[bool]
+        self,
+        body: Any,
+        loop: Loop,
+        moving_inputs: Sequence[bool],
+        moving_results: Sequence[bool],
+        stored_steps: int,
     ) -> None:
         original = loop.read(body)
         # A chunk of the loop may have a mask even without this, but it then hides real inputs.
-        self.has_padding = loop.masked
+        self.has_padding, self._stored_steps = loop.masked, stored_steps
         self._has_checkpoint = holds(body.eqns, {"remat2"})
         moving = [*itertools.compress(original.inputs, moving_inputs)]
         self._derivative = derivative = linearize(original, moving, moving_results)
@@ -66,7 +74,7 @@ class Linearized:
     @functools.cached_property
     def hoisted(self) -> list[Variable]:
         """The tangents that are computed for all steps at once, and that the linear loop reads."""
-        return self._derivative.hoistable(self._per_step, self.d_xs)
+        return self._derivative.hoistable(self._per_step, self.d_xs, self._picked)
 
     @functools.cached_property
     def plain_products(self) -> dict[Variable, tuple[Equation, Any, Any]]:
@@ -124,13 +132,20 @@ class Linearized:
     @functools.cached_property
     def copied_bytes(self) -> int:
         """What the weights' `fixed_tangents` take for each row, beyond the size of its carry."""
-        shared = [v for v in self.fixed_tangents if v in self._shared]
+        shared = [v for v in self.fixed_tangents if v in self._shared - {*self._picked.values()}]
         return 2 * (_bytes(shared) - _bytes(self.step.carry))  # going into a loop, and coming out
 
     @functools.cached_property
     def forward_bytes(self) -> int:
         """What forward mode stores for a row at a step. A `lax.scan` would store nothing."""
-        return _bytes([*self.records, *(v for v in self.hoisted if v not in self.d_xs)])
+        return _bytes(
+            [*self.records, *self._picked, *(v for v in self.hoisted if v not in self.d_xs)]
+        )
+
+    @functools.cached_property
+    def recorded_bytes(self) -> int:
+        """For a row at a step."""
+        return _bytes(self.records)
 
     @functools.cached_property
     def excess_bytes(self) -> int:
@@ -147,14 +162,15 @@ class Linearized:
         factors = self._derivative.factors(self.step.needed(self.d_results))
         residuals = [v for v in factors if v in self._per_step and v not in self.step.xs]
         theirs = self.step.carry if self._has_checkpoint else residuals
-        return _bytes([*self.records, *cotangents]) - 2 * _bytes(theirs)
+        tables = 2 * _bytes(variables(self._picked.values())) // max(self._stored_steps, 1)
+        return _bytes([*self.records, *cotangents]) + tables - 2 * _bytes(theirs)
 
     @functools.cached_property
     def is_quicker_to_repeat(self) -> bool:
         """Whether running a step again, with copies of its xs and ys, costs less than records."""
         step = self.step
         work = cost_of(e for e in step.needed(step.results) if self._per_step & {*e.outputs})
-        return work + 4 * _bytes(step.xs + variables(step.ys)) < _bytes(self.records)
+        return work + 4 * _bytes(step.xs + variables(step.ys)) < self.recorded_bytes
 
     def _records_given(self, replayed: list[Variable]) -> list[Variable]:
         step, derivative = self.step, self._derivative
@@ -177,6 +193,24 @@ class Linearized:
         )
         operands = self._derivative.operands(self.hoisted)
         return [*(v for v in operands if v in remembered), *self.gates.values()]
+
+    @functools.cached_property
+    def _picked(self) -> dict[Variable, Variable]:
+        """The tangents of matrices that a step picks by index, as in `w[i] @ h`, with their tables.
+
+        Hoisting one would store a matrix at every step. These stay in the loop, because a copy of
+        the table for each row takes less, and its gradient adds up there in place.
+        """
+        found = {}
+        for equation in self.step.equations:
+            if equation.name in READS and equation.outputs[0] in self._derivative.tangents:
+                (table, *_), (picked,) = equation.inputs, equation.outputs
+                sizes = equation.original.params["slice_sizes"]
+                is_matrix = sum(n != 1 for n in sizes) > 1 and elements(sizes) >= _LARGE_MATRIX
+                saves = 0 < 2 * _bytes([table]) < self._stored_steps * _bytes([picked])
+                if is_matrix and saves and table in self._shared and picked in self._per_step:
+                    found[picked] = table
+        return found
 
     @functools.cached_property
     def _fixed(self) -> list[Variable]:

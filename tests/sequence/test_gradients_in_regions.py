@@ -114,7 +114,40 @@ def singular_where_not_taken(p, x, h):
     return lax.cond(x.min() > -1.5, sometimes, lambda: h)
 
 
+def keys_in_loop(p, x, h):
+    def turn(state, _):
+        key, own = jax.random.split(state[0])
+        return (key, branch(p, jax.random.normal(own, x.shape), state[1])), ()
+
+    key = jax.random.fold_in(jax.random.key(0), (x[0] * 100).astype(int))
+    return lax.scan(turn, (key, h + x), length=9, unroll=2)[0][1]
+
+
+@jax.custom_vjp
+def spike(v):
+    return (v > 0).astype(v.dtype)
+
+
+spike.defvjp(lambda v: (spike(v), v), lambda v, g: (g / (1 + abs(v)) ** 2,))
+
+
+def surrogate_in_branch(p, x, h):
+    return lax.cond(x[0] > 0, lambda: h / 2 + p["w"] @ spike(h) + x, lambda: h)
+
+
+def constants_from_branch(p, x, h):
+    a, b, c = lax.cond(x[0] > 0, lambda: (p["b"], 1.0, 3), lambda: (p["w"] @ h, jnp.floor(h[0]), 4))
+    return jnp.tanh(a * b / c + x)
+
+
+def one_operand_twice(p, x, h):
+    a, _ = lax.cond(x[0] > 0, lambda a, b: (jnp.tanh(a * b), a), lambda a, b: (b, b), h, h)
+    (_, b), _ = lax.scan(lambda pair, z: ((pair[1] * h / 3, pair[0] + z), ()), (h, h), h)
+    return jnp.tanh(a + b * p["b"])
+
+
 CELLS = [
+    *(keys_in_loop, surrogate_in_branch, constants_from_branch, one_operand_twice),
     *(branch, experts, short_loop, long_loop, counted_layers, stacked_layers),
     *(tangent_arrives_late, branch_in_loop, loop_in_branch, calls_in_branch, embedding_in_branch),
     *(convolution_in_loop, work_on_weights, singular_where_not_taken),
@@ -174,7 +207,7 @@ def check(cell, transform, implementation="kernel", **options):
 
 @pytest.mark.parametrize("cell", sweep(CELLS, branch, stacked_layers))
 def test_gradients(cell):
-    check(cell, gradient, "auto" if cell is convolution_in_loop else "kernel")
+    check(cell, gradient)
 
 
 @pytest.mark.parametrize(
@@ -196,6 +229,22 @@ def test_other_transformations(cell, transform):
 )
 def test_with_padding(cell, implementation):
     check(cell, gradient, implementation, lengths=np.array([5, 0, 3]), reverse=True)
+
+
+@pytest.mark.thorough
+def test_under_shard_map_with_a_branch_that_only_one_device_takes():
+    cell = work_on_weights
+    f = functools.partial(loss, nnjax.scan, cell)
+    mesh = jax.make_mesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("batch"), jax.P("batch")), out_specs=jax.P())
+    def sharded(*arguments):
+        return lax.psum(f(*arguments), "batch")
+
+    arguments = WEIGHTS, np.concatenate([-abs(X), X]) / 4, np.concatenate([STATE, STATE])
+    expected = jax.jit(gradient(functools.partial(loss, row_by_row, cell)))(*arguments)
+    assert expected[0]["w"].any()
+    assert_same(under("kernel", gradient(sharded), *arguments), expected)
 
 
 @pytest.mark.thorough

@@ -147,3 +147,25 @@ def test_a_large_state_is_kept_every_few_steps(steps):
         loops, actual = loops_of(ours, *arguments), under("auto", ours, *arguments)
     assert max(v.aval.size for loop in loops for v in loop.outvars) <= 16 * 2 * 64 * 64
     assert_same(actual, jax.jit(plain)(*arguments))
+
+
+def chosen_experts(scan, count, experts, x, h):
+    def step(x, h):
+        chosen = lax.top_k(x[:3] + h[:3], 2)[1]
+        matrices = experts[chosen[0]] if count == 1 else experts[chosen].sum(0)
+        return (h := jnp.tanh(matrices @ h + x)), h
+
+    return jnp.sin(scan(step, x, h, batch_ndim=1)[0]).sum()
+
+
+@pytest.mark.parametrize("count", sweep([1, 2], 2))
+def test_the_gradient_of_a_matrix_that_is_picked_by_index_is_not_stored_at_each_step(count):
+    arguments = normal(0, 3, 16, 16) / 6, normal(1, 2, 9, 16), normal(2, 2, 16)
+    ours, plain = (
+        gradient(functools.partial(chosen_experts, scan, count))
+        for scan in (nnjax.scan, plain_scan)
+    )
+    assert (
+        max(v.aval.size for e in loops_of(ours, *arguments) for v in e.outvars) == 2 * 3 * 16 * 16
+    )
+    assert_same(under("kernel", ours, *arguments), jax.jit(plain)(*arguments))

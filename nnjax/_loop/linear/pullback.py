@@ -17,8 +17,8 @@ from nnjax._jaxpr.equations import Equation, Variable, inputs_of, needed, variab
 from nnjax._jaxpr.interpreter import Known, assign, interpret
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import regions
+from nnjax._loop.linear.tangents import READS
 
-_READS = ("dynamic_slice", "gather")
 # These have bodies, but every result is linear if an operand is.
 _LINEAR_CALLS = ("custom_lin", "custom_linear_solve", "scatter-add", "scatter-sub")
 
@@ -40,13 +40,13 @@ def pull_back(
 
     # Only JAX can tell which results of some calls are linear, so it gets all that follows one.
     count = next((i for i, e in enumerate(equations) if not _is_linear(e, moving)), len(equations))
-    groups = regions.grouped(equations[:count], lambda e: e.name in _READS or regions.is_region(e))
+    groups = regions.grouped(equations[:count], lambda e: e.name in READS or regions.is_region(e))
     _by_jax(equations[count:], known, cotangents)
     for group in reversed(groups):
         equation = group[0]
         if regions.is_region(equation):
             (_cond if equation.name == "cond" else _scan)(equation, known, cotangents)
-        elif equation.name in _READS and {equation.inputs[0], *equation.outputs} <= {*cotangents}:
+        elif equation.name in READS and {equation.inputs[0], *equation.outputs} <= {*cotangents}:
             _read(equation, known, cotangents)
         else:
             _by_jax(group, known, cotangents)

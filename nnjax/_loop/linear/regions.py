@@ -57,7 +57,8 @@ def scan_like(equation: Equation, *, backward: bool = False) -> Callable[..., An
     """`lax.scan` with the length and the direction of this one, or with the other direction."""
     params = equation.original.params
     reverse = params["reverse"] != backward
-    return functools.partial(lax.scan, length=params["length"], reverse=reverse)
+    hint = params["unroll"]
+    return functools.partial(lax.scan, length=params["length"], reverse=reverse, unroll=hint)
 
 
 def zeros(aval: Any) -> Array:

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Container, Iterable, Mapping, Sequence, Set
 from typing import Any
 
 import jax.numpy as jnp
@@ -12,8 +12,9 @@ from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import records
 
+READS = ("dynamic_slice", "gather")
 # These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
-_LARGE = {*PRODUCTS, "gather", "dynamic_slice"}
+_LARGE = {*PRODUCTS, *READS}
 # These keep every element of their operand, so the operand can be recorded in the result's place.
 _REARRANGING = {"reshape", "squeeze", "transpose", "broadcast_in_dim"}
 # A tangent may pass through these on its way to one of `_LARGE`.
@@ -59,10 +60,16 @@ class Derivative:
         """All that is read on the way from the known values to `d_results`."""
         return variables([*inputs_of(self.step.needed(self.d_results, known)), *self.d_results])
 
-    def hoistable(self, varying: Set[Variable], d_xs: Sequence[Variable] = ()) -> list[Variable]:
+    def hoistable(
+        self,
+        varying: Set[Variable],
+        d_xs: Sequence[Variable] = (),
+        staying: Container[Variable] = (),
+    ) -> list[Variable]:
         """The products and look-ups of tangents that are best taken for all steps at once.
 
-        Those tangents are `d_xs`, or are not `varying` from step to step.
+        Those tangents are `d_xs`, or are not `varying` from step to step. The results that are
+        `staying` are left out.
         """
         early, found = (self.tangents - varying) | set(d_xs), list(d_xs)
         for equation in self.step.equations:
@@ -71,7 +78,7 @@ class Derivative:
                 if equation.name in ON_THE_WAY:
                     early.update(variables(equation.outputs))
                 if equation.name in _LARGE and self._is_large(equation, varying):
-                    found += variables(equation.outputs)
+                    found += [v for v in variables(equation.outputs) if v not in staying]
         read = set(self.read_given(found))
         return [v for v in found if v in read]
 
