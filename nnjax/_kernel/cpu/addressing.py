@@ -65,6 +65,8 @@ class Block:
     def number(self, row: Index) -> Index:
         """The number of a row in the whole batch."""
         w, place = self.w, self.w.linear((self.first, 1), (row, 1))
+        if (group := self.layout.group) > 1:
+            return w.minimum(w.linear((place, group)), self.layout.last_group)
         if self.order is None:
             return place
         word = w(f"load i32, ptr {w.at(self.order, (place, 4))}")

@@ -9,14 +9,15 @@ from jax import Array, lax
 from jax.custom_batching import sequential_vmap
 
 from nnjax._base.placement import sharded_as
-from nnjax._jaxpr.equations import type_of
+from nnjax._jaxpr.equations import Variable, type_of
 from nnjax._jaxpr.interpreter import Known, assign
 from nnjax._jaxpr.step import Step
-from nnjax._kernel.cpu import compiler, machine, schedule
+from nnjax._kernel.cpu import compiler, groups, machine, schedule
 from nnjax._kernel.cpu.codegen import generate
 from nnjax._kernel.cpu.layout import Layout
 from nnjax._kernel.cpu.machine import CACHE_LINE
 from nnjax._kernel.cpu.runtime import BOARD_LINE, Sizes
+from nnjax._kernel.program.memory import View
 from nnjax._kernel.program.support import Unsupported
 from nnjax._kernel.program.translation import translate
 
@@ -46,13 +47,22 @@ def call(
     steps, rows = mask.shape[time_axis], math.prod(np.delete(mask.shape, time_axis).tolist())
     if max(steps, rows) >= 2**31:
         raise Unsupported("it counts steps and rows in 32 bits")
-    layout = Layout(translate(step), steps, rows, machine.host(), masked=masked, stops=stops)
+    program, host, row_stride = translate(step), machine.host(), 1 if time_major else steps
+    included, flags = Variable(jax.ShapeDtypeStruct((), bool)), View.new("step", (), np.dtype(bool))
+    program.inputs[flags.buffer] = included
+    group = (
+        None if stops else groups.choose(program, flags if masked else None, rows, row_stride, host)
+    )
+    if group:
+        layout = Layout(group.program, steps, rows, host, masked=False, group=group.size)
+    else:
+        layout = Layout(program, steps, rows, host, masked=masked, stops=stops)
     plan = layout.schedule
     for_rows = (1 if plan.team else plan.threads) * plan.block * layout.row_bytes
     scratch = CACHE_LINE + plan.threads * BOARD_LINE + layout.packed_bytes + for_rows
     if room is not None and scratch + layout.copied_bytes > room:
         raise Unsupported("it would need much more memory than the scan")
-    if room is not None and schedule.wastes_lanes(layout.program, rows):
+    if room is not None and schedule.wastes_lanes(layout.program, layout.rows):
         raise Unsupported("it would be slower than the scan")
     text = generate(layout)
     if room is not None and not schedule.repays_compiling(text, layout.program):
@@ -61,16 +71,16 @@ def call(
 
     sizes = Sizes(
         threads=plan.threads,
-        blocks=plan.threads if plan.team else -(-rows // plan.block),
+        blocks=plan.threads if plan.team else -(-layout.rows // plan.block),
         block=plan.block,
-        rows=rows,
+        rows=layout.rows,
         steps=steps,
         first_step=steps - 1 if reverse else 0,
         direction=-1 if reverse else 1,
         step_stride=rows if time_major else 1,
-        row_stride=1 if time_major else steps,
+        row_stride=row_stride,
     )
-    is_long = steps * rows * schedule.work(layout.program.step, plan.machine) > _LONG_CALL
+    is_long = steps * layout.rows * schedule.work(layout.program.step, plan.machine) > _LONG_CALL
     results = [
         jax.ShapeDtypeStruct((scratch,), np.uint8),
         *(jax.ShapeDtypeStruct(known[v].shape, known[v].dtype) for v in step.carry),
@@ -78,11 +88,11 @@ def call(
     ]
 
     def run(mask: Array, inputs: list[Array]) -> list[Array]:
-        known = assign(step.inputs, inputs)
+        known = assign([*step.inputs, included], [*inputs, mask])
         _, *outputs = jax.ffi.ffi_call(name, results)(
             _at_a_cost(sizes) if is_long else np.array(sizes, np.int32),
-            mask if masked else np.ones((), bool),
-            _dealt_rows(mask, time_axis, plan.block) if masked else np.zeros((), np.int32),
+            mask if layout.masked else np.ones((), bool),
+            _dealt_rows(mask, time_axis, plan.block) if layout.masked else np.zeros((), np.int32),
             *(make(known) for make in layout.operands.values()),
         )
         return outputs

@@ -16,7 +16,7 @@ from nnjax._kernel.program.stages import Branch, Map, Product, Reduce, Repeat, S
 
 
 def generate(layout: Layout) -> str:
-    """The text holds no number of steps or of rows, no direction and no layout."""
+    """The text holds no direction. Unless it is for groups, it holds no sizes or layout either."""
     w, schedule = Writer(), layout.schedule
     if not schedule.team:
         block = Block(w, layout, "%thread", "%block")
@@ -40,7 +40,8 @@ def generate(layout: Layout) -> str:
 def _write_start(block: Block) -> None:
     w, layout = block.w, block.layout
     with w.only_if(w("icmp eq i64 %block, 0")):
-        positions = w.linear((block.sizes.rows, block.sizes.steps))
+        rows = layout.last_group + layout.group if layout.group > 1 else block.sizes.rows
+        positions = w.linear((rows, block.sizes.steps))
         for y in (buffer for buffer in layout.program.results if buffer.kind == "step"):
             runtime.ask_for_huge_pages(w, block.pointers[y], w.linear((positions, y.bytes)))
     write_packing(block, layout.packs, layout.schedule.machine)

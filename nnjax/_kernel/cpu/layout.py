@@ -52,6 +52,9 @@ class Layout:
 
     A buffer is an operand or a result of the call, or lies in the call's scratch. That holds the
     packed weights, and then `row_bytes` for each row of each thread's block.
+
+    If the program is for a `group` of rows, each group counts as one row from here on. The last
+    group ends at the last row, so it may compute some of the one before it again.
     """
 
     def __init__(
@@ -63,12 +66,14 @@ class Layout:
         *,
         masked: bool,
         stops: bool = False,
+        group: int = 1,
     ) -> None:
         step = replaced(
             without_twins(program).step, functools.partial(_with_operands, machine=machine)
         )
         self.program = program = program._replace(step=step)
         self.masked = masked
+        self.group, self.rows, self.last_group = group, -(-rows // group), rows - group
         self.stop_flag = program.carried(0) if stops else None
         self.excludes = masked or stops  # whether a step may leave out some of a block's rows
         # A row's scratch starts with one word for each list of rows. See `Block`.
@@ -78,7 +83,13 @@ class Layout:
         # An odd number of cache lines, or the rows would compete for the same cache sets.
         self.row_bytes = (start + placed.size) | CACHE_LINE
         self.schedule = schedule.choose(
-            program.step, self.row_bytes, steps, rows, machine, masked=self.excludes
+            program.step,
+            self.row_bytes,
+            steps,
+            self.rows,
+            machine,
+            masked=self.excludes,
+            alone=group > 1,
         )
 
         # Each function makes one of the call's operands from the step's inputs.

@@ -15,9 +15,9 @@ from nnjax._kernel.program.stages import (
     Product,
     Program,
     Reduce,
-    Region,
     Repeat,
     Stage,
+    While,
     walk,
 )
 
@@ -84,9 +84,19 @@ class Schedule:
 
 
 def choose(
-    stages: Sequence[Stage], row_bytes: int, time: int, rows: int, machine: Machine, *, masked: bool
+    stages: Sequence[Stage],
+    row_bytes: int,
+    time: int,
+    rows: int,
+    machine: Machine,
+    *,
+    masked: bool,
+    alone: bool,
 ) -> Schedule:
-    """For a step's stages, and rows that each need `row_bytes` of scratch."""
+    """For a step's stages, and rows that each need `row_bytes` of scratch.
+
+    A row that is to run `alone` gets a block of its own.
+    """
     threads = max(1, min(cores(), time * rows * work(stages, machine) // _WORTH_A_THREAD))
     terms = (term for s in walk(stages) if isinstance(s, Product) for term in s.terms)
     weights = [term.matrix.buffer.bytes for term in terms]
@@ -97,7 +107,7 @@ def choose(
     threads = members if team else max(1, min(threads, rows))
     most_rows = max(1, min(_MOST_ROWS, _MOST_SCRATCH // (threads * row_bytes)))
     if not weights:  # the rows share nothing, so each might as well have the cache to itself
-        most_rows = max(1, min(most_rows, machine.first_cache // 2 // row_bytes))
+        most_rows = max(1, min(1 if alone else most_rows, machine.first_cache // 2 // row_bytes))
     blocks = 1 if team else threads * max(1, -(-rows // (threads * most_rows)))
     block = max(1, -(-rows // blocks))
     return Schedule(machine, threads, block, team, masked)
@@ -139,14 +149,14 @@ def repays_packing(step: Step, time: int, rows: int) -> bool:
 
 
 def wastes_lanes(program: Program, rows: int) -> bool:
-    """Whether many rows of a few numbers each go through an inner loop or a branch.
+    """Whether many rows of a few numbers each go one by one through a while loop or a branch.
 
-    XLA's lanes run across the rows there, and the kernel's along one row.
+    XLA's lanes run across the rows there.
     """
     stages = list(walk(program.step))
     sizes = (math.prod(s.shape) for s in stages if isinstance(s, Map | Reduce))
     is_tiny = max(sizes, default=0) < 4 and not any(isinstance(s, Product) for s in stages)
-    return is_tiny and rows >= 16 and any(isinstance(stage, Region) for stage in stages)
+    return is_tiny and rows >= 16 and any(isinstance(stage, Branch | While) for stage in stages)
 
 
 def repays_compiling(text: str, program: Program) -> bool:

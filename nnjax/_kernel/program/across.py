@@ -1,0 +1,174 @@
+"""A program for a group of rows at once, in which they are the last axis of every stage.
+
+A row of a few numbers cannot fill a vector register, but a group of them can. Its rows must then
+all run the same stages. So each runs every branch, and keeps only the results of its own.
+"""
+
+import dataclasses
+import functools
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from nnjax._kernel.program.memory import Buffer, Shift, View
+from nnjax._kernel.program.stages import (
+    Branch,
+    Map,
+    Operand,
+    Operation,
+    Product,
+    Program,
+    Reduce,
+    Region,
+    Stage,
+    While,
+    buffers_of,
+    walk,
+    with_views,
+)
+from nnjax._kernel.program.values import Values
+
+_BOOL = np.dtype(bool)
+
+
+def in_lockstep(program: Program, mask: View | None) -> Program | None:
+    """With no mask, branch or product. None if the rows would still need different addresses."""
+    program = program.with_stages(_as_reductions)
+    touches = _touches(program.whole())
+    program = program._replace(step=_guarded(program.step, mask, touches), excluded=[])
+    stages = list(walk(program.whole()))
+    if any(isinstance(stage, Product) for stage in stages):
+        return None
+    differing = _differing(stages)
+    indices = {b for s in stages for view in s.reads() + s.writes() for b in view.indices}
+    tables = (o.table for s in stages if isinstance(s, Map | Reduce) for o in s.operations)
+    is_same = all(table.buffer.kind == "shared" for table in tables if table)
+    return program if is_same and differing.isdisjoint(indices) else None
+
+
+def for_group(program: Program, size: int, row_stride: int) -> Program:
+    """Takes a program that is `in_lockstep`. A "step" buffer's rows lie `row_stride` rows apart."""
+    wider = functools.cache(lambda buffer: dataclasses.replace(buffer, size=buffer.size * size))
+
+    def widened(view: View, axis: int) -> View:
+        buffer, scale = view.buffer, size if view.buffer.kind == "scratch" else 1
+        apart = {"scratch": 1, "shared": 0, "row": buffer.size, "step": buffer.size * row_stride}
+        axes = [(n, stride * scale) for n, stride in zip(view.shape, view.strides, strict=True)]
+        axes.insert(axis, (size, apart[buffer.kind]))
+        shifts = tuple(Shift(wider(steps), stride * scale) for steps, stride in view.shifts)
+        buffer = wider(buffer) if buffer.kind == "scratch" else buffer
+        return View(buffer, (), (), view.offset * scale, shifts).with_axes(axes)
+
+    def grouped(stage: Stage) -> Stage:
+        if isinstance(stage, Map | Reduce):
+            axis = len(stage.shape if isinstance(stage, Map) else stage.target.shape)
+            shape = *stage.shape[:axis], size, *stage.shape[axis:]
+            copy = with_views(stage, lambda view: widened(view, axis), shape)
+            for operation in (o for o in copy.operations if o.table):
+                shifts = tuple(Shift(wider(steps), n) for steps, n in operation.table.shifts)  # type: ignore[union-attr]
+                operation.table = dataclasses.replace(operation.table, shifts=shifts)  # type: ignore[type-var]
+            return copy
+        assert isinstance(stage, Region)
+        bodies = [[*map(grouped, body)] for body in stage.bodies]
+        if not isinstance(stage, While):
+            return dataclasses.replace(stage, bodies=bodies)
+        flag = View.new("scratch", (), _BOOL)
+        bodies[0].append(Reduce("or", (size,), [], widened(stage.flag, 0), flag))
+        return While(bodies, flag)
+
+    return Program(program.inputs, program.results, *([*map(grouped, b)] for b in program[2:]))
+
+
+def _as_reductions(stage: Stage) -> list[Stage]:
+    """A product stays as it is unless it has one type, and matrices that views can arrange."""
+    if not isinstance(stage, Product):
+        return [stage]
+    values, dtype, (groups, _, columns) = Values(), stage.target.dtype, stage.target.shape
+    total: Operand | None = stage.addend
+    for vector, matrix, (batch, summed, free) in stage.terms:
+        shape = *stage.target.shape, vector.shape[2]
+        arranged = matrix.transposed([*batch, *free, *summed]).reshaped((groups, columns, shape[3]))
+        if arranged is None or not vector.dtype == matrix.dtype == dtype:
+            return [stage]
+        factors = vector.broadcast(shape, (0, 1, 3)), arranged.broadcast(shape, (0, 2, 3))
+        sums = values.reduce("add", values.apply("mul", shape, dtype, *factors), shape, [3])
+        total = sums if total is None else values.apply("add", sums.shape, dtype, total, sums)
+    assert total is not None
+    values.store(total, stage.target)
+    return values.finished()
+
+
+def _touches(stages: Sequence[Stage]) -> Counter[Buffer]:
+    return Counter(buffer for stage in walk(stages) for buffer in buffers_of(stage))
+
+
+def _guarded(stages: Sequence[Stage], flag: View | None, touches: Counter[Buffer]) -> list[Stage]:
+    """Where the flag is False, they change nothing that any other stage `touches`."""
+    inside = _touches(stages)
+    seen = {b for b in inside if b.kind != "scratch" or inside[b] < touches[b]}
+
+    def guarded(stage: Stage) -> list[Stage]:
+        match stage:
+            case Map() if flag:
+                return [_blended(stage, flag, seen)]
+            case Branch():
+                found: list[Stage] = []
+                for i, body in enumerate(stage.bodies):
+                    taken = _is_taken(stage, i, flag)
+                    found += [taken, *_guarded(body, taken.stores[0][0], touches)]
+                return found
+            case While():
+                going = View.new("scratch", (), _BOOL)
+                start = Map((), [], [(going, flag or np.array(True))])
+                still = Operation("and", {}, _BOOL, [going, stage.flag.squeezed()])
+                test, body = (_guarded(body, going, touches) for body in stage.bodies)
+                return [start, While([[*test, Map((), [still], [(going, still)])], body], going)]
+            case Region():
+                bodies = [[new for old in body for new in guarded(old)] for body in stage.bodies]
+                return [dataclasses.replace(stage, bodies=bodies)]
+        return [stage]
+
+    return [new for stage in stages for new in guarded(stage)]
+
+
+def _is_taken(branch: Branch, number: int, flag: View | None) -> Map:
+    """Tells whether a row runs one of the bodies. The last also takes an index out of range."""
+    index, last = branch.index.squeezed(), len(branch.bodies) - 1
+    unsigned = Operation("convert_element_type", {}, np.dtype(np.uint32), [index])
+    name = "ge" if number == last else "eq"
+    chosen = Operation(name, {}, _BOOL, [unsigned, np.array(number, np.uint32)])
+    taken = Operation("and", {}, _BOOL, [chosen, flag or np.array(True)])
+    return Map((), [unsigned, chosen, taken], [(View.new("scratch", (), _BOOL), taken)])
+
+
+def _blended(stage: Map, flag: View, seen: set[Buffer]) -> Map:
+    """Where the flag is False, a scratch buffer that is `seen` keeps its value, and a y is zero."""
+    operations, stores = list(stage.operations), []
+    for target, value in stage.stores:
+        if target.buffer in seen:
+            old = target if target.buffer.kind == "scratch" else np.zeros((), target.dtype)
+            operands = [flag.broadcast(stage.shape, ()), old, value]
+            operations.append(value := Operation("select_n", {}, target.dtype, operands))
+        stores.append((target, value))
+    return Map(stage.shape, operations, stores)
+
+
+def _differing(stages: Sequence[Stage]) -> set[Buffer]:
+    """The scratch buffers whose values may differ between the rows."""
+    found: set[Buffer] = set()
+    computed: set[Operation] = set()
+
+    def differs(o: Operand | None) -> bool:
+        if isinstance(o, View):
+            return o.buffer in found or o.buffer.kind in ("row", "step")
+        return isinstance(o, Operation) and o in computed
+
+    size = -1
+    while size < len(found):  # a loop hands values back to earlier stages
+        size = len(found)
+        for stage in (stage for stage in stages if isinstance(stage, Map | Reduce)):
+            computed.update(o for o in stage.operations if any(map(differs, o.operands)))
+            stores = stage.stores if isinstance(stage, Map) else [(stage.target, stage.term)]
+            found.update(target.buffer for target, value in stores if differs(value))
+    return found
