@@ -1,5 +1,6 @@
 """From a Python function of pytrees to the body and the operands of a `row_scan`."""
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,6 +10,7 @@ from jax import Array
 from jax.extend.core import mapped_aval
 
 from nnjax._base.placement import sharded_as, varying_like
+from nnjax._jaxpr.contractions import with_sums_as_products
 from nnjax._jaxpr.equations import BARE_CALLS, inputs_of, variables
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.linearity import has_nonlinear_rule
@@ -57,12 +59,14 @@ def with_weights_prepared(traced: Traced, mask: Array, rows: Rows) -> Traced:
     A `custom_vjp` that is not linear stays in the step, since it must see each step's gradient.
     """
     step = Step.read(traced.body, consts=len(traced.consts), calls=BARE_CALLS)
+    written = step.equations
+    step = dataclasses.replace(step, equations=with_sums_as_products(step))
     per_row = step.per_row()
     on_weights = (e for e in step.equations if per_row.isdisjoint(e.outputs))
     pinned = variables(v for e in filter(has_nonlinear_rule, on_weights) for v in e.outputs)
     staying = step.dependents(step.xs + pinned)
     inside = [e for e in step.equations if e.original.effects or not staying.isdisjoint(e.outputs)]
-    if len(inside) == len(step.equations):
+    if step.equations is written and len(inside) == len(written):
         return traced
     shared = [v for v in variables([*inputs_of(inside), *step.results]) if v not in staying]
     known = assign(shared, step.evaluate(shared, assign(step.consts, traced.consts)))

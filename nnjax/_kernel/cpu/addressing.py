@@ -7,6 +7,7 @@ from nnjax._kernel.cpu import runtime
 from nnjax._kernel.cpu.layout import Layout
 from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.program.memory import Buffer, View
+from nnjax._kernel.program.stages import Product, Stage, buffers_of, touches, walk
 
 
 class Block:
@@ -33,6 +34,8 @@ class Block:
         self.scratch = w.at(packed, (layout.packed_bytes, 1), own)
         self.time: Index = 0
         self.level = 0
+        self.alone: Index | None = None  # the one row to work on, if there is no list
+        self._registers: dict[Buffer, str] = {}
         left = w.linear((self.sizes.rows, 1), (self.first, -1))
         # A block of one row needs no loops over its rows.
         self.count: Index = 1 if layout.schedule.block == 1 else w.minimum(size, left)
@@ -42,11 +45,43 @@ class Block:
         return self.w(f"load i64, ptr {self._entry(i, self.level)}") if self.level else i
 
     def each_row(self) -> Iterator[Index]:
+        if self.alone is not None:
+            yield self.alone
+            return
         for i in self.w.range(self.count):
             yield self.row(i)
 
+    def keep_in_registers(self, stages: Sequence[Stage]) -> list[Buffer]:
+        """Moves there the single numbers in their scratch. Only one row may be at work."""
+        # Another thread may read a product's buffers.
+        products = {b for s in walk(stages) if isinstance(s, Product) for b in buffers_of(s)}
+        single = (
+            b for s in walk(stages) for b in buffers_of(s) if b.kind == "scratch" and b.size == 1
+        )
+        moved = [b for b in dict.fromkeys(single) if b not in products and b not in self._registers]
+        self._registers |= {buffer: self.w.slot(f"i{8 * buffer.bytes}").name for buffer in moved}
+        return moved
+
+    @contextlib.contextmanager
+    def only(self, row: Index, stages: Sequence[Stage]) -> Iterator[None]:
+        """What is written inside is these stages, for this row alone."""
+        w, outside = self.w, (self.count, dict(self._registers))
+        moved = self.keep_in_registers(stages)
+        around = self.layout.touches - touches(stages)  # the buffers that other stages use too
+        places = {b: self._in_scratch(row, self.layout.scratch[b]) for b in moved if b in around}
+        for buffer, place in places.items():
+            _copy_number(w, buffer, place, self._registers[buffer])
+        self.alone = row
+        yield
+        written = {view.buffer for stage in walk(stages) for view in stage.writes()}
+        for buffer in filter(written.__contains__, places):
+            _copy_number(w, buffer, self._registers[buffer], places[buffer])
+        self.alone, (self.count, self._registers) = None, outside
+
     def select(self, keeps: Callable[[Index], str], level: int) -> Index:
         """Lists at `level` the present rows that pass a test. Returns how many do."""
+        if self.alone is not None:
+            return self.w(f"zext i1 {keeps(self.alone)} to i64")
         w, count = self.w, self.w.slot("i64", 0)
         for row in self.each_row():
             with w.only_if(keeps(row)):
@@ -98,9 +133,16 @@ class Block:
         return self._in_scratch(i, 8 * level)
 
     def _base(self, buffer: Buffer, row: Index) -> str:
+        if buffer in self._registers:
+            return self._registers[buffer]
         if buffer.kind == "scratch":
             return self._in_scratch(row, self.layout.scratch[buffer])
         if buffer.kind == "shared":
             return self.pointers[buffer]
         index = self.number(row) if buffer.kind == "row" else self.position(row)
         return self.w.at(self.pointers[buffer], (index, buffer.bytes))
+
+
+def _copy_number(w: Writer, buffer: Buffer, source: str, target: str) -> None:
+    word = f"i{8 * buffer.bytes}"
+    w.do(f"store {word} {w(f'load {word}, ptr {source}')}, ptr {target}")

@@ -10,9 +10,20 @@ from nnjax._kernel.cpu.maps import write_map
 from nnjax._kernel.cpu.panels import write_packing
 from nnjax._kernel.cpu.product import write_product
 from nnjax._kernel.cpu.reductions import write_reduce
+from nnjax._kernel.cpu.schedule import runs_row_by_row
 from nnjax._kernel.cpu.team import Team, share_function
 from nnjax._kernel.llvm.ir import Index, Writer
-from nnjax._kernel.program.stages import Branch, Map, Product, Reduce, Repeat, Stage, While, walk
+from nnjax._kernel.program.stages import (
+    Branch,
+    Map,
+    Product,
+    Reduce,
+    Region,
+    Repeat,
+    Stage,
+    While,
+    walk,
+)
 
 
 def generate(layout: Layout) -> str:
@@ -23,7 +34,7 @@ def generate(layout: Layout) -> str:
         _write_start(block)
         _Stages(block, {}).write_loop()
         return w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()
-    products = (stage for stage in walk(layout.program.step) if isinstance(stage, Product))
+    products = (s for s in walk(layout.program.step) if isinstance(s, Product) and not s.layer)
     shared = [stage for stage in products if schedule.is_shared(layout.weight_bytes(stage))]
     share = share_function(w, shared, layout, schedule)
     team = Team(Block(w, layout, 0, 0), schedule)
@@ -55,6 +66,8 @@ class _Stages:
 
     def write_loop(self) -> None:
         block, program = self.block, self.block.layout.program
+        if block.layout.schedule.block == 1:
+            block.keep_in_registers(program.whole())
         self._write(program.first)
         if block.layout.excludes:
             self._write_steps_taken()
@@ -83,6 +96,10 @@ class _Stages:
         block, layout = self.block, self.block.layout
         for stage in stages:
             match stage:
+                case Region() if block.alone is None and runs_row_by_row(stage):
+                    for row in block.each_row():
+                        with block.only(row, [stage]):
+                            self._write([stage])
                 case Map():
                     for row in block.each_row():
                         write_map(block, stage, row)

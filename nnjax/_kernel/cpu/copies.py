@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from nnjax._kernel.program.memory import Buffer, View
 from nnjax._kernel.program.stages import (
     Map,
+    Product,
     Program,
     Region,
     Stage,
@@ -48,6 +49,8 @@ def without_twins(program: Program) -> Program:
 def _not_walked(stage: Stage) -> list[Buffer]:
     """The buffers that `with_views` does not reach: indices, tables and a region's flags."""
     if isinstance(stage, Region):
+        return buffers_of(stage)
+    if isinstance(stage, Product) and stage.layer:
         return buffers_of(stage)
     tables = [o.table.buffer for o in getattr(stage, "operations", ()) if o.table]
     return [*tables, *(index for view in stage.reads() + stage.writes() for index in view.indices)]

@@ -24,6 +24,7 @@ from nnjax._kernel.program.stages import (
     Term,
     buffers_of,
     replaced,
+    touches,
     walk,
 )
 from nnjax._kernel.program.values import Values
@@ -72,7 +73,7 @@ class Layout:
             without_twins(program).step, functools.partial(_with_operands, machine=machine)
         )
         self.program = program = program._replace(step=step)
-        self.masked = masked
+        self.masked, self.touches = masked, touches(program.whole())
         self.group, self.rows, self.last_group = group, -(-rows // group), rows - group
         self.stop_flag = program.carried(0) if stops else None
         self.excludes = masked or stops  # whether a step may leave out some of a block's rows
@@ -118,7 +119,9 @@ class Layout:
     def _made(self, f: Callable[[Array], Array], matrix: View, shape: Any, dtype: np.dtype) -> View:
         """An operand that XLA computes from a matrix."""
         view = View.new("shared", shape, dtype)
-        self.operands[view.buffer] = lambda known: f(self.program.input(matrix.buffer, known))
+        self.operands[view.buffer] = lambda known: f(
+            self.program.input(matrix.buffer, known).reshape(matrix.shape)
+        )
         return view
 
     def _weights(self, term: Term, stage: Product) -> Weights:

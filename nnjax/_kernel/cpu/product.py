@@ -15,7 +15,8 @@ def write_product(
 ) -> None:
     """Writes a range of panels. Each serves all the block's rows while it is in the cache."""
     w, tiles, (groups, count, _) = block.w, schedule.tiles(stage), stage.target.shape
-    for group in w.range(groups):
+    for layer, group in ((a, b) for a in _layers(block, stage) for b in w.range(groups)):
+        matrix = w.linear((layer, groups), (group, 1))
         for turn in w.range(end, start=first):
             # Odd steps walk the panels backwards, to meet first those that are still cached.
             odd, back = (
@@ -24,7 +25,30 @@ def write_product(
             )
             panel = w(f"select i1 {odd}, i64 {back}, i64 {turn}")
             for vectors in _tiles(block, tiles.heights, count):
-                _write_tile(block, stage, tiles, vectors, group, panel)
+                _write_tile(block, stage, tiles, vectors, (group, matrix), panel)
+
+
+def _layers(block: Block, stage: Product) -> Iterator[Index]:
+    """Yields a layer, with the block narrowed down to the rows that pick it. Mostly all do."""
+    if (index := stage.layer) is None:
+        yield 0
+        return
+    w = block.w
+
+    def picked(row: Index) -> str:
+        return w(f"zext i32 {w(f'load i32, ptr {block.start(index, row)}')} to i64")
+
+    first, end = w.slot("i64", 2**31), w.slot("i64", 0)
+    for row in block.each_row():
+        first.set(w.minimum(first.get(), layer := picked(row)))
+        end.set(
+            w.call(
+                "i64", "llvm.smax.i64", ("i64", end.get()), ("i64", w.linear((layer, 1), (1, 1)))
+            )
+        )
+    for number in w.range(end.get(), start=first.get()):
+        with block.narrowed(lambda row, number=number: w(f"icmp eq i64 {picked(row)}, {number}")):  # type: ignore[misc]
+            yield number
 
 
 def _tiles(block: Block, heights: list[int], count: int) -> Iterator[list[tuple[Index, Index]]]:
@@ -60,9 +84,11 @@ def _write_tile(
     stage: Product,
     tiles: Tiles,
     vectors: list[tuple[Index, Index]],
-    group: Index,
+    numbers: tuple[Index, Index],
     panel: Index,
 ) -> None:
+    """`numbers` are those of the group, and of its matrix among all the layers' groups."""
+    group, number = numbers
     w, lanes, weights = (
         block.w,
         block.layout.schedule.machine.lanes_of(stage.target.dtype),
@@ -71,7 +97,7 @@ def _write_tile(
     width, pointers, terms = weights[stage.terms[0]].width, [], []
     for term in stage.terms:
         vector, matrix = term.vector, weights[term].panels
-        pointers.append(block.moved(block.start(matrix, 0), matrix, (group, panel)))
+        pointers.append(block.moved(block.start(matrix, 0), matrix, (number, panel)))
         pointers += [
             block.moved(block.start(vector, row), vector, (group, i)) for row, i in vectors
         ]

@@ -15,6 +15,7 @@ from nnjax._kernel.program.stages import (
     Product,
     Program,
     Reduce,
+    Region,
     Repeat,
     Stage,
     While,
@@ -140,6 +141,18 @@ def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) 
         down += 1
     block = tile[0] * -(-height // (down * tile[0])), tile[1] * -(-width // (across * tile[1]))
     return OuterSumSchedule(threads, tile, block, min(depth, machine.first_cache // 256))
+
+
+def runs_row_by_row(region: Region) -> bool:
+    """Whether each row takes it alone, with its counters and indices in registers.
+
+    Otherwise the rows take each stage together. They then share the weights of its products, and
+    one row's slow operations overlap with another's.
+    """
+    stages = list(walk([region]))
+    operations = (o for s in stages if isinstance(s, Map | Reduce) for o in s.operations)
+    has_product = any(isinstance(stage, Product) for stage in stages)
+    return not has_product and all(operation.length == 1 for operation in operations)
 
 
 def repays_packing(step: Step, time: int, rows: int) -> bool:

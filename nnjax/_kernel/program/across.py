@@ -23,7 +23,7 @@ from nnjax._kernel.program.stages import (
     Region,
     Stage,
     While,
-    buffers_of,
+    touches,
     walk,
     with_views,
 )
@@ -35,8 +35,8 @@ _BOOL = np.dtype(bool)
 def in_lockstep(program: Program, mask: View | None) -> Program | None:
     """With no mask, branch or product. None if the rows would still need different addresses."""
     program = program.with_stages(_as_reductions)
-    touches = _touches(program.whole())
-    program = program._replace(step=_guarded(program.step, mask, touches), excluded=[])
+    everywhere = touches(program.whole())
+    program = program._replace(step=_guarded(program.step, mask, everywhere), excluded=[])
     stages = list(walk(program.whole()))
     if any(isinstance(stage, Product) for stage in stages):
         return None
@@ -82,7 +82,7 @@ def for_group(program: Program, size: int, row_stride: int) -> Program:
 
 def _as_reductions(stage: Stage) -> list[Stage]:
     """A product stays as it is unless it has one type, and matrices that views can arrange."""
-    if not isinstance(stage, Product):
+    if not isinstance(stage, Product) or stage.layer:
         return [stage]
     values, dtype, (groups, _, columns) = Values(), stage.target.dtype, stage.target.shape
     total: Operand | None = stage.addend
@@ -99,14 +99,12 @@ def _as_reductions(stage: Stage) -> list[Stage]:
     return values.finished()
 
 
-def _touches(stages: Sequence[Stage]) -> Counter[Buffer]:
-    return Counter(buffer for stage in walk(stages) for buffer in buffers_of(stage))
-
-
-def _guarded(stages: Sequence[Stage], flag: View | None, touches: Counter[Buffer]) -> list[Stage]:
-    """Where the flag is False, they change nothing that any other stage `touches`."""
-    inside = _touches(stages)
-    seen = {b for b in inside if b.kind != "scratch" or inside[b] < touches[b]}
+def _guarded(
+    stages: Sequence[Stage], flag: View | None, everywhere: Counter[Buffer]
+) -> list[Stage]:
+    """Where the flag is False, they change nothing that any other stage reads."""
+    inside = touches(stages)
+    seen = {b for b in inside if b.kind != "scratch" or inside[b] < everywhere[b]}
 
     def guarded(stage: Stage) -> list[Stage]:
         match stage:
@@ -116,13 +114,13 @@ def _guarded(stages: Sequence[Stage], flag: View | None, touches: Counter[Buffer
                 found: list[Stage] = []
                 for i, body in enumerate(stage.bodies):
                     taken = _is_taken(stage, i, flag)
-                    found += [taken, *_guarded(body, taken.stores[0][0], touches)]
+                    found += [taken, *_guarded(body, taken.stores[0][0], everywhere)]
                 return found
             case While():
                 going = View.new("scratch", (), _BOOL)
                 start = Map((), [], [(going, flag or np.array(True))])
                 still = Operation("and", {}, _BOOL, [going, stage.flag.squeezed()])
-                test, body = (_guarded(body, going, touches) for body in stage.bodies)
+                test, body = (_guarded(body, going, everywhere) for body in stage.bodies)
                 return [start, While([[*test, Map((), [still], [(going, still)])], body], going)]
             case Region():
                 bodies = [[new for old in body for new in guarded(old)] for body in stage.bodies]

@@ -11,7 +11,16 @@ from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
 
 from nnjax._jaxpr import indexed, parameters, rewrites
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, flatten, scan_layout, variables
+from nnjax._jaxpr.equations import (
+    ALL_CALLS,
+    Equation,
+    Variable,
+    flatten,
+    holds,
+    nested,
+    scan_layout,
+    variables,
+)
 from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.rewrites import arithmetic, calls, linear_algebra, mapped_while, sorting, windows
@@ -30,6 +39,8 @@ _KERNEL = "nnjax_kernel"
 # A short loop is unrolled, so that its counter is a constant and what that picks is shared.
 _MOST_TURNS = 8
 _MOST_UNROLLED = 256  # equations, with those of the loops inside
+# Short branches on a few numbers are all computed, which costs less than choosing among them.
+_MOST_SELECTED, _A_FEW = 24, 8  # equations, and elements in each value
 _PRODUCT_WEIGHT = 16  # a product takes as long to compile as so many other equations
 
 
@@ -84,6 +95,12 @@ def _applies(original: Any) -> bool:
         return _is_unrolled(original, _weight_inside(original))
     if name == "while":
         return mapped_while.is_mapped(original)
+    if name == "cond":
+        inside = list(nested([original]))[1:]
+        values = (v for e in (original, *inside) for v in (*e.invars, *e.outvars))
+        is_plain = not original.effects and not holds(inside, {"scan", "while"})
+        is_short = is_plain and _weight_inside(original) <= _MOST_SELECTED
+        return is_short and all(v.aval.size <= _A_FEW for v in values)
     if name == "exact_quotient":  # XLA must get it as it is, if it leaves the loop
         return False
     if name == "sliding_windows":  # it becomes a view
@@ -133,6 +150,11 @@ def _unrolled(
     return carry, [jnp.stack(parts) for parts in zip(*map(ys.get, range(length)), strict=True)]
 
 
+def _selected(index: Array, *operands: Array, branches: Sequence[Any]) -> list[Array]:
+    results = (jaxpr_as_fun(branch)(*operands) for branch in branches)
+    return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
+
+
 def _dot(result: Any, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
     return rewrites.dot_as_sum(result.dtype, a, b, dimension_numbers=dimension_numbers)
 
@@ -149,6 +171,7 @@ _RULES: dict[str, Callable[..., Any]] = {
         f"reduce_window_{name}": functools.partial(windows.pool, getattr(lax, f"reduce_{name}"))
         for name in ("max", "min", "sum")
     },
+    "cond": _selected,
     "cumlogsumexp": functools.partial(rewrites.cumulative, jnp.logaddexp),
     "custom_linear_solve": calls.linear_solve,
     "device_put": lambda *operands: operands,

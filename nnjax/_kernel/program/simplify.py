@@ -24,8 +24,7 @@ from nnjax._kernel.program.in_place import with_sparse_terms_added
 from nnjax._kernel.program.numbers import Numbers
 from nnjax._kernel.program.padded_sums import with_pads_joined
 
-# A product with a matrix that an inner loop picks runs as a reduction, which reads the matrix again
-# for each row. Beyond so many elements, XLA's product of all rows at once is faster.
+# Beyond so many elements, the rows share each pass over a matrix that an inner loop picks.
 _SMALL_MATRIX = 2**10
 
 _UNREAD = np.zeros((), np.float32)  # stands for a result of a body that nothing reads
@@ -121,18 +120,20 @@ class _Simplifier:
         return not (any_size or algorithms.is_small(equation.original))
 
     def _stays_a_product(self, equation: Equation) -> bool:
-        """A product with weights has a stage of its own. One that is left to XLA stays too."""
+        """A product with weights has a stage of its own. On a CPU, an inner loop may pick those."""
         if equation.name != "dot_general":
             return False
         sides = zip(equation.inputs, *equation.original.params["dimension_numbers"], strict=True)
         matrices = [v for v, summed, batch in sides if type_of(v).ndim > len(summed) + len(batch)]
         if any(self._shared.issuperset(variables([v])) for v in matrices):
             return True
-        if self._any_product or any(
+        if self._platform != "cpu" or any(
             self._shared.issuperset(variables([v])) for v in equation.inputs
         ):
             return False
-        return any(v in self._uniform and v.aval.size > _SMALL_MATRIX for v in matrices)
+        dtypes = {v.aval.dtype for v in (*equation.original.invars, *equation.original.outvars)}
+        picked = (v for v in matrices if v in self._uniform and v.aval.size > _SMALL_MATRIX)
+        return any(picked) and dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 
     def _opened(self, equation: Equation, before: list[Equation]) -> Equation:
         """Gives it its `bodies`, and moves `before` it what those need not compute themselves."""

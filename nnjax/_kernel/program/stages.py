@@ -1,6 +1,7 @@
 """What a program is made of: stages, each of which is one pass over memory, and regions."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -15,6 +16,7 @@ from nnjax._kernel.program.memory import Buffer, Shape, View
 
 _SHORT = {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "select_n", "and", "or"}
 _SHORT |= {"not", "xor", "eq", "ne", "lt", "le", "gt", "ge", "convert_element_type", "square"}
+_SHORT |= {"clamp", "bitcast_convert_type", "shift_left", "shift_right_logical"}
 
 
 @dataclasses.dataclass(eq=False)
@@ -103,15 +105,17 @@ class Product:
     """target = addend + the sum of the terms, in float32, float64 or int32.
 
     Target and addend are `[groups, vectors, columns]`, and each group has its own matrix.
+    With a `layer`, the matrices are a stack of such sets of groups, and a row picks one.
     """
 
     terms: list[Term]
     addend: View | None
     target: View
+    layer: View | None = None  # one int32, which is in range
 
     def reads(self) -> list[View]:
         factors = [view for term in self.terms for view in (term.vector, term.matrix)]
-        return factors + ([self.addend] if self.addend else [])
+        return factors + [view for view in (self.addend, self.layer) if view]
 
     def writes(self) -> list[View]:
         return [self.target]
@@ -226,7 +230,7 @@ def with_views(stage: Pass, f: Callable[[View], View], shape: Shape | None = Non
 
     if isinstance(stage, Product):
         terms = [term._replace(vector=f(term.vector)) for term in stage.terms]
-        return Product(terms, stage.addend and f(stage.addend), f(stage.target))  # type: ignore[return-value]
+        return Product(terms, stage.addend and f(stage.addend), f(stage.target), stage.layer)  # type: ignore[return-value]
     for o in stage.operations:
         copies[o] = dataclasses.replace(o, operands=[*map(new, o.operands)])
     shape, operations = stage.shape if shape is None else shape, [*copies.values()]
@@ -239,6 +243,11 @@ def buffers_of(stage: Stage) -> list[Buffer]:
     """Those that the stage itself touches, leaving out the bodies of a region."""
     views = stage.reads() + stage.writes()
     return [buffer for view in views for buffer in (view.buffer, *view.indices)]
+
+
+def touches(stages: Sequence[Stage]) -> Counter[Buffer]:
+    """How often each buffer is read or written, at every depth."""
+    return Counter(buffer for stage in walk(stages) for buffer in buffers_of(stage))
 
 
 def _views_in(operations: Sequence[Operation], others: Sequence[Operand]) -> list[View]:

@@ -9,15 +9,19 @@ from typing import Any
 import numpy as np
 
 from nnjax._jaxpr.products import axis_groups
-from nnjax._kernel.program.memory import Shape, squeezed
-from nnjax._kernel.program.stages import Term
+from nnjax._kernel.program.memory import Shape, View, squeezed
+from nnjax._kernel.program.stages import Product, Term
 from nnjax._kernel.program.values import Form, Sum, Value, Values
 
 
 def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, aval: Any) -> Form:
-    """A `dot_general` of which one side is shared."""
-    side = int(inputs[1].is_shared)
-    vector, matrix = values.view(inputs[1 - side]), values.view(inputs[side])
+    """A `dot_general` of which one side is shared, or is picked from a stack of matrices."""
+    views = [values.view(value) for value in inputs]
+    is_matrix = [value.is_shared for value in inputs]
+    if not any(is_matrix) and not any(is_matrix := [*map(_is_picked, views)]):
+        return _as_reduction(values, views, dimension_numbers, aval)
+    side = int(is_matrix[1])
+    vector, matrix = views[1 - side], views[side]
     (batch, summed, free), matrix_axes = (
         axis_groups(len(inputs[i].shape), *(axes[i] for axes in dimension_numbers))
         for i in (1 - side, side)
@@ -31,7 +35,10 @@ def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, ava
         vector = values.copy(values.converted(vector, vector.shape, dtype), vector.shape)
 
     shape = *vector.shape[:2], math.prod(columns)
-    result: Form = Sum([Term(vector, matrix, matrix_axes)], None, shape, dtype)
+    term = Term(vector, matrix, matrix_axes)
+    result: Form = (
+        _picking(values, term, shape) if matrix.shifts else Sum([term], None, shape, dtype)
+    )
     if squeezed(shape) != squeezed(aval.shape) or not (side or shape[1] == 1):
         result = values.reshaped(
             values.view(Value(result, shape, False)), [*groups, *own, *columns]
@@ -42,6 +49,49 @@ def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, ava
     if dtype == aval.dtype:
         return result
     return values.converted(values.operand(result), aval.shape, aval.dtype)
+
+
+def _is_picked(view: View) -> bool:
+    """Whether it is one of a stack of shared arrays, in any order of its axes."""
+    size, ordered = math.prod(view.shape), view.transposed(_in_memory_order(view))
+    is_dense = (
+        ordered.squeezed().strides == View.dense(view.buffer, ordered.shape).squeezed().strides
+    )
+    strides = [stride for _, stride in view.shifts]
+    is_one = strides == [size] and not view.offset and view.buffer.size % size == 0
+    return view.buffer.kind == "shared" and is_dense and is_one
+
+
+def _in_memory_order(view: View) -> list[int]:
+    return sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+
+
+def _picking(values: Values, term: Term, shape: Shape) -> View:
+    """The product with a matrix that `_is_picked`."""
+    vector, matrix, axes = term
+    order, ((index, size),) = _in_memory_order(matrix), matrix.shifts
+    stack = View.dense(matrix.buffer, [matrix.buffer.size // size, *matrix.transposed(order).shape])
+    groups, depth, columns = (tuple(1 + order.index(axis) for axis in some) for some in axes)
+    target, terms = (
+        View.new("scratch", shape, vector.dtype),
+        [Term(vector, stack, ((0, *groups), depth, columns))],
+    )
+    values.append(Product(terms, None, target, View.dense(index, ())))
+    return target
+
+
+def _as_reduction(values: Values, views: Sequence[View], dimension_numbers: Any, aval: Any) -> View:
+    """For matrices that turn out to have been computed, or to lie in some other way."""
+    sides = [
+        axis_groups(len(v.shape), *axes) for v, *axes in zip(views, *dimension_numbers, strict=True)
+    ]
+    shape = *aval.shape, *(views[0].shape[axis] for axis in sides[0][1])
+    summed, start, factors = range(aval.ndim, len(shape)), len(sides[0][0]), []
+    for view, (batch, own_summed, free) in zip(views, sides, strict=True):
+        places = [*range(len(batch)), *range(start, start + len(free)), *summed]
+        factors.append(view.transposed([*batch, *free, *own_summed]).broadcast(shape, places))
+        start += len(free)
+    return values.reduce("add", values.apply("mul", shape, aval.dtype, *factors), shape, summed)
 
 
 def _type_of_sums(*dtypes: np.dtype) -> np.dtype:

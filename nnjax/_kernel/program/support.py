@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from nnjax._base.source import Source, called_function, user_line
-from nnjax._jaxpr.equations import Equation, Variable, type_of, variables
+from nnjax._jaxpr.equations import Equation, type_of, variables
 from nnjax._jaxpr.indexed import is_look_up
 from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.step import Step
@@ -131,8 +131,6 @@ class Support:
         if lost := unhandled(original, read) if known else rules.unhandled(equation):
             return f"it has no {{}} with {lost}"
         if name == "dot_general":
-            if all(isinstance(v, Variable) and v not in self._shared for v in equation.inputs):
-                return "it is slower than XLA at {}, with a matrix that an inner loop picks"
             floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
             known = floats or (given, made) == ([np.int8, np.int8], [np.int32])
         elif name == "gather":
