@@ -148,7 +148,7 @@ def _starts(
         given, last = indices[..., i].ravel(), shape[axis] - window[axis]
         if isinstance(last, int):
             last = min(last, np.iinfo(given.dtype).max)
-        clamped = lax.clamp(jnp.zeros_like(given), given, jnp.full_like(given, last))
+        clamped = lax.clamp(np.zeros((), given.dtype), given, jnp.asarray(last, given.dtype))
         starts[axis] = clamped.astype(np.int32)
         flags.append(clamped == given)
     starts |= {axis: lax.broadcasted_iota(np.int32, batch, own).ravel() for axis, own in batching}

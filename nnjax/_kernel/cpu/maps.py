@@ -7,7 +7,9 @@ from nnjax._kernel.cpu.walks import NO_AXIS, WORTH_UNROLLING, Reader, axes_of, m
 from nnjax._kernel.llvm.ir import Index
 from nnjax._kernel.program.stages import Map, instructions
 
-_A_TURN = 24  # instructions, beside which those that count a loop's turns hardly matter
+# A turn takes four vectors of a map of very few instructions, so that counting turns costs little.
+# It takes two of a longer one, whose instructions can then run while the other's wait.
+_SHORT_TURN, _MOST_PAIRED = 24, 100
 _HASHES = 4  # vectors of Threefry at once, since each of its rounds waits for the one before
 
 
@@ -16,10 +18,10 @@ def write_map(block: Block, stage: Map, row: Index) -> None:
     axes, size = axes_of(stage.shape, views), block.layout.schedule.machine.lanes
     work = instructions(stage.operations)
     along = min(reversed(axes), key=lambda axis: axis.cost(size, work), default=NO_AXIS)
-    if along.is_dense and math.prod(stage.shape) >= WORTH_UNROLLING:
-        size *= max(n for n in (1, 2, 4) if n == 1 or n * (work + len(views)) <= _A_TURN)
     if any(operation.name == "threefry" for operation in stage.operations):
         size *= _HASHES
+    elif along.is_dense and math.prod(stage.shape) >= WORTH_UNROLLING:
+        size *= 4 if 4 * (work + len(views)) <= _SHORT_TURN else 2 if work <= _MOST_PAIRED else 1
     for places in walk(w, {view: block.start(view, row) for view in views}, without(axes, along)):
         for first, count in w.chunks(along.size, size):
             here = moved(w, places, (along, first))

@@ -3,8 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-import numpy as np
-
 from nnjax._kernel.cpu.addressing import Block
 from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Index, Writer
@@ -16,7 +14,6 @@ Places = dict[View, str]  # an address in each view
 
 # A stage of fewer elements than this gains too little from unrolling to be worth the code.
 WORTH_UNROLLING = 256
-_NEAR = 4  # the longest stride at which elements are loaded together with those between them
 
 
 class Axis(NamedTuple):
@@ -26,10 +23,7 @@ class Axis(NamedTuple):
     def cost(self, lanes: int, instructions: int) -> float:
         """Instructions for each element, if the lanes run along this axis."""
         vectors = -(-self.size // lanes) / self.size
-        moves = (
-            vectors if s in (0, 1) else min(1.5, 2 * abs(s) * vectors) if abs(s) <= _NEAR else 1.5
-            for s in self.strides.values()
-        )
+        moves = (vectors if stride in (0, 1) else 1.5 for stride in self.strides.values())
         return sum(moves) + instructions * vectors
 
     @property
@@ -87,19 +81,10 @@ class Reader:
             if (view, offset) not in self._loaded:
                 place = self.lanes.w.at(self._places[view], (offset, view.dtype.itemsize))
                 stride = self._along.strides.get(view, 1)
-                self._loaded[view, offset] = _load(self.lanes, place, view.dtype, stride)
+                self._loaded[view, offset] = self.lanes.load(place, view.dtype, stride)
             return self._loaded[view, offset]
 
         def start(table: View) -> str:
             return self._block.start(table, self._row)
 
         return write_operations(self.lanes, operations, load, start)
-
-
-def _load(lanes: Lanes, place: str, dtype: np.dtype, stride: int) -> Vector:
-    if stride in (0, 1) or abs(stride) > _NEAR or lanes.count < 4:
-        return lanes.load(place, dtype, stride)
-    offsets = [i * stride for i in range(lanes.count)]
-    low, wide = min(offsets), Lanes(lanes.w, abs(offsets[-1]) + 1)
-    span = wide.load(lanes.w.at(place, (low, dtype.itemsize)), dtype)
-    return wide.shuffle(span, [offset - low for offset in offsets])

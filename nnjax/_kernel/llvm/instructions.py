@@ -269,8 +269,23 @@ class Lanes:
             lowest = self._compare("eq", a, np.iinfo(a.dtype).min)
             overflows = self.apply("and", _BOOL, lowest, self._compare("eq", b, -1))
             divisor = self._where(overflows, 1, divisor)
-        result = self.w(f"{'s' if signed else 'u'}{name} {self.typed(a)}, {divisor.name}")
+        division = f"{'s' if signed else 'u'}{name} {self.typed(a)}, {divisor.name}"
+        result = (
+            self._remainder(a, divisor, division)
+            if (name, self.count) == ("rem", 1)
+            else self.w(division)
+        )
         return self._where(by_zero, -1 if name == "div" else a, Vector(result, a.dtype))
+
+    def _remainder(self, a: Vector, b: Vector, division: str) -> str:
+        """A lone counter seldom wraps, and then the next step need not wait for a division."""
+        is_small = self.apply(
+            "and", _BOOL, self._compare("ge", a, 0), self.apply("lt", _BOOL, a, b)
+        )
+        result = self.w.slot(self.type(a.dtype), a.name)
+        with self.w.only_if(*self._elements(self.apply("not", _BOOL, is_small))):
+            result.set(self.w(division))
+        return result.get()
 
 
 _METHODS: dict[str, dict[str, Callable[..., Vector]]] = {

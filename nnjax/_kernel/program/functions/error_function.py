@@ -22,8 +22,11 @@ _NEAR = (
     *(0.12837917, -0.37612626, 0.11283579, -0.026853347),
     *(0.005187162, -0.0007997853, 7.806903e-05),
 )
-# Fitted: log(erfc(x)) in x - 1, for x from 1 to 4, to the precision that erf needs.
-_FAR = -1.8496056, -2.63896, -0.8432181, -0.04104715, 0.009046319, -0.0011569681
+# Fitted: the fourth root of erfc(x) in x - 1, for x from 1 to 4, to the precision that erf needs.
+_FAR = (
+    *(0.6297695, -0.4154863, 0.0043338984, 0.050767962, -0.0036396156),
+    *(-0.00559265, 0.0013890658, 3.2189826e-06, -2.2782668e-05),
+)
 # Fitted: erfc(x) * exp(x**2) * (x + 2) in 1 / (x + 2) - 1 / 4, for x up to 9.5.
 _COMPLEMENT = (
     *(1.0215827, 2.7486432, 4.4715447, 2.332015, -5.5051646),
@@ -69,9 +72,13 @@ _INVERSE_64 = (
 
 def erf(x: Array) -> Array:
     size = at_most(lax.abs(x), by_width(x, 4.0, 6.0))
-    near = size * (1 + polynomial(size * size, by_width(x, _NEAR, _NEAR_64)))
-    rest = erfc(size) if x.dtype == np.float64 else exp_within_range(polynomial(size - 1, _FAR))
-    return times_sign(where(size < 1, near, 1 - rest), x)
+    near = size * (1 + horner(size * size, *by_width(x, _NEAR, _NEAR_64)))
+    if x.dtype == np.float64:
+        far = 1 - erfc(size)
+    else:
+        root = lax.square(horner(size - 1, *_FAR))
+        far = fma(-root, root, 1.0)
+    return times_sign(where(size < 1, near, far), x)
 
 
 def erfc(x: Array) -> Array:
