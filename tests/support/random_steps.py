@@ -160,6 +160,32 @@ def noise(s):
     return f"{(a := s.take())} + 0.3 * jax.random.normal({key}, {a.shape})"
 
 
+@recipe(depth=0)
+def key_in_the_state(s):
+    key, a = s.argument("state", (2,), "uint32", 2**32), s.take()
+    keys = s.let(f"jax.random.split(jax.random.fold_in({key}, {s.ids(9)}))")
+    s.next_state[key.name] = s.let(f"{keys}[0]")
+    draw = s.choice("normal", "uniform", "gumbel", "bernoulli")
+    return f"{a} * jax.random.{draw}({keys}[1], shape={a.shape}).astype('float32')"
+
+
+@recipe
+def complex_function(s):
+    z = s.let(f"lax.complex(jnp.tanh({(a := s.take())}), jnp.tanh({s.other(*a.shape)}))")
+    form = s.choice(
+        "jnp.exp({0})", "jnp.log(2 + {0})", "{0} / (2j + {0})", "jnp.sqrt(2 - {0}) * {0}.conj()"
+    )
+    return f"{s.choice('jnp.real', 'jnp.imag')}({form.format(z)})"
+
+
+@recipe
+def complex_product(s):
+    z = s.let(f"lax.complex({(a := s.vector())}, {s.other(*a.shape)})")
+    shape = s.size(), *a.shape
+    parts = (s.weight(*shape, terms=2 * a.shape[0]) for _ in range(2))
+    return f"jnp.abs(3 + lax.complex({', '.join(map(str, parts))}) @ {z}) - 3"
+
+
 @recipe
 def integer_arithmetic(s):
     a = s.take(0, 1, 2)
