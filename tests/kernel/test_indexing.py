@@ -69,6 +69,16 @@ def in_a_branch(s, i, u):
     return s[i[1]] + new[i[2]], new
 
 
+def in_either_branch(s, i, u):
+    branches = [
+        lambda s, t: (s, t.at[i[1]].add(s[0])),
+        lambda s, t: (t.at[i[2]].set(u[0]), s),
+        lambda s, t: (s.at[i[1]].set(t[1]), t),
+    ]
+    s, t = lax.switch(i[0] % 3, branches, s, jnp.cos(s))
+    return t, s
+
+
 def writing(f):
     return lambda s, i, u: (s[i[0]], f(s, i, u))
 
@@ -87,7 +97,7 @@ CELLS = {
         for f in (
             *(old_row_read_after_the_write, old_sum_taken_after_the_write, terms_of_a_later_sum),
             *(both_versions_are_kept, a_product_reads_the_old_state, an_index_that_is_overwritten),
-            *(in_an_inner_loop, in_a_branch),
+            *(in_an_inner_loop, in_a_branch, in_either_branch),
         )
     },
     "shift register": writing(lambda s, i, u: jnp.roll(s, -1, 0).at[-1].set(u[0])),

@@ -12,11 +12,13 @@ from jax import Array, lax
 from nnjax._jaxpr.equations import Equation, Variable, flatten, scan_layout, variables
 
 
-def overwritten(equation: Equation) -> range:
+def overwritten(equation: Equation) -> Sequence[int]:
     """The operands whose memory it would like to take for its results."""
     original = equation.original
-    if not _writes(equation) or equation.name == "cond":
-        return range(0)
+    if not _writes(equation):
+        return []
+    if equation.name == "cond":
+        return [*handed_on(equation).values()]
     if equation.name == "scan":
         types = ([v.aval for v in side] for side in (original.invars, original.outvars))
         start, carried = scan_layout(original.params["jaxpr"], *types)
@@ -24,6 +26,21 @@ def overwritten(equation: Equation) -> range:
     if equation.name == "while":
         return range(len(original.invars) - len(original.outvars), len(original.invars))
     return range(1)
+
+
+def handed_on(cond: Equation) -> dict[int, int]:
+    """For each result that some branch leaves as it was, the operand that it is."""
+    operands = {
+        v: i
+        for i, v in enumerate(cond.inputs[: len(cond.original.invars)])
+        if i and isinstance(v, Variable)
+    }
+    found: dict[int, int] = {}
+    for body in cond.bodies:
+        for number, result in enumerate(body.results):
+            if isinstance(result, Variable) and result in operands and number not in found:
+                found[number] = operands.pop(result)
+    return found
 
 
 def with_writes_last(equations: Sequence[Equation]) -> list[Equation]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -20,7 +20,7 @@ from nnjax._jaxpr.interpreter import Known, assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import indexing, sums
 from nnjax._kernel.program.fusion import Builder
-from nnjax._kernel.program.in_place import overwritten, with_writes_last
+from nnjax._kernel.program.in_place import handed_on, overwritten, with_writes_last
 from nnjax._kernel.program.memory import Buffer, Kind, View
 from nnjax._kernel.program.numbers import as_number
 from nnjax._kernel.program.stages import Branch, Operand, Operation, Program, Repeat, While
@@ -183,14 +183,6 @@ class _Translation(Values):
             return [*map(self.view, initial)]
         return [self.copy(self.operand(value.form), value.shape) for value in initial]
 
-    def _store_read(
-        self, results: Sequence[Operand], targets: Iterable[View], outputs: Sequence[Any]
-    ) -> None:
-        """Stores those of a body's results that something after the region reads."""
-        for result, target, output in zip(results, targets, outputs, strict=True):
-            if output is not None:
-                self.store(result, target)
-
     def _repeat(self, equation: Equation, operands: list[Value], outside: Known) -> list[View]:
         """A `scan`. A counter picks the slice of each of its inputs and outputs."""
         (body,), params, inside = (
@@ -212,7 +204,9 @@ class _Translation(Values):
         slices = [at_counter(self.view(x)) for x in operands[start + carried :]]
         results = inside.run(body, outside | assign(body.inputs, carry + slices), carry)
         stacked = [View.new("scratch", y.shape, y.dtype) for y in types[1][carried:]]
-        inside._store_read(results[carried:], map(at_counter, stacked), equation.outputs[carried:])
+        for y, whole, v in zip(results[carried:], stacked, equation.outputs[carried:], strict=True):
+            if v is not None:
+                inside.store(y, at_counter(whole))
         following = inside.apply("add", (), counter.dtype, counter, np.array(stride, np.int32))
         inside.replace_carry([*carry, counter], [*results[:carried], following])
         self.append(Repeat([inside.finished()], params["length"]))
@@ -234,10 +228,16 @@ class _Translation(Values):
         targets = [
             View.new("scratch", v.aval.shape, v.aval.dtype) for v in equation.original.outvars
         ]
+        own = []
+        for number, i in handed_on(equation).items() if overwritten(equation) else ():
+            targets[number] = outside[equation.inputs[i]] = self.view(operands[i])
+            own.append(targets[number])
         index, bodies = self.view(operands[0]), []
+        read = [i for i, v in enumerate(equation.outputs) if v is not None]
         for body in equation.bodies:
             inside = _Translation(self._inputs)
-            inside._store_read(inside.run(body, outside), targets, equation.outputs)
+            results = inside.run(body, outside, own)
+            inside.replace_carry([targets[i] for i in read], [results[i] for i in read])
             bodies.append(inside.finished())
         self.append(Branch(bodies, index))
         return targets
