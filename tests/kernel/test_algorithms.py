@@ -318,6 +318,29 @@ def test_reduce_precision(dtype):
         np.testing.assert_array_equal(np.float32(ours), np.float32(theirs))
 
 
+@pytest.mark.thorough
+def test_a_shared_image_with_a_rows_own_kernel():
+    image = normal(0, 1, 2, 7, 6)
+    f = functools.partial(convolve, image, layout=FIRST, strides=(2, 1), padding="SAME", rhs=(1, 2))
+    assert_same(*both(f, normal(1, 2, 5, 2, 3, 2)))
+
+
+@kernels.on_cpu
+@pytest.mark.parametrize("dtype", helpers.thorough(np.float32, np.float64))
+def test_with_64_bit_types_enabled(dtype):
+    def f(a):
+        return (
+            (jnp.argsort(a), lax.top_k(jnp.resize(a, 300), 3), nnjax.top_k(a, 2)),
+            (jnp.linalg.cholesky(a @ a.T), jnp.linalg.inv(a), lax.reduce_precision(a, 5, 10)),
+            convolve(a[None], np.ones((4, 5, 2), dtype), None, (1,), "SAME"),
+            jax.grad(lambda a: pooled(a, -np.inf, lax.max).sum())(a),
+        )
+
+    with jax.enable_x64():
+        a = (normal(0, 2, 5, 5) + 5 * np.eye(5)).astype(dtype)
+        assert_same(*both(f, a), tolerance=100 * np.finfo(dtype).eps)
+
+
 def simplified(f, *arguments):
     """The names of the equations that the kernel would get for f."""
     step = Step.read(jax.make_jaxpr(f)(*arguments), calls=ALL_CALLS)
