@@ -68,7 +68,7 @@ def test_distinct_values_up_to_the_ragged_end(ties):
 
 
 def test_the_accelerators_path_ranks_alike(monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, cpu, default: default(x))
+    monkeypatch.setattr(jax.lax, "platform_dependent", lambda x, default, **_: default(x))
     with jax.disable_jit():
         for dtype in DTYPES:
             check(np.tile(awkward_values(jnp.dtype(dtype)), (1, 2)), 16, "last")
