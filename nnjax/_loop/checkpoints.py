@@ -58,4 +58,5 @@ def _binding(body: Any, operands: Operands, recomputed: bool) -> chunks.Chunk:
 
 
 def _recomputed(f: chunks.Chunk, loop: Loop) -> Callable[..., Any]:
-    return jax.checkpoint(functools.partial(f, loop), prevent_cse=False)
+    policy = jax.checkpoint_policies.save_only_these_names(stopping.RAN) if loop.stops else None
+    return jax.checkpoint(functools.partial(f, loop), prevent_cse=False, policy=policy)

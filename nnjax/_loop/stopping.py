@@ -14,6 +14,8 @@ from nnjax._loop.rows import zeros_for_rows
 
 # A loop that stops takes about so many steps at a time, where it must work on whole chunks.
 CHUNK = 32
+# The name by which a checkpoint keeps the mask of the steps that ran, and saves a pass to find it.
+RAN = "nnjax: the steps that ran"
 
 
 @custom_vmap

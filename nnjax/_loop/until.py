@@ -13,6 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 from jax.interpreters import ad
 
@@ -31,6 +32,7 @@ def _jvp(general: Callable[..., Any], primals: Any, tangents: Any, *, body: Any,
     if not loop.is_chunk and isinstance(steps, int) and steps > 2 * stopping.CHUNK:
         return _jvp_in_chunks(max(stopping.CHUNK, math.isqrt(steps)), primals, tangents, body, loop)
     *results, ran = _with_steps_that_ran(primals, body, loop)
+    ran = checkpoint_name(ran, stopping.RAN)
     return results, general([ran, *primals[1:]], tangents, body=body, loop=_masked(loop))[1]
 
 
