@@ -5,7 +5,7 @@ theme: readthedocs
 nav:
   - index.md
   - start.md
-  - Research: [operators.md, own-cell.md, padding.md, training.md, frameworks.md]
+  - Research: [operators.md, own-cell.md, decoders.md, padding.md, training.md, frameworks.md]
   - Devices: [devices.md, export.md, quantize.md, tflite.md, nnapi.md]
   - Reference: [api.md, differences.md, kernel.md, gpu.md, performance.md]
   - Changing nnjax: [architecture.md, development.md]

@@ -249,6 +249,45 @@ class TestValuesAndGradients:
         assert_close(found, plain_scan(cell, keys, start(left), batch_ndim=1, lengths=left))
 
     @pytest.mark.thorough
+    def test_sampling_with_a_key_in_the_state(self):
+        first = jax.random.split(jax.random.key(0), 5), normal(0, 5, UNITS), np.ones(5, np.int32)
+
+        def cell(w, _, state):
+            key, used = jax.random.split(state[0])
+            h = jnp.tanh(state[1] @ w + 1)
+            word = jax.random.categorical(used, h)
+            return (word, h[word]), (key, h, word)
+
+        def total(scan, w, **options):
+            (words, y), _ = scan(functools.partial(cell, w), None, first, batch_ndim=1, **options)
+            return y.sum(), words
+
+        run = jax.value_and_grad(total, 1, has_aux=True)
+        every = np.asarray(total(plain_scan, W["h"], mask=np.ones((5, 20), bool))[1])
+        ran = np.arange(20) <= (every == 0).argmax(1)[:, None]
+        found = run(nnjax.scan, W["h"], length=20, until=lambda state: state[2] == 0)
+        assert_close(found, run(plain_scan, W["h"], mask=ran))
+
+    @pytest.mark.thorough
+    def test_a_loop_that_stops_inside_a_cell(self):
+        def by_hand(w, state):
+            for _ in range(3):
+                after = step(w, None, state, harmless=True)[1]
+                state = jax.tree.map(functools.partial(jnp.where, state.left > 0), after, state)
+            return state
+
+        def total(inner, w):
+            def cell(x, h):
+                h = inner(w, State(h + x @ w["x"], jnp.where(x[0] > 0, 3, 1))).h
+                return h, h
+
+            return nnjax.scan(cell, normal(0, 3, 6, 2), jnp.zeros((3, UNITS)))[0].sum()
+
+        run = jax.jit(jax.value_and_grad(total, 1), static_argnums=0)
+        found = run(lambda w, state: decode(w, None, state, length=5)[1], W)
+        assert_close(found, run(by_hand, W), atol=1e-4)
+
+    @pytest.mark.thorough
     def test_a_few_rows_with_large_weights(self):
         w, state = 0.05 * normal(0, 512, 512), State(normal(1, 2, 512), np.int32([3, 20]))
 
