@@ -81,13 +81,26 @@ class _Stages:
         """Loops only from the first step that any of the block's rows takes to the last."""
         w, block, program = self.w, self.block, self.block.layout.program
         first, end = exclusion.span(block)
-        step = w.slot("i64", first)
+        step, any_running = w.slot("i64", first), w.slot("i1", "true")
+
+        def takes_step(row: Index) -> str:
+            """If not, it writes what an excluded step does, to save another pass over the rows."""
+            running = exclusion.is_running(block, row)
+            any_running.set(w(f"or i1 {any_running.get()}, {running}"))
+            taken = w(f"and i1 {running}, {exclusion.is_included(block, row)}")
+            with w.only_if(w(f"xor i1 {taken}, true")):
+                for stage in program.excluded:
+                    assert isinstance(stage, Map)
+                    write_map(block, stage, row)
+            return taken
+
         with w.repeat() as stop_if:
-            stop_if(exclusion.has_ended(block, step.get(), end))
+            is_over = w(f"icmp sge i64 {step.get()}, {end}")
+            stop_if(w(f"select i1 {any_running.get()}, i1 {is_over}, i1 true"))
             exclusion.go_to(block, step.get())
-            for stages, taken in (program.excluded, False), (program.step, True):
-                with block.narrowed(functools.partial(exclusion.takes_step, block, taken)):
-                    self._write(stages)
+            any_running.set("false")
+            with block.narrowed(takes_step), w.only_if(w(f"icmp ne i64 {block.count}, 0")):
+                self._write(program.step)
             step.set(w.linear((step.get(), 1), (1, 1)))
         exclusion.clear(block, 0, first)
         exclusion.clear(block, step.get(), block.sizes.steps)

@@ -11,11 +11,18 @@ def go_to(block: Block, step: Index) -> None:
     block.time = block.w.linear((block.sizes.first_step, 1), (step, block.sizes.direction))
 
 
-def takes_step(block: Block, expected: bool, row: Index) -> str:
-    """Whether it is as `expected` that a row takes the present step."""
+def is_included(block: Block, row: Index) -> str:
+    if block.mask is None:
+        return "true"
+    w, place = block.w, block.w.at(block.mask, (block.position(row), 1))
+    return w(f"icmp ne i8 {w(f'load i8, ptr {place}')}, 0")
+
+
+def is_running(block: Block, row: Index) -> str:
+    if (flag := block.layout.stop_flag) is None:
+        return "true"
     w = block.w
-    taken = w(f"and i1 {_is_included(block, row)}, {_is_running(block, row)}")
-    return taken if expected else w(f"xor i1 {taken}, true")
+    return w(f"icmp eq i8 {w(f'load i8, ptr {block.start(flag, row)}')}, 0")
 
 
 def span(block: Block) -> tuple[Index, Index]:
@@ -31,22 +38,10 @@ def span(block: Block) -> tuple[Index, Index]:
                 go_to(block, w.linear((bound.get(), 1), (min(direction, 0), 1)))
                 found.set("false")
                 for row in block.each_row():
-                    found.set(w(f"or i1 {found.get()}, {_is_included(block, row)}"))
+                    found.set(w(f"or i1 {found.get()}, {is_included(block, row)}"))
             stop_if(found.get())
             bound.set(w.linear((bound.get(), 1), (direction, 1)))
     return first.get(), end.get()
-
-
-def has_ended(block: Block, step: Index, end: Index) -> str:
-    """Whether the `end` is reached, or every row has stopped."""
-    w = block.w
-    reached = w(f"icmp sge i64 {step}, {end}")
-    if block.layout.stop_flag is None:
-        return reached
-    running = w.slot("i1", "false")
-    for row in block.each_row():
-        running.set(w(f"or i1 {running.get()}, {_is_running(block, row)}"))
-    return w(f"select i1 {running.get()}, i1 {reached}, i1 true")
 
 
 def clear(block: Block, first: Index, end: Index) -> None:
@@ -73,17 +68,3 @@ def clear(block: Block, first: Index, end: Index) -> None:
 
 def _if_adjacent(w: Writer, stride: Index, count: Index) -> str:
     return w(f"select i1 {w(f'icmp eq i64 {stride}, 1')}, i64 {count}, i64 1")
-
-
-def _is_included(block: Block, row: Index) -> str:
-    if block.mask is None:
-        return "true"
-    w, place = block.w, block.w.at(block.mask, (block.position(row), 1))
-    return w(f"icmp ne i8 {w(f'load i8, ptr {place}')}, 0")
-
-
-def _is_running(block: Block, row: Index) -> str:
-    if (flag := block.layout.stop_flag) is None:
-        return "true"
-    w = block.w
-    return w(f"icmp eq i8 {w(f'load i8, ptr {block.start(flag, row)}')}, 0")
