@@ -81,7 +81,7 @@ def ending_early(bench: Bench) -> None:
 
     peers = {forward: {"while_loop": with_while_loop}, training: {"lax.scan": with_lax_scan}}
     for wrap, peer in peers.items():
-        cases = ((f"{rows} rows of {n} units", calls(rows, n, wrap, peer)) for rows, n in SIZES)
+        cases = ((f"batch {rows}, {n} units", calls(rows, n, wrap, peer)) for rows, n in SIZES)
         bench.compare(
             f"Decoder that ends at step {LAST_END} of {LENGTH}, {wrap.__name__}", cases, peer
         )
