@@ -32,9 +32,15 @@ class Builder:
 
     def compute(self, operation: Operation, shape: Shape) -> Operation:
         tables = [operation.table] if operation.table else []
-        position, stage, operands = self._join(
-            shape, operation.operands, self._after(tables), pulls=math.prod(shape) >= _WORTH_MOVING
-        )
+        operands, earliest = operation.operands, max(self._after(tables), self._in_order(shape))
+        position, stage = self._join(shape, operands, earliest)
+        if math.prod(shape) >= _WORTH_MOVING:
+            given = dict.fromkeys(o for o in operands if isinstance(o, Operation))
+            pulled = {
+                id(o): self._pulled(o, position, stage) for o in given if self._maps[o] < position
+            }
+            operands = [pulled.get(id(o), o) for o in operands]
+        operands = [self._loaded(operand, position) for operand in operands]
         self._note_readers(position, tables)
         stage.operations.append(operation := dataclasses.replace(operation, operands=operands))
         self._maps[operation] = position
@@ -60,8 +66,10 @@ class Builder:
             # A map may replace the very elements that it has just loaded.
             readers = self._readers[target.buffer]
             earliest += [self._ready[target.buffer], *(i + (view != target) for i, view in readers)]
-        position, stage, (value,) = self._join(target.shape, [value], max(earliest, default=0))
-        stage.stores.append((target, value))
+        if not isinstance(value, Operation):  # which would otherwise need a buffer to wait in
+            earliest.append(self._in_order(target.shape))
+        position, stage = self._join(target.shape, [value], max(earliest, default=0))
+        stage.stores.append((target, self._loaded(value, position)))
         self._ready[target.buffer] = max(self._ready[target.buffer], position + 1)
         for index in target.indices:
             self._readers[index].append((position, None))
@@ -181,14 +189,11 @@ class Builder:
             for index in view.indices:
                 self._readers[index].append((position, None))
 
-    def _join(
-        self, shape: Shape, operands: Sequence[Operand], earliest: int, *, pulls: bool = False
-    ) -> tuple[int, Map, list[Operand]]:
-        """Finds the map that can read the operands, and the form in which it does."""
-        shape, large = squeezed(shape), math.prod(shape) > _LARGE
+    def _join(self, shape: Shape, operands: Sequence[Operand], earliest: int) -> tuple[int, Map]:
+        """Finds the first map of this shape that can read the operands."""
+        shape = squeezed(shape)
         position = max(
             earliest,
-            self._latest_large if large else 0,
             self._after(operand for operand in operands if isinstance(operand, View)),
             *(self._maps[operand] for operand in operands if isinstance(operand, Operation)),
         )
@@ -199,16 +204,13 @@ class Builder:
             if isinstance(stage, Map) and _can_take(stage, shape):
                 break
             position += 1
-        if large:
-            self._latest_large = position
+        if math.prod(shape) > _LARGE:
+            self._latest_large = max(self._latest_large, position)
+        return position, stage
 
-        found = list(operands)
-        for i, o in enumerate(operands):
-            if pulls and isinstance(o, Operation) and self._maps[o] != position:
-                found[i] = (
-                    self._pulled(o, position, stage) if sum(o is p for p in operands) == 1 else o
-                )
-        return position, stage, [self._loaded(operand, position) for operand in found]
+    def _in_order(self, shape: Shape) -> int:
+        """The first stage that new work of this shape may join."""
+        return self._latest_large if math.prod(shape) > _LARGE else 0
 
 
 def _can_take(stage: Map, shape: Shape) -> bool:

@@ -72,7 +72,18 @@ class View:
     @property
     def is_whole(self) -> bool:
         """Whether it has each of its buffer's elements exactly once."""
-        return math.prod(self.shape) == self.buffer.size and 0 not in self.squeezed().strides
+        return self.is_dense and math.prod(self.shape) == self.buffer.size
+
+    @property
+    def memory_order(self) -> list[int]:
+        """The axes, from that of the longest stride to that of the shortest."""
+        return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+
+    @property
+    def is_dense(self) -> bool:
+        """Whether its elements follow one another with no gap or repeat, in some order of axes."""
+        ordered = self.transposed(self.memory_order).squeezed()
+        return ordered.strides == View.dense(self.buffer, ordered.shape).strides
 
     def transposed(self, axes: Iterable[int]) -> "View":
         """Takes these axes in this order. Any other is fixed at its first index."""

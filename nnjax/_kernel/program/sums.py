@@ -53,23 +53,15 @@ def product(values: Values, inputs: Sequence[Value], dimension_numbers: Any, ava
 
 def _is_picked(view: View) -> bool:
     """Whether it is one of a stack of shared arrays, in any order of its axes."""
-    size, ordered = math.prod(view.shape), view.transposed(_in_memory_order(view))
-    is_dense = (
-        ordered.squeezed().strides == View.dense(view.buffer, ordered.shape).squeezed().strides
-    )
-    strides = [stride for _, stride in view.shifts]
+    size, strides = math.prod(view.shape), [stride for _, stride in view.shifts]
     is_one = strides == [size] and not view.offset and view.buffer.size % size == 0
-    return view.buffer.kind == "shared" and is_dense and is_one
-
-
-def _in_memory_order(view: View) -> list[int]:
-    return sorted(range(len(view.shape)), key=lambda axis: -view.strides[axis])
+    return view.buffer.kind == "shared" and view.is_dense and is_one
 
 
 def _picking(values: Values, term: Term, shape: Shape) -> View:
     """The product with a matrix that `_is_picked`."""
     vector, matrix, axes = term
-    order, ((index, size),) = _in_memory_order(matrix), matrix.shifts
+    order, ((index, size),) = matrix.memory_order, matrix.shifts
     stack = View.dense(matrix.buffer, [matrix.buffer.size // size, *matrix.transposed(order).shape])
     groups, depth, columns = (tuple(1 + order.index(axis) for axis in some) for some in axes)
     target, terms = (

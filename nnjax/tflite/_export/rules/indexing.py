@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._jaxpr.indexed import MODES
 from nnjax.tflite._export.builtin import (
     STORABLE,
     Named,
@@ -33,7 +34,7 @@ def take(x: Any, indices: Any, axis: int = 0) -> Array:
 
 
 def check_mode(mode: lax.GatherScatterMode) -> None:
-    if mode.name not in ("CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"):
+    if mode.name not in MODES:
         raise Unsupported(f"with mode={mode.name}")
 
 

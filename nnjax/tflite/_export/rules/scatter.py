@@ -2,19 +2,16 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._jaxpr.indexed import COMBINERS, Combine, combiner, window_of
 from nnjax.tflite._export.builtin import Rule, Site, is_constant
 from nnjax.tflite._export.rules.indexing import check_mode, take, update_slice
 from nnjax.tflite._export.sizes import is_open
-
-Combine = Callable[[Array, Array], Array]
 
 _FEW = 8  # up to this many writes take a loop, even where a table of positions could serve
 
@@ -33,9 +30,7 @@ def _scatter(
     if not updates.size:
         return x
     numbers, batch = dimension_numbers, indices.shape[:-1]
-    single = *numbers.inserted_window_dims, *numbers.operand_batching_dims
-    sizes = (updates.shape[axis] for axis in numbers.update_window_dims)
-    window = [1 if axis in single else next(sizes) for axis in range(x.ndim)]
+    window = window_of(x.ndim, updates.shape, numbers)
     last_axes = range(len(batch), updates.ndim)
     updates = jnp.moveaxis(updates, numbers.update_window_dims, last_axes).reshape(-1, *window)
 
@@ -66,15 +61,7 @@ def _set_or_apply(
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
 ) -> Array:
-    """`x.at[i].apply(f)` gives f as a jaxpr of two scalars, and `x.at[i].set(y)` gives None."""
-
-    def combine(old: Array, update: Array) -> Array:
-        if update_jaxpr is None:
-            return update
-        if old.ndim:
-            return jax.vmap(combine)(old, update)
-        return jax.core.eval_jaxpr(update_jaxpr, (), old, update)[0]
-
+    combine = combiner(update_jaxpr)
     return _scatter(combine, site, *operands, dimension_numbers=dimension_numbers, mode=mode)
 
 
@@ -99,9 +86,5 @@ def _at_known_positions(
 
 RULES: dict[str, Rule] = {
     "scatter": _set_or_apply,
-    "scatter-add": functools.partial(_scatter, lax.add),
-    "scatter-sub": functools.partial(_scatter, lax.sub),
-    "scatter-mul": functools.partial(_scatter, lax.mul),
-    "scatter-max": functools.partial(_scatter, lax.max),
-    "scatter-min": functools.partial(_scatter, lax.min),
+    **{name: functools.partial(_scatter, combine) for name, combine in COMBINERS.items()},
 }
