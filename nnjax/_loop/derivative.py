@@ -40,6 +40,7 @@ from nnjax._loop.rows import over_rows, over_steps, where_rows
 from nnjax._loop.tracing import Rows, row_scan
 
 _CACHED = 30 * 10**6  # bytes of records, which a CPU writes and reads back at little cost
+_FEWEST_STEPS = 16  # in a chunk, whose every call copies the state several times
 _TOO_LARGE = Obstacle("its derivative would need much more memory than the scan's")
 
 
@@ -90,13 +91,13 @@ def _steps_between_records(parts: Linearized, loop: Loop, mask: Array) -> int | 
     steps, total = loop.counts(mask)[0], mask.size * parts.recorded_bytes
     if loop.is_chunk or not ahead.exceeds(total, _CACHED) or jax.default_backend() != "cpu":
         return None
-    size = max(steps * (_CACHED // 4) // total, math.isqrt(steps), 2 * ahead.SHORTEST_CHUNK)
-    if steps < 2 * size or not parts.is_quicker_to_repeat:
+    fitting = steps * _CACHED // total
+    most = max(fitting // 4, _FEWEST_STEPS)
+    if 2 * most > min(steps, fitting) or not parts.is_quicker_to_repeat:
         return None
+    even = math.ceil(steps / math.ceil(steps / most))
     # A size that divides the steps needs no padding.
-    return next(
-        (n for n in range(size, size // 2, -1) if steps % n == 0), -(-steps // -(-steps // size))
-    )
+    return next((size for size in range(most, most // 2, -1) if steps % size == 0), even)
 
 
 @for_each_member

@@ -143,7 +143,7 @@ def test_a_matrix_state_is_recorded_once():
 def test_a_large_state_is_kept_every_few_steps(steps):
     arguments = abs(normal(0, 64)), normal(1, 2, steps, 64), normal(2, 2, 64, 64)
     ours, plain = (gradient(functools.partial(decaying, scan)) for scan in (nnjax.scan, plain_scan))
-    with mock.patch.object(derivative, "_CACHED", 10**6):
+    with mock.patch.object(derivative, "_CACHED", 1_200_000):
         loops, actual = loops_of(ours, *arguments), under("auto", ours, *arguments)
     assert max(v.aval.size for loop in loops for v in loop.outvars) <= 16 * 2 * 64 * 64
     assert_same(actual, jax.jit(plain)(*arguments))
