@@ -146,7 +146,7 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
 
     recorded = assign(seen_names, seen)
     d_weights = weights | assign(parts.d_consts, d_consts)
-    d_weights |= {gate: _anywhere(recorded[taken]) for gate, taken in parts.gates.items()}
+    d_weights |= {gate: _anywhere(recorded[taken], mask) for gate, taken in parts.gates.items()}
     shared = weights | assign(
         parts.shared_tangents, step.evaluate(parts.shared_tangents, d_weights)
     )
@@ -192,10 +192,10 @@ def _in_three_parts(parts: Linearized, loop: Loop, primals: Operands, tangents: 
     return last + ys, d_last[len(parts.replayed) :] + d_ys
 
 
-def _anywhere(flags: Array) -> Array:
-    """Under `shard_map`, the answer is the same on all devices, as the weights are."""
-    axes = tuple(sorted(varying_axes(flags), key=str))
-    return lax.psum(flags.any().astype(jnp.int32), axes) > 0 if axes else flags.any()
+def _anywhere(flags: Array, mask: Array) -> Array:
+    """Whether a flag is set in any row at any step, and under `shard_map` on any device."""
+    found, axes = flags.any(range(mask.ndim)), tuple(sorted(varying_axes(flags), key=str))
+    return lax.psum(found.astype(jnp.int32), axes) > 0 if axes else found
 
 
 def _jvp_by_jax(

@@ -105,7 +105,7 @@ def work_on_weights(p, x, h):
 
 def singular_where_not_taken(p, x, h):
     def never():
-        return jnp.sqrt(p["w"]) @ h + jnp.log(p["b"])
+        return (jnp.sqrt(p["w"]).T * 2) @ h + jnp.log(p["b"])
 
     def sometimes():
         return jnp.tanh(p["u"] @ jnp.sqrt(x + 1.5) + h)
@@ -146,7 +146,36 @@ def one_operand_twice(p, x, h):
     return jnp.tanh(a + b * p["b"])
 
 
+def singular_in_some_layers(p, x, h):
+    def turn(i, h):
+        def taken():
+            return jnp.tanh(p["stack"][i] @ h * jnp.sqrt(p["biases"][i, 0]) + x)
+
+        return lax.cond(p["biases"][i, 0] > 0, taken, lambda: h)
+
+    return lax.fori_loop(0, LAYERS, turn, h)
+
+
+@jax.custom_vjp
+def clipped(v):
+    return v
+
+
+clipped.defvjp(lambda v: (v, None), lambda _, g: (jnp.clip(g, -0.01, 0.01),))
+
+
+def clips_at_each_turn(p, x, h):
+    z = layer(p, x, h)
+    return lax.fori_loop(0, 9, lambda _, a: jnp.tanh(a + clipped(z)), h)
+
+
+def no_turns(p, x, h):
+    h, ys = lax.scan(lambda h, _: (layer(p, h, h), h), layer(p, x, h), length=0)
+    return h + ys.sum(0)
+
+
 CELLS = [
+    *(singular_in_some_layers, clips_at_each_turn, no_turns),
     *(keys_in_loop, surrogate_in_branch, constants_from_branch, one_operand_twice),
     *(branch, experts, short_loop, long_loop, counted_layers, stacked_layers),
     *(tangent_arrives_late, branch_in_loop, loop_in_branch, calls_in_branch, embedding_in_branch),

@@ -9,12 +9,12 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from nnjax._jaxpr.equations import Equation, Variable, inputs_of, may_not_end, variables
+from nnjax._jaxpr.equations import Equation, Variable, may_not_end, variables
 from nnjax._jaxpr.interpreter import Known, assign, interpret
 from nnjax._loop.linear.pieces import Around, Linearize, passed_in, sorted_inputs, spread
 from nnjax._loop.linear.records import price
 from nnjax._loop.linear.regions import among, bodies, zeros
-from nnjax._loop.linear.tangents import ON_THE_WAY, Derivative, is_inexact
+from nnjax._loop.linear.tangents import ON_THE_WAY, READS, Derivative, is_inexact
 
 
 class Cond:
@@ -85,8 +85,16 @@ class _Branch:
         That arithmetic may be singular, as in `cond(w > 0, lambda: jnp.log(w) * h, ...)`.
         """
         step, per_row = self.derivative.step, self.derivative.per_row
-        shared = (e for e in step.needed(self.outside) if per_row.isdisjoint(e.outputs))
-        work = [v for e in shared if e.name not in ON_THE_WAY for v in e.outputs]
-        read = (v for v in inputs_of(step.needed(work)) if v in known and is_inexact(v.aval))
-        gate = known[self.gate]
-        return known | {v: jnp.where(gate, known[v], jnp.zeros_like(known[v])) for v in read}
+        read, computed = list[Variable](), set[Variable]()
+        for equation in step.needed(self.outside):
+            inputs, outputs = map(_floats, (equation.inputs, equation.outputs))
+            only_moves = equation.name in (*ON_THE_WAY, *READS) and computed.isdisjoint(inputs)
+            if outputs and per_row.isdisjoint(outputs) and not only_moves:
+                read += [v for v in inputs if v not in computed and v not in read]
+                computed.update(outputs)
+        gate, values = known[self.gate], step.evaluate(read, known)
+        return known | assign(read, (jnp.where(gate, a, jnp.zeros_like(a)) for a in values))
+
+
+def _floats(values: list[Any]) -> list[Variable]:
+    return [v for v in variables(values) if is_inexact(v.aval)]

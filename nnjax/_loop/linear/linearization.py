@@ -28,6 +28,7 @@ from nnjax._jaxpr.equations import (
     variables,
 )
 from nnjax._jaxpr.interpreter import Known, assign, interpret
+from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import regions
 from nnjax._loop.linear.branches import Cond
@@ -44,6 +45,8 @@ def linearize(step: Step, moving: Sequence[Variable], wanted: Sequence[bool]) ->
     around = Around(new.tangents, step.per_row(), step.per_step())
 
     def is_cut(equation: Equation) -> bool:
+        if equation.name == "scan" and has_nonlinear_rule(equation):
+            return False  # a rule that clips must see each turn's cotangent by itself
         return regions.is_region(equation) and any(v in around.per_row for v in equation.outputs)
 
     groups = regions.grouped(step.equations, is_cut)
@@ -121,8 +124,17 @@ class _Plain:
     def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
         def f(moved: list[Array]) -> tuple[Any, Any]:
             known = values | assign([*tangents], moved)
-            results = interpret(self._equations, self._outputs, known, bind_without_repeats)
+            results = interpret(self._equations, self._outputs, known, _bind)
             return chosen(results, self._moves), results
 
         _, linear, results = jax.linearize(f, [values[v] for v in tangents], has_aux=True)
         return results, linear([*tangents.values()]), []
+
+
+def _bind(equation: Equation, *operands: Any) -> Sequence[Any]:
+    """A `scan` of no turns is left out, and with it the weights that its body would read."""
+    if equation.name != "scan" or equation.original.params["length"] != 0:
+        return bind_without_repeats(equation, *operands)
+    ((body, _),) = regions.bodies(equation)
+    ys = [regions.zeros(v.aval) for v in equation.original.outvars[len(body.carry) :]]
+    return [*operands[len(body.consts) :][: len(body.carry)], *ys]

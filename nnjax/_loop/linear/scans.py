@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import unmapped_aval
 
 from nnjax._jaxpr.equations import Equation, Variable, inputs_of, variables
 from nnjax._jaxpr.interpreter import Known, assign
@@ -39,9 +40,16 @@ class Scan:
         self._moves = [v in moving for v in body.carry] + moves[count:]
         d_results = chosen(derivative.d_results, self._moves)
         self._derivative = derivative = dataclasses.replace(derivative, d_results=d_results)
-        self.gates = [*derivative.gates]
 
-        self._per_turn = derivative.dependents(body.carry + body.xs)
+        # If each turn has weights of its own behind a gate, it needs a gate of its own too.
+        own_weights = derivative.dependents(body.carry + body.xs) - derivative.per_row
+        self._turn_gates = [g for g in derivative.gates if own_weights & derivative.dependents([g])]
+        self.gates = [
+            Variable(unmapped_aval(self._length, 0, g.aval)) if g in self._turn_gates else g
+            for g in derivative.gates
+        ]
+
+        self._per_turn = derivative.dependents(body.carry + body.xs + self._turn_gates)
         self._inside = self._per_turn & derivative.per_row
         hoisted = [v for v in derivative.hoistable(derivative.per_row) if v in self._per_turn]
         self._outside = hoisted + derivative.fixed(self._inside, hoisted)
@@ -61,9 +69,12 @@ class Scan:
 
     def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
         derivative, body, step = self._derivative, self._body, self._derivative.step
-        given = passed_in(derivative, self._outer, values, tangents) | gates
+        given = passed_in(derivative, self._outer, values, tangents)
+        given |= assign([*derivative.gates], gates.values())
         consts = {v: a for v, a in given.items() if v not in self._per_turn}
-        stacked = {v: given[v] for v in body.xs + derivative.tangents_of(body.xs)}
+        stacked = {
+            v: given[v] for v in body.xs + derivative.tangents_of(body.xs) + self._turn_gates
+        }
 
         def scan(carry: list[Variable], results: list[Any]) -> tuple[Any, Any]:
             """Takes only the xs that it reads, since the outer loop may have to record them."""
@@ -93,8 +104,9 @@ class Scan:
         consts |= assign(once, step.evaluate(once, consts))
         d_results = [*itertools.compress(derivative.d_results, self._moves)]
         d_last, d_ys = scan(derivative.tangents_of(body.carry), d_results)
+        taken = {gate: stacked[v] for gate, v in derivative.gates.items()}
         return (
             [*itertools.compress(last + ys, self._read)],
             [*itertools.compress(spread(d_last + d_ys, self._moves), self._read)],
-            [stacked[v] for v in derivative.gates.values()],
+            [a if gate in self._turn_gates else a.any(0) for gate, a in taken.items()],
         )
