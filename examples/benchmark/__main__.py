@@ -11,6 +11,7 @@ sys.path.insert(1, str(Path(__file__).parent.parent))  # for the other examples
 
 import against_peers
 import against_scan
+import decoders
 import long_loops
 import measure
 import own_costs
@@ -24,6 +25,7 @@ SECTIONS = {
     "padded": against_peers.padded_stack,
     "own_cell": against_peers.own_cell,
     "zoo": against_scan.zoo,
+    "decoders": decoders.ending_early,
     "long_loops": long_loops.against_peers,
     "hybrid": against_peers.hybrid,
     "top_k": against_peers.top_k,

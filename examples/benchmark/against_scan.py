@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import measure
 from jax import Array, lax
 from measure import Bench, Speedup
@@ -111,44 +110,6 @@ def zoo(bench: Bench) -> None:
         if measure.installed("matplotlib"):
             _plot(found, bench.zoo_plot)
     _time_cells(bench, "Apart from the zoo", PITFALLS)
-    _early_end(bench)
-
-
-def _early_end(bench: Bench) -> None:
-    """A greedy decoder may take 512 steps, but its rows end after 15 to 30."""
-    cell, most = CELLS["greedy_decoder"](Random()), 512
-    batch = len(cell.state[0])
-
-    def step(weights: Any, _: None, state: Any) -> tuple[Array, Any]:
-        left, decoder = state
-        token, decoder = cell.step(weights, None, decoder)
-        return token, (left - 1, decoder)
-
-    def ours(weights: Any, state: Any) -> Any:
-        options = {"length": most, "batch_ndim": 1, "time_major": True}
-        decode = functools.partial(step, weights)
-        return nnjax.scan(decode, None, state, until=lambda state: state[0] == 0, **options)
-
-    def by_hand(weights: Any, state: Any) -> Any:
-        def row(state: Any) -> tuple[Array, Any]:
-            runs = functools.partial(jnp.where, state[0] > 0)
-            return jax.tree.map(runs, step(weights, None, state), (0, state))
-
-        def advance(carry: Any) -> Any:
-            time, tokens, state = carry
-            token, state = jax.vmap(row)(state)
-            return time + 1, tokens.at[time].set(token), state
-
-        def goes_on(carry: Any) -> Array:
-            time, _, (left, _) = carry
-            return (time < most) & (left > 0).any()
-
-        return lax.while_loop(goes_on, advance, (0, jnp.zeros((most, batch), jnp.int32), state))[1:]
-
-    state = jnp.linspace(15, 30, batch, dtype=jnp.int32), cell.state
-    timing = _race(bench, "lax.while_loop", ours, by_hand, cell.weights, state)
-    header = ["", "nnjax", "lax.while_loop", "ratio", "kernel"]
-    measure.table("A decoder that ends early", header, [[f"30 of {most}", *_columns(timing)]])
 
 
 def _ratios(found: Timings, mode: str) -> list[float]:

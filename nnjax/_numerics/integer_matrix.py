@@ -27,6 +27,11 @@ def _product(v: Array, matrix: Array, *, implementation: str = "scan") -> Array:
     if v.shape[-1] <= _SHALLOW:
         v, matrix = v.astype(jnp.float32), matrix.astype(jnp.float32)
         return contract(v, matrix, jnp.float32, "default").astype(jnp.int32)
+    return in_integers(v, matrix)
+
+
+def in_integers(v: Array, matrix: Array) -> Array:
+    """The quickest form for a CPU's kernel, however few the terms."""
     return contract(v, matrix, jnp.int32, "default")
 
 

@@ -25,6 +25,7 @@ from nnjax._jaxpr.primitives import DEFINITIONS
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.rewrites import arithmetic, calls, linear_algebra, mapped_while, sorting, windows
 from nnjax._kernel.program.algorithms import ALGORITHMS
+from nnjax._numerics import integer_matrix
 
 # The loops and branches that become regions, with the parameters that those honour.
 REGIONS = {
@@ -72,6 +73,8 @@ def rewritten(
         return [], [np.zeros(aval.shape, aval.dtype) for aval in types]
     if equation.name == "triangular_solve" and shared >= {*variables(equation.inputs[:1])}:
         f = linear_algebra.solve_by_inverse
+    if equation.name == "integer_product" and platform == "cpu":
+        f = integer_matrix.in_integers
     f = functools.partial(f, **parameters.taken_by(f, original))
     if equation.name in ("conv_general_dilated", "dot_general", "gather", "scan"):
         f = functools.partial(f, types if equation.name == "scan" else types[0])
