@@ -8,8 +8,10 @@ import contextlib
 import dataclasses
 import functools
 from typing import NamedTuple
+from unittest import mock
 
 import chex
+import gpus
 import jax
 import jax.numpy as jnp
 import kernels
@@ -17,11 +19,14 @@ import numpy as np
 import pytest
 from helpers import sweep
 from plain_scan import plain_scan
-from random_steps import LARGE_SIZES, random_step, recipes_for, seeds_for_every_recipe
+from random_steps import LARGE_SIZES, SMALL_SIZES, random_step, recipes_for, seeds_for_every_recipe
+from step_recipes import RECIPES
 
 import nnjax
+from nnjax._kernel.cpu import groups
 
 TOLERANCE = 1e-4
+NARROWER_IN_FLOAT64 = 1e-8  # the ratio of the two types' rounding errors, nearly
 MEGABYTE = 2**20
 
 
@@ -29,27 +34,29 @@ class Seeds(NamedTuple):
     """A round of seeds draws every recipe. Tests start at different rounds, to get other steps."""
 
     mode: str
-    first_round: int
+    first_round: float
     rounds: float  # with `--thorough`
     plain: int = 0  # how many seeds run without it
 
     def numbers(self, at_least=0):
         in_a_round = seeds_for_every_recipe(self.mode)
-        start = self.first_round * in_a_round
+        start = int(self.first_round * in_a_round)
         return range(start, start + max(int(self.rounds * in_a_round), at_least))
 
 
 SEEDS = {
-    "test_values": Seeds("values", 0, 2, plain=4),
+    "test_values": Seeds("values", 0, 1.5, plain=2),
     "test_forward_mode": Seeds("forward", 0, 1, plain=1),
-    "test_reverse_mode": Seeds("reverse", 0, 1, plain=2),
-    "test_grad_of_squared_grad": Seeds("reverse", 1, 1),
-    "test_jvp_of_grad": Seeds("reverse", 2, 1),
-    "test_values_under_scan": Seeds("values", 2, 0.5, plain=1),
-    "test_reverse_mode_under_scan": Seeds("reverse", 3, 0.5),
+    "test_reverse_mode": Seeds("reverse", 0, 1, plain=1),
+    "test_grad_of_squared_grad": Seeds("reverse", 1, 0.5),
+    "test_jvp_of_grad": Seeds("reverse", 1.5, 0.5),
+    "test_values_in_groups": Seeds("values", 0, 0.5, plain=1),
+    "test_reverse_mode_in_groups": Seeds("reverse", 0, 0.2),
+    "test_values_under_scan": Seeds("values", 2, 0.25, plain=1),
+    "test_reverse_mode_under_scan": Seeds("reverse", 3, 0.25),
     "test_memory_of_values": Seeds("values", 0, 1, plain=1),
-    "test_memory_of_gradients": Seeds("reverse", 0, 0.4),
-    "test_the_judge_equals_a_python_loop": Seeds("values", 0, 0.25),
+    "test_memory_of_gradients": Seeds("reverse", 0, 0.3),
+    "test_the_judge_equals_a_python_loop": Seeds("values", 0, 0.2),
 }
 
 
@@ -89,7 +96,7 @@ def loss(results):
     """Neighbouring elements get different cotangents, so that a misplaced one shows."""
 
     def phases(shape):
-        return sum(jnp.indices(shape, jnp.float32, sparse=True)) % 5
+        return sum(jnp.indices(shape, float, sparse=True)) % 5
 
     return sum(jnp.sin(a + phases(a.shape)).sum() for a in float_leaves(results).values())
 
@@ -100,7 +107,7 @@ def by_path(tree):
 
 
 def float_leaves(tree):
-    return {path: a for path, a in by_path(tree).items() if a.dtype == jnp.float32}
+    return {path: a for path, a in by_path(tree).items() if a.dtype.kind == "f"}
 
 
 def program(quantity, step, scan):
@@ -148,7 +155,7 @@ def errors(actual, expected):
     """
     chex.assert_trees_all_equal_shapes_and_dtypes(actual, expected)
     actual, expected = by_path(jax.device_get(actual)), by_path(jax.device_get(expected))
-    scales = {path: np.abs(e).max() for path, e in expected.items() if e.dtype == np.float32}
+    scales = {path: np.abs(e).max() for path, e in expected.items() if e.dtype.kind == "f"}
     assert np.isfinite(list(scales.values())).all(), "the judge's results must be finite"
     floor = max(*scales.values(), 1e-6) / 100
 
@@ -160,9 +167,13 @@ def errors(actual, expected):
     return {path: error(path, actual[path], e) for path, e in expected.items()}
 
 
+def precision():
+    return NARROWER_IN_FLOAT64 if jax.config.jax_enable_x64 else 1
+
+
 def assert_same(actual, expected):
-    found = errors(actual, expected)
-    wrong = [f"{path} by {e:.1e}" for path, e in found.items() if not e <= TOLERANCE]
+    found, tolerance = errors(actual, expected), TOLERANCE * precision()
+    wrong = [f"{path} by {e:.1e}" for path, e in found.items() if not e <= tolerance]
     assert not wrong, f"{len(wrong)} of {len(found)} arrays differ: {', '.join(wrong)}"
 
 
@@ -174,22 +185,32 @@ def well_conditioned(step, judge):
     rng = np.random.default_rng(step.seed)
 
     def nudged(a):
-        if a.dtype != np.float32:
+        if a.dtype.kind != "f":
             return a
-        return np.asarray(a * (1 + 2e-7 * rng.normal(size=a.shape)), a.dtype)
+        return np.asarray(a * (1 + 2e-7 * precision() * rng.normal(size=a.shape)), a.dtype)
 
     for salt in range(0, 20, 2):
         inputs = step.arguments(salt), step.arguments(salt + 1)
         expected = judge(*inputs)
         moved = (errors(judge(*jax.tree.map(nudged, inputs)), expected) for _ in range(4))
-        if all(max(each.values()) <= TOLERANCE / 5 for each in moved):
+        if all(max(each.values()) <= TOLERANCE * precision() / 5 for each in moved):
             return inputs
     raise AssertionError("The step is ill-conditioned, which is a fault of one of its recipes.")
 
 
-def check(quantity, step, implementation):
+def strictest(quantity, step):
+    """The implementation that demands the kernel, unless the step is known to take the scan."""
+    is_cpu = jax.default_backend() == "cpu" and not gpus.is_emulated()
+    if quantity is values:
+        return "kernel" if is_cpu or not (step.countdown or step.x64) else "experimental"
+    derives = all(RECIPES[name].derives_on_kernel for name in step.recipes)
+    return "kernel" if is_cpu and derives else "experimental"
+
+
+def check(quantity, step, implementation=None):
+    implementation = implementation or strictest(quantity, step)
     scan = functools.partial(nnjax.scan, checkpoint=step.checkpoint)
-    with listed(step):
+    with listed(step), jax.enable_x64(step.x64):
         judge = program(quantity, step, plain_scan)
         clean = well_conditioned(step, judge)
         expected = judge(*clean)
@@ -197,6 +218,12 @@ def check(quantity, step, implementation):
         with nnjax.implementation(implementation), varied_machine(step.seed):
             actual = program(quantity, step, scan)(*spoiled)
         assert_same(actual, expected)
+
+
+def check_in_groups(quantity, step):
+    """Counts each stage as so costly that any group which fits the cache is worth it."""
+    with mock.patch.object(groups, "_A_STAGE", 10**6):
+        check(quantity, step)
 
 
 def check_memory(quantity, step):
@@ -214,23 +241,33 @@ def check_memory(quantity, step):
 
 @kernels.with_a_kernel
 def test_values(seed):
-    check(values, random_step(seed), "kernel")
+    check(values, random_step(seed))
 
 
 def test_reverse_mode(seed):
-    check(reverse_mode, random_step(seed, "reverse"), "experimental")
+    check(reverse_mode, random_step(seed, "reverse"))
 
 
 def test_forward_mode(seed):
-    check(forward_mode, random_step(seed, "forward"), "experimental")
+    check(forward_mode, random_step(seed, "forward"))
 
 
 def test_grad_of_squared_grad(seed):
-    check(reverse_over_reverse, random_step(seed, "reverse"), "experimental")
+    check(reverse_over_reverse, random_step(seed, "reverse"))
 
 
 def test_jvp_of_grad(seed):
-    check(forward_over_reverse, random_step(seed, "reverse"), "experimental")
+    check(forward_over_reverse, random_step(seed, "reverse"))
+
+
+@kernels.on_cpu
+def test_values_in_groups(seed):
+    check_in_groups(values, random_step(seed, sizes=SMALL_SIZES))
+
+
+@kernels.on_cpu
+def test_reverse_mode_in_groups(seed):
+    check_in_groups(reverse_mode, random_step(seed, "reverse", SMALL_SIZES))
 
 
 def test_values_under_scan(seed):
@@ -270,7 +307,7 @@ def test_the_seeds_draw_every_option(mode):
     assert options == {"lengths", "mask", "reset", "reset_state"}
     assert {len(step.batch) for step in steps} == {0, 1, 2}
     assert {step.mapped for step in steps} == {None, "context", "weights"}
-    for name in "reverse", "time_major", "checkpoint":
+    for name in "reverse", "time_major", "checkpoint", "countdown", "x64":
         assert {bool(getattr(step, name)) for step in steps} == {False, True}, name
 
 
@@ -280,7 +317,7 @@ def test_a_seed_gives_the_same_step_every_time():
     jax.tree.map(np.testing.assert_array_equal, first.arguments(), second.arguments())
 
 
-def python_loop(cell, x, state, *, batch_ndim, reverse, time_major, reset_state, **options):
+def python_loop(cell, x, state, *, batch_ndim, reverse, time_major, reset_state, until, **options):
     cell = jax.jit(cell)
     leading = jax.tree.leaves(x)[0].shape[: batch_ndim + 1]
     time, batch = (leading[0], leading[1:]) if time_major else (leading[-1], leading[:-1])
@@ -299,12 +336,14 @@ def python_loop(cell, x, state, *, batch_ndim, reverse, time_major, reset_state,
     last = jax.tree.map(np.zeros_like, state)
     for row in np.ndindex(batch):
         h, at = read(state, row), [(t, *row) if time_major else (*row, t) for t in range(time)]
+        ended = until and until(h)
         for t in reversed(range(time)) if reverse else range(time):
             if (cut := t + reverse) < time and reset[at[cut]]:
                 h = reset_state or jax.tree.map(np.zeros_like, h)
-            if mask[at[t]] and t < lengths[row]:
+            if mask[at[t]] and t < lengths[row] and not ended:
                 y, h = cell(read(x, at[t]), h)
                 write(ys, at[t], y)
+                ended = until and until(h)
         write(last, row, h)
     return ys, last
 

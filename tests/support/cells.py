@@ -164,7 +164,7 @@ def custom_vjp_of_weights_and_input(p, x, state):
     return h, (h,)
 
 
-@case(AS_A_SCAN)
+@case(ON_THE_KERNEL)
 def singular_with_a_cond(p, x, state):
     unit = x / jnp.linalg.norm(x)
     h = lax.cond(x[0] > 0, lambda: p["w"] @ unit, lambda: p["b"]) + state[0]
@@ -184,7 +184,7 @@ def two_large_matrices_of_a_row(p, x, state):
     return memory[0], (memory,)
 
 
-@case(AS_A_SCAN)
+@case(ON_THE_KERNEL)
 def cond(p, x, state):
     h = lax.cond(state[0][0] > 0, lambda h: jnp.tanh(p["r"] @ h), lambda h: p["b"] * h, state[0])
     return h, (h + p["w"] @ x,)

@@ -27,6 +27,10 @@ def is_real():
     return jax.default_backend() == "gpu"
 
 
+def is_emulated():
+    return on_cpu.call_kernel is on_gpu.call_kernel
+
+
 @contextlib.contextmanager
 def as_if_on(chip):
     """Generates code for a chip. That is not in jit's key, so jit a new function."""

@@ -18,6 +18,7 @@ def plain_scan(
     mask=None,
     reset=None,
     reset_state=None,
+    until=None,
     reverse=False,
     time_major=False,
 ):
@@ -28,16 +29,20 @@ def plain_scan(
         if reset is not None and reverse:
             # reset[t] cuts between t - 1 and t, which in reverse is just before step t - 1.
             reset = jnp.append(reset[1:], False)
-        return lax.scan(step, state, (x, mask, reset), reverse=reverse)[::-1]
+        start = until and until(state), state
+        (_, state), y = lax.scan(step, start, (x, mask, reset), reverse=reverse)
+        return y, state
 
-    def step(state, inputs):
-        x, included, reset = inputs
+    def step(carry, inputs):
+        (ended, state), (x, included, reset) = carry, inputs
+        if until:
+            included = ~ended if included is None else included & ~ended
         if reset is not None:
             state = _where(reset, _zeros(state) if reset_state is None else reset_state, state)
         y, after = cell(x, state)
         if included is not None:
             y, after = _where(included, y, _zeros(y)), _where(included, after, state)
-        return after, y
+        return (until and ended | (included & until(after)), after), y
 
     rows, axis = one_row, int(time_major)
     for _ in range(batch_ndim):

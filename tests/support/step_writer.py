@@ -1,9 +1,10 @@
-"""Writes the source of a random cell, line by line. `random_steps.py` has the recipes."""
+"""Writes the source of a random cell, line by line. `step_recipes` has the recipes."""
 
 import collections
 import contextlib
 import dataclasses
 import math
+import re
 
 import jax
 import numpy as np
@@ -58,10 +59,14 @@ class Writer:
         return bool(self.rng.random() < probability)
 
     def size(self, at_least=1):
-        return self.choice(*(size for size in self.sizes if size >= at_least))
+        return self.choice(*[size for size in self.sizes if size >= at_least] or [at_least])
 
     def shape(self, *ranks):
         return tuple(self.size() for _ in range(self.choice(*ranks)))
+
+    def large_matrix(self):
+        """A shape with as many elements as the sizes allow. From 256 on, a kernel uses tiles."""
+        return self.size(max(self.sizes) // 2), self.size(max(self.sizes) // 2)
 
     def permutation(self, count):
         return tuple(self.rng.permutation(count).tolist())
@@ -107,10 +112,10 @@ class Writer:
         if isinstance(expression, Value):
             return expression
         if like is None:
-            code = compile(expression, "<expression>", "eval")
-            read = [self.variables[name] for name in code.co_names if name in self.variables]
+            names = dict.fromkeys(re.findall(r"\w+", expression))
+            read = [self.variables[name] for name in names if name in self.variables]
             types = {a.name: jax.ShapeDtypeStruct(a.shape, a.dtype) for a in read}
-            like = jax.eval_shape(lambda values: eval(code, self.namespace | values), types)
+            like = jax.eval_shape(lambda values: eval(expression, self.namespace | values), types)
         value = self.variable("v", like.shape, np.dtype(like.dtype).name)
         self.line(f"{value} = {expression}  # {value.type}")
         return value
@@ -161,6 +166,13 @@ class Writer:
     def untied(self, a):
         """Padding, tiling and resets make equal values, between which rounding would choose."""
         return self.let(f"{a} + {self.weight(*a.shape)}")
+
+    def comparable(self, a):
+        """The derivative of a maximum looks for the element that equals it.
+
+        XLA may compute a cheap value twice and round it in two ways, which makes the judge NaN.
+        """
+        return self.let(f"jnp.tanh({self.untied(a)} / 4) * 4")
 
     def flag(self):
         return self.let(f"{self.untied(self.other())} > 0")
