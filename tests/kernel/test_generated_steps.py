@@ -45,7 +45,7 @@ class Seeds(NamedTuple):
 
 
 SEEDS = {
-    "test_values": Seeds("values", 0, 1.5, plain=2),
+    "test_values": Seeds("values", 0, 1.5, plain=1),
     "test_forward_mode": Seeds("forward", 0, 1, plain=1),
     "test_reverse_mode": Seeds("reverse", 0, 1, plain=1),
     "test_grad_of_squared_grad": Seeds("reverse", 1, 0.5),

@@ -1,5 +1,6 @@
 """What XLA's compiler and `ptxas` make of our modules, for an H100 and an A100."""
 
+import dataclasses
 import functools
 import importlib
 import re
@@ -113,7 +114,8 @@ def test_no_int8_code_comes_from_an_approximate_division(implementation, asymmet
 @pytest.mark.thorough
 @pytest.mark.parametrize("seed", range(12))
 def test_generated_steps_assemble(seed):
-    step, chip = random_step(seed), [*cuda_compiler.CHIPS][seed % 2]
+    step = dataclasses.replace(random_step(seed), countdown=None)  # a GPU's kernel has no until
+    chip = [*cuda_compiler.CHIPS][seed % 2]
     with gpus.as_if_on(chip), nnjax.implementation("kernel"):
         module = lowered(functools.partial(step.run, nnjax.scan), [step.shapes()], chip)
     usages = [assemble(ptx, chip) for ptx in kernels_in(module)]
