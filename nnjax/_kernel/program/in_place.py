@@ -1,15 +1,10 @@
 """Arranging a step so that a write to a few elements of an array need not copy the others."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
-from typing import Any
 
-import jax
-import numpy as np
-from jax import Array, lax
-
-from nnjax._jaxpr.equations import Equation, Variable, flatten, scan_layout, variables
+from nnjax._jaxpr.equations import Equation, Variable, scan_layout, variables
 
 
 def overwritten(equation: Equation) -> Sequence[int]:
@@ -61,70 +56,6 @@ def with_writes_last(equations: Sequence[Equation]) -> list[Equation]:
             if not awaited[reader]:
                 heapq.heappush(ready, keys[reader])
     return found
-
-
-def with_sparse_terms_added(
-    equations: Sequence[Equation], results: Sequence[Any]
-) -> list[Equation]:
-    """The transpose of a read by index writes into zeros, which are then added to a cotangent.
-
-    This adds to the elements of that cotangent themselves. It leaves dead equations behind.
-    """
-    reads = Counter(v for e in equations for v in e.inputs if isinstance(v, Variable))
-    reads.update(variables(results))
-    makers: dict[Variable, Equation] = {}
-    # The sums that hold such writes, each as its other terms and those writes.
-    sums: dict[Variable, tuple[list[Any], list[Equation]]] = {}
-    found: list[Equation] = []
-
-    def is_zero(value: Any) -> bool:
-        if not isinstance(value, Variable):
-            return isinstance(value, np.ndarray) and not value.any()
-        maker = makers.get(value)
-        return maker is not None and maker.name == "broadcast_in_dim" and is_zero(maker.inputs[0])
-
-    def terms(value: Any) -> tuple[list[Any], list[Equation]]:
-        is_read_once = isinstance(value, Variable) and reads[value] == 1
-        return sums[value] if is_read_once and value in sums else ([value], [])
-
-    for equation in equations:
-        made = equation.outputs[0] if len(equation.outputs) == 1 else None
-        makers |= dict.fromkeys(variables(equation.outputs), equation)
-        replacement = [equation]
-        if equation.name in ("dynamic_update_slice", "scatter-add") and made:
-            if is_zero(equation.inputs[0]):
-                sums[made] = [], [equation]
-        elif equation.name == "add_any" and made:
-            (a, first), (b, second) = map(terms, equation.inputs)
-            if first or second:
-                sums[made] = a + b, first + second
-                replacement = _sum(equation, *sums[made])
-        found += replacement
-    return found
-
-
-def _sum(add: Equation, dense: list[Any], writes: list[Equation]) -> list[Equation]:
-    """Equations that define the result of `add`."""
-    found: list[Equation] = []
-    total, *others = dense or [writes[0].inputs[0]]
-    for term in others:
-        found.append(add._replace(inputs=[total, term], outputs=[Variable(add.outputs[0].aval)]))
-        (total,) = found[-1].outputs
-    for write in writes:
-        _, *rest = write.inputs
-        if write.name == "dynamic_update_slice":
-            with write.original.ctx.manager:
-                jaxpr = jax.make_jaxpr(_plus_window)(*(v.aval for v in write.original.invars))
-            adding, (update,) = flatten(jaxpr, [total, *rest], write.source)
-            found += adding
-            rest[0] = update
-        found.append(write._replace(inputs=[total, *rest], outputs=[Variable(add.outputs[0].aval)]))
-        (total,) = found[-1].outputs
-    return [*found[:-1], found[-1]._replace(outputs=add.outputs)]
-
-
-def _plus_window(x: Array, update: Array, *starts: Array) -> Array:
-    return lax.dynamic_slice(x, starts, update.shape, allow_negative_indices=False) + update
 
 
 def _writes(equation: Equation) -> bool:

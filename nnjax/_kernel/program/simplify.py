@@ -20,7 +20,6 @@ from nnjax._jaxpr.equations import (
 )
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import algorithms, repeats, rules
-from nnjax._kernel.program.in_place import with_sparse_terms_added
 from nnjax._kernel.program.numbers import Numbers
 from nnjax._kernel.program.padded_sums import with_pads_joined
 
@@ -62,7 +61,7 @@ class _Simplifier:
         self, equations: Sequence[Equation], results: Sequence[Any], in_region: bool
     ) -> tuple[list[Equation], list[Any]]:
         found = _Scope([], {}, in_region)
-        equations = with_pads_joined(with_sparse_terms_added(equations, results))
+        equations = with_pads_joined(equations)
         for equation in pruned(equations, results):
             self._add(equation, found)
         results = [*map(self._read, results)]
