@@ -7,12 +7,11 @@ import functools
 from collections import Counter
 from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from nnjax._jaxpr.equations import Equation, Variable, flatten, pruned, type_of, variables
+from nnjax._jaxpr.equations import Equation, Variable, in_place_of, pruned, type_of, variables
 from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.step import Step
 
@@ -33,10 +32,7 @@ def with_sums_as_products(step: Step) -> list[Equation]:
         read = variables(equation.inputs) if equation.name == "reduce_sum" else []
         if read and (mul := terms.get(read[0])) and _is_product(mul, equation, per_row):
             product = functools.partial(_product, equation.original.params["axes"])
-            with equation.original.ctx.manager:
-                jaxpr = jax.make_jaxpr(product)(*(v.aval for v in mul.original.invars))
-            (*first, last), _ = flatten(jaxpr, mul.inputs, equation.source)
-            found += [*first, last._replace(outputs=equation.outputs)]
+            found += in_place_of(equation, product, mul)
             is_changed = True
         else:
             found.append(equation)

@@ -1,6 +1,6 @@
 """A jaxpr as a flat list of the equations that its results need, each with its source line."""
 
-from collections.abc import Iterable, Iterator, Sequence, Set
+from collections.abc import Callable, Iterable, Iterator, Sequence, Set
 from typing import Any, NamedTuple
 
 import jax
@@ -54,6 +54,14 @@ def flatten(
     equations: list[Equation] = []
     results = _inline(jaxpr, inputs, source, calls, equations)
     return pruned(equations, results), results
+
+
+def in_place_of(equation: Equation, f: Callable[..., Any], first: Equation) -> list[Equation]:
+    """The equations of f on the inputs of `first`. The last gives the result of `equation`."""
+    with equation.original.ctx.manager:
+        jaxpr = jax.make_jaxpr(f)(*(v.aval for v in first.original.invars))
+    (*others, last), _ = flatten(jaxpr, first.inputs, equation.source)
+    return [*others, last._replace(outputs=equation.outputs)]
 
 
 def needed(

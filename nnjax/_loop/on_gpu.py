@@ -1,15 +1,25 @@
 """A loop as one launch on a GPU, with what XLA computes before it and after it."""
 
+import dataclasses
 import functools
 import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from nnjax._base.placement import sharded_as
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, Variable, may_not_end, type_of, variables
+from nnjax._jaxpr.equations import (
+    ALL_CALLS,
+    Equation,
+    Variable,
+    in_place_of,
+    may_not_end,
+    type_of,
+    variables,
+)
 from nnjax._jaxpr.hoisting import remainder, without_tail
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
@@ -23,6 +33,7 @@ from nnjax._loop import ahead
 from nnjax._loop.definition import definition
 from nnjax._loop.loop import Loop, Operands, for_each_member
 from nnjax._loop.rows import over_steps, where_rows
+from nnjax._numerics.integer_matrix import in_floats
 
 _FEWEST_STEPS = 4  # fewer would not repay packing the weights and loading them
 
@@ -62,6 +73,8 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     if count < _FEWEST_STEPS and not demanded:
         raise Unsupported("the sequence is too short")
 
+    step, head = _with_float_products(step), _with_float_products(head)
+
     def run(loop: Loop, operands: Operands) -> list[Array]:
         mask, (steps, rows) = operands.mask, loop.counts(operands.mask)
         members = math.prod(mask.shape[: len(loop.members)])
@@ -80,6 +93,21 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
         return [*results[: loop.carry], *ys]
 
     return ahead.in_chunks(run, step, loop, operands, count)
+
+
+def _with_float_products(step: Step) -> Step:
+    """The same variables, for XLA to compute. It cannot be trusted with a product of int8."""
+    found: list[Equation] = []
+    for equation in step.equations:
+        original = equation.original
+        dtypes = [v.aval.dtype for v in (*original.invars, *original.outvars)]
+        if equation.name == "dot_general" and dtypes == [np.int8, np.int8, np.int32]:
+            numbers = original.params["dimension_numbers"]
+            product = functools.partial(in_floats, dimension_numbers=numbers)
+            found += in_place_of(equation, product, equation)
+        else:
+            found.append(equation)
+    return dataclasses.replace(step, equations=found)
 
 
 def _up_to_whiles(step: Step) -> set[Variable]:

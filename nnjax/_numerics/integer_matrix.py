@@ -1,6 +1,8 @@
 """The exact product of 8-bit integers, and TFLite's hybrid product on top of it."""
 
-from typing import Self
+import functools
+import math
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -17,22 +19,32 @@ from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import QuantizedWeights, Weights
 from nnjax._numerics.tangents import straight_through
 
-# XLA's int8 product for NVIDIA GPUs is wrong for sums of so few terms. Floats hold those exactly,
-# even where an accelerator rounds the operands to bfloat16.
-_SHALLOW = 16
+_EXACT_TERMS = 2**10  # products of int8 values, whose sum float32 holds exactly
 
 
 def _product(v: Array, matrix: Array, *, implementation: str = "scan") -> Array:
     """Only the primitive's lowering reads `implementation`."""
-    if v.shape[-1] <= _SHALLOW:
-        v, matrix = v.astype(jnp.float32), matrix.astype(jnp.float32)
-        return contract(v, matrix, jnp.float32, "default").astype(jnp.int32)
-    return in_integers(v, matrix)
+    on_gpu = functools.partial(in_floats, dimension_numbers=(((v.ndim - 1,), (1,)), ((), ())))
+    return lax.platform_dependent(v, matrix, cuda=on_gpu, default=in_integers)
 
 
 def in_integers(v: Array, matrix: Array) -> Array:
-    """The quickest form for a CPU's kernel, however few the terms."""
     return contract(v, matrix, jnp.int32, "default")
+
+
+def in_floats(a: Array, b: Array, *, dimension_numbers: Any) -> Array:
+    """The exact `dot_general` of int8 arrays, for NVIDIA GPUs.
+
+    XLA's own comes out doubled there whenever it takes the terms 16 at a time.
+    """
+    summed = list(zip(*dimension_numbers[0], strict=True))
+    if math.prod(a.shape[axis] for axis, _ in summed) <= _EXACT_TERMS:
+        a, b = a.astype(jnp.bfloat16), b.astype(jnp.bfloat16)
+        return lax.dot_general(a, b, dimension_numbers, "default", jnp.float32).astype(jnp.int32)
+    i, j = max(summed, key=lambda axes: a.shape[axes[0]])
+    halves = zip(jnp.array_split(a, 2, i), jnp.array_split(b, 2, j), strict=True)
+    first, second = (in_floats(*half, dimension_numbers=dimension_numbers) for half in halves)
+    return first + second
 
 
 def _batch(

@@ -15,6 +15,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import nnjax
+from nnjax._numerics.integer_matrix import in_floats
 
 both_modes = pytest.mark.parametrize("asymmetric", [False, True], ids=["symmetric", "asymmetric"])
 
@@ -108,6 +109,15 @@ def test_quantize_maps_over_any_tree():
     fw, bw = tree["layers"][0]
     ys = expected_from(fw, x, zeros[0])[0], expected_from(bw, x, zeros[1], reverse=True)[0]
     assert_close(y, np.concatenate(ys, -1))
+
+
+def test_the_int8_product_for_gpus_is_exact_at_any_depth():
+    a, b = (np.full(shape, -127, np.int8) for shape in [(2, 3, 1501), (1501, 4, 3)])
+    a[1], b[:, 1] = (
+        helpers.codes(np.random.default_rng(0), np.int8, c.shape) for c in (a[1], b[:, 1])
+    )
+    found = jax.jit(lambda a, b: in_floats(a, b, dimension_numbers=(((1, 2), (2, 0)), ((), ()))))
+    np.testing.assert_array_equal(found(a, b), np.einsum("ijk,klj->il", a.astype(np.int32), b))
 
 
 def test_weights_take_a_quarter_of_the_memory():

@@ -73,7 +73,7 @@ def rewritten(
         return [], [np.zeros(aval.shape, aval.dtype) for aval in types]
     if equation.name == "triangular_solve" and shared >= {*variables(equation.inputs[:1])}:
         f = linear_algebra.solve_by_inverse
-    if equation.name == "integer_product" and platform == "cpu":
+    if equation.name == "integer_product":
         f = integer_matrix.in_integers
     f = functools.partial(f, **parameters.taken_by(f, original))
     if equation.name in ("conv_general_dilated", "dot_general", "gather", "scan"):

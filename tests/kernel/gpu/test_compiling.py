@@ -8,6 +8,7 @@ from unittest import mock
 
 import cuda_compiler
 import gpus
+import helpers
 import jax
 import jax.numpy as jnp
 import kernels
@@ -188,6 +189,25 @@ def test_the_trial_kernel_assembles(chip):
     _, ptx = launch.compile_kernel(launched.call_args.args[0])
     assert (".reqnctapercluster 8" in ptx) == (chip == "H100")
     assert assemble(ptx, chip).spilled_bytes == 0
+
+
+@pytest.mark.parametrize("implementation", ["scan", "kernel"])
+def test_xla_gets_no_int8_product(implementation):
+    """It can come out doubled. The last case maps over the weights."""
+    params = nnjax.quantize([helpers.layer("gru", INPUTS, 8)])
+    stacked = jax.tree.map(lambda a: np.stack([a, a]), params)
+    frame = np.zeros((3, INPUTS), np.float32)
+    cases = [
+        (nnjax.stack, params, X),
+        (nnjax.step, params, frame),
+        (jax.vmap(nnjax.step, (0, None)), stacked, frame),
+    ]
+    for f, *arguments in cases:
+        with gpus.as_if_on("H100"), nnjax.implementation(implementation):
+            text = lowered(lambda *a, f=f: f(*a), arguments, "H100").as_text()
+        products = re.findall(r"dot_general .*", text)
+        assert products
+        assert not any("xi8>" in product for product in products)
 
 
 def lowered_kernels(implementation):
