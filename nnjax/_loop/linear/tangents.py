@@ -11,6 +11,7 @@ from nnjax._jaxpr.equations import Equation, Variable, inputs_of, variables
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import records
+from nnjax._loop.linear.ties import ties
 
 READS = ("dynamic_slice", "gather")
 # These can be mapped over all steps after they are linearized, as `cond` and `custom_vjp` cannot.
@@ -133,6 +134,7 @@ class Derivative:
             for v in variables([*self.factors(self.step.needed(self.d_results, outside)), *others])
             if v in varying
         ]
+        kept = [*kept, *(v for v in ties(self.step, wanted, kept) if v in varying)]
         equations = [e for e in self.step.needed(wanted, kept) if not varying.isdisjoint(e.outputs)]
         prices = {**given, **dict.fromkeys(kept, 0)}
         return variables([*kept, *records.cheapest_records(equations, wanted, prices)])
