@@ -12,11 +12,12 @@ from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Literal
 from jax.interpreters import ad
 
+from nnjax._jaxpr.equations import holds
 from nnjax._loop import derivative, stopping, transposition  # noqa: F401 (the general rules)
 from nnjax._loop.checkpoints import with_checkpoints
 from nnjax._loop.linear.tangents import is_inexact
@@ -31,9 +32,15 @@ def _jvp(general: Callable[..., Any], primals: Any, tangents: Any, *, body: Any,
     steps = loop.counts(primals[0])[0]
     if not loop.is_chunk and isinstance(steps, int) and steps > 2 * stopping.CHUNK:
         return _jvp_in_chunks(max(stopping.CHUNK, math.isqrt(steps)), primals, tangents, body, loop)
-    *results, ran = _with_steps_that_ran(primals, body, loop)
+    # A second derivative in forward mode cannot go through a `custom_vjp`. The general rule's
+    # results come from its forward function, so they allow one.
+    has_rule = holds(body.eqns, {"custom_vjp_call"})
+    *results, ran = _with_steps_that_ran(
+        lax.stop_gradient(primals) if has_rule else primals, body, loop
+    )
     ran = checkpoint_name(ran, stopping.RAN)
-    return results, general([ran, *primals[1:]], tangents, body=body, loop=_masked(loop))[1]
+    masked, d_results = general([ran, *primals[1:]], tangents, body=body, loop=_masked(loop))
+    return masked if has_rule else results, d_results
 
 
 def _jvp_in_chunks(size: int, primals: Any, tangents: Any, body: Any, loop: Loop) -> Any:

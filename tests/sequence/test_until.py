@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from cells import reversed_gradient
 from flax import linen
 from helpers import assert_close, equations, int8_lstms, layer, normal, sweep, sweep_product
 from hypothesis import given, settings
@@ -176,6 +177,26 @@ class TestValuesAndGradients:
             )(W)
 
         assert_close(derivatives(decode), derivatives(expected), atol=1e-4)
+
+    @pytest.mark.thorough
+    def test_the_jvp_of_a_gradient_through_a_custom_vjp(self):
+        state = start([3, 0, 5])
+
+        def second(scan, **options):
+            def loss(w):
+                def cell(_, state):
+                    return step(
+                        w, None, state._replace(h=reversed_gradient(state.h)), harmless=True
+                    )
+
+                return jnp.sin(
+                    scan(cell, np.zeros((3, 6)), state, batch_ndim=1, **options)[0]
+                ).sum()
+
+            return jax.jit(lambda w: jax.jvp(jax.grad(loss), (w,), (w,)))(W)
+
+        actual = second(nnjax.scan, until=has_ended)
+        assert_close(actual, second(plain_scan, lengths=state.left), atol=1e-4)
 
     @pytest.mark.thorough
     def test_a_linear_loop_can_be_transposed(self):
