@@ -293,3 +293,16 @@ def test_vmap_over_weights_inputs_and_tables(axes, rows, inside):
     assert_same(
         under("kernel", mapped(nnjax.scan), *arguments), jax.jit(mapped(plain_scan))(*arguments)
     )
+
+
+@pytest.mark.thorough
+@pytest.mark.optimized
+def test_the_gradient_of_an_input_that_a_vector_multiplies_is_not_copied():
+    def loss(w, x, h):
+        def cell(x, h):
+            return (), jnp.tanh(h + w @ x)
+
+        return nnjax.scan(cell, x, h, batch_ndim=1, time_major=True)[1].sum()
+
+    arguments = shaped(256), (x := shaped(100, 8, 256, 129)), shaped(8, 129)
+    assert temporaries(jax.grad(loss, (0, 1)), arguments)[0] < x.size  # a quarter of its bytes

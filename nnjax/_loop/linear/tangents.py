@@ -7,7 +7,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from nnjax._jaxpr.equations import Equation, Variable, inputs_of, variables
+from nnjax._jaxpr.equations import Equation, Variable, inputs_of, type_of, variables
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import records
@@ -89,7 +89,9 @@ class Derivative:
             return True
         tangent, other = equation.inputs[:: 1 if self.is_tangent(equation.inputs[0]) else -1]
         if tangent in varying:
-            return varying.isdisjoint(variables([other])) and records.terms(equation.original) > 1
+            # With a vector of weights, the transpose is only an outer product.
+            terms, size = records.terms(equation.original), records.elements(type_of(other).shape)
+            return 1 < terms < size and varying.isdisjoint(variables([other]))
         return not _is_light(equation.original, records.elements(tangent.aval.shape))
 
     def fixed(self, varying: Set[Variable], hoisted: Sequence[Variable]) -> list[Variable]:
