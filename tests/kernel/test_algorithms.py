@@ -392,3 +392,10 @@ def test_the_branch_for_the_platform_is_taken():
 
     x = normal(0, 2, 3)
     assert_same(mapped(f, x), (np.cos(x), np.tanh(x)))
+
+
+def test_a_convolution_of_no_channels_is_zero():
+    def f(a):
+        return a[0, :5] + lax.conv(a[None, :0], a[None, :0, :2], (1,), "VALID")[0, 0]
+
+    assert_same(*both(f, normal(0, 3, 2, 6)), 0)

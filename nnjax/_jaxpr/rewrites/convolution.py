@@ -30,6 +30,8 @@ def convolution(
     batch_group_count: int,
 ) -> Array:
     """`result` has the shape and the type of the result."""
+    if not x.size or not kernel.size:
+        return jnp.zeros(result.shape, result.dtype)
     x_axes, (out_axis, in_axis, *tap_axes), y_axes = dimension_numbers
     groups, rank = feature_group_count * batch_group_count, len(tap_axes)
     sizes = [kernel.shape[axis] for axis in tap_axes]
