@@ -5,6 +5,7 @@ from typing import Any
 
 from jax.extend import source_info_util
 
+from nnjax._base.placement import varying_axes
 from nnjax._base.source import traceback_of
 from nnjax._jaxpr.equations import Equation, Variable
 
@@ -16,6 +17,11 @@ Apply = Callable[..., Sequence[Any]]
 def bind(equation: Equation, *operands: Any, **changed: Any) -> Sequence[Any]:
     """Applies an equation in JAX, with some parameters `changed`. It keeps its source line."""
     original, traceback = equation.original, traceback_of(equation.source)
+    if equation.name == "pvary":  # a value that a loop has recorded varies already
+        axes = tuple(a for a in original.params["axes"] if a not in varying_axes(operands))
+        if not axes:
+            return operands
+        changed["axes"] = axes
     params = original.primitive.get_bind_params(original.params | changed)
     with source_info_util.user_context(traceback), original.ctx.manager:
         results = original.primitive.bind(*operands[: len(original.invars)], **params)

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.placement import varying_like
 from nnjax._jaxpr.rewrites.arithmetic import is_narrow_float
 from nnjax._jaxpr.rewrites.windows import Ints, Padding, padded, windows
 
@@ -90,7 +91,8 @@ def _in_bands(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) 
         ), None
 
     # The last band is clamped to the image, and so may overlap the one before it.
-    return lax.scan(write, jnp.zeros(shape, dtype), np.arange(0, height, band, dtype=np.int32))[0]
+    empty = varying_like((taps, kernel), jnp.zeros(shape, dtype))
+    return lax.scan(write, empty, np.arange(0, height, band, dtype=np.int32))[0]
 
 
 def _as_product(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:

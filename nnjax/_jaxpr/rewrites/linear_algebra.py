@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.placement import varying_like
 from nnjax._jaxpr.rewrites.arithmetic import widened
 from nnjax._jaxpr.rewrites.axes import over_leading_axes
 
@@ -82,7 +83,8 @@ def pivots_to_permutation(pivots: Array, *, permutation_size: int) -> Array:
         def turn(order: Array, j: Any) -> tuple[Array, None]:
             return _swapped(order, j, _at(pivots, j)), None
 
-        return _in_turns(turn, lax.iota(np.int32, permutation_size), len(pivots))[0]
+        first = varying_like(pivots, lax.iota(np.int32, permutation_size))
+        return _in_turns(turn, first, len(pivots))[0]
 
     return over_leading_axes(permutation, 1, pivots)
 
@@ -175,5 +177,5 @@ def _lu(a: Array) -> tuple[Array, Array, Array]:
         a -= jnp.where(rows > j, factors, 0)[:, None] * jnp.where(columns > j, top, 0)[None]
         return (a, _swapped(order, j, chosen)), chosen
 
-    (a, order), pivots = _in_turns(turn, (a, jnp.asarray(rows)), min(a.shape))
+    (a, order), pivots = _in_turns(turn, (a, varying_like(a, jnp.asarray(rows))), min(a.shape))
     return a, pivots, order

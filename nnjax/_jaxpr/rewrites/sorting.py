@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.placement import varying_like
 from nnjax._jaxpr.rewrites.axes import over_leading_axes
 
 _LAST = np.int32(np.iinfo(np.int32).max)  # an index that comes after every real one
@@ -127,7 +128,7 @@ def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
 
     # A pass that is repeated changes nothing.
     pairs = np.concatenate([passes, passes[-1:]])[: (len(passes) + 1) // 2 * 2].reshape(-1, 2, 3)
-    padded = [*map(with_margins, (*keys, positions))]
+    padded = [with_margins(varying_like(keys, x)) for x in (*keys, positions)]
     (padded, _), _ = lax.scan(
         there_and_back, (padded, padded), [[*a] for a in pairs.transpose(1, 2, 0)]
     )
@@ -160,10 +161,11 @@ def _search(keys: Array, k: int) -> Array:
 
     def advance(last: Any, _: None) -> Any:
         found = _next_best(keys, indices, *last)
-        return found, found[1]
+        return [*found], found[1]
 
     above_all = np.array(np.iinfo(keys.dtype).max, keys.dtype), np.int32(-1)
-    return lax.scan(advance, above_all, length=k)[1]
+    first = [varying_like(keys, jnp.asarray(a)) for a in above_all]
+    return lax.scan(advance, first, length=k)[1]
 
 
 def _block_size(size: int) -> int:
@@ -192,4 +194,4 @@ def _search_blocks(keys: Array, k: int) -> Array:
         pairs = zip(_next_best(block, indices, peak, index), leaders, strict=True)
         return [jnp.where(numbers == number, new, old) for new, old in pairs], index
 
-    return lax.scan(advance, [blocks.max(1), numbers * width], length=k)[1]
+    return lax.scan(advance, [blocks.max(1), varying_like(keys, numbers * width)], length=k)[1]
