@@ -36,7 +36,7 @@ class Seeds(NamedTuple):
     mode: str
     first_round: float
     rounds: float  # with `--thorough`
-    plain: int = 0  # how many seeds run without it
+    plain: int | None = None  # which of its seeds runs without it
 
     def numbers(self, at_least=0):
         in_a_round = seeds_for_every_recipe(self.mode)
@@ -45,16 +45,16 @@ class Seeds(NamedTuple):
 
 
 SEEDS = {
-    "test_values": Seeds("values", 0, 1.5, plain=1),
-    "test_forward_mode": Seeds("forward", 0, 1, plain=1),
-    "test_reverse_mode": Seeds("reverse", 0, 1, plain=1),
+    "test_values": Seeds("values", 0, 1.5, plain=0),
+    "test_forward_mode": Seeds("forward", 0, 1, plain=0),
+    "test_reverse_mode": Seeds("reverse", 0, 1, plain=8),
     "test_grad_of_squared_grad": Seeds("reverse", 1, 0.35),
     "test_jvp_of_grad": Seeds("reverse", 1.5, 0.35),
-    "test_values_in_groups": Seeds("values", 0, 0.5, plain=1),
+    "test_values_in_groups": Seeds("values", 0, 0.5, plain=0),
     "test_reverse_mode_in_groups": Seeds("reverse", 0, 0.2),
-    "test_values_under_scan": Seeds("values", 2, 0.25, plain=1),
+    "test_values_under_scan": Seeds("values", 2, 0.25, plain=0),
     "test_reverse_mode_under_scan": Seeds("reverse", 3, 0.25),
-    "test_memory_of_values": Seeds("values", 0, 1, plain=1),
+    "test_memory_of_values": Seeds("values", 0, 1, plain=0),
     "test_memory_of_gradients": Seeds("reverse", 0, 0.3),
     "test_the_judge_equals_a_python_loop": Seeds("values", 0, 0.2),
 }
@@ -63,7 +63,8 @@ SEEDS = {
 def pytest_generate_tests(metafunc):
     if seeds := SEEDS.get(metafunc.function.__name__):
         numbers = seeds.numbers(metafunc.config.getoption("examples") or 0)
-        metafunc.parametrize("seed", sweep(numbers, *numbers[: seeds.plain]))
+        plain = [] if seeds.plain is None else [numbers[seeds.plain]]
+        metafunc.parametrize("seed", sweep(numbers, *plain))
 
 
 # What is compared. Each takes a function of some float arrays, the arrays, and their tangents.
