@@ -244,15 +244,19 @@ def test_long_steps_make_little_code(name):
     assert_same(actual, jax.jit(with_scan(f, plain_scan))(*arguments))
 
 
+def counted_down(w, x, h):
+    return lax.while_loop(lambda h: h > 0, lambda h: h - jnp.arange(1.0, 5)[h.astype(int)], h + x)
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("step", "x"),
     [
         (chain(lambda w, x, h: jnp.roll(h, 1) / 2 + x, 250), normal(0, 2, 3, 35)),
-        (lambda w, x, h: lax.cond(h > 0, lambda: x - h, lambda: x), normal(0, 64, 3)),
-        (lambda w, x, h: jnp.tanh(h @ x), normal(0, 2, 3, 40, 40) / 6),
+        (counted_down, normal(0, 64, 3)),
+        (lambda w, x, h: jnp.linalg.cholesky(jnp.eye(70) + h @ h.T / 9), normal(0, 2, 3, 70, 70)),
     ],
-    ids=["slow to compile", "a scalar's branch", "large matrices of a row"],
+    ids=["slow to compile", "a scalar's while loop that reads a table", "a large factorization"],
 )
 def test_auto_takes_the_scan_where_the_kernel_would_lose(step, x):
     def f(scan, x):

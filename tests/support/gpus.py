@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 
 from nnjax._kernel.gpu import device, launch
-from nnjax._loop import on_cpu, on_gpu
+from nnjax._loop import derivative, on_cpu, on_gpu
 
 CHIPS = {
     name: device.Device(
@@ -37,6 +37,8 @@ def as_if_on(chip):
     with (
         mock.patch.object(device, "current", return_value=CHIPS[chip]),
         mock.patch.object(launch, "check_launching"),
+        # That rule goes by JAX's default platform, and on a GPU it records every step.
+        mock.patch.object(derivative, "_steps_between_records", return_value=None),
     ):
         yield
 
