@@ -26,8 +26,15 @@ def test_the_zoo_runs_and_agrees_with_lax_scan(cells, tmp_path):
     assert len(rows) == (len(cells) or 23)
     assert f"{sum('| no ' not in row for row in rows)} of {len(rows)} cells on the kernel" in zoo
     assert "erf_gate" in apart
-    assert "30 of 512" in apart
     assert (tmp_path / "zoo.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.thorough
+@pytest.mark.exhaustive
+def test_the_decoders_agree_with_their_peers(tmp_path):
+    command = [sys.executable, BENCHMARK, "--seconds=0.001", "--only", "decoders"]
+    output = subprocess.run(command, cwd=tmp_path, check=True, stdout=subprocess.PIPE, text=True)
+    assert "30 of 512, forward, over while_loop" in output.stdout
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 import wide_cells
 from cuda_compiler import assemble, compiled, kernels_in, launches_in_loops, lowered
-from helpers import ROOT, layer, sweep_product, thorough
+from helpers import ROOT, layer, sweep_product
 from random_steps import random_step
 from wide_cells import INPUTS, built_in
 
@@ -164,7 +164,7 @@ def test_shard_map_keeps_the_kernel_and_automatic_sharding_takes_the_scan():
     assert launches_in_loops(modules[0].compile()) == []
 
 
-@pytest.mark.parametrize("kind", thorough("lstm", "gru"))
+@pytest.mark.parametrize("kind", helpers.exhaustive("lstm", "gru"))
 def test_the_scan_launches_few_kernels_at_each_step(kind):
     arguments = layer(kind, 64, 128), jax.ShapeDtypeStruct((16, 100, 64), np.float32)
     f = getattr(nnjax, kind)
