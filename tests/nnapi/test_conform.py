@@ -68,11 +68,17 @@ def conform(tmp_path, capsys):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize(
-    ("folder", "count"),
-    [("nnapi-cases/recurrent", 259), ("reference", 69)],
+    ("implementation", "folder", "count"),
+    [
+        ("kernel", "nnapi-cases/recurrent", 259),
+        ("kernel", "reference", 69),
+        ("scan", "reference", 69),
+        pytest.param("scan", "nnapi-cases/recurrent", 259, marks=pytest.mark.exhaustive),
+    ],
+    indirect=["implementation"],
 )
 @pytest.mark.optimized
-def test_aosps_cases(folder, count, implementation, shared_data, capsys):
+def test_aosps_cases(implementation, folder, count, shared_data, capsys):
     assert main(["conform", str(shared_data / folder)]) == 0
     assert capsys.readouterr().out == f"{count} passed, 0 failed, 0 skipped\n"
 

@@ -6,7 +6,7 @@ import sys
 import jax
 import pytest
 from firmware import wrong_in_firmware
-from helpers import ROOT
+from helpers import ROOT, exhaustive
 from quantizing import tensor_types
 
 import nnjax
@@ -89,20 +89,12 @@ def test_two_processes_equal_one(tmp_path):
     assert two == pytest.approx(one, abs=1e-6)
 
 
-def test_the_benchmark_runs_and_its_peers_agree(tmp_path):
+@pytest.mark.parametrize(
+    "sections", ["gru nnapi", *exhaustive("gru lstm rnn padded own_cell hybrid")]
+)
+def test_the_benchmark_runs_and_its_peers_agree(sections, tmp_path):
     pytest.importorskip("matplotlib", reason="needs the examples extra")
-    options = (
-        "--seconds=0.001",
-        "--shapes=5,2,3,4",
-        "--only",
-        "lstm",
-        "gru",
-        "rnn",
-        "padded",
-        "own_cell",
-        "hybrid",
-        "nnapi",
-    )
+    options = "--seconds=0.001", "--shapes=5,2,3,4", "--only", *sections.split()
     assert "GRU training, over Flax" in run_example("benchmark", *options, cwd=tmp_path)
     assert (tmp_path / "benchmark.png").read_bytes().startswith(b"\x89PNG")
 

@@ -54,6 +54,7 @@ def test_the_folder_is_whole():
 
 
 @pytest.mark.parametrize("name", [name for name in FILES if name != ONLY_FOR_MICRO])
+@pytest.mark.parametrize("implementation", ["kernel", *helpers.exhaustive("scan")], indirect=True)
 @pytest.mark.filterwarnings("ignore:.*cell scale below")
 def test_two_calls_equal_two_invocations(name, implementation):
     path = FILES[name]

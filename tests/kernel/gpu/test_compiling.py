@@ -91,8 +91,13 @@ def test_int8_weights_take_dp4a_and_no_rounding_is_fused(chip):
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("implementation", ["scan", "kernel"])
-@pytest.mark.parametrize("asymmetric", [False, True])
+@pytest.mark.parametrize(
+    ("implementation", "asymmetric"),
+    [
+        *[("scan", False), ("kernel", False), ("kernel", True)],
+        pytest.param("scan", True, marks=pytest.mark.exhaustive),
+    ],
+)
 def test_no_int8_code_comes_from_an_approximate_division(implementation, asymmetric, tmp_path):
     """The cell's activation is ReLU, so every division in the module leads to a code."""
     params = nnjax.quantize(
@@ -164,7 +169,7 @@ def test_shard_map_keeps_the_kernel_and_automatic_sharding_takes_the_scan():
     assert launches_in_loops(modules[0].compile()) == []
 
 
-@pytest.mark.parametrize("kind", helpers.exhaustive("lstm", "gru"))
+@pytest.mark.parametrize("kind", helpers.thorough("lstm", "gru"))
 def test_the_scan_launches_few_kernels_at_each_step(kind):
     arguments = layer(kind, 64, 128), jax.ShapeDtypeStruct((16, 100, 64), np.float32)
     f = getattr(nnjax, kind)
