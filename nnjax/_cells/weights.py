@@ -4,7 +4,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
+from jax.custom_batching import sequential_vmap
 from jax.typing import DTypeLike
 
 from nnjax._base import checks
@@ -28,6 +29,24 @@ def glorot(key: Array, rows: int, columns: int, dtype: DTypeLike, gates: int = 1
     return jax.random.uniform(key, shape, jnp.float32, -limit, limit).astype(dtype)
 
 
+def _orthogonal(key: Array, count: int, rows: int, columns: int) -> Array:
+    """The numbers of `jax.random.orthogonal`, with the matrices factored one at a time.
+
+    On a CPU, JAX's batched QR waits for other threads of XLA's pool. If each of those is in such a
+    QR itself, as when several layers are drawn under one `jit`, none of them ever ends.
+    """
+    z = jax.random.normal(key, (count, max(rows, columns), min(rows, columns)), jnp.float32)
+    # JAX cannot loop over the axis of a `vmap` that is sharded explicitly.
+    is_explicit = jax.typeof(z).sharding.mesh.explicit_axes
+    q = lax.map(_orthonormalized if is_explicit else sequential_vmap(_orthonormalized), z)
+    return q.mT if rows < columns else q
+
+
+def _orthonormalized(matrix: Array) -> Array:
+    q, r = jnp.linalg.qr(matrix)
+    return q * jnp.sign(jnp.diagonal(r))[None]
+
+
 def init_gates(
     key: Array,
     gates: int,
@@ -42,7 +61,7 @@ def init_gates(
     checks.count("units", units)
     checks.float_dtype("dtype", dtype)
     input_key, recurrent_key, aux_key = split_key(key, 3)
-    recurrent = jax.random.orthogonal(recurrent_key, units, (gates,), jnp.float32, m=output_size)
+    recurrent = _orthogonal(recurrent_key, gates, units, output_size)
     weights = {
         "input_weights": glorot(input_key, units, input_size, dtype, gates),
         "recurrent_weights": recurrent.reshape(-1, output_size).astype(dtype),

@@ -122,6 +122,22 @@ def test_lstm_starts_orthogonal_with_an_open_forget_gate(cifg, bias):
         assert_close(block @ block.T, np.eye(4))
 
 
+@pytest.mark.parametrize("projection", helpers.sweep([2, 6], 2))
+def test_orthogonal_weights_are_jaxs_but_come_from_no_batched_qr(projection):
+    """Several of those at once can deadlock XLA's threads on a CPU."""
+
+    def draw(key):
+        return nnjax.init_lstm(key, 3, 4, projection=projection).recurrent_weights
+
+    keys = jax.random.split(jax.random.key(0), 3)
+    traced = jax.jit(jax.vmap(draw)).trace(keys)
+    factored = [e.invars[0] for e in helpers.equations(traced.jaxpr) if e.primitive.name == "qr"]
+    assert [matrix.aval.ndim for matrix in factored] == [2]
+    key = jax.random.split(jax.random.split(keys[1], 3)[0], 3)[1]
+    expected = jax.random.orthogonal(key, 4, (4,), m=projection).reshape(16, projection)
+    assert_close(np.asarray(traced.lower().compile()(keys))[1], expected)
+
+
 def test_the_forget_bias_can_be_chosen():
     params = nnjax.init_lstm(jax.random.key(0), 3, 4, forget_bias=2.5)
     np.testing.assert_array_equal(params.bias, np.repeat([0, 2.5, 0, 0], 4))
