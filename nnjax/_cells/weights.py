@@ -1,5 +1,6 @@
 """Drawing the initial weights that several cells have in common."""
 
+import functools
 from typing import Any
 
 import jax
@@ -29,6 +30,7 @@ def glorot(key: Array, rows: int, columns: int, dtype: DTypeLike, gates: int = 1
     return jax.random.uniform(key, shape, jnp.float32, -limit, limit).astype(dtype)
 
 
+@functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _orthogonal(key: Array, count: int, rows: int, columns: int) -> Array:
     """The numbers of `jax.random.orthogonal`, with the matrices factored one at a time.
 

@@ -138,6 +138,14 @@ def test_orthogonal_weights_are_jaxs_but_come_from_no_batched_qr(projection):
     assert_close(np.asarray(traced.lower().compile()(keys))[1], expected)
 
 
+def test_drawing_a_second_layer_compiles_nothing(compilations):
+    key = jax.random.key(0)
+    nnjax.init_lstm(key, 3, 4)
+    compilations.clear()
+    nnjax.init_lstm(key, 3, 4)
+    assert not compilations
+
+
 def test_the_forget_bias_can_be_chosen():
     params = nnjax.init_lstm(jax.random.key(0), 3, 4, forget_bias=2.5)
     np.testing.assert_array_equal(params.bias, np.repeat([0, 2.5, 0, 0], 4))
