@@ -1,43 +1,25 @@
 """A loaded model."""
 
-import contextlib
 import dataclasses
 import functools
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from nnjax._base import checks, files
+from nnjax._base.interface import TensorInfo, check_names, fit, fit_all, inputs_by_name, reading
 from nnjax._graph import failures
 from nnjax._graph.graph import GraphError
 from nnjax.tflite._format import reader, writer
 from nnjax.tflite._format.graph import File, FileTensor
 from nnjax.tflite._load import cells, saving, shapes
 from nnjax.tflite._load.kept import with_kept_state
-from nnjax.tflite._load.program import Program, Tree, canonical
+from nnjax.tflite._load.program import Program, Tree
 from nnjax.tflite._targets.micro import TARGETS, Target
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class TensorInfo:
-    """An input or an output of a model.
-
-    Attributes:
-        shape: None stands for a size that the file leaves open.
-        dtype: A NumPy dtype.
-        scale: A code q stands for `scale * (q - zero_point)`. None if not quantized.
-        zero_point: 0 if not quantized.
-    """
-
-    shape: tuple[int | None, ...]
-    dtype: np.dtype
-    scale: float | None
-    zero_point: int
 
 
 def load(
@@ -66,20 +48,11 @@ def load(
     """
     checks.choice("target", target, TARGETS)
     checks.flag("trainable", trainable)
-    if not isinstance(state, Mapping | None):
-        raise TypeError(f"state must be a dict of names, got {checks.describe(state)}.")
+    check_names("state", state)
     with reading(path):
         file = reader.read(path)
         file = with_kept_state(file, signature, state) if state else file
         return Model(file, signature, target, trainable)
-
-
-@contextlib.contextmanager
-def reading(path: str | os.PathLike[str], verb: str = "load") -> Iterator[None]:
-    try:
-        yield
-    except ValueError as error:
-        raise ValueError(f"Cannot {verb} {os.fspath(path)}: {error}") from None
 
 
 class Model:
@@ -154,15 +127,16 @@ class Model:
 
     def _arguments(self, params: Any, inputs: Sequence[Any], state: Any, named_inputs: Any) -> Any:
         """Those of `_run`."""
-        checked = _fitted_inputs(self.inputs, inputs, named_inputs)
+        given = inputs_by_name([*self.inputs], inputs, named_inputs)
+        checked = [fit(f"input {name!r}", x, self.inputs[name]) for name, x in given.items()]
         if state is not None:
             _, needed = self._result_types(checked)
-            state = _fit_all("state", state, needed) or None  # {} needs no new trace
+            state = fit_all("state", state, needed) or None  # {} needs no new trace
         return *self._sorted(params), checked, state
 
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
-        params = jax.device_get(_fit_all("params", params, self._param_types))
+        params = jax.device_get(fit_all("params", params, self._param_types))
         changed = saving.changed_tensors(self._stored, self._weights, params)
         file = self._stored.with_tensors(changed)
         files.write_atomically(path, writer.serialize(file) if changed else file.content)
@@ -176,7 +150,7 @@ class Model:
         Args:
             params: Weights like `model.params`, which is the default.
         """
-        params = self.params if params is None else _fit_all("params", params, self._param_types)
+        params = self.params if params is None else fit_all("params", params, self._param_types)
         weights = {weight.key: params[name] for name, weight in self._weights.items()}
         return cells.find(self._with_true_shapes, self._program.index, weights)
 
@@ -190,7 +164,7 @@ class Model:
 
     def _sorted(self, params: Mapping[str, ArrayLike]) -> tuple[Tree, dict[str, Any]]:
         """The parameters to round, and the file's own codes for those that are still as loaded."""
-        fitted = _fit_all("params", params, self._param_types)
+        fitted = fit_all("params", params, self._param_types)
         ready = {n: codes for n, (loaded, codes) in self._as_loaded.items() if params[n] is loaded}
         return {name: a for name, a in fitted.items() if name not in ready}, ready
 
@@ -211,46 +185,7 @@ def invoke(
     return model._reporting(*model._arguments(model.params, inputs, state, {}))
 
 
-def _fitted_inputs(
-    needed: Mapping[str, TensorInfo], inputs: Sequence[Any], named_inputs: Mapping[str, Any]
-) -> list[Array]:
-    names = list(needed)
-    if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
-        raise TypeError(
-            f"The model takes the inputs {names}, got {len(inputs)} by position "
-            f"and {list(named_inputs)} by name."
-            + (" One called state goes by position." * ("state" in names))
-        )
-    given = dict(zip(names, inputs, strict=False)) | dict(named_inputs)
-    return [_fit(f"input {name!r}", given[name], needed[name]) for name in names]
-
-
 def info_of(tensor: FileTensor) -> TensorInfo:
     scale, zero_point, _ = tensor.quantization or (None, 0, None)
     shape = tuple(None if i in tensor.open_axes else size for i, size in enumerate(tensor.shape))
     return TensorInfo(shape=shape, dtype=tensor.dtype, scale=scale, zero_point=zero_point)
-
-
-def _fit(name: str, value: Any, needed: Any) -> Array:
-    array, dtype = checks.array(name, value), canonical(needed.dtype)
-    if array.dtype != dtype:
-        if not (dtype == np.float32 and checks.is_float(array)):
-            checks.dtype(name, array, str(dtype))
-        array = array.astype(dtype)
-    if array.shape != needed.shape and (
-        array.ndim != len(needed.shape)
-        or any(n not in (None, size) for n, size in zip(needed.shape, array.shape, strict=True))
-    ):
-        raise ValueError(f"{name} has shape {array.shape}, but must be {needed.shape}.")
-    return array
-
-
-def _fit_all(name: str, given: Any, needed: Mapping[str, Any]) -> Tree:
-    if not isinstance(given, Mapping):
-        raise TypeError(f"{name} must be a dict by tensor name, got {checks.describe(given)}.")
-    if given.keys() != needed.keys():
-        missing, unknown = (
-            [k for k in a if k not in b] for a, b in ((needed, given), (given, needed))
-        )
-        raise ValueError(f"{name} lacks {missing}, and has the unknown {unknown}.")
-    return {key: _fit(f"{name}[{key!r}]", given[key], kind) for key, kind in needed.items()}

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import Array
 
+from nnjax._base.interface import check_storable
 from nnjax.tflite._format.graph import File, FileTensor, Key
 from nnjax.tflite._load import training
 from nnjax.tflite._load.weights import Weight, places
@@ -21,9 +22,7 @@ def changed_tensors(
         values, dtype = params[name], weight.stored.dtype
         if np.array_equal(values, weight.parameter(), equal_nan=True):
             continue
-        largest = np.finfo(dtype if dtype.kind == "f" else np.float32).max
-        if not (np.abs(values) <= largest).all():
-            raise ValueError(f"params[{name!r}] holds NaN, or a value beyond ±{largest:g}.")
+        check_storable(name, values, dtype if dtype.kind == "f" else np.dtype(np.float32))
         if weight.trained:
             values = jax.device_get(jax.jit(functools.partial(_codes, weight))(values))
         elif weight.hybrid:

@@ -1,0 +1,232 @@
+"""Reading and writing by index.
+
+A known index that is out of range is an error. A computed one cannot raise, so it gives NaN.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax._graph import failures
+from nnjax.onnx._operators.values import (
+    Bound,
+    Counted,
+    Known,
+    Namespace,
+    NotKnown,
+    Tensor,
+    along,
+    axis_of,
+    bounded,
+    cast,
+    integer,
+    integers,
+    is_known,
+)
+
+Reduction = Literal["none", "add", "mul", "max", "min"]
+
+_METHODS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
+_OUT_OF_RANGE = "an index is out of range"
+_NO_END = 2**31 - 1, 2**63 - 1  # which ONNX Runtime takes for the far end in either direction
+
+
+def _slice(
+    x: Tensor, starts: Bound, ends: Bound, axes: Known = None, steps: Known = None
+) -> Tensor:
+    firsts, lasts = np.broadcast_arrays(*map(_at_each_step, (starts, ends)))
+    count = firsts.shape[1]
+    chosen = range(count) if axes is None else integers(axes)
+    strides = [1] * count if steps is None else integers(steps)
+    for axis, first, last, stride in zip(chosen, firsts.T, lasts.T, strides, strict=True):
+        axis = axis_of(axis, x.ndim)
+        pairs = zip(first.tolist(), last.tolist(), strict=True)
+        spans = [_span(x.shape[axis], a, b, stride) for a, b in pairs]
+        x = _sliced(x, axis, spans, starts if isinstance(starts, Counted) else ends)
+    return x
+
+
+def _at_each_step(bound: Bound) -> np.ndarray:
+    table = bound.table() if isinstance(bound, Counted) else np.asarray(bound)[None]
+    return table.reshape(len(table), -1)
+
+
+def _span(size: int, start: int, end: int, step: int) -> range:
+    if step < 0:
+        start, end = max(start, -size), -size - 1 if end in _NO_END else end
+    return range(size)[start:end:step]
+
+
+def _sliced(x: Tensor, axis: int, spans: Sequence[range], counted: Counted) -> Tensor:
+    """Inside a loop, each step has a span of its own. They must all be as long."""
+    span = spans[0]
+    if any(len(other) != len(span) for other in spans):
+        raise NotKnown("its size changes from one step of the loop to the next")
+    if span and any(other != span for other in spans):
+        lowest = jnp.array([min(s[0], s[-1]) for s in spans])[counted.step]
+        x = lax.dynamic_slice_in_dim(x, lowest, abs(span[-1] - span[0]) + 1, axis)
+        span = range(x.shape[axis])[:: span.step]
+    if is_known(x):
+        return x.take(np.array(span, int), axis)
+    if len(span) < 2:
+        return lax.slice_in_dim(x, min(span, default=0), min(span, default=0) + len(span), 1, axis)
+    lowest, highest = sorted((span[0], span[-1]))
+    x = lax.slice_in_dim(x, lowest, highest + 1, abs(span.step), axis)
+    return jnp.flip(x, axis) if span.step < 0 else x
+
+
+def _in_range(indices: Tensor, sizes: Any) -> tuple[Tensor, Any]:
+    """Counts negative indices from the end. Also returns which were in range, unless known."""
+    valid = (indices >= -sizes) & (indices < sizes)
+    if not is_known(indices):
+        return jnp.clip(jnp.where(indices < 0, indices + sizes, indices), 0, sizes - 1), valid
+    if not valid.all():
+        raise ValueError(f"the index {indices[~valid][0]} is out of range")
+    return np.where(indices < 0, indices + sizes, indices), None
+
+
+def _checked(valid: Any, result: Array) -> Array:
+    return result if valid is None else failures.only_if(valid, result, _OUT_OF_RANGE)
+
+
+def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    indices, valid = _in_range(indices, x.shape[axis])
+    if xp is np:
+        return np.take(x, indices, axis)
+    if not indices.ndim and not is_known(indices):
+        return _checked(valid, lax.dynamic_index_in_dim(x, indices, axis, keepdims=False))
+    if is_known(indices) and indices.size and (np.diff(indices.ravel()) == 1).all():
+        rows = lax.slice_in_dim(x, int(indices.flat[0]), int(indices.flat[-1]) + 1, axis=axis)
+        return rows.reshape(*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :])
+    valid = None if valid is None else jnp.expand_dims(valid, range(axis))
+    return _checked(valid, jnp.take(x, indices, axis, mode="clip"))
+
+
+def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
+    axis = axis_of(axis, x.ndim)
+    indices, valid = _in_range(indices, x.shape[axis])
+    x = lax.slice(
+        x, [0] * x.ndim, [*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]]
+    )
+    return _checked(valid, jnp.take_along_axis(x, indices, axis, mode="clip"))
+
+
+def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
+    sizes = x.shape[batch_dims:][: indices.shape[-1]]
+    indices, valid = _in_range(indices, np.array(sizes, indices.dtype))
+
+    def read(x: Array, indices: Array) -> Array:
+        return jnp.asarray(x).at[jnp.unstack(jnp.asarray(indices), axis=-1)].get(mode="clip")
+
+    for _ in range(batch_dims):
+        read = jax.vmap(read)
+    return _checked(None if valid is None else valid.all(-1), read(x, indices))
+
+
+def _written(
+    x: Tensor, index: tuple[Any, ...], updates: Tensor, how: Reduction, valid: Any
+) -> Array:
+    result = getattr(jnp.asarray(x).at[index], _METHODS[how])(updates, mode="clip")
+    return _checked(None if valid is None else valid.all(), result)
+
+
+def _scatter_elements(
+    x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: Reduction = "none"
+) -> Array:
+    index = [along(i, x.ndim, np.arange(n)) for i, n in enumerate(indices.shape)]
+    index[axis], valid = _in_range(indices, x.shape[axis])
+    return _written(x, tuple(index), updates, reduction, valid)
+
+
+def _scatter_nd(
+    x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
+) -> Array:
+    """PyTorch writes `x[a:b, c::2] = y` with every index spelled out, so slices are recovered."""
+    depth = indices.shape[-1]
+    indices, valid = _in_range(indices, np.array(x.shape[:depth], indices.dtype))
+    rows = indices.reshape(-1, depth)
+    if reduction == "none" and is_known(rows) and (spans := _as_spans(rows)):
+        block = updates.reshape(*map(len, spans), *x.shape[depth:])
+        return _with_block(jnp.asarray(x), jnp.asarray(block), spans)
+    if reduction == "none" and len(rows) == 1:
+        starts = [*rows[0], *np.zeros(x.ndim - depth, rows.dtype)]
+        block = updates.reshape(*[1] * depth, *x.shape[depth:])
+        return _checked(
+            None if valid is None else valid.all(), lax.dynamic_update_slice(x, block, starts)
+        )
+    index = tuple(indices[..., i] for i in range(depth))
+    return _written(x, index, updates, reduction, valid)
+
+
+def _as_spans(rows: np.ndarray) -> list[range] | None:
+    """The evenly spaced indices on each axis, if the rows are all their combinations in order."""
+    axes = [np.unique(column).tolist() for column in rows.T]
+    if not rows.size or math.prod(map(len, axes)) != len(rows):
+        return None
+    spans = [range(a[0], a[-1] + 1, a[1] - a[0] if len(a) > 1 else 1) for a in axes]
+    if any(list(span) != values for span, values in zip(spans, axes, strict=True)):
+        return None
+    grid = np.stack(np.meshgrid(*axes, indexing="ij"), -1).reshape(rows.shape)
+    return spans if np.array_equal(grid, rows) else None
+
+
+def _with_block(x: Array, block: Array, spans: Sequence[range]) -> Array:
+    lowest = [span[0] for span in spans] + [0] * (x.ndim - len(spans))
+    if all(span.step == 1 for span in spans):
+        return lax.dynamic_update_slice(x, block, lowest)
+    widths = [(s[0], n - 1 - s[-1], s.step - 1) for s, n in zip(spans, x.shape, strict=False)]
+    widths += [(0, 0, 0)] * (x.ndim - len(spans))
+    is_new = np.zeros([*x.shape[: len(spans)], *[1] * (x.ndim - len(spans))], bool)
+    is_new[np.ix_(*spans)] = True
+    return jnp.where(is_new, lax.pad(block, np.zeros((), x.dtype), widths), x)
+
+
+def _one_hot(indices: Tensor, depth: Known, values: Tensor, *, axis: int = -1) -> Array:
+    count, axis = integer(depth), axis_of(axis, indices.ndim + 1)
+    bounded([*indices.shape, count])
+    indices = jnp.expand_dims(cast(indices, np.int32), axis)
+    is_hot = jnp.where(indices < 0, indices + count, indices) == along(
+        axis, indices.ndim, jnp.arange(count)
+    )
+    return jnp.where(is_hot, values[1], values[0])
+
+
+def _reverse_sequence(
+    x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
+) -> Array:
+    t, ends = (
+        along(time_axis, x.ndim, np.arange(x.shape[time_axis])),
+        along(batch_axis, x.ndim, lengths),
+    )
+    return jnp.take_along_axis(x, jnp.where(t < ends, ends - 1 - t, t), time_axis, mode="clip")
+
+
+def _non_zero(x: Known) -> np.ndarray:
+    return np.array(np.nonzero(np.atleast_1d(x)), np.int64)
+
+
+def _compress(x: Tensor, condition: Known, *, xp: Namespace, axis: int | None = None) -> Tensor:
+    return gather(
+        x.ravel() if axis is None else x, np.flatnonzero(condition), xp=xp, axis=axis or 0
+    )
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Compress": _compress,
+    "Gather": gather,
+    "GatherElements": _gather_elements,
+    "GatherND": _gather_nd,
+    "NonZero": _non_zero,
+    "OneHot": _one_hot,
+    "ReverseSequence": _reverse_sequence,
+    "Scatter": _scatter_elements,
+    "ScatterElements": _scatter_elements,
+    "ScatterND": _scatter_nd,
+    "Slice": _slice,
+}

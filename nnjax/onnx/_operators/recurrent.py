@@ -1,0 +1,248 @@
+"""`LSTM`, `GRU` and `RNN`: as nnjax's parameter classes, or else as cells for `nnjax.scan`."""
+
+import dataclasses
+import functools
+import inspect
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from nnjax._cells.gru import GRUParams
+from nnjax._cells.lstm import LSTMParams, LSTMState
+from nnjax._cells.rnn import RNNParams
+from nnjax._sequence.layers import bidirectional, step
+from nnjax._sequence.operators import scan
+from nnjax.onnx._operators import arithmetic
+from nnjax.onnx._operators.values import Tensor, is_known
+
+_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+    **{name.lower(): f for name, f in arithmetic.ACTIVATIONS.items()},
+    "affine": lambda x, *, alpha=1.0, beta=0.0: alpha * x + beta,
+    "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: alpha * jnp.tanh(beta * x),
+}
+_IN_CLASSES = "tanh", "relu", "sigmoid"
+_DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
+
+
+class _Activation(NamedTuple):
+    name: str
+    function: Callable[[Array], Array]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Direction:
+    """One direction of a layer, with its rows in ONNX's order: i, o, f, c, or z, r, h."""
+
+    w: Tensor
+    r: Tensor
+    input_bias: Tensor
+    recurrent_bias: Tensor
+    peepholes: Tensor | None
+    activations: list[_Activation]
+    clip: float | None
+    input_forget: bool
+    linear_before_reset: bool
+
+    def gate(self, position: int, sums: Array) -> Array:
+        """The clip bounds what goes into an activation."""
+        clipped = sums if self.clip is None else jnp.clip(sums, -self.clip, self.clip)
+        return self.activations[position].function(clipped)
+
+    def class_activation(self) -> Any:
+        """The one activation that nnjax's classes would take, or None if they cannot serve."""
+        *gates, last = (activation.name for activation in self.activations)
+        fits = (
+            self.clip is None and last in _IN_CLASSES and gates == ["sigmoid", last][: len(gates)]
+        )
+        return last if fits else None
+
+
+def _lstm(d: _Direction) -> Any:
+    if not (activation := d.class_activation()):
+        return functools.partial(_lstm_step, d)
+
+    def ours(rows: Tensor, count: int = 4) -> Array:
+        i, o, f, *g = jnp.split(rows, count)
+        # ONNX couples the gates as f = 1 - i, and nnjax as i = 1 - f. 1 - sigmoid(z) is sigmoid(-z).
+        return jnp.concatenate([-i, *g, o] if d.input_forget else [i, f, *g, o])
+
+    return LSTMParams(
+        input_weights=ours(d.w),
+        recurrent_weights=ours(d.r),
+        bias=ours(d.input_bias + d.recurrent_bias),
+        peephole_weights=None if d.peepholes is None else ours(d.peepholes, 3),
+        activation=activation,
+    )
+
+
+def _lstm_step(d: _Direction, x: Array, state: LSTMState) -> tuple[Array, LSTMState]:
+    i, o, f, g = jnp.split(d.w @ x + d.r @ state.h + (d.input_bias + d.recurrent_bias), 4)
+    pi, po, pf = (0, 0, 0) if d.peepholes is None else jnp.split(d.peepholes, 3)
+    i = d.gate(0, i + pi * state.c)
+    f = 1 - i if d.input_forget else d.gate(0, f + pf * state.c)
+    c = f * state.c + i * d.gate(1, g)
+    h = d.gate(0, o + po * c) * d.activations[2].function(c)  # ONNX Runtime does not clip c
+    return h, LSTMState(h, c)
+
+
+def _gru(d: _Direction) -> Any:
+    if not (activation := d.class_activation()):
+        return functools.partial(_gru_step, d)
+
+    def ours(rows: Tensor) -> Array:
+        z, r, n = jnp.split(rows, 3)
+        return jnp.concatenate([r, z, n])
+
+    of_gates, of_candidate = jnp.split(d.recurrent_bias, [2 * d.r.shape[1]])
+    return GRUParams(
+        input_weights=ours(d.w),
+        recurrent_weights=ours(d.r),
+        bias=ours(d.input_bias + jnp.pad(of_gates, (0, len(of_candidate)))),
+        recurrent_bias=of_candidate,
+        activation=activation,
+        reset_after=d.linear_before_reset,
+    )
+
+
+def _gru_step(d: _Direction, x: Array, h: Array) -> tuple[Array, Array]:
+    xz, xr, xn = jnp.split(d.w @ x + d.input_bias, 3)
+    (rz, rr, rn), (bz, br, bn) = jnp.split(d.r, 3), jnp.split(d.recurrent_bias, 3)
+    z, r = d.gate(0, xz + rz @ h + bz), d.gate(0, xr + rr @ h + br)
+    n = d.gate(1, xn + (r * (rn @ h + bn) if d.linear_before_reset else rn @ (r * h) + bn))
+    h = (1 - z) * n + z * h
+    return h, h
+
+
+def _rnn(d: _Direction) -> Any:
+    bias = jnp.add(d.input_bias, d.recurrent_bias)
+    if activation := d.class_activation():
+        w, r = jnp.asarray(d.w), jnp.asarray(d.r)
+        return RNNParams(input_weights=w, recurrent_weights=r, bias=bias, activation=activation)
+    return lambda x, h: (d.gate(0, d.w @ x + d.r @ h + bias),) * 2
+
+
+_CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN": _rnn}
+
+
+def _activations(names: Sequence[str], **parameters: Iterator[float]) -> Iterator[_Activation]:
+    """Each activation that has an alpha or a beta takes the next one that is listed."""
+    for name in map(str.lower, names):
+        if name not in _ACTIVATIONS:
+            raise ValueError(f"ONNX has no activation {name!r}")
+        _, *taken = inspect.signature(_ACTIVATIONS[name]).parameters.values()
+        given = {p.name: next(parameters[p.name], p.default) for p in taken}
+        yield _Activation(name, functools.partial(_ACTIVATIONS[name], **given))
+
+
+def cells(
+    kind: str,
+    w: Tensor,
+    r: Tensor,
+    b: Tensor,
+    peepholes: Tensor,
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] = (),
+    clip: float | None = None,
+    direction: str = "forward",
+    input_forget: int = 0,
+    linear_before_reset: int = 0,
+    **_: Any,
+) -> list[Any]:
+    """A cell for each direction. A node's other attributes do not change those."""
+    count, each = 2 if direction == "bidirectional" else 1, len(_DEFAULTS[kind])
+    names = activations or _DEFAULTS[kind] * count
+    found = [*_activations(names, alpha=iter(activation_alpha), beta=iter(activation_beta))]
+    if not (len(w) == len(r) == count and len(found) >= count * each):
+        raise ValueError(f"its weights and activations are not those of {count} directions")
+    b = np.zeros((count, 2 * r.shape[1]), r.dtype) if b is None else b
+    directions = (
+        _Direction(
+            *(w[i], r[i], b[i, : r.shape[1]], b[i, r.shape[1] :]),
+            None if peepholes is None else peepholes[i],
+            found[i * each :][:each],
+            *(clip, bool(input_forget), bool(linear_before_reset)),
+        )
+        for i in range(count)
+    )
+    return [*map(_CELLS[kind], directions)]
+
+
+def _run(
+    layers: list[Any], x: Tensor, states: list[Any], direction: str, **options: Any
+) -> tuple[Sequence[Array], Sequence[Any]]:
+    if len(layers) == 2:
+        return bidirectional(
+            layers[0], layers[1], x, (states[0], states[1]), merge_outputs=False, **options
+        )
+    time = 0 if options["time_major"] else 1
+    is_fresh = all(is_known(part) for part in jax.tree.leaves(states))
+    if x.shape[time] == 1 and options["lengths"] is None and not is_fresh:  # a frame of a stream
+        y, states = step(layers, x.squeeze(time), states)
+        return [jnp.expand_dims(y, time)], states
+    y, state = scan(layers[0], x, states[0], reverse=direction == "reverse", **options)
+    return [y], [state]
+
+
+def _operator(kind: str) -> Callable[..., tuple[Array, ...]]:
+    def operator(
+        x: Tensor,
+        w: Tensor,
+        r: Tensor,
+        b: Tensor = None,
+        lengths: Tensor = None,
+        h: Tensor = None,
+        c: Tensor = None,
+        peepholes: Tensor = None,
+        *,
+        activation_alpha: Sequence[float] = (),
+        activation_beta: Sequence[float] = (),
+        activations: Sequence[str] = (),
+        clip: float | None = None,
+        direction: Literal["forward", "reverse", "bidirectional"] = "forward",
+        hidden_size: int | None = None,
+        input_forget: int = 0,
+        layout: Literal[0, 1] = 0,
+        linear_before_reset: int = 0,
+    ) -> tuple[Array, ...]:
+        """`layout` is the axis of time in x, and the axis of the directions in a state."""
+        if x.ndim != 3:
+            raise ValueError("its input must have three axes")
+        if hidden_size not in (None, r.shape[2]):
+            raise ValueError(f"its hidden_size of {hidden_size} is not that of its weights")
+        layers = cells(
+            *(kind, w, r, b, peepholes),
+            activation_alpha=activation_alpha,
+            activation_beta=activation_beta,
+            activations=activations,
+            clip=clip,
+            direction=direction,
+            input_forget=input_forget,
+            linear_before_reset=linear_before_reset,
+        )
+        shape = len(layers), x.shape[1 - layout], r.shape[2]
+        zeros = np.broadcast_to(np.zeros((), x.dtype), shape)
+        h, c = (zeros if first is None else first.swapaxes(0, layout) for first in (h, c))
+        if not h.shape == c.shape == shape:
+            raise ValueError(
+                f"its first state must have {shape[1]} rows of {shape[2]} for each direction"
+            )
+        states = [LSTMState(h[i], c[i]) if kind == "LSTM" else h[i] for i in range(len(layers))]
+        if is_known(lengths) and (lengths == x.shape[layout]).all():
+            lengths = None
+        ys, lasts = _run(layers, x, states, direction, lengths=lengths, time_major=not layout)
+        parts = zip(*map(jax.tree.leaves, lasts), strict=True)
+        finals = [jnp.stack(part) for part in parts]
+        if lengths is not None:  # ONNX Runtime gives zeros for a row that has no step
+            finals = [jnp.where(lengths[:, None] > 0, final, 0) for final in finals]
+        return jnp.stack(ys, 1 + layout), *(final.swapaxes(0, layout) for final in finals)
+
+    return operator
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {kind: _operator(kind) for kind in _CELLS}

@@ -1,0 +1,168 @@
+"""Operators that make tensors, or move their elements by known amounts."""
+
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, Literal
+
+import numpy as np
+
+from nnjax.onnx._messages import DTYPES
+from nnjax.onnx._operators.values import (
+    Known,
+    Namespace,
+    Tensor,
+    axis_of,
+    bounded,
+    integers,
+)
+
+
+def _constant(
+    *,
+    value: Any = None,
+    value_float: Any = None,
+    value_floats: Any = None,
+    value_int: Any = None,
+    value_ints: Any = None,
+) -> np.ndarray:
+    """A node with only a `value` never comes here, since it counts as a stored tensor."""
+    forms = {np.float32: (value_float, value_floats), np.int64: (value_int, value_ints)}
+    (found,) = (
+        np.array(v, dtype) for dtype, given in forms.items() for v in given if v is not None
+    )
+    return found
+
+
+def _constant_of_shape(shape: Known, *, value: Any = None) -> np.ndarray:
+    element = np.float32(0) if value is None else value.reshape(())
+    return np.broadcast_to(element, bounded(integers(shape)))
+
+
+def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> np.ndarray:
+    first, end, step = start.item(), limit.item(), delta.item()
+    (count,) = bounded([max(math.ceil((end - first) / step), 0)])
+    return (first + step * np.arange(count)).astype(start.dtype)
+
+
+def _eye_like(x: Tensor, *, xp: Namespace, dtype: int | None = None, k: int = 0) -> Tensor:
+    return np.eye(*x.shape, k, x.dtype if dtype is None else DTYPES[dtype])
+
+
+def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> np.ndarray:
+    return np.array(x.shape[start:end], np.int64)
+
+
+def _reshape(x: Tensor, shape: Known, *, allowzero: int = 0) -> Tensor:
+    sizes = enumerate(integers(shape))
+    return x.reshape([x.shape[i] if n == 0 and not allowzero else n for i, n in sizes])
+
+
+def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
+
+def _squeeze(x: Tensor, axes: Known = None) -> Tensor:
+    return x.squeeze(tuple(integers(axes)) if axes is not None and np.size(axes) else None)
+
+
+def _unsqueeze(x: Tensor, axes: Known, *, xp: Namespace) -> Tensor:
+    return xp.expand_dims(x, tuple(integers(axes)))
+
+
+def _expand(x: Tensor, shape: Known, *, xp: Namespace) -> Tensor:
+    return xp.broadcast_to(x, bounded(np.broadcast_shapes(x.shape, tuple(integers(shape)))))
+
+
+def _tile(x: Tensor, repeats: Known, *, xp: Namespace) -> Tensor:
+    bounded([size * count for size, count in zip(x.shape, integers(repeats), strict=True)])
+    return xp.tile(x, integers(repeats))
+
+
+def split(
+    x: Tensor,
+    split: Known = None,
+    *,
+    xp: Namespace,
+    outputs: int,
+    axis: int = 0,
+    num_outputs: int | None = None,
+) -> tuple[Tensor, ...]:
+    size = x.shape[axis]
+    if split is None:
+        ends = [min(size, -(-size // outputs) * i) for i in range(1, outputs + 1)]
+    else:
+        ends = list(itertools.accumulate(integers(split)))
+    if ends[-1] != size or sorted([0, *ends]) != [0, *ends]:
+        raise ValueError(f"parts of {integers(split)} do not make up an axis of {size}")
+    return tuple(xp.split(x, ends[:-1], axis))
+
+
+def _pad(
+    x: Tensor,
+    pads: Known,
+    value: Tensor = None,
+    axes: Known = None,
+    *,
+    xp: Namespace,
+    mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
+) -> Tensor:
+    """A negative amount crops."""
+    chosen = list(range(x.ndim)) if axes is None else integers(axes)
+    widths = np.zeros((x.ndim, 2), np.int64)
+    widths[chosen] = np.reshape(pads, (2, len(chosen))).T
+    cropped, added = np.maximum(-widths, 0).tolist(), np.maximum(widths, 0).tolist()
+    x = x[tuple(slice(a, max(n - b, 0)) for n, (a, b) in zip(x.shape, cropped, strict=True))]
+    bounded([n + a + b for n, (a, b) in zip(x.shape, added, strict=True)])
+    if not np.any(added):
+        return x
+    if mode != "constant":
+        return xp.pad(x, added, mode)
+    filler = 0 if value is None or not np.size(value) else xp.reshape(value, ())
+    return xp.pad(x, added, constant_values=filler)
+
+
+def _trilu(x: Tensor, k: Tensor = None, *, xp: Namespace, upper: int = 1) -> Tensor:
+    diagonals = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
+    k = 0 if k is None else k
+    return xp.where(diagonals >= k if upper else diagonals <= k, x, np.zeros((), x.dtype))
+
+
+def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    (batch, _, height, width), b = x.shape, blocksize
+    if mode == "DCR":
+        blocks = x.reshape(batch, b, b, -1, height, width).transpose(0, 3, 4, 1, 5, 2)
+    else:
+        blocks = x.reshape(batch, -1, b, b, height, width).transpose(0, 1, 4, 2, 5, 3)
+    return blocks.reshape(batch, -1, height * b, width * b)
+
+
+def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
+    (batch, channels, height, width), b = x.shape, blocksize
+    blocks = x.reshape(batch, channels, height // b, b, width // b, b)
+    order = (0, 3, 5, 1, 2, 4) if mode == "DCR" else (0, 1, 3, 5, 2, 4)
+    return blocks.transpose(order).reshape(batch, -1, height // b, width // b)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "Concat": lambda *parts, xp, axis: xp.concatenate(parts, axis_of(axis, parts[0].ndim)),
+    "Constant": _constant,
+    "ConstantOfShape": _constant_of_shape,
+    "DepthToSpace": _depth_to_space,
+    "Expand": _expand,
+    "EyeLike": _eye_like,
+    "Flatten": flatten,
+    "Identity": lambda x: x,
+    "Pad": _pad,
+    "Range": _range,
+    "Reshape": _reshape,
+    "Shape": _shape,
+    "Size": lambda x: np.array(x.size, np.int64),
+    "SpaceToDepth": _space_to_depth,
+    "Split": split,
+    "Squeeze": _squeeze,
+    "Tile": _tile,
+    "Transpose": lambda x, *, perm=None: x.transpose(perm),
+    "Trilu": _trilu,
+    "Unsqueeze": _unsqueeze,
+}

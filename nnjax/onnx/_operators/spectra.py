@@ -1,0 +1,87 @@
+"""Fourier transforms and their windows. A last axis of 2 holds real and imaginary parts."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax.onnx._messages import DTYPES
+from nnjax.onnx._operators.values import Known, Tensor, axis_of, bounded, integer
+
+
+def _dft(
+    x: Tensor,
+    length: Known = None,
+    axis: Known = None,
+    *,
+    opset: int,
+    inverse: int = 0,
+    onesided: int = 0,
+) -> Array:
+    axis = axis_of(integer(axis) if axis is not None else 1 if opset < 20 else -2, x.ndim)
+    size = (
+        None if length is None else bounded([integer(length), x.size // max(x.shape[axis], 1)])[0]
+    )
+    parts = jnp.unstack(jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32)), axis=-1)
+    signal = lax.complex(*parts) if len(parts) > 1 else parts[0]
+    if inverse and onesided:
+        return jnp.fft.irfft(signal, size, axis)[..., None].astype(x.dtype)
+    transform = jnp.fft.ifft if inverse else jnp.fft.rfft if onesided else jnp.fft.fft
+    spectrum = transform(signal, size, axis)
+    return jnp.stack([spectrum.real, spectrum.imag], -1).astype(x.dtype)
+
+
+def _stft(
+    signal: Tensor, step: Known, window: Tensor = None, length: Known = None, *, onesided: int = 1
+) -> Array:
+    """PyTorch leaves out a real signal's last axis, and ONNX Runtime allows that."""
+    signal, total = signal if signal.ndim > 2 else signal[..., None], signal.shape[1]
+    size = len(window) if window is not None else total if length is None else integer(length)
+    if not 0 < size <= total or integer(step) < 1:
+        raise ValueError(f"{total} samples hold no frame of {size}, every {integer(step)}")
+    starts = range(0, total - size + 1, integer(step))
+    bounded([len(signal), len(starts), size])
+    frames = jnp.take(signal, jnp.array(starts)[:, None] + jnp.arange(size), 1, mode="clip")
+    frames = frames if window is None else frames * window[:, None]
+    return _dft(frames, axis=2, opset=20, onesided=onesided)
+
+
+def _cosines(size: Known, periodic: int, datatype: int, weights: Sequence[float]) -> np.ndarray:
+    (count,) = bounded([integer(size)])
+    angles = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
+    return np.sum([w * np.cos(k * angles) for k, w in enumerate(weights)], 0).astype(
+        DTYPES[datatype]
+    )
+
+
+def _hann(size: Known, *, periodic: int = 1, output_datatype: int = 1) -> np.ndarray:
+    return _cosines(size, periodic, output_datatype, [0.5, -0.5])
+
+
+def _blackman(size: Known, *, periodic: int = 1, output_datatype: int = 1) -> np.ndarray:
+    return _cosines(size, periodic, output_datatype, [0.42, -0.5, 0.08])
+
+
+def _hamming(
+    size: Known,
+    *,
+    opset: int,
+    periodic: int = 1,
+    output_datatype: int = 1,
+    alpha: float = 0.54,
+    beta: float = 0.46,
+) -> np.ndarray:
+    return _cosines(
+        size, periodic, output_datatype, [alpha, -beta] if opset >= 29 else [25 / 46, -21 / 46]
+    )
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "BlackmanWindow": _blackman,
+    "DFT": _dft,
+    "HammingWindow": _hamming,
+    "HannWindow": _hann,
+    "STFT": _stft,
+}

@@ -1,0 +1,217 @@
+"""Convolutions and pooling, over any number of axes after the batch and the channels."""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from nnjax.onnx._operators.values import Tensor, along, bounded, cast, is_float
+
+AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
+Sizes = Sequence[int] | None
+
+
+class _Window(NamedTuple):
+    """Along one axis."""
+
+    size: int
+    stride: int
+    dilation: int
+    before: int  # padding
+    after: int
+
+    @property
+    def reach(self) -> int:
+        return (self.size - 1) * self.dilation + 1
+
+    def count(self, length: int) -> int:
+        return max((self.before + length + self.after - self.reach) // self.stride + 1, 0)
+
+    def padded_by(self, total: int, auto_pad: AutoPad) -> "_Window":
+        """Only SAME_UPPER puts the odd element at the end."""
+        before = total // 2 if auto_pad == "SAME_UPPER" else total - total // 2
+        return self._replace(before=before, after=total - before)
+
+    def rounded_up(self, length: int) -> "_Window":
+        """Adds a window for the elements that are left over, unless it would start in the padding."""
+        spare = (self.reach - self.before - length - self.after) % self.stride
+        longer = self._replace(after=self.after + spare)
+        is_wanted = (longer.count(length) - 1) * self.stride < self.before + length
+        return longer if is_wanted else self
+
+
+def _as_given(sizes: Sequence[int], strides: Sizes, dilations: Sizes, pads: Sizes) -> list[_Window]:
+    ones, pads = [1] * len(sizes), pads or [0] * 2 * len(sizes)
+    columns = sizes, strides or ones, dilations or ones, pads[: len(sizes)], pads[len(sizes) :]
+    if min(*columns[0], *columns[1], *columns[2]) < 1:
+        raise ValueError("its window, strides and dilations must be positive")
+    return [_Window(*row) for row in zip(*columns, strict=True)]
+
+
+def _placed(x: Tensor, windows: list[_Window], auto_pad: AutoPad) -> list[_Window]:
+    pairs = list(zip(windows, x.shape[2:], strict=True))
+    if auto_pad.startswith("SAME"):
+        totals = ((n - 1) // w.stride * w.stride + w.reach - n for w, n in pairs)
+        windows = [w.padded_by(max(t, 0), auto_pad) for w, t in zip(windows, totals, strict=True)]
+    bounded(
+        [*x.shape[:2], *(w.before + n + w.after for w, n in zip(windows, x.shape[2:], strict=True))]
+    )
+    return windows
+
+
+def _biased(y: Array, bias: Tensor) -> Array:
+    return y if bias is None else y + along(1, y.ndim, bias)
+
+
+def _conv(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Array:
+    windows = _placed(x, _as_given(w.shape[2:], strides, dilations, pads), auto_pad)
+    _, steps, gaps, before, after = zip(*windows, strict=True)
+    padding = list(zip(before, after, strict=True))
+    y = lax.conv_general_dilated(x, w, steps, padding, None, gaps, feature_group_count=group)
+    if x.size and not y.size:
+        raise ValueError(f"its window of {list(w.shape[2:])} is longer than its input")
+    return _biased(y, bias)
+
+
+def _conv_transpose(
+    x: Tensor,
+    w: Tensor,
+    bias: Tensor = None,
+    *,
+    auto_pad: AutoPad = "NOTSET",
+    dilations: Sizes = None,
+    group: int = 1,
+    kernel_shape: Sizes = None,
+    output_padding: Sizes = None,
+    output_shape: Sizes = None,
+    pads: Sizes = None,
+    strides: Sizes = None,
+) -> Array:
+    """A convolution of the input with zeros between its elements. The `pads` crop the result."""
+    windows, padding = _as_given(w.shape[2:], strides, dilations, pads), []
+    extras, lengths = output_padding or [0] * len(windows), []
+    for i, (window, n, extra) in enumerate(zip(windows, x.shape[2:], extras, strict=True)):
+        whole = (n - 1) * window.stride + window.reach + extra
+        if output_shape or auto_pad.startswith("SAME"):
+            total = whole - (output_shape[i - len(windows)] if output_shape else n * window.stride)
+            window = window.padded_by(max(total, 0), auto_pad)
+            extra -= min(total, 0) if output_shape else 0
+        padding.append((window.reach - 1 - window.before, window.reach - 1 - window.after + extra))
+        lengths.append(whole + abs(sum(padding[-1])))
+    bounded([*x.shape[:2], *lengths])
+    _, steps, gaps, _, _ = zip(*windows, strict=True)
+    by_output = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
+    w = jnp.flip(by_output.reshape(-1, *by_output.shape[2:]), range(2, w.ndim))
+    ones = [1] * len(windows)
+    y = lax.conv_general_dilated(x, w, ones, padding, steps, gaps, feature_group_count=group)
+    return _biased(y, bias)
+
+
+def _pooling(pool: Callable[..., Any]) -> Callable[..., Any]:
+    """The pool gets the windows as declared, and also as `ceil_mode` extends them."""
+
+    def operator(
+        x: Tensor,
+        *,
+        outputs: int,
+        kernel_shape: Sequence[int],
+        auto_pad: AutoPad = "NOTSET",
+        ceil_mode: int = 0,
+        dilations: Sizes = None,
+        pads: Sizes = None,
+        strides: Sizes = None,
+        count_include_pad: int = 0,
+        storage_order: int = 0,
+        p: int = 2,
+    ) -> Any:
+        declared = windows = _placed(x, _as_given(kernel_shape, strides, dilations, pads), auto_pad)
+        if ceil_mode:
+            windows = [w.rounded_up(n) for w, n in zip(declared, x.shape[2:], strict=True)]
+        counted = declared if count_include_pad else None
+        return pool(x, windows, counted=counted, by_columns=storage_order, p=p, outputs=outputs)
+
+    return operator
+
+
+def _padded(x: Tensor, filler: Any, windows: Sequence[_Window]) -> Array:
+    widths = [(0, 0, 0)] * 2 + [(w.before, w.after, 0) for w in windows]
+    return lax.pad(x, np.array(filler, x.dtype), widths)
+
+
+def _taps(x: Tensor, filler: Any, windows: Sequence[_Window]) -> Array:
+    """Every window's elements, along a new first axis."""
+    padded = _padded(x, filler, windows)
+    counts = [w.count(n) for w, n in zip(windows, x.shape[2:], strict=True)]
+    spans = (
+        [slice(i, i + count * w.stride, w.stride) for i in range(0, w.reach, w.dilation)]
+        for w, count in zip(windows, counts, strict=True)
+    )
+    return jnp.stack([padded[:, :, *index] for index in itertools.product(*spans)])
+
+
+def _reduced(x: Tensor, start: Any, combine: Any, windows: Sequence[_Window]) -> Array:
+    sizes, strides, gaps, before, after = zip(*[_Window(1, 1, 1, 0, 0)] * 2, *windows, strict=True)
+    padding, start = list(zip(before, after, strict=True)), np.array(start, x.dtype)
+    return lax.reduce_window(x, start, combine, sizes, strides, padding, window_dilation=gaps)
+
+
+def _max_pool(x: Tensor, windows: list[_Window], *, by_columns: int, outputs: int, **_: Any) -> Any:
+    lowest = -np.inf if is_float(x) else np.iinfo(x.dtype).min
+    # JAX cannot differentiate the maximum of a dilated window.
+    if outputs == 1 and all(w.dilation == 1 for w in windows):
+        return _reduced(x, lowest, lax.max, windows)
+    taps = _taps(x, lowest, windows)
+    if outputs == 1:
+        return taps.max(0)
+    places = jnp.arange(x.size).reshape(x.shape)
+    if by_columns:
+        backwards = (0, 1, *reversed(range(2, x.ndim)))
+        places = places.reshape([x.shape[i] for i in backwards]).transpose(backwards)
+    chosen = jnp.take_along_axis(_taps(places, -1, windows), taps.argmax(0, keepdims=True), 0)
+    return taps.max(0), cast(chosen[0], np.int64)
+
+
+def _average_pool(
+    x: Tensor, windows: list[_Window], *, counted: list[_Window] | None, **_: Any
+) -> Array:
+    """If there are `counted` windows, their padding counts among the elements."""
+    counts = []
+    for i, (w, n) in enumerate(zip(windows, x.shape[2:], strict=True)):
+        first, end = (0, w.before + n + counted[i].after) if counted else (w.before, w.before + n)
+        starts = w.stride * np.arange(w.count(n))
+        # How many of each window's elements lie before each of the two edges.
+        before = [np.clip(-((starts - edge) // w.dilation), 0, w.size) for edge in (first, end)]
+        counts.append(before[1] - before[0])
+    return _reduced(x, 0, lax.add, windows) / functools.reduce(np.multiply.outer, counts).astype(
+        x.dtype
+    )
+
+
+def _lp_pool(x: Tensor, windows: list[_Window], *, p: int, **_: Any) -> Array:
+    return _reduced(jnp.abs(x) ** p, 0, lax.add, windows) ** (1 / p)
+
+
+OPERATORS: dict[str, Callable[..., Any]] = {
+    "AveragePool": _pooling(_average_pool),
+    "Conv": _conv,
+    "ConvTranspose": _conv_transpose,
+    "GlobalAveragePool": lambda x: jnp.mean(x, tuple(range(2, x.ndim)), keepdims=True),
+    "GlobalMaxPool": lambda x: jnp.max(x, tuple(range(2, x.ndim)), keepdims=True),
+    "LpPool": _pooling(_lp_pool),
+    "MaxPool": _pooling(_max_pool),
+}

@@ -1,0 +1,119 @@
+"""A model's inputs and outputs, once `constants` and `state` have taken theirs."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+
+from nnjax._base import checks
+from nnjax._base.interface import TensorInfo, shape_fits
+from nnjax.onnx._graph import Graph
+from nnjax.onnx._messages import DTYPES
+from nnjax.onnx._operators.values import bounded
+
+Shape = tuple[int, ...]
+
+
+class Ports:
+    """The file's inputs are divided among three of the attributes.
+
+    Attributes:
+        inputs: Those that a call takes.
+        outputs: Those that it returns.
+        states: The inputs that are fed from outputs.
+        fed_by: The output for each of those.
+        constants: The values of the other inputs.
+    """
+
+    def __init__(
+        self, message: Any, graph: Graph, state: Mapping[str, str], constants: Mapping[str, Any]
+    ) -> None:
+        inputs = {port.name: _info(port) for port in message.input if port.name in graph.inputs}
+        outputs = {port.name: _info(port) for port in message.output}
+        # The name that the file gives to each open size, or "".
+        self.size_names = {
+            port.name: [size.dim_param for size in port.type.tensor_type.shape.dim]
+            for port in message.input
+        }
+        for name in constants:
+            checks.choice("a name in constants", name, inputs)
+        self.constants = {
+            name: checked_constant(name, value, inputs.pop(name))
+            for name, value in constants.items()
+        }
+        for before, after in state.items():
+            checks.choice("an input in state", before, inputs)
+            checks.choice("an output in state", after, outputs)
+        self.fed_by = {name: state[name] for name in inputs if name in state}
+        self.states = {name: inputs.pop(name) for name in self.fed_by}
+        self.inputs = inputs
+        self.outputs = {name: info for name, info in outputs.items() if name not in state.values()}
+
+    def state_shapes(self, inputs: Sequence[Shape]) -> Iterator[dict[str, Shape]]:
+        """Guesses at the states' shapes for these inputs, the likeliest first.
+
+        An open size is that of an input which has the same name for it. Any other is taken for the
+        batch, which could be any open size of the inputs.
+        """
+        named, others = dict[str, int](), list[int]()
+        for (name, info), shape in zip(self.inputs.items(), inputs, strict=True):
+            for label, declared, size in zip(self.size_names[name], info.shape, shape, strict=True):
+                named |= {label: size} if label and declared is None else {}
+                others += [size] if declared is None else []
+        for batch in dict.fromkeys([*others, 1, *(shape[0] for shape in inputs if shape)]):
+            yield {
+                name: bounded(
+                    [
+                        named.get(label, batch) if size is None else size
+                        for label, size in zip(self.size_names[name], info.shape, strict=True)
+                    ]
+                )
+                for name, info in self.states.items()
+            }
+
+    def next_state(self, name: str, before: Any, outputs: Mapping[str, Any]) -> Any:
+        """An output may differ from the input that it feeds by axes of size 1, or in an open size."""
+        after, declared = outputs[self.fed_by[name]], self.states[name].shape
+        if after.dtype == before.dtype and shape_fits(after.shape, declared):
+            return after
+        if (after.dtype, after.squeeze().shape) == (before.dtype, before.squeeze().shape):
+            return after.reshape(before.shape)
+        raise ValueError(
+            f"its output {self.fed_by[name]!r}, {after.dtype}{list(after.shape)}, cannot feed the "
+            f"input {name!r}, {before.dtype}{list(before.shape)}."
+        )
+
+    def correct_outputs(self, results: Sequence[Any]) -> None:
+        """Files often leave an output's shape open, or declare it wrongly."""
+        for (name, info), result in zip(self.outputs.items(), results, strict=True):
+            is_same = jnp.result_type(info.dtype) == result.dtype
+            dtype = info.dtype if is_same else np.dtype(result.dtype)
+            self.outputs[name] = dataclasses.replace(info, shape=result.shape, dtype=dtype)
+
+
+def _info(port: Any) -> TensorInfo:
+    kind = port.type.tensor_type
+    # Some exporters write -1 for an open size.
+    sizes = (
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None
+        for d in kind.shape.dim
+    )
+    return TensorInfo(shape=tuple(sizes), dtype=DTYPES.get(kind.elem_type, np.dtype(np.float32)))
+
+
+def checked_constant(name: str, value: Any, info: TensorInfo) -> np.ndarray:
+    """One number may fill a whole input."""
+    given = np.asarray(value)
+    if not (given.dtype.kind in "biu" or jnp.issubdtype(given.dtype, jnp.floating)):
+        raise TypeError(f"constants[{name!r}] must hold numbers, got {checks.describe(value)}.")
+    with np.errstate(all="ignore"):
+        array = given.astype(info.dtype)
+    if not jnp.issubdtype(info.dtype, jnp.floating) and (array != given).any():
+        raise ValueError(f"its input {name!r} is {info.dtype}, which cannot hold {value}.")
+    if not array.ndim:
+        return np.broadcast_to(array, bounded([1 if n is None else n for n in info.shape]))
+    if not shape_fits(array.shape, info.shape):
+        raise ValueError(f"constants[{name!r}] has shape {array.shape}, but must be {info.shape}.")
+    return array
