@@ -15,6 +15,7 @@ import decoders
 import long_loops
 import measure
 import own_costs
+import streams
 import zoo
 
 SECTIONS = {
@@ -31,6 +32,7 @@ SECTIONS = {
     "top_k": against_peers.top_k,
     "speakers": against_peers.speaker_model,
     "tflite": against_peers.tflite_models,
+    "onnx": streams.against_runtime,
     "variants": own_costs.variants,
     "checkpoint": own_costs.checkpoint,
     "nnapi": own_costs.nnapi_overhead,
@@ -67,7 +69,7 @@ def main() -> None:
         "--shapes", nargs="+", type=shape, default=measure.SHAPES, metavar="T,BATCH,INPUTS,UNITS"
     )
     parser.add_argument("--seconds", type=float, default=0.5, help="of timing for each entry")
-    parser.add_argument("--models", type=Path, help="a folder of .tflite files to time as well")
+    parser.add_argument("--models", type=Path, help="a folder of .tflite and ONNX files to time")
     parser.add_argument("--plot", type=Path, default="benchmark.png", help="where to save the plot")
     cells = [*zoo.CELLS, *zoo.PITFALLS]
     parser.add_argument("--cells", nargs="+", choices=cells, default=cells, help="of the zoo")

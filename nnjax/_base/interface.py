@@ -60,7 +60,7 @@ def inputs_by_name(
 
 
 def fit(name: str, value: Any, needed: Any) -> Array:
-    """Holds a value to the `shape` and `dtype` of `needed`. One kind of float serves for another."""
+    """Checks a value against `needed.shape` and `needed.dtype`. Floats are converted."""
     array, dtype = checks.array(name, value), jax.dtypes.canonicalize_dtype(needed.dtype)
     if array.dtype != dtype:
         if not (jnp.issubdtype(dtype, jnp.floating) and checks.is_float(array)):

@@ -7,16 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from nnjax._base.checks import printable
+from nnjax._base.interface import reading
+from nnjax._cli import onnx_files
 from nnjax._cli.inspect import print_interface, print_section, tensor_row
 from nnjax._cli.samples import Samples, add_state_to, describe
 from nnjax.tflite import _convert, _quantize
 from nnjax.tflite._data.feeding import Feeding
-from nnjax.tflite._data.ports import Frame, Ports
+from nnjax.tflite._data.ports import FilePorts, Frame
 from nnjax.tflite._format import metadata, reader
 from nnjax.tflite._format.graph import File
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.kept import with_kept_state
-from nnjax.tflite._load.model import Model, reading
+from nnjax.tflite._load.model import Model
 from nnjax.tflite._quantize import report
 from nnjax.tflite._targets.micro import TARGETS
 
@@ -24,9 +26,9 @@ from nnjax.tflite._targets.micro import TARGETS
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "convert",
-        help="rewrite a .tflite model for stock LiteRT or TFLite Micro, or quantize it",
-        description="Rewrites a .tflite model into built-in operators that the target runs, "
-        "and quantizes it if asked.",
+        help="rewrite a .tflite or ONNX model for stock LiteRT or TFLite Micro, or quantize it",
+        description="Rewrites a .tflite or ONNX model into built-in operators that the target "
+        "runs, and quantizes it if asked.",
     )
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument("-o", "--output", type=Path, required=True, help="the new .tflite file")
@@ -49,6 +51,7 @@ def add_to(commands: Any) -> None:
         help="a .npz file of samples or recordings, or a .npy file for each input, as for run",
     )
     add_state_to(parser)
+    onnx_files.add_constant_to(parser)
     parser.add_argument(
         "--float-io", action="store_true", help="keep an integer model's inputs and outputs float"
     )
@@ -68,18 +71,15 @@ def _run(arguments: argparse.Namespace) -> int:
         raise ValueError("--data, --as and --float-io go with --quantize.")
     if mode in ("int8", "16x8") and arguments.data is None:
         raise ValueError(f"--quantize {mode} needs --data, to measure the range of each tensor.")
+    if onnx_files.is_onnx(arguments.output):
+        raise ValueError(f"convert writes .tflite files, so it cannot write {arguments.output}.")
+    from_onnx = onnx_files.load(arguments)
     with reading(arguments.file, "convert"):
-        file = stored = reader.read(arguments.file)
-        index = Model(stored, arguments.signature, target)._program.index
-        if arguments.signature is not None:
-            file = pruned(file, index)
-        elif mode in ("int8", "16x8"):
-            _quantize.check_one_signature(file)
-        sizes = dict(arguments.shape)
-        if arguments.state:  # after the sizes are fixed, since a variable has no open one
-            file = _convert.convert(file, sizes, "litert")
-            file, sizes = with_kept_state(file, None, dict(arguments.state)), {}
-        file = _convert.convert(file, sizes, target)
+        if from_onnx:
+            stored = onnx_files.exported(from_onnx, dict(arguments.shape), target)
+            file = _convert.convert(stored, {}, target)
+        else:
+            file = _rewritten(stored := reader.read(arguments.file), arguments)
         if mode is None:
             _convert.check(file, target)
         model = _convert.as_model(file, None, target)
@@ -91,10 +91,23 @@ def _run(arguments: argparse.Namespace) -> int:
     return 0
 
 
+def _rewritten(file: File, arguments: argparse.Namespace) -> File:
+    index = Model(file, arguments.signature, arguments.target)._program.index
+    if arguments.signature is not None:
+        file = pruned(file, index)
+    elif arguments.quantize in ("int8", "16x8"):
+        _quantize.check_one_signature(file)
+    sizes = dict(arguments.shape)
+    if arguments.state:  # after the sizes are fixed, since a variable has no open one
+        file = _convert.convert(file, sizes, "litert")
+        file, sizes = with_kept_state(file, None, dict(arguments.state)), {}
+    return _convert.convert(file, sizes, arguments.target)
+
+
 def _quantize_and_report(
     arguments: argparse.Namespace, model: Model, stored: File, stack: contextlib.ExitStack
 ) -> None:
-    ports = Ports(model._program, splits_batch=True)
+    ports = FilePorts(model._program, splits_batch=True)
     data = arguments.data and Samples(arguments.data, ports, arguments.reading, stack)
     small, plan = _quantize.quantized(
         model,

@@ -7,10 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from nnjax._base.checks import printable, tallied
+from nnjax._base.interface import reading
+from nnjax._cli import onnx_files
 from nnjax._graph.tensor import describe
+from nnjax.onnx._summary import summary
 from nnjax.tflite._format import reader
 from nnjax.tflite._format.graph import File, FileTensor
-from nnjax.tflite._load import model, program, rewrites, shapes
+from nnjax.tflite._load import program, rewrites, shapes
 from nnjax.tflite._load.state import find_variables, never_filled
 from nnjax.tflite._load.weights import find_weights
 from nnjax.tflite._targets import micro
@@ -19,8 +22,8 @@ from nnjax.tflite._targets import micro
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "inspect",
-        help="describe a .tflite model",
-        description="Lists a .tflite model's inputs, outputs, state, operators and weights, "
+        help="describe a .tflite or ONNX model",
+        description="Lists a model's inputs, outputs, state, operators and weights, "
         "and anything in it that nnjax does not support.",
     )
     parser.add_argument("file", type=Path, metavar="FILE")
@@ -35,7 +38,32 @@ def add_to(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    with model.reading(arguments.file):
+    return (_describe_onnx if onnx_files.is_onnx(arguments.file) else _describe_tflite)(arguments)
+
+
+def _describe_onnx(arguments: argparse.Namespace) -> int:
+    if arguments.target == "micro":
+        raise ValueError("--target micro goes with a .tflite file. nnjax convert writes one.")
+    with reading(arguments.file):
+        found = summary(arguments.file)
+    print(f"Opset: {found.opset}")
+    print_section("Inputs", map(tensor_row, onnx_files.tensors(found.inputs).items()))
+    print_section("Outputs", map(tensor_row, onnx_files.tensors(found.outputs).items()))
+    print_section("Operators", ([kind, str(n)] for kind, n in found.operators.most_common()))
+    if not found.unsupported:
+        print_section(
+            f"Weights, {sum(a.nbytes for a in found.weights.values()):,} bytes",
+            (
+                [name, f"{a.dtype}{list(a.shape)}", f"{a.nbytes:,} bytes"]
+                for name, a in found.weights.items()
+            ),
+        )
+    print_section("Unsupported", ([problem] for problem in found.unsupported))
+    return 0
+
+
+def _describe_tflite(arguments: argparse.Namespace) -> int:
+    with reading(arguments.file):
         file = rewrites.for_running(stored := reader.read(arguments.file))
         weights, variables = find_weights(file), find_variables(file)
     kinds = collections.Counter(op.kind for graph in stored.graphs for op in graph.operators)

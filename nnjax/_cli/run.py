@@ -15,12 +15,14 @@ import numpy as np
 from nnjax import tflite
 from nnjax._base import files
 from nnjax._base.checks import printable
+from nnjax._cli import onnx_files
 from nnjax._cli.inspect import tensor_row
 from nnjax._cli.samples import Recording, Samples, add_state_to, describe
+from nnjax.onnx._model import invoke as invoke_onnx
 from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.pairs import Pairs
-from nnjax.tflite._data.player import Player
-from nnjax.tflite._data.ports import Ports
+from nnjax.tflite._data.player import Player, Step
+from nnjax.tflite._data.ports import FilePorts, Ports
 from nnjax.tflite._load.model import invoke
 from nnjax.tflite._targets.micro import TARGETS
 
@@ -28,8 +30,8 @@ from nnjax.tflite._targets.micro import TARGETS
 def add_to(commands: Any) -> None:
     parser = commands.add_parser(
         "run",
-        help="run a .tflite model on arrays from files",
-        description="Invokes a .tflite model on one input, on several samples, or on a recording.",
+        help="run a .tflite or ONNX model on arrays from files",
+        description="Invokes a model on one input, on several samples, or on a recording.",
     )
     parser.add_argument("file", type=Path, metavar="FILE")
     parser.add_argument(
@@ -50,30 +52,25 @@ def add_to(commands: Any) -> None:
         "--target", choices=TARGETS, default="litert", help="whose integer rounding to follow"
     )
     add_state_to(parser)
+    onnx_files.add_constant_to(parser)
     parser.set_defaults(command=_run)
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    model = tflite.load(
-        arguments.file,
-        signature=arguments.signature,
-        state=dict(arguments.state),
-        target=arguments.target,
-    )
-    ports, path = Ports(model._program), arguments.output
+    (ports, step), path = _loaded(arguments), arguments.output
     with contextlib.ExitStack() as stack:
         samples = Samples(arguments.inputs, ports, arguments.reading, stack)
         count = len(samples.recordings)
-        suffixes = (".npz", ".npy") if len(model.outputs) == count == 1 else (".npz",)
+        suffixes = (".npz", ".npy") if len(ports.outputs) == count == 1 else (".npz",)
         if path is not None and path.suffix.lower() not in suffixes:
             raise ValueError(
-                f"{path} must end in {' or '.join(suffixes)}: the outputs are {list(model.outputs)}"
+                f"{path} must end in {' or '.join(suffixes)}: the outputs are {list(ports.outputs)}"
                 + (f", for each of {count} recordings." if count > 1 else ".")
             )
         pairs = _settled(samples, ports)
         if len(samples) != 1 or samples.unused:
             describe(samples, pairs)
-        player, outputs = Player(model._program, functools.partial(invoke, model)), {}
+        player, outputs = Player(ports, step), {}
         for number, recording in enumerate(samples.recordings):
             with _interruptible():
                 results = [player(frame, pairs) for frame in samples.frames(_whole(recording))]
@@ -89,6 +86,18 @@ def _run(arguments: argparse.Namespace) -> int:
     if path is not None:
         files.write_atomically(path, _serialize(outputs, path.suffix.lower()))
     return 0
+
+
+def _loaded(arguments: argparse.Namespace) -> tuple[Ports, Step]:
+    if from_onnx := onnx_files.load(arguments):
+        return onnx_files.ports(from_onnx), functools.partial(invoke_onnx, from_onnx)
+    model = tflite.load(
+        arguments.file,
+        signature=arguments.signature,
+        state=dict(arguments.state),
+        target=arguments.target,
+    )
+    return FilePorts(model._program), functools.partial(invoke, model)
 
 
 def _settled(samples: Samples, ports: Ports) -> Pairs:

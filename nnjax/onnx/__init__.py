@@ -1,4 +1,4 @@
-"""From ONNX models to pure JAX functions, and their tuned weights back. It needs the `onnx` extra."""
+"""ONNX models as pure JAX functions, to run and to fine-tune. It needs the `onnx` extra."""
 
 from nnjax._base.interface import TensorInfo
 from nnjax.onnx._model import Model, load

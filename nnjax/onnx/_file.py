@@ -24,6 +24,10 @@ def read(path: str | os.PathLike[str]) -> Any:
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
+        if content.startswith(b"version "):
+            raise ValueError(
+                "it is a Git LFS pointer, not the model. Run `git lfs pull`."
+            ) from None
         raise ValueError("it is no ONNX model, or it is truncated or nested too deeply.") from None
     if not model.HasField("graph"):
         raise ValueError("it is no ONNX model." if content else "it is empty.")
@@ -73,7 +77,8 @@ def _embed_external_data(model: Any, folder: Path, size: int) -> None:
     for tensor, length in lengths:
         entries = {entry.key: entry.value for entry in tensor.external_data}
         location, offset = entries.get("location", ""), entries.get("offset", "0")
-        if not (isinstance(location, str) and isinstance(offset, str) and offset.isdecimal()):
+        is_text = isinstance(location, str) and isinstance(offset, str)
+        if not (is_text and offset.isdecimal() and entries.get("length") in (None, str(length))):
             raise damaged(f"the tensor {tensor.name!r} has no proper place for its external data")
         path = _beside(folder, location)
         if int(offset) + length > path.stat().st_size:

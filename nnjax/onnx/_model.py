@@ -99,7 +99,7 @@ class Model:
         self._deciding = _roles.deciding_inputs(self._graph) & self.inputs.keys()
         self._pins = False  # whether a call has shown that the deciding inputs must be known
         self._jitted = jax.jit(self._run, static_argnums=3)
-        self._state_types: dict[Any, dict[str, Any]] = {}
+        self._first_states: dict[Any, dict[str, Any]] = {}
         if not any(None in info.shape for info in self.inputs.values()):
             self._trace_once()
 
@@ -110,7 +110,7 @@ class Model:
             for name, info in self.inputs.items()
         }
         try:
-            results, _ = self._jitted.eval_shape(None, types, self._types_of_state(types, ()), ())
+            results, _ = self._jitted.eval_shape(None, types, self._first_state(types, ()), ())
         except NotKnown as error:
             if not self._deciding:
                 raise self._advice(error) from None
@@ -149,9 +149,7 @@ class Model:
         free = given.keys() - {name for name, _, _ in pinned}
         checked = {n: fit(f"input {n!r}", x, self.inputs[n]) for n, x in given.items() if n in free}
         try:
-            if state is None:
-                types = self._types_of_state(checked, pinned)
-                state = {name: np.zeros(kind.shape, kind.dtype) for name, kind in types.items()}
+            state = self._first_state(checked, pinned) if state is None else state
             return run(tuned, checked, fit_all("state", state, self._ports.states), pinned)
         except NotKnown as error:
             if self._pins or not self._pinned(given):
@@ -183,19 +181,19 @@ class Model:
             + advice * bool(names)
         )
 
-    def _types_of_state(self, inputs: Mapping[str, Any], pinned: Pinned) -> dict[str, Any]:
-        """Of the first state. Where its sizes are open, they are those that the model takes."""
+    def _first_state(self, inputs: Mapping[str, Any], pinned: Pinned) -> dict[str, Any]:
+        """Zeros. Where their sizes are open, they are those that the model takes."""
         if not self._ports.states:
             return {}
         shapes = {name: x.shape for name, x in inputs.items()} | {
             n: shape for n, shape, _ in pinned
         }
-        if (key := (*shapes.items(), pinned)) in self._state_types:
-            return self._state_types[key]
+        if (key := (*shapes.items(), pinned)) in self._first_states:
+            return self._first_states[key]
         errors, types = [], {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in inputs.items()}
         for guess in self._ports.state_shapes([shapes[name] for name in self.inputs]):
             state = {
-                name: jax.ShapeDtypeStruct(guess[name], jnp.result_type(info.dtype))
+                name: np.broadcast_to(np.zeros((), jnp.result_type(info.dtype)), guess[name])
                 for name, info in self._ports.states.items()
             }
             try:
@@ -203,7 +201,7 @@ class Model:
             except ValueError as error:
                 errors.append(error)
             else:
-                return self._state_types.setdefault(key, state)
+                return self._first_states.setdefault(key, state)
         raise errors[0]
 
     def _run(self, params: Tree | None, inputs: Tree, state: Tree, pinned: Pinned) -> Any:
@@ -265,6 +263,13 @@ def invoke(
 ) -> tuple[tuple[Array, ...], Tree]:
     """One call, which raises where ONNX Runtime would fail."""
     return model._call(model._reporting, model.params, inputs, state, {})
+
+
+def first_state(model: Model, inputs: Sequence[jax.ShapeDtypeStruct]) -> dict[str, np.ndarray]:
+    try:
+        return model._first_state(dict(zip(model.inputs, inputs, strict=True)), ())
+    except NotKnown as error:
+        raise model._advice(error) from None
 
 
 def _parameter(stored: Stored) -> np.ndarray:

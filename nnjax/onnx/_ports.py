@@ -30,8 +30,8 @@ class Ports:
     def __init__(
         self, message: Any, graph: Graph, state: Mapping[str, str], constants: Mapping[str, Any]
     ) -> None:
-        inputs = {port.name: _info(port) for port in message.input if port.name in graph.inputs}
-        outputs = {port.name: _info(port) for port in message.output}
+        inputs = {port.name: info_of(port) for port in message.input if port.name in graph.inputs}
+        outputs = {port.name: info_of(port) for port in message.output}
         # The name that the file gives to each open size, or "".
         self.size_names = {
             port.name: [size.dim_param for size in port.type.tensor_type.shape.dim]
@@ -74,7 +74,7 @@ class Ports:
             }
 
     def next_state(self, name: str, before: Any, outputs: Mapping[str, Any]) -> Any:
-        """An output may differ from the input that it feeds by axes of size 1, or in an open size."""
+        """An output may differ from the input that it feeds in axes of size 1 and open sizes."""
         after, declared = outputs[self.fed_by[name]], self.states[name].shape
         if after.dtype == before.dtype and shape_fits(after.shape, declared):
             return after
@@ -93,7 +93,7 @@ class Ports:
             self.outputs[name] = dataclasses.replace(info, shape=result.shape, dtype=dtype)
 
 
-def _info(port: Any) -> TensorInfo:
+def info_of(port: Any) -> TensorInfo:
     kind = port.type.tensor_type
     # Some exporters write -1 for an open size.
     sizes = (

@@ -105,3 +105,13 @@ def test_fine_tuning(tmp_path):
     before, after, in_litert = map(float, re.findall(r"error (\S+)", output))
     assert after < before / 5
     assert in_litert == pytest.approx(after, rel=0.01)
+
+
+def test_from_pytorch(tmp_path):
+    pytest.importorskip("sktime", reason="needs the examples extra")
+    pytest.importorskip("torch", reason="needs the frameworks extra")
+    output = run_example("from_pytorch.py", cwd=tmp_path)
+    first, misled, tuned, *shipped = map(float, re.findall(r"([\d.]+)%", output))
+    assert min(first, tuned) > 93 > misled + 20
+    assert shipped == [tuned, tuned]
+    assert not wrong_in_firmware((tmp_path / "tuned.tflite").read_bytes())

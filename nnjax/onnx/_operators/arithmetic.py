@@ -95,7 +95,7 @@ def _gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Array:
-    y = jnp.einsum(f"{'ki' if transA else 'ik'},{'jk' if transB else 'kj'}->ij", a, b)
+    y = jnp.einsum("...k,jk->...j" if transB else "...k,kj->...j", a.mT if transA else a, b)
     y = y if alpha == 1 else alpha * y
     if c is not None and beta != 0:
         y += c if beta == 1 else beta * c

@@ -1,4 +1,4 @@
-"""`If`, `Loop` and `Scan`. A loop is an `nnjax.scan` wherever its count or a bound on it is known."""
+"""`If`, `Loop` and `Scan`. A loop is an `nnjax.scan` if its count, or a bound on it, is known."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -26,7 +26,7 @@ from nnjax.onnx._operators.values import (
 )
 
 MAX_UNROLLED = 1024  # steps of a loop whose shapes change
-# A gradient reserves room for every step that may run. A larger bound usually stands for "no limit".
+# A gradient reserves room for every step that may run. A larger bound usually means "no limit".
 _LARGEST_BOUND = 2**16
 
 

@@ -6,16 +6,12 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax.onnx._operators.values import Tensor, along, axis_of
-
-
-def _wide(x: Tensor) -> Array:
-    return jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32))
+from nnjax.onnx._operators.values import Tensor, along, axis_of, wide
 
 
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Array, Array, Array]:
     """Also returns the mean, and the reciprocal of the standard deviation."""
-    mean = _wide(x).mean(tuple(axes), keepdims=True)
+    mean = wide(x).mean(tuple(axes), keepdims=True)
     centred = x - mean
     factor = lax.rsqrt(jnp.square(centred).mean(tuple(axes), keepdims=True) + epsilon)
     return (centred * factor).astype(x.dtype), mean, factor
@@ -38,7 +34,7 @@ def _batch_norm(
     momentum: float = 0.9,
     training_mode: Literal[0] = 0,
 ) -> Array:
-    factor = scale * lax.rsqrt(_wide(variance) + epsilon)
+    factor = scale * lax.rsqrt(wide(variance) + epsilon)
     return _by_channel(x, factor, bias - mean * factor)
 
 
@@ -76,13 +72,13 @@ def _layer_norm(
 def _rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    power = jnp.square(_wide(x)).mean(tuple(range(axis_of(axis, x.ndim), x.ndim)), keepdims=True)
+    power = jnp.square(wide(x)).mean(tuple(range(axis_of(axis, x.ndim), x.ndim)), keepdims=True)
     return (x * lax.rsqrt(power + epsilon)).astype(x.dtype) * scale
 
 
 def _lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
     """A vector of zeros stays one."""
-    total = (jnp.abs(_wide(x)) ** p).sum(axis, keepdims=True)
+    total = (jnp.abs(wide(x)) ** p).sum(axis, keepdims=True)
     total = jnp.where(total == 0, 1, total)
     return (x / (jnp.sqrt(total) if p == 2 else total)).astype(x.dtype)
 
@@ -90,7 +86,7 @@ def _lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
 def _mean_variance_norm(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Array:
-    centred = x - _wide(x).mean(tuple(axes), keepdims=True)
+    centred = x - wide(x).mean(tuple(axes), keepdims=True)
     deviation = jnp.sqrt(jnp.square(centred).mean(tuple(axes), keepdims=True))
     return (centred / (deviation + epsilon)).astype(x.dtype)
 
@@ -99,7 +95,7 @@ def _local_response_norm(
     x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0
 ) -> Array:
     window = [size if axis == 1 else 1 for axis in range(x.ndim)]
-    sums = lax.reduce_window(jnp.square(_wide(x)), 0.0, lax.add, window, [1] * x.ndim, "SAME")
+    sums = lax.reduce_window(jnp.square(wide(x)), 0.0, lax.add, window, [1] * x.ndim, "SAME")
     return (x / (bias + alpha / size * sums) ** beta).astype(x.dtype)
 
 

@@ -67,7 +67,7 @@ def _lstm(d: _Direction) -> Any:
 
     def ours(rows: Tensor, count: int = 4) -> Array:
         i, o, f, *g = jnp.split(rows, count)
-        # ONNX couples the gates as f = 1 - i, and nnjax as i = 1 - f. 1 - sigmoid(z) is sigmoid(-z).
+        # ONNX couples the gates as f = 1 - i, which is the sigmoid of minus i's sum.
         return jnp.concatenate([-i, *g, o] if d.input_forget else [i, f, *g, o])
 
     return LSTMParams(

@@ -20,6 +20,7 @@ from nnjax.onnx._operators.values import (
     integer,
     integers,
     is_float,
+    wide,
 )
 
 
@@ -34,7 +35,7 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     ) -> Tensor:
         chosen = () if axes is None else tuple(integers(axes))
         axis = chosen if chosen or noop_with_empty_axes else None
-        return reduce(xp, x, axis=axis, keepdims=bool(keepdims)).astype(x.dtype)
+        return reduce(xp, wide(x), axis=axis, keepdims=bool(keepdims)).astype(x.dtype)
 
     return operator
 
@@ -93,8 +94,12 @@ def _normalizing(f: Callable[..., Array]) -> Callable[..., Array]:
     def operator(x: Tensor, *, opset: int, axis: int | None = None) -> Array:
         """Before opset 13, all the axes from `axis` on count as one."""
         if opset >= 13:
-            return f(x, axis_of(-1 if axis is None else axis, x.ndim))
-        return f(flatten(x, axis=1 if axis is None else axis), 1).reshape(x.shape)
+            return f(wide(x), axis_of(-1 if axis is None else axis, x.ndim)).astype(x.dtype)
+        return (
+            f(flatten(wide(x), axis=1 if axis is None else axis), 1)
+            .reshape(x.shape)
+            .astype(x.dtype)
+        )
 
     return operator
 

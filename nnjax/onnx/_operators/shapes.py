@@ -5,7 +5,9 @@ import math
 from collections.abc import Callable
 from typing import Any, Literal
 
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 from nnjax.onnx._messages import DTYPES
 from nnjax.onnx._operators.values import (
@@ -45,7 +47,7 @@ def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> 
     return (first + step * np.arange(count)).astype(start.dtype)
 
 
-def _eye_like(x: Tensor, *, xp: Namespace, dtype: int | None = None, k: int = 0) -> Tensor:
+def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
     return np.eye(*x.shape, k, x.dtype if dtype is None else DTYPES[dtype])
 
 
@@ -111,15 +113,15 @@ def _pad(
     chosen = list(range(x.ndim)) if axes is None else integers(axes)
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[chosen] = np.reshape(pads, (2, len(chosen))).T
+    bounded([n + a + b for n, (a, b) in zip(x.shape, widths.tolist(), strict=True)])
+    if mode == "constant":
+        filler = np.zeros((), x.dtype) if value is None or not np.size(value) else value
+        return lax.pad(
+            x, jnp.asarray(filler, x.dtype).reshape(()), [(*w, 0) for w in widths.tolist()]
+        )
     cropped, added = np.maximum(-widths, 0).tolist(), np.maximum(widths, 0).tolist()
     x = x[tuple(slice(a, max(n - b, 0)) for n, (a, b) in zip(x.shape, cropped, strict=True))]
-    bounded([n + a + b for n, (a, b) in zip(x.shape, added, strict=True)])
-    if not np.any(added):
-        return x
-    if mode != "constant":
-        return xp.pad(x, added, mode)
-    filler = 0 if value is None or not np.size(value) else xp.reshape(value, ())
-    return xp.pad(x, added, constant_values=filler)
+    return xp.pad(x, added, mode)
 
 
 def _trilu(x: Tensor, k: Tensor = None, *, xp: Namespace, upper: int = 1) -> Tensor:

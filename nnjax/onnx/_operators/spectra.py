@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.onnx._messages import DTYPES
-from nnjax.onnx._operators.values import Known, Tensor, axis_of, bounded, integer
+from nnjax.onnx._operators.values import Known, Tensor, axis_of, bounded, integer, wide
 
 
 def _dft(
@@ -24,7 +24,7 @@ def _dft(
     size = (
         None if length is None else bounded([integer(length), x.size // max(x.shape[axis], 1)])[0]
     )
-    parts = jnp.unstack(jnp.asarray(x, jnp.promote_types(x.dtype, jnp.float32)), axis=-1)
+    parts = jnp.unstack(jnp.asarray(wide(x)), axis=-1)
     signal = lax.complex(*parts) if len(parts) > 1 else parts[0]
     if inverse and onesided:
         return jnp.fft.irfft(signal, size, axis)[..., None].astype(x.dtype)

@@ -74,6 +74,11 @@ def cast(x: Tensor, dtype: Any) -> Tensor:
     return x.astype(dtype if is_known(x) else jax.dtypes.canonicalize_dtype(dtype))
 
 
+def wide(x: Tensor) -> Tensor:
+    """Sums of 16-bit floats are taken in float32."""
+    return x.astype(np.float32) if is_float(x) and x.dtype.itemsize < 4 else x
+
+
 def narrowed(x: Any) -> Any:
     """A known value in a type that JAX has. Integers saturate, since 2^63 - 1 means "no end"."""
     if not is_known(x) or (dtype := jax.dtypes.canonicalize_dtype(x.dtype)) == x.dtype:

@@ -37,7 +37,7 @@ class _Window(NamedTuple):
         return self._replace(before=before, after=total - before)
 
     def rounded_up(self, length: int) -> "_Window":
-        """Adds a window for the elements that are left over, unless it would start in the padding."""
+        """Adds a window for any elements left over, unless it would start in the padding."""
         spare = (self.reach - self.before - length - self.after) % self.stride
         longer = self._replace(after=self.after + spare)
         is_wanted = (longer.count(length) - 1) * self.stride < self.before + length

@@ -30,7 +30,7 @@ def fixed(file: File, sizes: Mapping[str, Sequence[int]]) -> File:
     for name in sizes:
         checks.choice("the name in --shape", name, dict.fromkeys(name for _, name in inputs))
     file = file.with_tensors(
-        {key: _input(name, file.tensor(key), sizes.get(name)) for key, name in inputs}
+        {key: fixed_input(name, file.tensor(key), sizes.get(name)) for key, name in inputs}
     )
     shapes = traced(file)
     changed = {
@@ -42,10 +42,13 @@ def fixed(file: File, sizes: Mapping[str, Sequence[int]]) -> File:
     return rewritten(file.with_tensors(changed), _without_lists)
 
 
-def _input(name: str, tensor: FileTensor, given: Sequence[int] | None) -> FileTensor:
+def fixed_input(
+    name: str, tensor: FileTensor, given: Sequence[int] | None, batch: int | None = 0
+) -> FileTensor:
+    """Without a `given` shape, an open size on the axis of the `batch` is 1."""
     declared = ["?" if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
     listed = ",".join(map(str, declared))
-    shape = tuple([1, *declared[1:]] if 0 in tensor.open_axes else declared)
+    shape = tuple(1 if (axis, n) == (batch, "?") else n for axis, n in enumerate(declared))
     if given is not None:
         shape = tuple(given)
         fits = (n in ("?", size) for n, size in zip(declared, shape, strict=True))

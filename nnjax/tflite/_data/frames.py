@@ -10,7 +10,7 @@ import numpy as np
 
 from nnjax._base import checks
 from nnjax.tflite._data.layout import Shape, array_of
-from nnjax.tflite._data.ports import Frame, Ports
+from nnjax.tflite._data.ports import FilePorts, Frame, Ports
 
 
 class _InMemory(NamedTuple):
@@ -26,7 +26,7 @@ class _InMemory(NamedTuple):
             yield elements[start:end]
 
 
-def frames_in(data: Any, ports: Ports) -> Iterator[Frame]:
+def frames_in(data: Any, ports: FilePorts) -> Iterator[Frame]:
     """Samples that follow each other could be one stream, so only the first of them starts one."""
     data = data() if callable(data) else data
     if not isinstance(data, Iterable) or isinstance(data, str | Mapping):

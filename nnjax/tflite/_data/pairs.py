@@ -135,6 +135,18 @@ class Pairing:
         return Flow(self._file)
 
 
+class NoPairing:
+    """For a model whose states have all been named, so that there is none to guess."""
+
+    candidates = named = frozenset[str]()
+
+    def pairs(self, states: Collection[str]) -> Pairs:
+        return {}
+
+    def looks_like_a_state(self, name: str) -> bool:
+        return False
+
+
 def _greedily(ranked: Iterable[tuple[str, str]]) -> Pairs:
     found, taken = Pairs(), set[str]()
     for i, o in ranked:

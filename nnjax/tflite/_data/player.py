@@ -7,7 +7,7 @@ import numpy as np
 
 from nnjax.tflite._data.layout import converted
 from nnjax.tflite._data.pairs import Pairs
-from nnjax.tflite._data.ports import Frame
+from nnjax.tflite._data.ports import Frame, Ports
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.program import Program
@@ -18,8 +18,8 @@ Step = Callable[[list[np.ndarray], Any], tuple[Sequence[Any], Any]]  # takes and
 class Player:
     """Carries the state that a model keeps, and feeds back the state that it hands out."""
 
-    def __init__(self, program: Program, step: Step) -> None:
-        self._program, self._step = program, step
+    def __init__(self, ports: Program | Ports, step: Step) -> None:
+        self._ports, self._step = ports, step
         self._state: Any = None
         self.outputs: dict[str, np.ndarray] = {}  # of the latest invocation
 
@@ -27,11 +27,11 @@ class Player:
         if frame.starts:
             self._state, self.outputs = None, {}
         inputs = []
-        for name, tensor in self._program.inputs.items():
+        for name, tensor in self._ports.inputs.items():
             values = frame.inputs[name] if name in frame.inputs else _zeros(tensor, frame)
             fed = self.outputs.get(pairs[name]) if name in pairs else None
             if fed is not None and fed.size == values.size:  # an open batch may have changed
-                output = self._program.outputs[pairs[name]]
+                output = self._ports.outputs[pairs[name]]
                 real = floats.real(output, fed) if floats.has_scale(output) else fed
                 values = real.reshape(values.shape)
             try:
@@ -39,7 +39,7 @@ class Player:
             except ValueError as error:
                 raise ValueError(f"{frame.where} does not fit: {error}") from None
         results, self._state = self._step(inputs, self._state)
-        self.outputs = dict(zip(self._program.outputs, map(np.asarray, results), strict=True))
+        self.outputs = dict(zip(self._ports.outputs, map(np.asarray, results), strict=True))
         return self.outputs
 
 

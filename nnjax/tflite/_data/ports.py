@@ -1,6 +1,5 @@
 """Fitting a set of arrays to a model's inputs, which gives the frames that it is invoked on."""
 
-import functools
 import itertools
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -9,8 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from nnjax.tflite._data.layout import Layout, Shape, Source, layout_of
-from nnjax.tflite._data.pairs import Pairing
-from nnjax.tflite._format.graph import File, FileOperator
+from nnjax.tflite._data.pairs import NoPairing, Pairing
+from nnjax.tflite._format.graph import File, FileOperator, FileTensor
 from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.options import called, table_of
 from nnjax.tflite._format.variables import UNFUSED
@@ -35,45 +34,36 @@ class Frame(NamedTuple):
 class Ports:
     """A model's inputs, and the state that it keeps or hands out."""
 
-    def __init__(self, program: Program, *, splits_batch: bool = False) -> None:
-        """With `splits_batch`, an array's rows are samples where the batch is open."""
-        self.inputs, self.outputs, self.pairing = program.inputs, program.outputs, Pairing(program)
-        self.keeps_state, self._splits_batch = bool(program.variables), splits_batch
-        self._variables, self._orders = program.variables, dict[Any, list[str] | None]()
-        self._file = file = program.file
-        self.signatures = [key for key, s in file.signatures.items() if s.graph == program.index]
+    def __init__(
+        self,
+        inputs: Mapping[str, FileTensor],
+        outputs: Mapping[str, FileTensor],
+        pairing: Pairing | NoPairing,
+        *,
+        keeps_state: bool,
+        splits: int,
+        takes_sequences: bool = False,
+        takes_windows: bool = False,
+    ) -> None:
+        """`splits` is that of `layout_of`.
+
+        With `takes_sequences`, one invocation runs over several steps. With `takes_windows`, the
+        state is likely meant to be reset before each invocation.
+        """
+        self.inputs, self.outputs, self.pairing = inputs, outputs, pairing
+        self.keeps_state, self._splits = keeps_state, splits
+        self.takes_sequences, self.takes_windows = takes_sequences, takes_windows
+        self._orders: dict[Any, list[str] | None] = {}
 
     def __str__(self) -> str:
         return ", ".join(f"{name!r} {info_of(t).shape}" for name, t in self.inputs.items())
-
-    @functools.cached_property
-    def takes_sequences(self) -> bool:
-        """Whether one invocation runs over several steps."""
-        return any(_has_steps(self._file, g, op) for g, op in operators_of(self._file))
-
-    @functools.cached_property
-    def takes_windows(self) -> bool:
-        """Whether its state is likely meant to be reset before each invocation.
-
-        TensorFlow's converter leaves a fused operator's state in the file whether or not the model
-        is stateful. Export writes one only for a stream.
-        """
-        is_left_over = all(v.key or UNFUSED in name for name, v in self._variables.items())
-        is_foreign = self._file.description != "nnjax"
-        return self.keeps_state and is_left_over and is_foreign and self.takes_sequences
-
-    @functools.cached_property
-    def _has_open_state(self) -> bool:
-        """Whether it may hand out a state with an open batch. An array's rows are then frames."""
-        names = [name for name in self.pairing.candidates if 0 in self.inputs[name].open_axes]
-        return bool(self.pairing.pairs(names))
 
     def layout(self, name: str, shape: Shape, *, is_frame: bool = False) -> Layout | None:
         """If the array `is_frame` of a stream, its rows are a batch."""
         cuts = (
             not self.takes_windows if self.keeps_state else bool(self.pairing.candidates - {name})
         )
-        splits = 0 if is_frame else 2 if self._has_open_state else int(self._splits_batch)
+        splits = 0 if is_frame else self._splits
         return layout_of(shape, self.inputs[name], splits=splits, cuts=cuts)
 
     def can_leave_out(self, given: Collection[str]) -> bool:
@@ -130,6 +120,29 @@ class Ports:
             counts = {name: layout.leading for name, layout in found.items()}
             raise ValueError(f"The arrays differ in their numbers of samples: {counts}.")
         return Layouts(found, leading)
+
+
+class FilePorts(Ports):
+    """Those of a `.tflite` model, whose operators tell how its state is meant to be used."""
+
+    def __init__(self, program: Program, *, splits_batch: bool = False) -> None:
+        """With `splits_batch`, an array's rows are samples where the batch is open."""
+        file, pairing, variables = program.file, Pairing(program), program.variables
+        self.signatures = [key for key, s in file.signatures.items() if s.graph == program.index]
+        takes_sequences = any(_has_steps(file, g, op) for g, op in operators_of(file))
+        # TensorFlow's converter leaves a fused operator's state in the file whether or not the
+        # model is stateful. Export writes one only for a stream.
+        is_left_over = all(v.key or UNFUSED in name for name, v in variables.items())
+        is_foreign = file.description != "nnjax"
+        # If it may hand out a state with an open batch, an array's rows are frames.
+        open_ones = [name for name in pairing.candidates if 0 in program.inputs[name].open_axes]
+        super().__init__(
+            *(program.inputs, program.outputs, pairing),
+            keeps_state=bool(variables),
+            splits=2 if pairing.pairs(open_ones) else int(splits_batch),
+            takes_sequences=takes_sequences,
+            takes_windows=bool(variables) and is_left_over and is_foreign and takes_sequences,
+        )
 
 
 class Layouts(NamedTuple):

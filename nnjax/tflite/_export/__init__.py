@@ -11,7 +11,7 @@ import os
 import re
 import warnings
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -70,9 +70,8 @@ def export(
     try:
         file, notes = to_file(fn, example_inputs, state, target)
     except Unexportable as error:
-        lack = "TFLite Micro cannot run" if target == "micro" else "has no TFLite form"
-        heading = f"Cannot export {os.fspath(path)}: the function uses what {lack}:"
-        raise ValueError("\n  ".join([heading, *error.args])) from None
+        listed = error.listed("the function", target)
+        raise ValueError(f"Cannot export {os.fspath(path)}: {listed}") from None
     for message in notes:
         warnings.warn(message, stacklevel=2)
     files.write_atomically(path, writer.serialize(file))
@@ -81,13 +80,29 @@ def export(
 class Unexportable(Exception):
     """Its arguments name the causes."""
 
+    def listed(self, subject: str, target: Target) -> str:
+        lack = "TFLite Micro cannot run" if target == "micro" else "has no TFLite form"
+        return "\n  ".join([f"{subject} uses what {lack}:", *self.args])
+
+
+class Names(NamedTuple):
+    inputs: list[str]  # and then those of the state
+    outputs: list[str]
+
 
 def to_file(
-    fn: Callable[..., Any], examples: Sequence[Any], state: Any, target: Target, fuses: bool = True
+    fn: Callable[..., Any],
+    examples: Sequence[Any],
+    state: Any,
+    target: Target,
+    fuses: bool = True,
+    *,
+    given_names: Names | None = None,
 ) -> tuple[File, list[str]]:
     """Returns the warnings too."""
     arguments = tuple(examples) if state is None else (*examples, state)
-    names, count = _input_names(fn, arguments), len(jax.tree.leaves(examples))
+    names = given_names.inputs if given_names else _input_names(fn, arguments)
+    count = len(jax.tree.leaves(examples))
     leaves, structure = jax.tree.flatten(arguments)
     initial = [*map(_initial, names[count:], leaves[count:])]
     types = [*map(_type_of, names, [*leaves[:count], *initial])]
@@ -95,9 +110,8 @@ def to_file(
         raise Unexportable("an open size: give the example inputs static shapes")
     typed_arguments = jax.tree.unflatten(structure, types)
     jaxpr, results = marks.trace(fn, *typed_arguments)
-    output_names = _output_names(
-        results if state is None else _outputs(results, typed_arguments[-1])
-    )
+    results = results if state is None else _outputs(results, typed_arguments[-1])
+    output_names = given_names.outputs if given_names else _output_names(results)
     if not count or not output_names:
         raise ValueError(
             f"fn must take and return at least one array, but takes {count} "

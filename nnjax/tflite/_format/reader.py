@@ -38,7 +38,11 @@ def read(path: str | os.PathLike[str]) -> File:
         elif content == b"version ":
             raise ValueError("it is a Git LFS pointer, not the model. Run `git lfs pull`.")
         elif content:
-            raise ValueError(f"it is not a TFLite model: it starts with {content!r}, without TFL3.")
+            raise ValueError(
+                f"it is not a TFLite model: it starts with {content!r}, without TFL3."
+                + " It may be an ONNX file. For those there is nnjax.onnx.load, and the commands "
+                "need a name that ends in .onnx." * content.startswith(b"\x08")
+            )
         else:
             raise ValueError("it is empty.")
     return parse(content)

@@ -14,7 +14,7 @@ from nnjax._base import checks
 from nnjax.tflite import _convert
 from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.frames import frames_in
-from nnjax.tflite._data.ports import Frame, Ports
+from nnjax.tflite._data.ports import FilePorts, Frame
 from nnjax.tflite._format import metadata
 from nnjax.tflite._format.graph import File
 from nnjax.tflite._format.pruning import pruned
@@ -75,7 +75,7 @@ class Result(NamedTuple):
 
 def quantized(
     model: Model,
-    frames: Callable[[Ports], Iterable[Frame]] | None,
+    frames: Callable[[FilePorts], Iterable[Frame]] | None,
     mode: Mode,
     target: Target,
     float_io: bool,
@@ -102,7 +102,7 @@ def quantized(
         forms.check(file, target)
         program = Program(file, None)
         assert frames is not None
-        feeding = Feeding(ports := Ports(program))
+        feeding = Feeding(ports := FilePorts(program))
         ranges = calibration.ranges(program, feeding, frames(ports))
         plan = Plan(program, feeding, ranges, activation_type, target)
         file = integers.written(plan, float_io, ids)

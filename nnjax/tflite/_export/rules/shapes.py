@@ -12,6 +12,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.tflite._export.builtin import (
+    MAX_RANK,
     STORABLE,
     Ints,
     Rule,
@@ -40,7 +41,18 @@ def _transpose(site: Site, x: Array, *, permutation: Ints) -> Array:
     moved = [axis for axis in permutation if x.shape[axis] != 1]
     if moved == sorted(moved):
         return _reshaped(x, site.result.shape)
+    if x.ndim > MAX_RANK and len(runs := _runs(moved)) <= MAX_RANK:
+        before = sorted(runs)
+        merged = x.reshape([math.prod(x.shape[axis] for axis in run) for run in before])
+        return merged.transpose([*map(before.index, runs)]).reshape(site.result.shape)
     return builtin("TRANSPOSE", site.result, x, list(permutation))
+
+
+def _runs(axes: list[int]) -> list[list[int]]:
+    """Groups the axes that were neighbours before they moved, and still are."""
+    places = {axis: place for place, axis in enumerate(sorted(axes))}
+    groups = itertools.groupby(enumerate(axes), lambda item: places[item[1]] - item[0])
+    return [[axis for _, axis in group] for _, group in groups]
 
 
 def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints) -> Array:

@@ -1,0 +1,130 @@
+"""What the commands do differently for an ONNX file."""
+
+import argparse
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from nnjax import onnx
+from nnjax._base import checks
+from nnjax._base.interface import TensorInfo
+from nnjax.onnx._model import first_state
+from nnjax.onnx._operators.values import bounded
+from nnjax.tflite._convert.shapes import fixed_input
+from nnjax.tflite._data.pairs import NoPairing
+from nnjax.tflite._data.ports import Ports
+from nnjax.tflite._export import Names, Unexportable, to_file
+from nnjax.tflite._format import writer
+from nnjax.tflite._format.graph import File, FileTensor
+from nnjax.tflite._format.schema import schema
+from nnjax.tflite._targets.micro import Target
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def add_constant_to(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--constant",
+        type=_constant,
+        action="append",
+        default=[],
+        metavar="NAME=VALUE",
+        help="for an ONNX file, the value of an input that never changes: a number, or a list "
+        "with commas",
+    )
+
+
+def _constant(text: str) -> tuple[str, Any]:
+    name, _, listed = text.rpartition("=")
+    words = [{"true": "1", "false": "0"}.get(w, w) for w in listed.lower().split(",")]
+    for kind in int, float:
+        try:
+            values = [*map(kind, words)]
+        except ValueError:
+            continue
+        if name:
+            return name, values[0] if len(values) == 1 else values
+    raise argparse.ArgumentTypeError(f"{text!r} is not a name and a number, as in sr=16000")
+
+
+def load(arguments: argparse.Namespace) -> onnx.Model | None:
+    """None if the command's file is not an ONNX file."""
+    if not is_onnx(arguments.file):
+        if arguments.constant:
+            raise ValueError("--constant goes with a .onnx file.")
+        return None
+    if arguments.signature is not None:
+        raise ValueError("--signature goes with a .tflite file. An ONNX file has no signatures.")
+    state, constants = dict(arguments.state), dict(arguments.constant)
+    return onnx.load(arguments.file, state=state, constants=constants)
+
+
+def tensors(infos: Mapping[str, TensorInfo]) -> dict[str, FileTensor]:
+    """In the form by which data is fitted to inputs, and ports are printed."""
+    return {
+        name: FileTensor(
+            name,
+            info.dtype.name,
+            tuple(1 if size is None else size for size in info.shape),
+            open_axes=frozenset(i for i, size in enumerate(info.shape) if size is None),
+        )
+        for name, info in infos.items()
+    }
+
+
+def ports(model: onnx.Model) -> Ports:
+    """Only `--state` makes a state. The model's batch then holds frames, if it is open."""
+    keeps_state = bool(model._ports.states)
+    inputs, outputs = tensors(model.inputs), tensors(model.outputs)
+    return Ports(inputs, outputs, NoPairing(), keeps_state=keeps_state, splits=2 * keeps_state)
+
+
+def exported(model: onnx.Model, sizes: Mapping[str, Sequence[int]], target: Target) -> File:
+    """The model as a `.tflite` file with the same names. Prints why an LSTM is not fused."""
+    schema()
+    for name in sizes:
+        checks.choice("the name in --shape", name, model.inputs)
+    if not (model.inputs and model.outputs):
+        raise ValueError("--state and --constant must leave it an input and an output.")
+    types = [_fixed(model, name, t, sizes.get(name)) for name, t in tensors(model.inputs).items()]
+    first = first_state(model, types)
+
+    def step(inputs: Sequence[Any], rows: Sequence[Any] = ()) -> Any:
+        state = {name: a.reshape(first[name].shape) for name, a in zip(first, rows, strict=True)}
+        outputs, after = model(model.params, *inputs, state=state)
+        if any(after[name].shape != first[name].shape for name in first):
+            raise ValueError("its state changes in size, which a .tflite file's cannot.")
+        return (outputs, [_as_rows(after[name]) for name in first]) if first else outputs
+
+    names = Names([*model.inputs, *first], [*model.outputs])
+    try:
+        file, notes = to_file(
+            step, [types], [*map(_as_rows, first.values())] or None, target, given_names=names
+        )
+    except Unexportable as error:
+        raise ValueError(error.listed("it", target)) from None
+    for note in notes:
+        print(f"{checks.printable(note)}.")
+    return writer.reread(file)
+
+
+def _fixed(model: onnx.Model, name: str, tensor: FileTensor, given: Sequence[int] | None) -> Any:
+    """An open batch is 1 unless it is given. ONNX's recurrent operators put time before it."""
+    labels = [label.lower() for label in model._ports.size_names[name]]
+    named = [i for i in tensor.open_axes if "batch" in labels[i] or labels[i] in ("b", "n")]
+    is_time = labels[:1] == ["t"] or any(
+        w in "".join(labels[:1]) for w in ("seq", "time", "len", "frame", "step")
+    )
+    batch = named[0] if named else None if is_time else 0
+    shape = bounded(fixed_input(name, tensor, given, batch).shape)
+    return jax.ShapeDtypeStruct(shape, jnp.result_type(tensor.dtype))
+
+
+def _as_rows(state: Any) -> Any:
+    """A fused LSTM can only keep a state that lacks ONNX's axis for the direction."""
+    return state.reshape(state.shape[1:]) if state.ndim == 3 and len(state) == 1 else state
