@@ -1,7 +1,7 @@
 """Takes a whole PyTorch model through ONNX, fine-tunes it in JAX, and ships it.
 
 The model tells nine speakers apart. It learns that in PyTorch, and then meets a worse microphone,
-to which JAX adapts it. The result is an ONNX file for a server, and a .tflite file for TFLite Micro.
+to which JAX adapts it. The results are an ONNX file, and a .tflite file for TFLite Micro.
 """
 
 import argparse
@@ -71,7 +71,7 @@ def tune_in_jax(model: nnjax.onnx.Model, x: np.ndarray, speakers: np.ndarray, st
 
 
 def recorded(split: vowels.Split, *, badly: bool) -> np.ndarray:
-    """Each utterance is stretched to 16 frames. A microphone adds its own cepstrum to every frame."""
+    """Stretches each utterance to 16 frames. A microphone adds its own cepstrum to them all."""
     picks = (np.linspace(0, 1, 16) * (split.lengths[:, None] - 1)).round().astype(int)
     x = np.take_along_axis(split.x, picks[..., None], 1)
     return x + badly * np.random.default_rng(0).normal(0, 1.5, vowels.FEATURES).astype(np.float32)

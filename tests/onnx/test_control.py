@@ -82,7 +82,8 @@ ROLLED = {
             goes = Identity(going)  row = Identity(next)
         }>""",
     "write_in_place": """
-        whole = Shape<end = 2>(x)  room = Concat<axis = 0>(whole, units)  blank = ConstantOfShape(room)
+        whole = Shape<end = 2>(x)  room = Concat<axis = 0>(whole, units)
+        blank = ConstantOfShape(room)
         both = Constant<value_ints = [0, 1]>()
         last, y = Loop(length, yes, h0, blank) <body = b
             (int64 i, bool going, float[B, 4] h, float[T, B, 4] before)
@@ -92,7 +93,8 @@ ROLLED = {
         }>""",
     "state_in_a_sequence": """
         first = SequenceConstruct(h0, h0)
-        states, y = Loop(length, yes, first) <body = b (int64 i, bool going, seq(float[B, 4]) before)
+        states, y = Loop(length, yes, first) <body = b
+            (int64 i, bool going, seq(float[B, 4]) before)
             => (bool goes, seq(float[B, 4]) after, float[B, 4] next) {
             h = SequenceAt(before, zero)  frame = Gather(x, i)  CELL
             rest = SequenceErase(before, zero)  after = SequenceInsert(rest, next)
@@ -103,7 +105,8 @@ ROLLED = {
         bound = Constant<value_float = 0.9>()
         last = Loop(length, yes, h0) <body = b (int64 i, bool going, float[B, 4] h)
             => (bool goes, float[B, 4] next) {
-            frame = Gather(x, i)  CELL  most = ReduceMax<keepdims = 0>(next)  goes = Less(most, bound)
+            frame = Gather(x, i)  CELL  most = ReduceMax<keepdims = 0>(next)
+            goes = Less(most, bound)
         }>
         y = Identity(last)""",
     "scan": """
@@ -116,7 +119,8 @@ ROLLED = {
         bound = Constant<value_float = 0.0>()
         last, y = Loop(length, yes, h0) <body = b (int64 i, bool going, float[B, 4] h)
             => (bool goes, float[B, 4] after, float[B, 4] row) {
-            frame = Gather(x, i)  total = ReduceSum<keepdims = 0>(frame)  loud = Greater(total, bound)
+            frame = Gather(x, i)  total = ReduceSum<keepdims = 0>(frame)
+            loud = Greater(total, bound)
             after = If(loud) <then_branch = t () => (float[B, 4] next) { CELL },
                 else_branch = e () => (float[B, 4] held) { held = Identity(h) }>
             goes = Identity(going)  row = Identity(after)
@@ -127,7 +131,8 @@ UNROLLED = {
         last, y = Loop(length, yes, h0, h0) <body = b
             (int64 i, bool going, float[B, 4] h, float[N, 4] before)
             => (bool goes, float[B, 4] next, float[M, 4] after) {
-            frame = Gather(x, i)  CELL  after = Concat<axis = 0>(before, next)  goes = Identity(going)
+            frame = Gather(x, i)  CELL  after = Concat<axis = 0>(before, next)
+            goes = Identity(going)
         }>""",
     "growing_slice": """
         last, y = Loop(length, yes, h0) <body = b (int64 i, bool going, float[B, 4] h)
@@ -185,7 +190,8 @@ HALVING = """g (float[2] x, int64 most) => (float[2] y {rows}) {{
     yes = Constant<value = bool {{1}}>()  two = Constant<value_float = 2.0>()
     y {names} = Loop({most}, yes, x) <body = b (int64 i, bool going, float[2] a)
         => (bool goes, float[2] half {row}) {{
-        half = Div(a, two)  top = ReduceMax<keepdims = 0>(half)  goes = {goes}  copy = Identity(half)
+        half = Div(a, two)  top = ReduceMax<keepdims = 0>(half)  goes = {goes}
+        copy = Identity(half)
     }}>
 }}"""
 

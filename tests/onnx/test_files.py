@@ -116,7 +116,8 @@ def test_changed_bytes_give_a_model_or_a_value_error():
 
 def recurrent_file():
     text = """g (float[3, 1, 1] x, bool c) => (float[3, 1, 1] y) {
-        a = RNN<hidden_size = 1, activations = ["Relu"]>(x, w, w)  axis = Constant<value = int64[1] {1}>()
+        a = RNN<hidden_size = 1, activations = ["Relu"]>(x, w, w)
+        axis = Constant<value = int64[1] {1}>()
         y = If(c) <then_branch = t () => (float[3, 1, 1] b) { b = Squeeze(a, axis) },
             else_branch = e () => (float[3, 1, 1] d) { d = Cast<to = 1>(x) }>
     }"""
@@ -140,7 +141,8 @@ def nested(depth):
     text = "y0 = Neg(x)"
     for i in range(depth):
         otherwise = f"e () => (float z{i}) {{ z{i} = Abs(x) }}"
-        text = f"y{i + 1} = If(c) <then_branch = t () => (float y{i}) {{ {text} }}, else_branch = {otherwise}>"
+        then = f"t () => (float y{i}) {{ {text} }}"
+        text = f"y{i + 1} = If(c) <then_branch = {then}, else_branch = {otherwise}>"
     return parsed(f"g (float x, bool c) => (float y{depth}) {{ {text} }}")
 
 

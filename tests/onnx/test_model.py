@@ -15,7 +15,8 @@ import nnjax
 pytestmark = pytest.mark.usefixtures("in_a_folder")
 
 W, X = normal(1, 3, 4), normal(0, 2, 3)
-STEP = """g (float[{}, 3] x, float[1, {}, 4] h, float gain) => (float[?, 4] y, float[1, ?, 4] next) {{
+STEP = """g (float[{}, 3] x, float[1, {}, 4] h, float gain)
+    => (float[?, 4] y, float[1, ?, 4] next) {{
     a = MatMul(x, w)  b = Mul(a, gain)  next = Add(b, h)  axis = Constant<value_ints = [0]>()
     y = Squeeze(next, axis)
 }}"""
@@ -140,8 +141,10 @@ def test_params_are_the_weights_and_no_other_constant():
 
 BRANCHES = """g (float[2] x, bool which) => (float[2] y) {
     y = If(which) <
-        then_branch = t () => (float[2] a) { w = Constant<value = float[2] {1, 2}>()  a = Mul(x, w) },
-        else_branch = e () => (float[2] b) { w = Constant<value = float[2] {3, 4}>()  b = Mul(x, w) }>
+        then_branch = t () => (float[2] a) { w = Constant<value = float[2] {1, 2}>()
+            a = Mul(x, w) },
+        else_branch = e () => (float[2] b) { w = Constant<value = float[2] {3, 4}>()
+            b = Mul(x, w) }>
 }"""
 
 
