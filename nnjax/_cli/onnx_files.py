@@ -6,13 +6,12 @@ from pathlib import Path
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from nnjax import onnx
 from nnjax._base import checks
 from nnjax._base.interface import TensorInfo
 from nnjax.onnx._model import first_state
-from nnjax.onnx._operators.values import bounded
+from nnjax.onnx._operators.values import bounded, jax_type
 from nnjax.tflite._convert.shapes import fixed_input
 from nnjax.tflite._data.pairs import NoPairing
 from nnjax.tflite._data.ports import Ports
@@ -122,7 +121,7 @@ def _fixed(model: onnx.Model, name: str, tensor: FileTensor, given: Sequence[int
     )
     batch = named[0] if named else None if is_time else 0
     shape = bounded(fixed_input(name, tensor, given, batch).shape)
-    return jax.ShapeDtypeStruct(shape, jnp.result_type(tensor.dtype))
+    return jax.ShapeDtypeStruct(shape, jax_type(tensor.dtype))
 
 
 def _as_rows(state: Any) -> Any:

@@ -118,10 +118,9 @@ def _assigned(stored: list[StoredArray], ports: Ports) -> list[Arrays]:
     """Arrays go to inputs by name, else by position, else where only one of them fits."""
     named: Arrays = {}
     for array in stored:
-        if array.name in ports.inputs and named.setdefault(array.name, array) is not array:
-            raise ValueError(
-                f"{array.name!r} is in both {named[array.name].path} and {array.path}."
-            )
+        name = array.name
+        if name is not None and name in ports.inputs and named.setdefault(name, array) is not array:
+            raise ValueError(f"{name!r} is in both {named[name].path} and {array.path}.")
     if len(named) == len(ports.inputs):
         return [named]
     others = [array for array in stored if array.name not in named]

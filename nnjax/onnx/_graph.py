@@ -109,7 +109,7 @@ def _node(message: Any) -> Node:
             subgraphs[a.name] = _graph(a.g)
         else:
             attributes[a.name] = _array(a.t) if a.type == a.TENSOR else decoded(a)
-    name = message.name or message.output[0]
+    name = message.name or next(filter(None, message.output), "")
     return Node(message.op_type, name, [*message.input], [*message.output], attributes, subgraphs)
 
 

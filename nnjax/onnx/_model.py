@@ -8,7 +8,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
@@ -29,7 +28,7 @@ from nnjax.onnx._cells import Layers
 from nnjax.onnx._graph import Stored, main_graph
 from nnjax.onnx._interpreter import Interpreter
 from nnjax.onnx._messages import package
-from nnjax.onnx._operators.values import NotKnown, bounded, cast, narrowed
+from nnjax.onnx._operators.values import NotKnown, bounded, cast, integers, jax_type, narrowed
 from nnjax.onnx._ports import Ports, checked_constant
 
 Tree = dict[str, Array]
@@ -106,7 +105,7 @@ class Model:
     def _trace_once(self) -> None:
         """This finds the outputs' true shapes, and any node that cannot take its inputs."""
         types = {
-            name: jax.ShapeDtypeStruct(bounded(info.shape), jnp.result_type(info.dtype))
+            name: jax.ShapeDtypeStruct(bounded(integers(info.shape)), jax_type(info.dtype))
             for name, info in self.inputs.items()
         }
         try:
@@ -193,7 +192,7 @@ class Model:
         errors, types = [], {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in inputs.items()}
         for guess in self._ports.state_shapes([shapes[name] for name in self.inputs]):
             state = {
-                name: np.broadcast_to(np.zeros((), jnp.result_type(info.dtype)), guess[name])
+                name: np.broadcast_to(np.zeros((), jax_type(info.dtype)), guess[name])
                 for name, info in self._ports.states.items()
             }
             try:

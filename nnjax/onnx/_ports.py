@@ -11,7 +11,7 @@ from nnjax._base import checks
 from nnjax._base.interface import TensorInfo, shape_fits
 from nnjax.onnx._graph import Graph
 from nnjax.onnx._messages import DTYPES
-from nnjax.onnx._operators.values import bounded
+from nnjax.onnx._operators.values import bounded, jax_type
 
 Shape = tuple[int, ...]
 
@@ -88,7 +88,7 @@ class Ports:
     def correct_outputs(self, results: Sequence[Any]) -> None:
         """Files often leave an output's shape open, or declare it wrongly."""
         for (name, info), result in zip(self.outputs.items(), results, strict=True):
-            is_same = jnp.result_type(info.dtype) == result.dtype
+            is_same = jax_type(info.dtype) == result.dtype
             dtype = info.dtype if is_same else np.dtype(result.dtype)
             self.outputs[name] = dataclasses.replace(info, shape=result.shape, dtype=dtype)
 

@@ -15,7 +15,7 @@ pytestmark = pytest.mark.thorough
 
 # The cases that nnjax must refuse, by patterns for the name and for the error.
 REFUSED = {
-    r"(?i)float[468]|int[24]|e8m0|string": "float[468]|int[24]|string",  # types that nnjax lacks
+    r"(?i)float[468]e|int[24]|e8m0|string": "float[468]e|int[24]|string",  # types that nnjax lacks
     r"batchnorm_.*training_mode": "training_mode=1",  # a model is for inference
     r"training_dropout(?!_zero)": "random numbers",
     r"resize_.*(cubic|antialias|tf_crop|not_larger|not_smaller)": "Resize with",  # for images
@@ -26,6 +26,8 @@ REFUSED = {
 EXCLUDED = {
     r"^test_dft(_axis)?(_opset19)?$": "it asks for 1e-7 beside values of 500, beyond a float32 FFT",
     r"logsoftmax_small_log_probability": "nnjax rounds a log-probability of -3e-8 to zero",
+    r"attention_.*(bf|fp)16_expanded": "it allows no rounding, and XLA keeps some values wider",
+    r"geglu_tanh_expanded": "it asks for three digits of 1 + tanh(x), where that is 1e-4",
     r"averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True": (
         "it counts elements past the padding, which ONNX Runtime and PyTorch do not"
     ),
@@ -86,4 +88,4 @@ def test_every_operator_has_a_case_and_every_pattern_is_needed():
     passing = (c for c in cases if not _matching(REFUSED | EXCLUDED, c))
     assert set().union(*map(onnx_suite.operators_of, passing)) == OPERATORS.keys()
     for pattern in REFUSED | EXCLUDED:
-        assert any(re.search(pattern, case.name) for case in cases), pattern
+        assert any(re.search(pattern, case.name) for case in onnx_suite.cases()), pattern

@@ -172,7 +172,7 @@ def test_float16_weights_are_tuned_in_float32_and_saved_as_they_were():
     assert_same(model(tuned, X)[0], in_runtime("tuned.onnx", x), 2e-3)
     with pytest.raises(ValueError, match="NaN, or a value beyond ±65504"):
         model.save("tuned.onnx", {"in1": W * 1e6})
-    assert nnjax.onnx.load("tuned.onnx").params["in1"][0, 0] == np.float16(W / 3)[0, 0]
+    np.testing.assert_array_equal(nnjax.onnx.load("tuned.onnx").params["in1"], np.float16(W / 3))
 
 
 @pytest.mark.thorough

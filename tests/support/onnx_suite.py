@@ -44,7 +44,8 @@ def with_tensors_only(case):
     def add(kind, inputs, output, **attributes):
         graph.node.append(helper.make_node(kind, inputs, [output], **attributes))
 
-    for formal, value in zip(graph.input, inputs, strict=True):
+    stored = {tensor.name for tensor in graph.initializer}
+    for formal, value in zip((i for i in graph.input if i.name not in stored), inputs, strict=True):
         if value is None:
             add("Optional", [], formal.name, type=formal.type.optional_type.elem_type)
         elif isinstance(value, list):

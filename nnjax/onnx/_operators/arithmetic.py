@@ -30,7 +30,10 @@ def _div(a: Tensor, b: Tensor, *, xp: Namespace) -> Tensor:
 
 
 def _mod(a: Tensor, b: Tensor, *, xp: Namespace, fmod: int = 0) -> Tensor:
-    return xp.fmod(a, b) if fmod else xp.remainder(a, b)
+    if fmod:
+        return xp.fmod(a, b)
+    # JAX's remainder leaves a zero with the sign of `a`.
+    return xp.copysign(xp.remainder(a, b), b) if is_float(a) else xp.remainder(a, b)
 
 
 def _pow(x: Tensor, y: Tensor, *, xp: Namespace) -> Tensor:
@@ -103,7 +106,7 @@ def _gemm(
 
 
 # Those that a recurrent operator can name too.
-ACTIVATIONS: dict[str, Callable[..., Any]] = {
+ACTIVATIONS: dict[str, Any] = {
     "Elu": lambda x, *, alpha=1.0: jax.nn.elu(x, alpha),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1),
     "LeakyRelu": lambda x, *, alpha=0.01: jax.nn.leaky_relu(x, alpha),

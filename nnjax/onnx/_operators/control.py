@@ -93,8 +93,8 @@ def _rolled(body: Body, most: Any, goes_on: Tensor, values: Sequence[Any]) -> tu
         given = dict(enumerate(values)) | carried | dict.fromkeys(growing, Tensors((None,)))
         counter = Counted(step, step, most, np.asarray) if is_bounded and most > 0 else step
         goes_on, *results = body(counter, goes_on, *given.values())
-        parts = ({i: results[i] for i in chosen} for chosen in (carried, growing))
-        return _arrays(_Turn(goes_on.reshape(()), *parts, results[len(values) :]))
+        carried, added = ({i: results[i] for i in chosen} for chosen in (carried, growing))
+        return _arrays(_Turn(goes_on.reshape(()), carried, added, results[len(values) :]))
 
     closed, types = jax.make_jaxpr(turn, return_shape=True)(*first, np.zeros((), int))
     if _types(types[:2]) != _types(first):
@@ -133,7 +133,7 @@ def _count(closed: Any, first: list[Any], most: Any) -> int | None:
         else step.results[0]
     )
 
-    def advance(state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+    def advance(state: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
         known = given | assign([*step.xs, *counters], [state[0], *state[1]])
         return state[0] + 1, step.evaluate([*counters.values()], known)
 
@@ -164,7 +164,7 @@ def _open_ended(cell: Callable[..., Any], first: Any, most: Any) -> Any:
 def _grown(start: Tensors, added: Tensors) -> Tensors:
     """`added` has each step's stacks along a first axis, on either side of a None for `start`."""
 
-    def in_order(stacks: Sequence[Array], way: int) -> tuple[Array, ...]:
+    def in_order(stacks: Sequence[Tensor], way: int) -> tuple[Array, ...]:
         if len({stack.shape[2:] for stack in stacks}) > 1:
             raise NotKnown("it adds tensors of several shapes to a sequence")
         if not stacks or not len(stacks[0]):

@@ -68,8 +68,8 @@ def _sliced(x: Tensor, axis: int, spans: Sequence[range], counted: Counted) -> T
     if any(len(other) != len(span) for other in spans):
         raise NotKnown("its size changes from one step of the loop to the next")
     if span and any(other != span for other in spans):
-        lowest = jnp.array([min(s[0], s[-1]) for s in spans])[counted.step]
-        x = lax.dynamic_slice_in_dim(x, lowest, abs(span[-1] - span[0]) + 1, axis)
+        start = jnp.array([min(s[0], s[-1]) for s in spans])[counted.step]
+        x = lax.dynamic_slice_in_dim(x, start, abs(span[-1] - span[0]) + 1, axis)
         span = range(x.shape[axis])[:: span.step]
     if is_known(x):
         return x.take(np.array(span, int), axis)
@@ -99,6 +99,8 @@ def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tenso
     indices, valid = _in_range(indices, x.shape[axis])
     if xp is np:
         return np.take(x, indices, axis)
+    if not x.shape[axis]:  # as in the body of a loop over no steps, which is traced all the same
+        x = jnp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
     if not indices.ndim and not is_known(indices):
         return _checked(valid, lax.dynamic_index_in_dim(x, indices, axis, keepdims=False))
     if is_known(indices) and indices.size and (np.diff(indices.ravel()) == 1).all():

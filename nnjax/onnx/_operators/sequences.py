@@ -96,7 +96,7 @@ def _concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
 
 def _split(x: Tensor, split: Known = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
     axis, xp = axis_of(axis, x.ndim), np if is_known(x) else jnp
-    if split is not None and split.ndim and len(set(split.tolist())) > 1:
+    if split is not None and split.ndim and (np.ptp(split) or not split.all()):
         return Tensors.of(shapes.split(x, split, xp=xp, outputs=len(split), axis=axis))
     size = 1 if split is None else int(split.flat[0])
     count = x.shape[axis] // size

@@ -48,7 +48,8 @@ def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> 
 
 
 def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    return np.eye(*x.shape, k, x.dtype if dtype is None else DTYPES[dtype])
+    rows, columns = x.shape
+    return np.eye(rows, columns, k, x.dtype if dtype is None else DTYPES[dtype])
 
 
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> np.ndarray:
@@ -116,9 +117,8 @@ def _pad(
     bounded([n + a + b for n, (a, b) in zip(x.shape, widths.tolist(), strict=True)])
     if mode == "constant":
         filler = np.zeros((), x.dtype) if value is None or not np.size(value) else value
-        return lax.pad(
-            x, jnp.asarray(filler, x.dtype).reshape(()), [(*w, 0) for w in widths.tolist()]
-        )
+        amounts = [(before, after, 0) for before, after in widths.tolist()]
+        return lax.pad(x, jnp.asarray(filler, x.dtype).reshape(()), amounts)
     cropped, added = np.maximum(-widths, 0).tolist(), np.maximum(widths, 0).tolist()
     x = x[tuple(slice(a, max(n - b, 0)) for n, (a, b) in zip(x.shape, cropped, strict=True))]
     return xp.pad(x, added, mode)

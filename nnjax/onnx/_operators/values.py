@@ -69,9 +69,14 @@ def bounded(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape)
 
 
+def jax_type(dtype: Any) -> np.dtype:
+    """JAX has 64 bits only in x64 mode."""
+    return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
+
+
 def cast(x: Tensor, dtype: Any) -> Tensor:
-    """A known value keeps its 64 bits, which JAX has only in x64 mode."""
-    return x.astype(dtype if is_known(x) else jax.dtypes.canonicalize_dtype(dtype))
+    """A known value keeps its 64 bits."""
+    return x.astype(dtype if is_known(x) else jax_type(dtype))
 
 
 def wide(x: Tensor) -> Tensor:
@@ -81,11 +86,10 @@ def wide(x: Tensor) -> Tensor:
 
 def narrowed(x: Any) -> Any:
     """A known value in a type that JAX has. Integers saturate, since 2^63 - 1 means "no end"."""
-    if not is_known(x) or (dtype := jax.dtypes.canonicalize_dtype(x.dtype)) == x.dtype:
+    if not is_known(x) or (dtype := jax_type(x.dtype)) == x.dtype:
         return x
-    if x.size > 1 and not any(
-        x.strides
-    ):  # a filled tensor takes no memory, and should not start to
+    # A filled tensor takes no memory, and should not start to.
+    if x.size > 1 and not any(x.strides):
         return np.broadcast_to(narrowed(x.flat[0]), x.shape)
     if dtype.kind in "iu":
         x = np.clip(x, np.iinfo(dtype).min, np.iinfo(dtype).max)

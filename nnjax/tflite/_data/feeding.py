@@ -1,7 +1,7 @@
 """The ways in which data is run through a model, so that each state is met as it will be in use."""
 
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,14 +20,17 @@ class Invocation(NamedTuple):
     pairs: Pairs  # the inputs to feed back
 
 
-class Feeding:
+_Ports = TypeVar("_Ports", bound=Ports, covariant=True)
+
+
+class Feeding(Generic[_Ports]):
     """Finds the states that a step hands out, while the data goes by for the first time.
 
     Such a state is an input with an output to feed it, for which the data has nothing, or only
     zeros. If the input looks like a state, any other value that never changes counts too.
     """
 
-    def __init__(self, ports: Ports) -> None:
+    def __init__(self, ports: _Ports) -> None:
         self.ports, self.pairs = ports, Pairs()
         self.is_all_ambiguous = True  # whether no frame was marked as part of a stream
         self._states: set[str] | None = None

@@ -125,6 +125,8 @@ class Ports:
 class FilePorts(Ports):
     """Those of a `.tflite` model, whose operators tell how its state is meant to be used."""
 
+    pairing: Pairing
+
     def __init__(self, program: Program, *, splits_batch: bool = False) -> None:
         """With `splits_batch`, an array's rows are samples where the batch is open."""
         file, pairing, variables = program.file, Pairing(program), program.variables

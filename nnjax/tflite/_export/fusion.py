@@ -28,20 +28,20 @@ def _operands(value: Any, *kinds: str) -> list[Any]:
     return node.operands if node and node.call.kind in kinds else []
 
 
-def _unshaped(value: Any) -> Any:
+def unshaped(value: Any) -> Any:
     return (_operands(value, "RESHAPE") or [value])[0]
 
 
 def _reshape(result: Any, x: Value, _: Any) -> Value | None:
     if sum(map(is_open, result.shape)) > 1:
         return None
-    x = _unshaped(x)
+    x = unshaped(x)
     return x if x.shape == result.shape else reshaped(x, result.shape)
 
 
 def _add_bias(result: Any, a: Any, b: Any) -> Value | None:
     sums, bias = (b, a) if is_constant(a) else (a, b)
-    product = _unshaped(sums)
+    product = unshaped(sums)
     if not (operands := _operands(product, *_WITH_BIAS)) or not is_constant(bias):
         return None
     x, weights, old = operands
@@ -57,7 +57,7 @@ def _add_bias(result: Any, a: Any, b: Any) -> Value | None:
 
 def _reduced(value: Any, kind: str, x: Any) -> bool:
     """Whether `value` is x, reduced along its last axis and left with a size of 1 there."""
-    operands = _operands(_unshaped(value), kind)
+    operands = _operands(unshaped(value), kind)
     return bool(
         operands
         and operands[0] is x
@@ -72,7 +72,7 @@ def _divide(result: Any, a: Any, b: Any) -> Value | None:
         terms = _operands(exponent[0], "SUB")
         if terms and _reduced(terms[1], "REDUCE_MAX", terms[0]):
             return emit("SOFTMAX", [result], terms[0], beta=1.0)[0]
-    total = _unshaped(a)
+    total = unshaped(a)
     if (operands := _operands(total, "SUM")) and is_constant(b) and b.dtype == np.float32:
         x, axes = operands
         count = math.prod(x.shape[axis] for axis in axes)

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from nnjax.tflite._export.fusion import unshaped
 from nnjax.tflite._export.lowering import Lowering
 from nnjax.tflite._export.nodes import Region, Value
 from nnjax.tflite._export.sizes import is_open
@@ -40,7 +41,9 @@ def lower(
             part
             for kept in lowering.kept
             for part, final in kept.items()
-            if part in read or after[part] is not final or claimed.count(part) > 1
+            if part in read
+            or unshaped(after[part]) is not unshaped(final)
+            or claimed.count(part) > 1
         }
         if not refused:
             region = Region.of(inputs + read, outputs + [after[part] for part in read])

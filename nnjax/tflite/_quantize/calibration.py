@@ -18,7 +18,7 @@ from nnjax._graph.tensor import Tensor
 from nnjax._sequence.operators import lstm_cell, scan
 from nnjax.tflite._data.feeding import ALONE, STREAM, Feeding
 from nnjax.tflite._data.player import Player
-from nnjax.tflite._data.ports import Frame
+from nnjax.tflite._data.ports import FilePorts, Frame
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._load.program import Program
@@ -34,7 +34,7 @@ Statistic = Callable[[Any, Array], Array | None]  # two numbers, of a tensor's n
 _MOST_GROWTH = 16
 
 
-def ranges(program: Program, feeding: Feeding, frames: Iterable[Frame]) -> Ranges:
+def ranges(program: Program, feeding: Feeding[FilePorts], frames: Iterable[Frame]) -> Ranges:
     """The lowest and highest value of each float tensor, and zero."""
 
     def extremes(_: Any, x: Array) -> Array:
@@ -59,7 +59,7 @@ def not_finite(tensor: FileTensor) -> ValueError:
 
 def measure(
     program: Program,
-    feeding: Feeding,
+    feeding: Feeding[FilePorts],
     frames: Iterable[Frame],
     statistic: Statistic,
     combine: Callable[[Array, Array], Array],

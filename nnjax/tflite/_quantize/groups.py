@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.pairs import Pairs
+from nnjax.tflite._data.ports import FilePorts
 from nnjax.tflite._format.graph import File, FileOperator, Key
 from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import called
@@ -98,7 +99,7 @@ def _carried(file: File) -> Iterator[Key]:
             yield from ((g, index) for index, before, after in triples if before != after)
 
 
-def state_pairs(feeding: Feeding, ranges: Ranges) -> Pairs:
+def state_pairs(feeding: Feeding[FilePorts], ranges: Ranges) -> Pairs:
     """The float inputs that a caller may feed from outputs, and that therefore share their scales.
 
     Besides those that calibration fed back, an input after the first may be a state for which the

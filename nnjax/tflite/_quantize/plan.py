@@ -7,6 +7,7 @@ import numpy as np
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._data.feeding import Feeding
+from nnjax.tflite._data.ports import FilePorts
 from nnjax.tflite._format.graph import FileOperator, Key
 from nnjax.tflite._format.options import table_of
 from nnjax.tflite._load.program import Program
@@ -24,7 +25,7 @@ class Plan:
     def __init__(
         self,
         program: Program,
-        feeding: Feeding,
+        feeding: Feeding[FilePorts],
         ranges: Ranges,
         activation_type: str,
         target: Target,

@@ -12,7 +12,7 @@ from jax import Array
 from nnjax.tflite._data.feeding import ALONE, AS_GIVEN, STREAM, Feeding
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.player import Player
-from nnjax.tflite._data.ports import Frame
+from nnjax.tflite._data.ports import FilePorts, Frame
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._load import floats
@@ -36,7 +36,11 @@ class Loss(NamedTuple):
 
 
 def output_errors(
-    model: Model, small: Model, feeding: Feeding, frames: Iterable[Frame], recorded: Pairs
+    model: Model,
+    small: Model,
+    feeding: Feeding[FilePorts],
+    frames: Iterable[Frame],
+    recorded: Pairs,
 ) -> dict[str, dict[str, OutputError]]:
     """For each reading of the data, by the output's name. Each model carries its own state.
 
