@@ -76,9 +76,17 @@ def shape_fits(shape: Sequence[int], needed: Sequence[int | None]) -> bool:
     return len(shape) == len(needed) and all(n in (None, size) for n, size in pairs)
 
 
-def fit_all(name: str, given: Any, needed: Mapping[str, Any]) -> dict[str, Array]:
+def as_arrays(name: str, given: Any) -> dict[str, Array]:
     if not isinstance(given, Mapping):
         raise TypeError(f"{name} must be a dict by tensor name, got {checks.describe(given)}.")
+    return {
+        key: value if isinstance(value, Array) else checks.array(f"{name}[{key!r}]", value)
+        for key, value in given.items()
+    }
+
+
+def fit_all(name: str, given: Any, needed: Mapping[str, Any]) -> dict[str, Array]:
+    given = as_arrays(name, given)
     if given.keys() != needed.keys():
         missing, unknown = (
             [k for k in a if k not in b] for a, b in ((needed, given), (given, needed))

@@ -12,9 +12,10 @@ import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
-from nnjax._base import files
+from nnjax._base import checks, files
 from nnjax._base.interface import (
     TensorInfo,
+    as_arrays,
     check_names,
     check_storable,
     fit,
@@ -32,9 +33,8 @@ from nnjax.onnx._operators.values import NotKnown, bounded, cast, integers, jax_
 from nnjax.onnx._ports import Ports, checked_constant
 
 Tree = dict[str, Array]
-Pinned = tuple[
-    tuple[str, tuple[int, ...], tuple[Any, ...]], ...
-]  # inputs' names, shapes and values
+# Inputs that are compiled in: their names, shapes and values.
+Pinned = tuple[tuple[str, tuple[int, ...], tuple[Any, ...]], ...]
 
 _MOST_COMPILED_IN = 2**25  # bytes of weights
 _MOST_PINNED = 256  # elements of an input that is compiled in, since it decides a shape
@@ -80,11 +80,8 @@ class Model:
     def __init__(
         self, message: Any, state: Mapping[str, str], constants: Mapping[str, Any]
     ) -> None:
-        self._message, self._graph, self._opset = (
-            message,
-            main_graph(message),
-            _support.opset_of(message),
-        )
+        self._message, self._graph = message, main_graph(message)
+        self._opset = _support.opset_of(message)
         self._ports = ports = Ports(message.graph, self._graph, state, constants)
         self.inputs: dict[str, TensorInfo] = ports.inputs
         self.outputs: dict[str, TensorInfo] = ports.outputs
@@ -140,16 +137,15 @@ class Model:
     def _call(
         self, run: Callable[..., Any], params: Any, inputs: Sequence[Any], state: Any, named: Any
     ) -> Any:
-        tuned = (
-            None if self._are_as_loaded(params) else fit_all("params", params, self._param_types)
-        )
+        """Shapes and types are checked while tracing, so that a stream pays for that once."""
+        tuned = None if self._are_as_loaded(params) else as_arrays("params", params)
         given = inputs_by_name([*self.inputs], inputs, named)
         pinned = self._pinned(given) if self._pins else ()
-        free = given.keys() - {name for name, _, _ in pinned}
-        checked = {n: fit(f"input {n!r}", x, self.inputs[n]) for n, x in given.items() if n in free}
+        taken = [name for name, _, _ in pinned]
+        free = {n: checks.array(f"input {n!r}", x) for n, x in given.items() if n not in taken}
         try:
-            state = self._first_state(checked, pinned) if state is None else state
-            return run(tuned, checked, fit_all("state", state, self._ports.states), pinned)
+            state = self._first_state(free, pinned) if state is None else as_arrays("state", state)
+            return run(tuned, free, state, pinned)
         except NotKnown as error:
             if self._pins or not self._pinned(given):
                 raise self._advice(error) from None
@@ -184,12 +180,13 @@ class Model:
         """Zeros. Where their sizes are open, they are those that the model takes."""
         if not self._ports.states:
             return {}
-        shapes = {name: x.shape for name, x in inputs.items()} | {
-            n: shape for n, shape, _ in pinned
-        }
+        types = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in inputs.items()}
+        shapes = {name: x.shape for name, x in types.items()}
+        shapes |= {name: shape for name, shape, _ in pinned}
         if (key := (*shapes.items(), pinned)) in self._first_states:
             return self._first_states[key]
-        errors, types = [], {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in inputs.items()}
+        jax.eval_shape(self._fitted, types)
+        errors = []
         for guess in self._ports.state_shapes([shapes[name] for name in self.inputs]):
             state = {
                 name: np.broadcast_to(np.zeros((), jax_type(info.dtype)), guess[name])
@@ -204,7 +201,8 @@ class Model:
         raise errors[0]
 
     def _run(self, params: Tree | None, inputs: Tree, state: Tree, pinned: Pinned) -> Any:
-        given = self._ports.constants | inputs | state
+        state = fit_all("state", state, self._ports.states)
+        given = self._ports.constants | self._fitted(inputs) | state
         for name, shape, values in pinned:
             given[name] = np.array(values, self.inputs[name].dtype).reshape(shape)
         results = Interpreter(self._opset, self._operands(params)).run(self._graph, given)
@@ -214,9 +212,14 @@ class Model:
         after = {name: self._ports.next_state(name, state[name], found) for name in state}
         return tuple(found[name] for name in self.outputs), after
 
-    def _operands(self, params: Tree | None) -> dict[Stored, Array]:
-        weights = self._weights.items() if params is not None else ()
-        return {stored: cast(params[name], stored.array.dtype) for name, stored in weights}  # type: ignore[index]
+    def _fitted(self, inputs: Mapping[str, Any]) -> Tree:
+        return {name: fit(f"input {name!r}", x, self.inputs[name]) for name, x in inputs.items()}
+
+    def _operands(self, params: Mapping[str, ArrayLike] | None) -> dict[Stored, Array]:
+        if params is None:
+            return {}
+        tuned = fit_all("params", params, self._param_types)
+        return {s: cast(tuned[name], s.array.dtype) for name, s in self._weights.items()}
 
     @functools.cached_property
     def _reporting(self) -> Callable[..., Any]:
@@ -253,8 +256,8 @@ class Model:
         Raises:
             ValueError: A node has a clip, or activations that its class lacks.
         """
-        params = fit_all("params", self.params if params is None else params, self._param_types)
-        return Layers(self._graph, self._opset, self._ports.constants).find(self._operands(params))
+        weights = self._operands(self.params if params is None else params)
+        return Layers(self._graph, self._opset, self._ports.constants).find(weights)
 
 
 def invoke(

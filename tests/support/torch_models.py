@@ -86,7 +86,7 @@ class Unbinding(_OwnCell):
         frames = x.unbind(1)
         for t in range(len(frames)):
             h = self.step(frames[t], h)
-            outputs += [h.unsqueeze(1)]
+            outputs.append(h)
         return torch.cat(outputs, 1), h
 
 

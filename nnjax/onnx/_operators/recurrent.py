@@ -17,7 +17,7 @@ from nnjax._cells.rnn import RNNParams
 from nnjax._sequence.layers import bidirectional, step
 from nnjax._sequence.operators import scan
 from nnjax.onnx._operators import arithmetic
-from nnjax.onnx._operators.values import Tensor, is_known
+from nnjax.onnx._operators.values import Tensor, is_known, namespace
 
 _ACTIVATIONS: dict[str, Callable[..., Any]] = {
     **{name.lower(): f for name, f in arithmetic.ACTIVATIONS.items()},
@@ -65,10 +65,10 @@ def _lstm(d: _Direction) -> Any:
     if not (activation := d.class_activation()):
         return functools.partial(_lstm_step, d)
 
-    def ours(rows: Tensor, count: int = 4) -> Array:
-        i, o, f, *g = jnp.split(rows, count)
+    def ours(rows: Tensor, count: int = 4) -> Tensor:
+        i, o, f, *g = (xp := namespace(rows)).split(rows, count)
         # ONNX couples the gates as f = 1 - i, which is the sigmoid of minus i's sum.
-        return jnp.concatenate([-i, *g, o] if d.input_forget else [i, f, *g, o])
+        return xp.concatenate([-i, *g, o] if d.input_forget else [i, f, *g, o])
 
     return LSTMParams(
         input_weights=ours(d.w),
@@ -93,15 +93,16 @@ def _gru(d: _Direction) -> Any:
     if not (activation := d.class_activation()):
         return functools.partial(_gru_step, d)
 
-    def ours(rows: Tensor) -> Array:
-        z, r, n = jnp.split(rows, 3)
-        return jnp.concatenate([r, z, n])
+    def ours(rows: Tensor) -> Tensor:
+        z, r, n = (xp := namespace(rows)).split(rows, 3)
+        return xp.concatenate([r, z, n])
 
-    of_gates, of_candidate = jnp.split(d.recurrent_bias, [2 * d.r.shape[1]])
+    xp = namespace(d.recurrent_bias)
+    of_gates, of_candidate = xp.split(d.recurrent_bias, [2 * d.r.shape[1]])
     return GRUParams(
         input_weights=ours(d.w),
         recurrent_weights=ours(d.r),
-        bias=ours(d.input_bias + jnp.pad(of_gates, (0, len(of_candidate)))),
+        bias=ours(d.input_bias + xp.pad(of_gates, (0, len(of_candidate)))),
         recurrent_bias=of_candidate,
         activation=activation,
         reset_after=d.linear_before_reset,
@@ -118,10 +119,9 @@ def _gru_step(d: _Direction, x: Array, h: Array) -> tuple[Array, Array]:
 
 
 def _rnn(d: _Direction) -> Any:
-    bias = jnp.add(d.input_bias, d.recurrent_bias)
+    bias = d.input_bias + d.recurrent_bias
     if activation := d.class_activation():
-        w, r = jnp.asarray(d.w), jnp.asarray(d.r)
-        return RNNParams(input_weights=w, recurrent_weights=r, bias=bias, activation=activation)
+        return RNNParams(input_weights=d.w, recurrent_weights=d.r, bias=bias, activation=activation)
     return lambda x, h: (d.gate(0, d.w @ x + d.r @ h + bias),) * 2
 
 

@@ -10,7 +10,15 @@ import numpy as np
 
 from nnjax.onnx._operators import shapes
 from nnjax.onnx._operators.indexing import gather
-from nnjax.onnx._operators.values import Known, NotKnown, Tensor, axis_of, integer, is_known
+from nnjax.onnx._operators.values import (
+    Known,
+    NotKnown,
+    Tensor,
+    axis_of,
+    integer,
+    is_known,
+    namespace,
+)
 
 
 @jax.tree_util.register_dataclass
@@ -95,7 +103,7 @@ def _concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
 
 
 def _split(x: Tensor, split: Known = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
-    axis, xp = axis_of(axis, x.ndim), np if is_known(x) else jnp
+    axis, xp = axis_of(axis, x.ndim), namespace(x)
     if split is not None and split.ndim and (np.ptp(split) or not split.all()):
         return Tensors.of(shapes.split(x, split, xp=xp, outputs=len(split), axis=axis))
     size = 1 if split is None else int(split.flat[0])

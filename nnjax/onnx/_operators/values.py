@@ -44,6 +44,11 @@ def is_known(value: Any) -> bool:
     return isinstance(value, np.ndarray | np.generic)
 
 
+def namespace(x: Tensor) -> Namespace:
+    """Known weights are rearranged in NumPy, or XLA would do that again at every call."""
+    return np if is_known(x) else jnp
+
+
 def is_float(x: Any) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 

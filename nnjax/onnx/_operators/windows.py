@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax.onnx._operators.values import Tensor, along, bounded, cast, is_float
+from nnjax.onnx._operators.values import Tensor, along, bounded, cast, is_float, namespace
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int] | None
@@ -67,6 +67,17 @@ def _biased(y: Array, bias: Tensor) -> Array:
     return y if bias is None else y + along(1, y.ndim, bias)
 
 
+def _convolved(x: Tensor, w: Tensor, group: int, **geometry: Any) -> Array:
+    """The weights get the order of axes that XLA wants, so that it need not move known ones."""
+    rank, xp = x.ndim, namespace(w)
+    data, weights = tuple(range(rank)), (rank - 1, rank - 2, *range(rank - 2))
+    w = xp.moveaxis(w, (0, 1), (-1, -2)).copy()
+    numbers = lax.ConvDimensionNumbers(data, weights, data)
+    return lax.conv_general_dilated(
+        x, w, **geometry, dimension_numbers=numbers, feature_group_count=group
+    )
+
+
 def _conv(
     x: Tensor,
     w: Tensor,
@@ -82,7 +93,7 @@ def _conv(
     windows = _placed(x, _as_given(w.shape[2:], strides, dilations, pads), auto_pad)
     _, steps, gaps, before, after = zip(*windows, strict=True)
     padding = list(zip(before, after, strict=True))
-    y = lax.conv_general_dilated(x, w, steps, padding, None, gaps, feature_group_count=group)
+    y = _convolved(x, w, group, window_strides=steps, padding=padding, rhs_dilation=gaps)
     if x.size and not y.size:
         raise ValueError(f"its window of {list(w.shape[2:])} is longer than its input")
     return _biased(y, bias)
@@ -116,9 +127,9 @@ def _conv_transpose(
     bounded([*x.shape[:2], *lengths])
     _, steps, gaps, _, _ = zip(*windows, strict=True)
     by_output = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
-    w = jnp.flip(by_output.reshape(-1, *by_output.shape[2:]), range(2, w.ndim))
-    ones = [1] * len(windows)
-    y = lax.conv_general_dilated(x, w, ones, padding, steps, gaps, feature_group_count=group)
+    w = namespace(w).flip(by_output.reshape(-1, *by_output.shape[2:]), tuple(range(2, w.ndim)))
+    spacing = {"window_strides": [1] * len(windows), "lhs_dilation": steps, "rhs_dilation": gaps}
+    y = _convolved(x, w, group, padding=padding, **spacing)
     return _biased(y, bias)
 
 
