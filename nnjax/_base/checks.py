@@ -35,10 +35,10 @@ def printable(text: str) -> str:
 
 def array(name: str, value: Any) -> Array:
     """Returns `value` as an array. NumPy arrays are left for `jit` to transfer."""
+    if isinstance(value, (np.ndarray, np.generic)):
+        return _readable_by_jax(name, np.asanyarray(value))
     if isinstance(value, jax.Array):
         return value
-    if isinstance(value, np.ndarray | np.generic):
-        return _readable_by_jax(name, np.asanyarray(value))
     if isinstance(value, tuple | list):
         # Most likely a (y, state) that was not unpacked, which must not become a batch.
         if any(getattr(part, "ndim", 0) for part in value):

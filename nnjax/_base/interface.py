@@ -49,6 +49,8 @@ def inputs_by_name(
     names: Sequence[str], inputs: Sequence[Any], named_inputs: Mapping[str, Any]
 ) -> dict[str, Any]:
     """A call's inputs, in the order of the `names`."""
+    if len(inputs) == len(names) and not named_inputs:
+        return dict(zip(names, inputs, strict=True))
     if len(inputs) > len(names) or set(named_inputs) != set(names[len(inputs) :]):
         raise TypeError(
             f"The model takes the inputs {list(names)}, got {len(inputs)} by position "
@@ -77,7 +79,7 @@ def shape_fits(shape: Sequence[int], needed: Sequence[int | None]) -> bool:
 
 
 def as_arrays(name: str, given: Any) -> dict[str, Array]:
-    if not isinstance(given, Mapping):
+    if not isinstance(given, (dict, Mapping)):  # a dict is far quicker to recognize
         raise TypeError(f"{name} must be a dict by tensor name, got {checks.describe(given)}.")
     return {
         key: value if isinstance(value, Array) else checks.array(f"{name}[{key!r}]", value)

@@ -153,7 +153,7 @@ class Model:
         return self._call(run, params, inputs, state, named)
 
     def _are_as_loaded(self, params: Any) -> bool:
-        if self._as_loaded is None or not isinstance(params, Mapping):
+        if self._as_loaded is None or not isinstance(params, dict):
             return False
         given = map(params.get, self._weights)
         return len(params) == len(self._weights) and all(map(operator.is_, given, self._as_loaded))
