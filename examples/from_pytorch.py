@@ -83,9 +83,8 @@ def main() -> None:
     parser.add_argument("--output", type=Path, default=".", help="the folder for the three files")
     arguments = parser.parse_args()
     arguments.output.mkdir(parents=True, exist_ok=True)
-    first, tuned, shipped = (
-        arguments.output / n for n in ("speakers.onnx", "tuned.onnx", "tuned.tflite")
-    )
+    first, tuned = arguments.output / "speakers.onnx", arguments.output / "tuned.onnx"
+    shipped = tuned.with_suffix(".tflite")
     training, test = vowels.load()
     x = recorded(test, badly=True)
 
@@ -99,15 +98,12 @@ def main() -> None:
     options = ["-o", shipped, "--shape", "frames=1,16,12", "--target", "micro"]
     subprocess.run([sys.executable, "-m", "nnjax", "convert", tuned, *options], check=True)
 
-    report(
-        "PyTorch's weights, with the old microphone",
-        model(model.params, recorded(test, badly=False))[0][0],
-    )
+    (scores,), _ = model(model.params, recorded(test, badly=False))
+    report("PyTorch's weights, with the old microphone", scores)
     report("PyTorch's weights, with the new microphone", model(model.params, x)[0][0])
     report("Fine-tuned, in JAX", model(params, x)[0][0])
-    report(
-        f"{tuned} in ONNX Runtime", onnxruntime.InferenceSession(tuned).run(None, {"frames": x})[0]
-    )
+    (scores,) = onnxruntime.InferenceSession(tuned).run(None, {"frames": x})
+    report(f"{tuned} in ONNX Runtime", scores)
     run = Interpreter(str(shipped)).get_signature_runner()
     report(f"{shipped} in LiteRT", [run(frames=utterance[None])["scores"][0] for utterance in x])
 

@@ -63,17 +63,13 @@ class InRuntime:
         settings.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
         self._session = onnxruntime.InferenceSession(str(path), settings)
         first, *others = self._session.get_inputs()
-        self._input, self._outputs = (
-            first.name,
-            [self._session.get_outputs()[0].name, *self._stream.state.values()],
-        )
-        self._start = {name: np.array(value) for name, value in self._stream.constants.items()} | {
-            info.name: np.zeros(
-                [size if isinstance(size, int) else 1 for size in info.shape], np.float32
-            )
-            for info in others
-            if info.name in self._stream.state
-        }
+        self._input = first.name
+        self._outputs = [self._session.get_outputs()[0].name, *self._stream.state.values()]
+        self._start = {name: np.array(value) for name, value in self._stream.constants.items()}
+        for info in others:
+            if info.name in self._stream.state:
+                shape = [size if isinstance(size, int) else 1 for size in info.shape]
+                self._start[info.name] = np.zeros(shape, np.float32)
 
     def __call__(self, frames: np.ndarray) -> np.ndarray:
         feed, outputs = dict(self._start), []

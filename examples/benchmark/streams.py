@@ -51,13 +51,6 @@ def against_runtime(bench: Bench) -> None:
         *theirs, each, whole = (time / len(frames) for time in times.values())
         figures = seconds, min(theirs), each, min(theirs) / each, whole, min(theirs) / whole
         rows.append([path.stem, *(f"{figure:.3g}" for figure in figures)])
-    header = [
-        "",
-        "load and compile, s",
-        "ONNX Runtime",
-        "a call for each",
-        "ratio",
-        "one call for all",
-        "ratio",
-    ]
+    header = ["", "load and compile, s", "ONNX Runtime"]
+    header += ["a call for each", "ratio", "one call for all", "ratio"]
     measure.table("ONNX models, for each frame", header, rows)

@@ -1,6 +1,7 @@
 """What the commands do differently for an ONNX file."""
 
 import argparse
+import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -113,12 +114,11 @@ def exported(model: onnx.Model, sizes: Mapping[str, Sequence[int]], target: Targ
 
 
 def _fixed(model: onnx.Model, name: str, tensor: FileTensor, given: Sequence[int] | None) -> Any:
-    """An open batch is 1 unless it is given. ONNX's recurrent operators put time before it."""
+    """An open batch is 1 unless it is given. The sizes' names tell if time comes before it."""
     labels = [label.lower() for label in model._ports.size_names[name]]
     named = [i for i in tensor.open_axes if "batch" in labels[i] or labels[i] in ("b", "n")]
-    is_time = labels[:1] == ["t"] or any(
-        w in "".join(labels[:1]) for w in ("seq", "time", "len", "frame", "step")
-    )
+    first = labels[0] if labels else ""
+    is_time = re.search("^t$|seq|time|len|frame|step", first)
     batch = named[0] if named else None if is_time else 0
     shape = bounded(fixed_input(name, tensor, given, batch).shape)
     return jax.ShapeDtypeStruct(shape, jax_type(tensor.dtype))

@@ -12,7 +12,7 @@ from nnjax._base.checks import printable
 from nnjax._cli.arrays import StoredArray, arrays_in
 from nnjax.tflite._data.layout import Shape, is_numeric
 from nnjax.tflite._data.pairs import Pairs
-from nnjax.tflite._data.ports import Frame, Layouts, Ports
+from nnjax.tflite._data.ports import NAME_THE_STATE, Frame, Layouts, Ports
 
 Arrays = dict[str, StoredArray]  # by the name of the input
 
@@ -136,9 +136,12 @@ def _assigned(stored: list[StoredArray], ports: Ports) -> list[Arrays]:
         if array.dtype.hasobject:
             _check_numbers(array)
     got = [array.name or str(array.path) for array in stored]
+    may_have_a_state = len(stored) < len(ports.inputs) and len(ports.outputs) > 1
     raise ValueError(
         f"The data does not fit: it has the arrays {got}, but the inputs are {list(ports.inputs)}."
         f"\nThe model takes the inputs {ports}, and got {_listed(stored) or 'nothing'}."
+        + f"\n{NAME_THE_STATE}"
+        * may_have_a_state
     )
 
 

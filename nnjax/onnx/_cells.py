@@ -30,11 +30,8 @@ class Layers:
         for node, scopes in self._nodes([self._graph]):
             sources: set[Stored] = set()
             leaves, structure = jax.tree.flatten(self._layer(node, scopes, {}, sources))
-            key = (
-                structure,
-                frozenset(sources.intersection(weights)),
-                *(np.asarray(a).tobytes() for a in leaves),
-            )
+            values = [np.asarray(leaf).tobytes() for leaf in leaves]
+            key = structure, frozenset(sources.intersection(weights)), *values
             found.setdefault(key, (node, scopes))
         return [self._layer(node, scopes, weights, set()) for node, scopes in found.values()]
 
@@ -47,13 +44,11 @@ class Layers:
 
     def _possible(self, node: Node, scopes: Scopes) -> list[Graph]:
         """Its subgraphs, less a branch that the constants rule out."""
+        if node.kind != "If":
+            return [*node.subgraphs.values()]
         try:
-            condition = (
-                self._value(node.inputs[0], scopes, {}, set()) if node.kind == "If" else None
-            )
+            condition = self._value(node.inputs[0], scopes, {}, set())
         except _DependsOnInput:
-            condition = None
-        if condition is None:
             return [*node.subgraphs.values()]
         return [node.subgraphs["then_branch" if condition.item() else "else_branch"]]
 

@@ -63,15 +63,11 @@ class Ports:
                 named |= {label: size} if label and declared is None else {}
                 others += [size] if declared is None else []
         for batch in dict.fromkeys([*others, 1, *(shape[0] for shape in inputs if shape)]):
-            yield {
-                name: bounded(
-                    [
-                        named.get(label, batch) if size is None else size
-                        for label, size in zip(self.size_names[name], info.shape, strict=True)
-                    ]
-                )
-                for name, info in self.states.items()
-            }
+            yield {name: self._state_shape(name, named, batch) for name in self.states}
+
+    def _state_shape(self, name: str, named: Mapping[str, int], batch: int) -> Shape:
+        sizes = zip(self.size_names[name], self.states[name].shape, strict=True)
+        return bounded([named.get(label, batch) if n is None else n for label, n in sizes])
 
     def next_state(self, name: str, before: Any, outputs: Mapping[str, Any]) -> Any:
         """An output may differ from the input that it feeds in axes of size 1 and open sizes."""

@@ -116,10 +116,12 @@ def test_quantize(y):
         ("convert step.onnx -o step.onnx", "convert writes .tflite files"),
         ("convert model.tflite -o new.tflite --constant sr=1", "--constant goes with a .onnx file"),
         ("inspect step.onnx --target micro", "nnjax convert writes one"),
+        ("run step.onnx x.npy", "name them with --state IN=OUT"),
         ("inspect renamed", "may be an ONNX file"),
     ],
 )
 def test_refusals(command, error, y, capsys):
+    np.save("x.npy", X[:1])
     Path("renamed").write_bytes(Path("step.onnx").read_bytes())
     assert main(command.split()) == 1
     assert error in capsys.readouterr().err

@@ -2,7 +2,10 @@ import re
 
 import pytest
 from helpers import ROOT
+from onnx_models import gru_step
 from tflite_models import loop_model
+
+from nnjax.onnx._operators import OPERATORS
 
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"^```python\n(.*?)^```", re.MULTILINE | re.DOTALL)
@@ -30,6 +33,7 @@ def test_code_blocks_run_in_order(page, tmp_path, monkeypatch):
         pytest.importorskip("flax.nnx", exc_type=ImportError)
     monkeypatch.chdir(tmp_path)
     (tmp_path / "model.tflite").write_bytes(loop_model().content())
+    (tmp_path / "model.onnx").write_bytes(gru_step().SerializeToString())
     run_blocks(page)
 
 
@@ -51,3 +55,9 @@ def test_the_files_on_the_map_of_the_code_exist():
     named = re.findall(r"`(\w+/[\w/.]*)`", (ROOT / "docs" / "architecture.md").read_text("utf-8"))
     assert named
     assert not [n for n in named if not ((ROOT / "nnjax" / n).exists() or (ROOT / n).exists())]
+
+
+def test_the_list_of_onnx_operators_is_the_table():
+    section = (ROOT / "docs" / "onnx.md").read_text("utf-8").split("\n## Operators\n")[1]
+    rows = "".join(line for line in section.splitlines() if line.startswith("|"))
+    assert sorted(re.findall(r"`(\w+)`", rows)) == sorted(OPERATORS)

@@ -7,6 +7,7 @@ import jax
 import numpy as np
 import onnx
 import onnxruntime
+from helpers import normal
 from onnx import helper, numpy_helper, parser
 
 import nnjax
@@ -21,6 +22,15 @@ def parsed(text, opset=18, **stored):
         numpy_helper.from_array(np.asarray(a), n) for n, a in stored.items()
     )
     return model
+
+
+def gru_step():
+    """The manual's model.onnx."""
+    text = """g (float[1, batch, 12] x, float[1, batch, 8] h)
+        => (float[1, 1, batch, 8] y, float[1, batch, 8] h_out) {
+        y, h_out = GRU<hidden_size = 8>(x, w, r, "", "", h)
+    }"""
+    return parsed(text, w=normal(0, 1, 24, 12) / 4, r=normal(1, 1, 24, 8) / 4)
 
 
 def port(name, array):

@@ -28,7 +28,7 @@ X = np.sin(np.arange(30, dtype=np.float32)).reshape(2, 5, 3)
 def interface():
     """Each public name's parameters, or an enum member's value, and each command's flags."""
     found = {}
-    for name in "nnjax", "nnjax.nnapi", "nnjax.tflite", "nnjax.flax":
+    for name in "nnjax", "nnjax.nnapi", "nnjax.onnx", "nnjax.tflite", "nnjax.flax":
         if importlib.util.find_spec(name):
             module = importlib.import_module(name)
             for member in module.__all__:
@@ -49,7 +49,8 @@ def _described(name, value):
     if isinstance(value, enum.EnumType):
         return {f"{name}.{member.name}": member.value for member in value}
     found = {name: None}
-    if callable(value) and name != "nnjax.tflite.Model":  # which only `load` makes
+    # Only `load` makes these two.
+    if callable(value) and name not in ("nnjax.onnx.Model", "nnjax.tflite.Model"):
         found[name] = [
             " ".join([p.kind.name.lower(), p.name, *[repr(p.default)] * (p.default is not p.empty)])
             for p in inspect.signature(value).parameters.values()

@@ -162,6 +162,9 @@ CASES = {
         (jnp.einsum("bti,bi->tb", x, x[:, 0]), jnp.einsum("bti,bij->jt", x, normal(3, 2, 4, 3))),
         (jnp.outer(x[0, 0], W), x @ W + W[0], x @ W + W[0] + W[1], x @ W + normal(3, 5, 1)),
     ),
+    "a transpose of six axes": lambda x, i: (
+        jnp.tile(x.ravel()[:24], 2).reshape(2, 2, 1, 3, 2, 2).transpose(4, 0, 1, 2, 5, 3).ravel()
+    ),
     "five axes": lambda x, i: (
         a := x.reshape(2, 1, 5, 2, 2) + x.reshape(2, 2, 5, 2, 1),
         (a > a[:1, :1], jnp.where(a > 0, a, a[..., :1]), jnp.maximum(a, a[:, :1]), a**2, a / a[:1]),

@@ -127,11 +127,8 @@ def _count(closed: Any, first: list[Any], most: Any) -> int | None:
     count = MAX_TRIPS + 1 if most is None else max(min(most, MAX_TRIPS + 1), 0)
     pairs = zip(step.carry, step.results, strict=False)
     counters = {before: after for before, after in pairs if before not in unknown}
-    stays = (
-        step.results[0] is step.carry[0]
-        if isinstance(step.results[0], Variable)
-        else step.results[0]
-    )
+    goes_on = step.results[0]
+    stays = goes_on is step.carry[0] if isinstance(goes_on, Variable) else goes_on
 
     def advance(state: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
         known = given | assign([*step.xs, *counters], [state[0], *state[1]])
@@ -149,11 +146,8 @@ def _count(closed: Any, first: list[Any], most: Any) -> int | None:
 def _open_ended(cell: Callable[..., Any], first: Any, most: Any) -> Any:
     if isinstance(most, int) and most <= _LARGEST_BOUND:
         return scan(cell, jnp.arange(most), first, batch_ndim=0, until=lambda state: ~state[0])[1]
-    end = (
-        narrowed(np.int64(2**63 - 1 if most is None else most))
-        if not isinstance(most, jax.Array)
-        else most
-    )
+    most = 2**63 - 1 if most is None else most
+    end = most if isinstance(most, Array) else narrowed(np.int64(most))
     return lax.while_loop(
         lambda s: s[1][0] & (s[0] < end),
         lambda s: (s[0] + 1, cell(*s)[1]),
@@ -218,10 +212,8 @@ def _scan(
     inputs = zip(_arrays(values[count:]), scan_input_axes or [0] * num_scan_inputs, strict=True)
     xs = turned(scan_input_directions, [jnp.moveaxis(x, axis, 0) for x, axis in inputs])
     ys, state = scan(cell, xs, _arrays([*values[:count]]), batch_ndim=0)
-    outputs = zip(
-        turned(scan_output_directions, ys), scan_output_axes or [0] * len(ys), strict=True
-    )
-    return *state, *(jnp.moveaxis(y, 0, axis) for y, axis in outputs)
+    ys, axes = turned(scan_output_directions, ys), scan_output_axes or [0] * len(ys)
+    return *state, *(jnp.moveaxis(y, 0, axis) for y, axis in zip(ys, axes, strict=True))
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {"If": _if, "Loop": _loop, "Scan": _scan}

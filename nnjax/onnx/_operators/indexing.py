@@ -113,9 +113,8 @@ def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tenso
 def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
     axis = axis_of(axis, x.ndim)
     indices, valid = _in_range(indices, x.shape[axis])
-    x = lax.slice(
-        x, [0] * x.ndim, [*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]]
-    )
+    sizes = [*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]]
+    x = lax.slice(x, [0] * x.ndim, sizes)
     return _checked(valid, jnp.take_along_axis(x, indices, axis, mode="clip"))
 
 
@@ -159,9 +158,8 @@ def _scatter_nd(
     if reduction == "none" and len(rows) == 1:
         starts = [*rows[0], *np.zeros(x.ndim - depth, rows.dtype)]
         block = updates.reshape(*[1] * depth, *x.shape[depth:])
-        return _checked(
-            None if valid is None else valid.all(), lax.dynamic_update_slice(x, block, starts)
-        )
+        result = lax.dynamic_update_slice(x, block, starts)
+        return _checked(None if valid is None else valid.all(), result)
     index = tuple(indices[..., i] for i in range(depth))
     return _written(x, index, updates, reduction, valid)
 
@@ -193,19 +191,15 @@ def _one_hot(indices: Tensor, depth: Known, values: Tensor, *, axis: int = -1) -
     count, axis = integer(depth), axis_of(axis, indices.ndim + 1)
     bounded([*indices.shape, count])
     indices = jnp.expand_dims(cast(indices, np.int32), axis)
-    is_hot = jnp.where(indices < 0, indices + count, indices) == along(
-        axis, indices.ndim, jnp.arange(count)
-    )
-    return jnp.where(is_hot, values[1], values[0])
+    indices = jnp.where(indices < 0, indices + count, indices)
+    return jnp.where(indices == along(axis, indices.ndim, jnp.arange(count)), values[1], values[0])
 
 
 def _reverse_sequence(
     x: Tensor, lengths: Tensor, *, batch_axis: int = 1, time_axis: int = 0
 ) -> Array:
-    t, ends = (
-        along(time_axis, x.ndim, np.arange(x.shape[time_axis])),
-        along(batch_axis, x.ndim, lengths),
-    )
+    t = along(time_axis, x.ndim, np.arange(x.shape[time_axis]))
+    ends = along(batch_axis, x.ndim, lengths)
     return jnp.take_along_axis(x, jnp.where(t < ends, ends - 1 - t, t), time_axis, mode="clip")
 
 
@@ -214,9 +208,8 @@ def _non_zero(x: Known) -> np.ndarray:
 
 
 def _compress(x: Tensor, condition: Known, *, xp: Namespace, axis: int | None = None) -> Tensor:
-    return gather(
-        x.ravel() if axis is None else x, np.flatnonzero(condition), xp=xp, axis=axis or 0
-    )
+    x, axis = (x.ravel(), 0) if axis is None else (x, axis)
+    return gather(x, np.flatnonzero(condition), xp=xp, axis=axis)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

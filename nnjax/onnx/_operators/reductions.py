@@ -46,10 +46,10 @@ def _extreme(name: str, xp: Namespace, x: Tensor, **how: Any) -> Tensor:
         return getattr(xp, name)(x, **how)
     if is_float(x):
         lowest, highest = -np.inf, np.inf
+    elif x.dtype == bool:
+        lowest, highest = False, True
     else:
-        lowest, highest = (
-            (0, 1) if x.dtype == bool else (np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
-        )
+        lowest, highest = np.iinfo(x.dtype).min, np.iinfo(x.dtype).max
     return np.full(np.sum(np.zeros(x.shape), **how).shape, lowest if name == "max" else highest)
 
 
@@ -95,11 +95,8 @@ def _normalizing(f: Callable[..., Array]) -> Callable[..., Array]:
         """Before opset 13, all the axes from `axis` on count as one."""
         if opset >= 13:
             return f(wide(x), axis_of(-1 if axis is None else axis, x.ndim)).astype(x.dtype)
-        return (
-            f(flatten(wide(x), axis=1 if axis is None else axis), 1)
-            .reshape(x.shape)
-            .astype(x.dtype)
-        )
+        rows = flatten(wide(x), axis=1 if axis is None else axis)
+        return f(rows, 1).reshape(x.shape).astype(x.dtype)
 
     return operator
 

@@ -21,9 +21,8 @@ def _dft(
     onesided: int = 0,
 ) -> Array:
     axis = axis_of(integer(axis) if axis is not None else 1 if opset < 20 else -2, x.ndim)
-    size = (
-        None if length is None else bounded([integer(length), x.size // max(x.shape[axis], 1)])[0]
-    )
+    size = None if length is None else integer(length)
+    bounded([size or 0, x.size // max(x.shape[axis], 1)])
     parts = jnp.unstack(jnp.asarray(wide(x)), axis=-1)
     signal = lax.complex(*parts) if len(parts) > 1 else parts[0]
     if inverse and onesided:
@@ -51,9 +50,8 @@ def _stft(
 def _cosines(size: Known, periodic: int, datatype: int, weights: Sequence[float]) -> np.ndarray:
     (count,) = bounded([integer(size)])
     angles = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
-    return np.sum([w * np.cos(k * angles) for k, w in enumerate(weights)], 0).astype(
-        DTYPES[datatype]
-    )
+    window = np.sum([w * np.cos(k * angles) for k, w in enumerate(weights)], 0)
+    return window.astype(DTYPES[datatype])
 
 
 def _hann(size: Known, *, periodic: int = 1, output_datatype: int = 1) -> np.ndarray:
@@ -73,9 +71,8 @@ def _hamming(
     alpha: float = 0.54,
     beta: float = 0.46,
 ) -> np.ndarray:
-    return _cosines(
-        size, periodic, output_datatype, [alpha, -beta] if opset >= 29 else [25 / 46, -21 / 46]
-    )
+    weights = [alpha, -beta] if opset >= 29 else [25 / 46, -21 / 46]
+    return _cosines(size, periodic, output_datatype, weights)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

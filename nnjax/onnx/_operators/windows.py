@@ -57,9 +57,8 @@ def _placed(x: Tensor, windows: list[_Window], auto_pad: AutoPad) -> list[_Windo
     if auto_pad.startswith("SAME"):
         totals = ((n - 1) // w.stride * w.stride + w.reach - n for w, n in pairs)
         windows = [w.padded_by(max(t, 0), auto_pad) for w, t in zip(windows, totals, strict=True)]
-    bounded(
-        [*x.shape[:2], *(w.before + n + w.after for w, n in zip(windows, x.shape[2:], strict=True))]
-    )
+    lengths = (w.before + n + w.after for w, n in zip(windows, x.shape[2:], strict=True))
+    bounded([*x.shape[:2], *lengths])
     return windows
 
 
@@ -208,9 +207,8 @@ def _average_pool(
         # How many of each window's elements lie before each of the two edges.
         before = [np.clip(-((starts - edge) // w.dilation), 0, w.size) for edge in (first, end)]
         counts.append(before[1] - before[0])
-    return _reduced(x, 0, lax.add, windows) / functools.reduce(np.multiply.outer, counts).astype(
-        x.dtype
-    )
+    divisors = functools.reduce(np.multiply.outer, counts).astype(x.dtype)
+    return _reduced(x, 0, lax.add, windows) / divisors
 
 
 def _lp_pool(x: Tensor, windows: list[_Window], *, p: int, **_: Any) -> Array:
