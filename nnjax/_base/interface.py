@@ -27,8 +27,8 @@ class TensorInfo:
 
     shape: tuple[int | None, ...]
     dtype: np.dtype
-    scale: float | None = None
-    zero_point: int = 0
+    scale: float | None
+    zero_point: int
 
 
 @contextlib.contextmanager

@@ -96,7 +96,8 @@ def info_of(port: Any) -> TensorInfo:
         d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None
         for d in kind.shape.dim
     )
-    return TensorInfo(shape=tuple(sizes), dtype=DTYPES.get(kind.elem_type, np.dtype(np.float32)))
+    dtype = DTYPES.get(kind.elem_type, np.dtype(np.float32))
+    return TensorInfo(shape=tuple(sizes), dtype=dtype, scale=None, zero_point=0)
 
 
 def checked_constant(name: str, value: Any, info: TensorInfo) -> np.ndarray:

@@ -28,12 +28,11 @@ def step(batch="B"):
 
 def test_ports():
     model = loaded(step())
-    float32 = np.dtype(np.float32)
-    assert model.inputs == {
-        "x": nnjax.onnx.TensorInfo(shape=(None, 3), dtype=float32),
-        "h": nnjax.onnx.TensorInfo(shape=(1, None, 4), dtype=float32),
-        "gain": nnjax.onnx.TensorInfo(shape=(), dtype=float32),
-    }
+    assert [(name, info.shape, info.dtype) for name, info in model.inputs.items()] == [
+        ("x", (None, 3), np.float32),
+        ("h", (1, None, 4), np.float32),
+        ("gain", (), np.float32),
+    ]
     assert [info.shape for info in model.outputs.values()] == [(None, 4), (1, None, 4)]
     assert [info.shape for info in loaded(step(5)).outputs.values()] == [(5, 4), (1, 5, 4)]
     h = normal(2, 1, 2, 4)
