@@ -151,8 +151,9 @@ def test_the_forget_bias_can_be_chosen():
     np.testing.assert_array_equal(params.bias, np.repeat([0, 2.5, 0, 0], 4))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
-    "options", helpers.sweep([{}, {"cifg": True}, {"projection": 8, "peephole": True}], {}), ids=str
+    "options", [{}, {"cifg": True}, {"projection": 8, "peephole": True}], ids=str
 )
 def test_frames_of_zeros_leave_a_new_layer_norm_lstms_gradients_moderate(options):
     params = nnjax.init_lstm(jax.random.key(0), 5, 32, layer_norm=True, **options)

@@ -93,7 +93,8 @@ def assert_equal(actual, expected):
     assert_close(actual, expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("cell", ["uint8", *helpers.thorough("int8")], indirect=True)
+@pytest.mark.thorough
+@pytest.mark.parametrize("cell", ["uint8", "int8"], indirect=True)
 @pytest.mark.optimized
 def test_steps_vmap_and_policies_change_no_bit(cell):
     params, x, _ = cell
@@ -106,7 +107,8 @@ def test_steps_vmap_and_policies_change_no_bit(cell):
     assert_equal(nnjax.with_policy(nnjax.lstm, "float16")(params, x, checkpoint=5), expected)
 
 
-@pytest.mark.parametrize("cell", ["int8", *helpers.thorough("uint8")], indirect=True)
+@pytest.mark.thorough
+@pytest.mark.parametrize("cell", ["int8", "uint8"], indirect=True)
 def test_the_zero_point_stands_for_zero(cell):
     params, x, zero_point = cell
     h, c = nnjax.zero_state(params, 4)

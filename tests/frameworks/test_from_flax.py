@@ -296,6 +296,7 @@ def test_the_other_importers_point_here(importer):
         importer(cell(linen))
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("time_major", [False, True])
 def test_layouts_are_compared_at_any_depth(time_major):
     first = linen.Sequential([linen.RNN(linen.GRUCell(4), time_major=True)])

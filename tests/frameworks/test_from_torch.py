@@ -67,6 +67,7 @@ def test_outputs_and_states_match(name):
     assert_close(ours, (arrays(y), our_state(module, state)), rtol=0)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("name", ["rnn", "gru", "lstm_projected", "rnn_relu_no_bias"])
 def test_packed_sequences_and_their_gradients_match(name):
     module, x = MODULES[name](), torch.tensor(X, requires_grad=True)

@@ -95,7 +95,8 @@ def test_a_size_of_zero(empty):
     assert_agree(with_gradients(f), params, normal(3, batch, time, inputs), normal(4, batch, units))
 
 
-@pytest.mark.parametrize("rows", helpers.sweep([1, 3], 3))
+@pytest.mark.thorough
+@pytest.mark.parametrize("rows", [1, 3])
 def test_few_rows_whose_products_come_first_or_are_shared(rows):
     params = jax.tree.map(lambda a: a / 8, layer("gru_reset_before", 70, 150))
     f = functools.partial(nnjax.gru, lengths=np.arange(rows) + 2)
@@ -103,10 +104,9 @@ def test_few_rows_whose_products_come_first_or_are_shared(rows):
         assert_agree(with_gradients(f), params, normal(0, rows, 4, 70))
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
-@pytest.mark.parametrize(
-    "policy", helpers.sweep(["float32", "relaxed", "float16", "bfloat16"], "relaxed")
-)
+@pytest.mark.parametrize("policy", ["float32", "relaxed", "float16", "bfloat16"])
 def test_policies(policy):
     layers = [(layer("lstm_cifg", 3, 9), layer("gru", 3, 8)), layer("svdf", 17, 5)]
     f = nnjax.with_policy(functools.partial(nnjax.stack, lengths=np.array([4, 2])), policy)
@@ -125,7 +125,8 @@ def test_hybrid_cells(target, asymmetric):
         assert_agree(lambda x: nnjax.gru(params, x), normal(0, 5, 2, 37))
 
 
-@pytest.mark.parametrize("target", helpers.sweep(["host", "sse2", "H100"], "sse2"))
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", ["host", "sse2", "H100"])
 @helpers.costly
 @given(cell=helpers.int8_lstms())
 def test_integer_cells_bit_for_bit(target, cell):

@@ -410,8 +410,9 @@ OTHERS = {
 }
 
 
+@pytest.mark.thorough
 @pytest.mark.usefixtures("standard_promotion")
-@pytest.mark.parametrize("group", helpers.sweep(["activations", "maths", "others"], "activations"))
+@pytest.mark.parametrize("group", ["activations", "maths", "others"])
 def test_values_and_gradients_of_jax_functions(group):
     functions, x = OTHERS, np.random.default_rng(0).uniform(0.1, 0.9, (3, 18)).astype(np.float32)
     if group == "activations":

@@ -67,7 +67,8 @@ def test_weights_are_packed_from_either_orientation(target, transposed):
     assert_same(actual, x @ w.T)
 
 
-@pytest.mark.parametrize("threads", helpers.sweep([1, 2, 3], 2))
+@pytest.mark.thorough
+@pytest.mark.parametrize("threads", [1, 2, 3])
 def test_rows_of_any_lengths_are_dealt_to_the_threads(threads):
     lengths = np.random.default_rng(0).permutation(29) % 14
     f = with_gradients(functools.partial(nnjax.gru, lengths=lengths))

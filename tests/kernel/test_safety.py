@@ -33,7 +33,8 @@ def python(*arguments, **variables):
     return done.stdout
 
 
-@pytest.mark.parametrize("target", helpers.sweep(kernels.CPUS, "host"))
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", kernels.CPUS)
 def test_no_access_outside_a_buffer_and_no_growing_stack(target):
     with kernels.target(target):
         sweep = ["thorough"] * (helpers.is_thorough() and target == "host")
@@ -80,6 +81,7 @@ with concurrent.futures.ThreadPoolExecutor(8) as pool:
 """
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("cores", "rows"), helpers.sweep_product([1, 64], [2, 21], plain=[(64, 21)], every=2)
 )

@@ -179,6 +179,7 @@ def test_progress_shows_on_a_terminal(tmp_path, capsys, monkeypatch):
         assert ("[1/1] 1 passed" in capsys.readouterr().err) == terminal
 
 
+@pytest.mark.thorough
 def test_help_warns_that_a_spec_is_code():
     command = [sys.executable, "-m", "nnjax", "conform", "--help"]
     text = subprocess.run(command, check=True, capture_output=True, text=True).stdout

@@ -202,6 +202,7 @@ def test_a_reusable_execution_reads_its_buffers_again():
         assert out.tolist() == [[2, 2], [1 + value, 2]], "the constant was copied when it was set"
 
 
+@pytest.mark.thorough
 def test_a_long_chain_added_backwards(request):
     length, model = 10_000 if request.config.getoption("thorough") else 1_500, nnapi.Model()
     links = [model.add_operand(Type.TENSOR_FLOAT32, [2]) for _ in range(length + 1)]
@@ -214,6 +215,7 @@ def test_a_long_chain_added_backwards(request):
     assert sum(e.primitive.name == "add" for e in helpers.equations(jaxpr)) == length
 
 
+@pytest.mark.thorough
 def test_compiled_code_is_bounded_and_goes_with_the_model(monkeypatch):
     monkeypatch.setattr(nnapi._program, "_KEPT", 3)
 

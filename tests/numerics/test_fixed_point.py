@@ -62,6 +62,7 @@ def test_inverse_square_root():
     assert pairs == list(map(exact.inverse_sqrt, v.tolist()))
 
 
+@pytest.mark.thorough
 @given(st.sampled_from([1, 3, 64, 1000]), st.sampled_from([3e-5, 1e-3]), st.integers(0, 99))
 def test_layer_norm(units, scale, seed):
     rng = np.random.default_rng(seed)

@@ -92,6 +92,7 @@ def test_nan_in_the_input_shows_in_the_output():
         assert np.isnan(y).all(axis=(1, 2)).tolist() == [True, False]
 
 
+@pytest.mark.thorough
 def test_quantize_maps_over_any_tree():
     tree = {"layers": [(layer("lstm_everything"), layer("gru"))], "head": normal(0, 3), "n": "x"}
     quantized = nnjax.quantize(tree)
@@ -181,7 +182,8 @@ def test_fake_quantize_has_straight_through_gradients(checkpoint, order):
     assert_close(*(f(layer("lstm"), normal(0, 3, 4, 3)) for f in functions))
 
 
-@pytest.mark.parametrize("name", ["svdf", *helpers.thorough("gru_reset_before", "lstm_everything")])
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["svdf", "gru_reset_before", "lstm_everything"])
 def test_real_and_fake_quantization_agree_in_values_and_gradients(name):
     params, x = layer(name), normal(0, 2, 5, 3)
 

@@ -74,14 +74,11 @@ def test_a_bare_operator_follows_the_default_precision():
         assert product.params["precision"] == (lax.Precision.HIGH, lax.Precision.HIGH)
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 @pytest.mark.parametrize(
     ("op", "name"),
-    [
-        (nnjax.rnn, "rnn"),
-        pytest.param(nnjax.lstm, "lstm_everything", marks=pytest.mark.thorough),
-        pytest.param(nnjax.lstm_cell, "lstm_everything", marks=pytest.mark.thorough),
-    ],
+    [(nnjax.rnn, "rnn"), (nnjax.lstm, "lstm_everything"), (nnjax.lstm_cell, "lstm_everything")],
 )
 def test_relaxed_keeps_small_gradients(op, name):
     arguments, tiny = (layer(name), normal(0, 2, 5, 3)), 2.0**-40
@@ -152,6 +149,7 @@ def test_the_innermost_policy_wins_and_the_signature_stays():
     assert inspect.signature(op) == inspect.signature(nnjax.rnn)
 
 
+@pytest.mark.thorough
 def test_checkpoints_sum_half_precision_gradients_in_float32():
     params, x = layer("rnn"), normal(0, 2048, 3)
 

@@ -14,6 +14,7 @@ LENGTHS = np.array([5, 3, 0], np.int32)
 RESET = np.array([[0, 0, 1, 0, 0], [1, 0, 0, 0, 1], [0, 0, 0, 0, 0]], bool)
 
 
+@pytest.mark.thorough
 def test_a_hessian_vector_product():
     def loss(params):
         options = {"lengths": LENGTHS, "reset": RESET}

@@ -208,6 +208,7 @@ def test_a_key_in_the_state_outlives_a_reset():
     assert_close(cut, y - np.arange(5))
 
 
+@pytest.mark.thorough
 def test_a_cell_that_calls_a_built_in_one():
     params, state = layer("lstm_everything"), random_state(layer("lstm_everything"), 2)
 

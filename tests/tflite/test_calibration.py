@@ -96,7 +96,8 @@ STORED = {
 }
 
 
-@pytest.mark.parametrize("form", sweep(STORED, "zeros for the state"))
+@pytest.mark.thorough
+@pytest.mark.parametrize("form", STORED)
 def test_the_reported_error_is_the_streams(form, files, capsys):
     kind, arrays = STORED[form]
     Path("model.tflite").write_bytes(files[kind].content)

@@ -156,6 +156,7 @@ def test_a_state_counts_only_if_the_result_needs_it():
     assert "cannot return its final c" in warning
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 @pytest.mark.parametrize(
     ("form", "kinds"),
@@ -171,7 +172,8 @@ def test_inputs_are_rounded_as_the_parameters_say(form, kinds):
     check(lambda x: [step(cells[0], x), *(run(q, x)[0] for q in cells)], x)
 
 
-@pytest.mark.parametrize("reverse", [True, *thorough(False)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("reverse", [True, False])
 def test_a_long_loop_runs_in_chunks(reverse):
     gru, x = layer("gru"), normal(0, 64, 137, 3)
     file = check(
@@ -246,6 +248,7 @@ def test_each_export_reads_the_weights_anew():
     assert check(f, X).content != first.content
 
 
+@pytest.mark.thorough
 def test_quantizing_inside_the_function_gives_the_same_file():
     q = nnjax.quantize(LSTM)
     expected = exported(lambda x: nnjax.lstm(q, x)[0], X).content

@@ -189,6 +189,7 @@ def test_int8_parameters_export_to_the_fused_operator(case):
     assert file.model.inputs["x"].zero_point == params.input_zero_point
 
 
+@pytest.mark.thorough
 def test_an_int8_stream():
     x = np.tanh(X)
     params = to_int8(layer("lstm"), x)

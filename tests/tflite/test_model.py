@@ -135,6 +135,7 @@ def test_parameters_that_are_as_loaded_are_not_rounded_again(form, tmp_path):
     assert_close(model(model.params, X), model(copied, X), atol=0, rtol=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_long_chain_is_cut_for_the_compiler_and_keeps_its_gradient(tmp_path):
     b = Builder()
     values, shift = [b.tensor(given(X))], b.tensor(np.float32([0.01]), "shift")

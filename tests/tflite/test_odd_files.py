@@ -186,6 +186,7 @@ def embedded(ids):
     )[1]
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("target", "float_io"),
     sweep_product(["litert", "micro"], [False, True], plain=[("litert", False)]),

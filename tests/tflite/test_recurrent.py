@@ -173,6 +173,7 @@ def test_int8_lstm(time_major, tmp_path, data):
     check_int8(tmp_path, time_major, *data.draw(helpers.int8_lstms()))
 
 
+@pytest.mark.thorough
 @pytest.mark.optimized
 def test_a_cell_scale_that_litert_has_no_tanh_for(tmp_path):
     x = normal(0, 2, 5, 3).clip(-1, 1)

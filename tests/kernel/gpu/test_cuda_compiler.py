@@ -89,6 +89,7 @@ def test_ptxas_refuses_a_kernel_for_a_later_chip():
         assemble(ptx(target="sm_90"), "A100")
 
 
+@pytest.mark.thorough
 @cuda_compiler.required
 def test_the_plugin_is_silent_in_a_child_process():
     if jax.default_backend() != "cpu":
