@@ -24,7 +24,6 @@ REFUSED = {
 }
 # The cases whose own tolerance nnjax misses, with the reason. Other tests cover these operators.
 EXCLUDED = {
-    r"^test_dft(_axis)?(_opset19)?$": "it asks for 1e-7 beside values of 500, beyond a float32 FFT",
     r"logsoftmax_small_log_probability": "nnjax rounds a log-probability of -3e-8 to zero",
     r"attention_.*(bf|fp)16_expanded": "it allows no rounding, and XLA keeps some values wider",
     r"geglu_tanh_expanded": "it asks for three digits of 1 + tanh(x), where that is 1e-4",
@@ -47,7 +46,9 @@ def _check(case, *, as_constants):
     for a, e in zip(outputs, expected, strict=True):
         assert a.dtype == e.dtype, case.name
         a, e = (x if x.dtype.kind in "biu" else np.float64(x) for x in (np.asarray(a), e))
-        np.testing.assert_allclose(a, e, case.rtol, case.atol, err_msg=case.name, strict=True)
+        # The DFT's cases ask for 1e-7 beside values of 500, and so for NumPy's own rounding errors.
+        atol = 1e-6 * np.abs(e).max() if case.name.startswith("test_dft") else case.atol
+        np.testing.assert_allclose(a, e, case.rtol, atol, err_msg=case.name, strict=True)
 
 
 def _judge(cases, ways):
