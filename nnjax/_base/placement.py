@@ -21,6 +21,13 @@ def varying_like(others: Any, a: Array) -> Array:
     return lax.pcast(a, missing, to="varying") if missing else a
 
 
+def varying_alike(others: Any, tree: Any) -> Any:
+    """`varying_like` for each leaf of a tree."""
+    if not varying_axes(others):
+        return tree
+    return jax.tree.map(lambda a: varying_like(others, a), tree)
+
+
 def varying_axes(tree: Any) -> set[Any]:
     return {name for a in jax.tree.leaves(tree) for name in jax.typeof(a).manual_axis_type.varying}
 

@@ -18,16 +18,14 @@ def read(path: str | os.PathLike[str]) -> Any:
     onnx, path = package(), Path(path)
     from google.protobuf.message import DecodeError
 
-    _check_size(path.stat().st_size)
+    _check_size(size := path.stat().st_size)
     with path.open("rb") as file:
-        content = file.read(MAX_BYTES + 1)
+        content = file.read(size)
     try:
         model = onnx.ModelProto.FromString(content)
     except DecodeError:
         if content.startswith(b"version "):
-            raise ValueError(
-                "it is a Git LFS pointer, not the model. Run `git lfs pull`."
-            ) from None
+            raise ValueError("it is a Git LFS pointer. Run `git lfs pull`.") from None
         raise ValueError("it is no ONNX model, or it is truncated or nested too deeply.") from None
     if not model.HasField("graph"):
         raise ValueError("it is no ONNX model." if content else "it is empty.")
@@ -37,7 +35,7 @@ def read(path: str | os.PathLike[str]) -> Any:
             model = onnx.inliner.inline_local_functions(model)
         except (RuntimeError, onnx.checker.ValidationError) as error:
             raise damaged(f"its functions cannot be inlined ({printable(str(error))})") from None
-    _embed_external_data(model, path.parent.resolve(), len(content))
+    _embed_external_data(model, path.parent.resolve(), size)
     return model
 
 
@@ -98,12 +96,16 @@ def _length(tensor: Any) -> int:
 
 def _beside(folder: Path, location: str) -> Path:
     """A model must not be able to name any file that it likes, by a path or through a link."""
-    path = Path(os.path.realpath(folder / location))
+    missing = ValueError(f"its external data {location!r} is not beside it.")
+    try:  # without `strict`, the links after one that loops would be left unresolved
+        path = Path(os.path.realpath(folder / location, strict=True))
+    except OSError:
+        raise missing from None
     if Path(location).is_absolute() or not path.is_relative_to(folder):
         raise ValueError(
             f"its external data {location!r} is outside the model's folder, or is a link that "
             "leads out of it. nnjax reads it only from beside the model."
         )
     if not path.is_file():
-        raise ValueError(f"its external data {location!r} is not beside it.")
+        raise missing
     return path

@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -15,11 +16,21 @@ from jax import Array
 from nnjax._graph import failures
 from nnjax.onnx._file import MAX_NODES
 from nnjax.onnx._graph import Graph, Node, Stored
-from nnjax.onnx._operators import OPERATORS
-from nnjax.onnx._operators.values import Counted, NotKnown, is_known, narrowed
+from nnjax.onnx._operators import OPERATORS, arithmetic
+from nnjax.onnx._operators.values import (
+    Counted,
+    NotKnown,
+    TooLargeToFold,
+    folding,
+    is_known,
+    narrowed,
+)
 
-# A result can be as large as the product of its operands' sizes. Above this, XLA computes it.
-_LARGEST_FOLDED = 2**22
+# A node is computed at once if its result has at most so many elements. The limit falls to the
+# least once the model's results have used up the room.
+_LARGEST_FOLDED, _LEAST_FOLDED, _ROOM = 2**22, 2**8, 2**25
+# Their results are no larger than their operands together, once those are broadcast.
+_BROADCASTING = arithmetic.OPERATORS.keys() - {"Einsum", "Gemm"} | {"Concat"}
 
 
 class NodeError(ValueError):
@@ -31,6 +42,7 @@ class Interpreter:
 
     def __init__(self, opset: int, weights: Mapping[Stored, Array]) -> None:
         self._opset, self._weights, self._nodes_run = opset, weights, 0
+        self._room = _ROOM
 
     def run(self, graph: Graph, given: Mapping[str, Any]) -> list[Any]:
         """`given` has the graph's inputs, and what it captures from the graphs around it."""
@@ -56,39 +68,61 @@ class Interpreter:
         for i, x in enumerate(operands):
             if i in operator.known and isinstance(x, jax.Array):
                 raise NotKnown(f"its input {node.inputs[i]!r} decides a shape")
-        folds = not bodies and _can_fold(operands)
-        supplied = {"xp": np if folds else jnp, "opset": self._opset, "outputs": len(node.outputs)}
-        keywords = {**node.attributes, **bodies, **{k: supplied[k] for k in operator.supplied}}
-        if not folds and not bodies:
-            operands = [x if i in operator.known else narrowed(x) for i, x in enumerate(operands)]
-        with (
-            np.errstate(all="ignore"),
-            jax.ensure_compile_time_eval() if folds else contextlib.nullcontext(),
-        ):
-            results = operator.function(*operands, **keywords)
-        results = [*results] if isinstance(results, tuple) else [results]
+        results = None
+        if not bodies and all(map(is_known, jax.tree.leaves(operands))):
+            with contextlib.suppress(TooLargeToFold):
+                results = self._folded(node, operands)
+        if results is None:
+            kept = operator.known if not bodies else range(len(operands))
+            operands = [x if i in kept else narrowed(x) for i, x in enumerate(operands)]
+            results = self._call(node, operands, jnp, bodies)
         if any(node.outputs[len(results) :]):
             raise ValueError(f"nnjax gives only {len(results)} of its outputs")
-        return [jax.tree.map(np.asarray, x) if folds or is_known(x) else x for x in results]
+        return results
+
+    def _call(
+        self, node: Node, operands: Sequence[Any], xp: Any, bodies: Mapping[str, Any]
+    ) -> list[Any]:
+        operator = OPERATORS[node.kind]
+        supplied = {"xp": xp, "opset": self._opset, "outputs": len(node.outputs)}
+        keywords = {**node.attributes, **bodies, **{k: supplied[k] for k in operator.supplied}}
+        results = operator.function(*operands, **keywords)
+        return [*results] if isinstance(results, tuple) else [results]
+
+    def _folded(self, node: Node, operands: Sequence[Any]) -> list[Any]:
+        largest = max(min(self._room, _LARGEST_FOLDED), _LEAST_FOLDED)
+        if _largest_result(node, jax.tree.leaves(operands)) > largest:
+            raise TooLargeToFold
+        with folding(largest):
+            results = jax.tree.map(np.asarray, self._call(node, operands, np, {}))
+        self._room -= sum(x.size for x in jax.tree.leaves(results))
+        return results
 
     def _counted(self, node: Node, operands: Sequence[Any], results: list[Any]) -> list[Any]:
         """An integer that follows from one loop's counter alone is `Counted` too."""
-        counted = [x for x in operands if isinstance(x, Counted)]
+        counted = {i: x for i, x in enumerate(operands) if isinstance(x, Counted)}
         others = [x for x in operands if not isinstance(x, Counted)]
         if (
-            len({id(x.step) for x in counted}) != 1
+            len({id(x.step) for x in counted.values()}) != 1
             or node.subgraphs
-            or not _can_fold(others)
+            or not all(map(is_known, jax.tree.leaves(others)))
             or not isinstance(result := results[0], jax.Array)
+            or OPERATORS[node.kind].counted.keys() & counted.keys()
         ):
             return results
 
-        @functools.lru_cache(1)
-        def at(step: int) -> np.ndarray:
-            now = [x.at(step) if isinstance(x, Counted) else x for x in operands]
-            return self._apply(node, now, {})[0]
+        def at_one_step(values: Mapping[int, Any]) -> Array:
+            return self._apply(node, [values.get(i, x) for i, x in enumerate(operands)], {})[0]
 
-        return [Counted(result, counted[0].step, counted[0].steps, at), *results[1:]]
+        @functools.cache
+        def table() -> np.ndarray:
+            tables = {i: x.table() for i, x in counted.items()}
+            if result.size * max(map(len, tables.values())) > _ROOM:
+                raise NotKnown("its bounds take too much memory to work out for every step")
+            with jax.ensure_compile_time_eval():
+                return np.asarray(jax.vmap(at_one_step)(tables))
+
+        return [Counted(result, next(iter(counted.values())).step, table), *results[1:]]
 
 
 class _Subgraph(NamedTuple):
@@ -113,11 +147,12 @@ def _traced(value: Any) -> Any:
     return value.traced if isinstance(value, Counted) else value
 
 
-def _can_fold(operands: Sequence[Any]) -> bool:
-    leaves = jax.tree.leaves(operands)
-    if not all(map(is_known, leaves)):
-        return False
-    return math.prod(sorted(max(x.size, 1) for x in leaves)[-3:]) <= _LARGEST_FOLDED
+def _largest_result(node: Node, operands: Sequence[np.ndarray]) -> int:
+    """An operator whose operands give its result's shape calls `bounded` itself."""
+    if node.kind in _BROADCASTING:
+        sizes = itertools.zip_longest(*(x.shape[::-1] for x in operands), fillvalue=1)
+        return len(operands) * math.prod(map(max, sizes))
+    return math.prod(sorted(max(x.size, 1) for x in operands)[-3:])
 
 
 @contextlib.contextmanager

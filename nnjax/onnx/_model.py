@@ -4,7 +4,7 @@ import copy
 import functools
 import operator
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import Any
 
 import jax
@@ -23,13 +23,22 @@ from nnjax._base.interface import (
     inputs_by_name,
     reading,
 )
+from nnjax._base.placement import varying_alike
 from nnjax._graph import failures
 from nnjax.onnx import _file, _roles, _support
 from nnjax.onnx._cells import Layers
 from nnjax.onnx._graph import Stored, main_graph
 from nnjax.onnx._interpreter import Interpreter
 from nnjax.onnx._messages import package
-from nnjax.onnx._operators.values import NotKnown, bounded, cast, integers, jax_type, narrowed
+from nnjax.onnx._operators.values import (
+    NotKnown,
+    bounded,
+    cast,
+    integers,
+    is_float,
+    jax_type,
+    narrowed,
+)
 from nnjax.onnx._ports import Ports, checked_constant
 
 Tree = dict[str, Array]
@@ -93,7 +102,7 @@ class Model:
         # A call with these very arrays has them compiled in, which saves preparing them each time.
         self._as_loaded = loaded if sum(a.nbytes for a in loaded) <= _MOST_COMPILED_IN else None
         self._deciding = _roles.deciding_inputs(self._graph) & self.inputs.keys()
-        self._pins = False  # whether a call has shown that the deciding inputs must be known
+        self._pins = set[str]()  # those of them that a call has shown must be known
         self._jitted = jax.jit(self._run, static_argnums=3)
         self._first_states: dict[Any, dict[str, Any]] = {}
         if not any(None in info.shape for info in self.inputs.values()):
@@ -140,16 +149,18 @@ class Model:
         """Shapes and types are checked while tracing, so that a stream pays for that once."""
         tuned = None if self._are_as_loaded(params) else as_arrays("params", params)
         given = inputs_by_name([*self.inputs], inputs, named)
-        pinned = self._pinned(given) if self._pins else ()
+        pinned = self._pinned(given, self._pins) if self._pins else ()
         taken = [name for name, _, _ in pinned]
         free = {n: checks.array(f"input {n!r}", x) for n, x in given.items() if n not in taken}
         try:
             state = self._first_state(free, pinned) if state is None else as_arrays("state", state)
             return run(tuned, free, state, pinned)
         except NotKnown as error:
-            if self._pins or not self._pinned(given):
+            more = {name for name, _, _ in self._pinned(given, self._deciding - self._pins)}
+            if not more:
                 raise self._advice(error) from None
-        self._pins = True
+        # The integers are tried first, since a float may well be new at every call.
+        self._pins |= {name for name in more if not is_float(self.inputs[name])} or more
         return self._call(run, params, inputs, state, named)
 
     def _are_as_loaded(self, params: Any) -> bool:
@@ -158,12 +169,12 @@ class Model:
         given = map(params.get, self._weights)
         return len(params) == len(self._weights) and all(map(operator.is_, given, self._as_loaded))
 
-    def _pinned(self, given: Mapping[str, Any]) -> Pinned:
-        """The deciding inputs whose values are at hand, in a form that can be a static argument."""
+    def _pinned(self, given: Mapping[str, Any], names: Set[str]) -> Pinned:
+        """Those of these inputs whose values are at hand, as a static argument."""
         found = []
         for name, value in given.items():
             is_traced = any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value))
-            if name in self._deciding and not is_traced and np.size(value) <= _MOST_PINNED:
+            if name in names and not is_traced and np.size(value) <= _MOST_PINNED:
                 array = checked_constant(name, value, self.inputs[name])
                 found.append((name, array.shape, tuple(array.ravel().tolist())))
         return tuple(found)
@@ -183,7 +194,7 @@ class Model:
         types = {n: jax.ShapeDtypeStruct(x.shape, x.dtype) for n, x in inputs.items()}
         shapes = {name: x.shape for name, x in types.items()}
         shapes |= {name: shape for name, shape, _ in pinned}
-        if (key := (*shapes.items(), pinned)) in self._first_states:
+        if (key := (*shapes.items(), pinned, jax_type(int))) in self._first_states:
             return self._first_states[key]
         jax.eval_shape(self._fitted, types)
         errors = []
@@ -201,8 +212,11 @@ class Model:
         raise errors[0]
 
     def _run(self, params: Tree | None, inputs: Tree, state: Tree, pinned: Pinned) -> Any:
-        state = fit_all("state", state, self._ports.states)
-        given = self._ports.constants | self._fitted(inputs) | state
+        arguments = params, self._fitted(inputs), fit_all("state", state, self._ports.states)
+        # Under `shard_map`, a gradient is summed over the devices where its value starts to vary
+        # between them. That must not be inside a branch, which only some of them take.
+        params, inputs, state = varying_alike(arguments, arguments)
+        given = self._ports.constants | inputs | state
         for name, shape, values in pinned:
             given[name] = np.array(values, self.inputs[name].dtype).reshape(shape)
         results = Interpreter(self._opset, self._operands(params)).run(self._graph, given)

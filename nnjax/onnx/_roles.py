@@ -1,9 +1,8 @@
 """What a model's stored tensors and inputs are for: which are weights, and which decide shapes."""
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-
-import numpy as np
 
 from nnjax.onnx._graph import Graph, Node, Stored
 from nnjax.onnx._operators import OPERATORS
@@ -13,6 +12,7 @@ _MOVING = {
     *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
 }
+_AFFINE = {"Add", "Div", "Mul", "Sub"}
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _RECURRENT = {"GRU", "LSTM", "RNN"}
 
@@ -32,6 +32,7 @@ _SETTINGS = {
     "Pow": (1,),
     "STFT": (2,),
 }
+_MASKED = -1e4  # a mask adds this to a score, or less
 
 Reads = Callable[[Node, Graph], Iterable[str]]
 
@@ -39,22 +40,27 @@ Reads = Callable[[Node, Graph], Iterable[str]]
 def weights_of(graph: Graph) -> dict[str, Stored]:
     """The float tensors to train, by name.
 
-    One whose elements are all equal, such as a zero state or an epsilon, is a weight only if a
-    layer uses it as one.
+    One whose elements are all equal, or all 0 or 1, is likely a zero state, an epsilon or a mask.
+    So it is a weight only if a layer uses it as one.
     """
     fixed = _sources(graph, _shapes, _computes) | _sources(graph, _at(_SETTINGS), _moves)
     states = _sources(graph, _first_states, _moves)
     parameters = _sources(graph, _parameters, _moves)
-    operands = _sources(graph, lambda node, _: node.inputs * (node.kind in ("Add", "Mul")), _moves)
+    operands = _sources(graph, lambda node, _: node.inputs * (node.kind in _AFFINE), _moves)
 
     def is_weight(stored: Stored) -> bool:
         array = stored.array
         if stored in fixed or not (array.ndim and array.size and is_float(array)):
             return False
-        if not np.isfinite(array).all():  # a mask
+        lowest, highest = float(array.min()), float(array.max())
+        has_two_values = ((array == lowest) | (array == highest)).all()
+        if not math.isfinite(highest - lowest) or (has_two_values and lowest <= _MASKED):
             return False
-        is_used = stored in parameters or (stored in operands and array.size > 1)
-        return bool((array != array.flat[0]).any()) or (is_used and stored not in states)
+        if lowest < highest and not (has_two_values and (lowest, highest) == (0, 1)):
+            return True
+        # A state has the batch for its first axis, where a scale or a bias has its channels.
+        is_by_channel = stored in operands and len(array) == array.size > 1
+        return (stored in parameters or is_by_channel) and stored not in states
 
     found: dict[str, Stored] = {}
     for stored in filter(is_weight, (s for g in graph.nested() for s in g.stored.values())):

@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 import pytest
-from helpers import normal, sweep
+from helpers import assert_close, normal, sweep
 from onnx_models import (
     assert_on_kernel,
     assert_same,
@@ -11,6 +11,7 @@ from onnx_models import (
     check_gradient,
     in_runtime,
     loaded,
+    loss_of,
     parsed,
 )
 
@@ -246,3 +247,44 @@ def test_branches_of_different_shapes_need_the_conditions_value():
         assert_same(model({}, x, mode)[0], in_runtime(message, x, mode))
     with pytest.raises(ValueError, match=r"differ in shape.*'mode', give it in constants="):
         jax.jit(model)({}, x, 1)
+
+
+def test_only_the_inputs_that_must_be_known_compile_for_each_value(compilations):
+    text = """g (float[4] x, int64[1] end, float gain) => (float[N] y) {
+        part = Slice(x, start, end)  is_loud = Greater(gain, limit)
+        y = If(is_loud) <then_branch = t () => (float[N] a) { a = Mul(part, gain) },
+            else_branch = e () => (float[N] b) { b = Neg(part) }>
+    }"""
+    message = parsed(text, start=[0], limit=np.float32(1))
+    model, x, end = loaded(message), normal(0, 4), np.int64([2])
+    for gain in np.float32([0.5, 2, 3]):
+        assert_same(model({}, x, end, gain)[0], in_runtime(message, x, end, gain))
+    assert len(compilations) == 1
+
+
+def test_a_loop_that_would_be_unrolled_may_have_no_steps():
+    model = loaded(recurrence(UNROLLED["growing_tensor"]))
+    np.testing.assert_array_equal(model(model.params, X[:0])[0], np.zeros((2, 2, 4)))
+
+
+CONSTANT_BRANCH = """
+    bound = Constant<value_float = 0.0>()  total = ReduceSum<keepdims = 0>(x)
+    loud = Greater(total, bound)  frame = Gather(x, zero)  h = Identity(h0)
+    y = If(loud) <then_branch = t () => (float[B, 4] next) { CELL },
+        else_branch = e () => (float[B, 4] held) { held = Identity(h0) }>
+    last = Identity(y)"""
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["counter", "slice", "ends_early", "branch", "constant branch"])
+def test_shard_map(name):
+    model = loaded(recurrence(ROLLED.get(name, CONSTANT_BRANCH)))
+    mesh = jax.make_mesh((2,), ("d",), axis_types=(jax.sharding.AxisType.Auto,))
+    f, xs = jax.value_and_grad(loss_of(model)), np.stack([X, -X])
+
+    @jax.shard_map(mesh=mesh, in_specs=(jax.P(), jax.P("d")), out_specs=jax.P())
+    def total(params, xs):
+        return jax.lax.psum(loss_of(model)(params, xs[0]), "d")
+
+    expected = jax.tree.map(np.add, *(f(model.params, x) for x in xs))
+    assert_close(jax.jit(jax.value_and_grad(total))(model.params, xs), expected)

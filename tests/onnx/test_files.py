@@ -1,12 +1,13 @@
 """Files that are damaged, too large, or use what nnjax lacks; and external data."""
 
 import os
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from helpers import is_thorough, normal
+from helpers import is_thorough, normal, sweep
 from onnx import helper, parser
 from onnx_models import IR_VERSION, assert_same, check, in_runtime, loaded, one_node, parsed
 
@@ -180,6 +181,29 @@ def test_the_limit_of_size():
         nnjax.onnx.load("model.onnx")
 
 
+HUGE = {
+    "range": "b = Range(zero, n, one)",
+    "cast": "a = ConstantOfShape(sizes)  b = Cast<to = 6>(a)",
+    "window": "b = HannWindow(n)",
+    "tile": "a = Unsqueeze(one, zero)  m = Unsqueeze(n, zero)  b = Tile(a, m)",
+    "eye": "a = ConstantOfShape(sizes)  b = EyeLike(a)",
+    "many": " ".join(f"b{i} = Range(zero, large, one)" for i in range(100))
+    + f" b = Concat<axis = 0>({', '.join(f'b{i}' for i in range(100))})",
+    "pool": "b = MaxPool<kernel_shape = [9999], dilations = [2], pads = [9998, 9998]>(x)",
+}
+
+
+@pytest.mark.parametrize("name", sweep(HUGE, "range", "cast"))
+def test_loading_computes_no_large_tensor(name):
+    text = f"g (float[1, 1, 1] x) => (float y) {{ {HUGE[name]}  y = Cast<to = 1>(b) }}"
+    numbers = {"zero": 0, "one": 1, "large": 2**22, "n": 2**28, "sizes": [2**14] * 2}
+    tracemalloc.start()
+    loaded(parsed(text, **numbers))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 2**29
+
+
 def external(location, sizes=W.shape, **entries):
     """Writes folder/model.onnx."""
     message = product()
@@ -227,6 +251,8 @@ def test_external_data_is_read_from_nowhere_else(location, tmp_path):
     ("location", "options", "error"),
     [
         ("missing.bin", {}, "'missing.bin' is not beside it"),
+        ("loop/../link", {}, "is not beside it"),
+        pytest.param("x" * 5000, {}, "is not beside it", id="long"),
         ("pipe", {}, "'pipe' is not beside it"),
         ("weights.bin", {"offset": 1}, "ends before the tensor 'in1' does"),
         ("weights.bin", {"offset": -1}, "no proper place"),
@@ -238,5 +264,8 @@ def test_damaged_external_data(location, options, error):
     path = external(location, **options)
     Path("folder/weights.bin").write_bytes(W.tobytes())
     os.mkfifo("folder/pipe")
+    Path("secret").write_bytes(W.tobytes())
+    os.symlink("../secret", "folder/link")
+    os.symlink("loop", "folder/loop")
     with pytest.raises(ValueError, match=error):
         nnjax.onnx.load(path)

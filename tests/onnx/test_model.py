@@ -61,6 +61,14 @@ def test_the_batch_of_a_state_is_found_behind_an_open_time_axis():
     assert_same([y, state["in5"]], in_runtime(message, x, h))
 
 
+def test_a_first_state_follows_x64_mode():
+    text = "g (float x, int64 n) => (float y, int64 next) { y = Neg(x)  next = Add(n, one) }"
+    model = loaded(parsed(text, one=1), state={"n": "next"})
+    assert model({}, np.float32(1))[1]["n"].dtype == np.int32
+    with jax.enable_x64():
+        assert model({}, np.float32(1))[1]["n"].dtype == np.int64
+
+
 def test_jit_vmap_grad_and_scan():
     model = loaded(step(), state={"h": "next"}, constants={"gain": 1})
     frames = normal(3, 5, 6, 2, 3)
@@ -117,7 +125,8 @@ def test_bad_calls():
 
 ROLES = """g (float[1, 2, 3] x) => (float[1, 2, 6] y) {
     from_a_node = Constant<value = float[3] {1, 2, 3}>()
-    a = Mul(x, from_a_node)  b = Add(a, epsilon)  c = Add(b, mask)  d = Mul(c, ones)
+    kept = Mul(x, zero_state)  chosen = Mul(kept, choice)  masked = Add(chosen, finite_mask)
+    a = Mul(masked, from_a_node)  b = Add(a, epsilon)  c = Add(b, mask)  d = Div(c, ones)
     e = MatMul(d, column)  f = Add(e, one_bias)  g = Pow(f, exponents)
     padded = Concat<axis = 2>(g, zeros)  y = Resize(padded, "", scales)
 }"""
@@ -127,6 +136,9 @@ def test_params_are_the_weights_and_no_other_constant():
     stored = {
         "epsilon": [1e-5],
         "mask": [0, 0, -np.inf],
+        "finite_mask": [0, -1e4, 0],
+        "choice": np.eye(2, 3),
+        "zero_state": np.zeros((1, 3)),
         "ones": [1, 1, 1],
         "column": normal(0, 3, 1),
         "one_bias": [0],

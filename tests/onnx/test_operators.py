@@ -92,6 +92,11 @@ OLDER = {
     "scatter_block": ("ScatterND", [X, _every([1], [1, 2]), normal(1, 1, 2, 7, 6)], {}),
     "scatter_strided": ("ScatterND", [X, _every([0, 1], [1, 3]), normal(1, 2, 2, 7, 6)], {}),
     "scatter_shuffled": ("ScatterND", [X, _every([1, 0], [0, 3, 1]), normal(1, 2, 3, 7, 6)], {}),
+    "transposed_with_no_padding_left": (  # on which XLA would abort
+        "ConvTranspose",
+        [X[:, :2, :2], normal(1, 2, 3, 3, 2)],
+        {"strides": [1, 2], "pads": [0, 1, 1, 1]},
+    ),
     "stft": ("STFT", [X.reshape(2, -1, 1), np.int64(5), normal(1, 16)], {}),
     "dft": ("DFT", [X[..., :2]], {"axis": 2}),
     "dilated_average": (
@@ -164,3 +169,32 @@ def test_float64_and_int64_in_x64_mode():
         model = loaded(one_node("Sub", [x, x[::-1]])[0])
         np.testing.assert_array_equal(model(model.params, x)[0][0], x - x[::-1])
         assert_same(loaded(one_node("Add", [numbers, numbers])[0])({}, numbers)[0], [2 * numbers])
+
+
+def test_a_constant_that_needs_64_bits_is_refused_without_them():
+    with pytest.raises(ValueError, match="the integer 2654435761 needs JAX's x64 mode"):
+        loaded(one_node("Mul", [np.int64([1, 2]), np.int64(2654435761)])[0])
+
+
+def test_long_known_vectors_stay_known():
+    text = "g (float[3000] x) => (float[N] y) { kept = Equal(a, b)  y = Compress(x, kept) }"
+    check(parsed(text, a=np.arange(3000) % 2, b=np.arange(3000) % 3), normal(0, 3000))
+
+
+ROOTS = {
+    "norm": ("y = ReduceL2<axes = [1]>(a)", lambda a: np.sqrt((a * a).sum(1))),
+    "sqrt": ("b = Mul(a, a)  y = Sqrt(b)", np.abs),
+    "power": ("b = Mul(a, a)  y = Pow(b, third)", lambda a: (a * a) ** (1 / 3)),
+}
+
+
+@pytest.mark.parametrize("name", sweep(ROOTS, "norm"))
+def test_a_row_of_padding_adds_nothing_to_the_gradient_of_a_root(name):
+    (nodes, f), w = ROOTS[name], normal(1, 3, 4)
+    text = f"g (float[2, 3] x) => (float[2, N] y) {{ a = MatMul(x, w)  {nodes} }}"
+    model, x = loaded(parsed(text, 17, w=w, third=np.float32(1 / 3))), normal(0, 2, 3)
+    x[1] = 0
+    gradient = jax.jit(jax.grad(lambda params: model(params, x)[0][0].sum()))(model.params)
+    steps = 1e-6 * np.eye(w.size).reshape(-1, *w.shape)
+    expected = [(f(x @ (w + d)) - f(x @ (w - d))).sum() / 2e-6 for d in steps]
+    np.testing.assert_allclose(gradient["w"].ravel(), expected, 1e-4)

@@ -85,9 +85,9 @@ class Unbinding(_OwnCell):
         h, outputs = torch.zeros(x.size(0), 4), []
         frames = x.unbind(1)
         for t in range(len(frames)):
-            h = self.step(frames[t], h)
+            h = self.step(frames[t].reshape(-1, 5), h)
             outputs.append(h)
-        return torch.cat(outputs, 1), h
+        return torch.stack(outputs), h
 
 
 class Writing(_OwnCell):

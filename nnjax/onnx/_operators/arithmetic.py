@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.onnx._messages import DTYPES
-from nnjax.onnx._operators.values import Known, Namespace, Tensor, cast, is_float, is_known
+from nnjax.onnx._operators.values import Known, Namespace, Tensor, cast, is_float, is_known, root
 
 
 def _named(name: str) -> Callable[..., Tensor]:
@@ -41,8 +41,8 @@ def _pow(x: Tensor, y: Tensor, *, xp: Namespace) -> Tensor:
     if is_known(y) and y.size == 1 and y.ndim <= x.ndim:
         if (exponent := float(y.item())) in range(5):
             return xp.asarray(x) ** int(exponent)
-        if exponent == 0.5 and is_float(x):
-            return xp.sqrt(x)
+        if 0 < exponent < 1 and is_float(x) and xp is jnp:
+            return root(x, exponent)
     return xp.power(x, y).astype(x.dtype)
 
 
@@ -119,7 +119,7 @@ ACTIVATIONS: dict[str, Any] = {
 }
 
 _SAME_NAME = """Abs Acos Acosh Add Asin Asinh Atan Atanh Ceil Cos Cosh Equal Exp Expm1 Floor Greater
-    IsNaN Less Log Log1p MatMul Reciprocal Sign Sin Sinh Sqrt Tan Where"""
+    IsNaN Less Log Log1p MatMul Reciprocal Sign Sin Sinh Tan Where"""
 _OTHER_NAME = {
     "And": "logical_and",
     "BitwiseAnd": "bitwise_and",
@@ -162,6 +162,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "PRelu": lambda x, slope: jnp.where(x < 0, slope * x, x),
     "Selu": _selu,
     "Shrink": _shrink,
+    "Sqrt": lambda x, *, xp: np.sqrt(x) if xp is np else root(x),
     "Sum": _chained("add"),
     "Swish": lambda x, *, alpha=1.0: x * jax.nn.sigmoid(alpha * x),
 }

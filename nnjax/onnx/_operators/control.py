@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 from jax.extend.core import jaxpr_as_fun
 
+from nnjax._base.placement import varying_alike, varying_axes
 from nnjax._graph.operators.control import MAX_TRIPS
 from nnjax._jaxpr.equations import Variable
 from nnjax._jaxpr.interpreter import assign
@@ -22,6 +23,7 @@ from nnjax.onnx._operators.values import (
     bounded,
     integer,
     is_known,
+    jax_type,
     narrowed,
 )
 
@@ -59,17 +61,25 @@ def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any
         raise NotKnown(f"either branch may run, and one cannot: {error}") from None
     if _types(first) != _types(second):
         raise NotKnown("either branch may run, and their results differ in shape")
-    results = lax.cond(condition.reshape(()), jaxpr_as_fun(then), jaxpr_as_fun(otherwise))
+
+    def run(branch: Any) -> list[Array]:
+        return varying_alike([then.consts, otherwise.consts, condition], jaxpr_as_fun(branch)())
+
+    results = lax.cond(condition.reshape(()), lambda: run(then), lambda: run(otherwise))
     return tuple(jax.tree.unflatten(jax.tree.structure(first), results))
 
 
-def _loop(most: Tensor = None, goes_on: Tensor = None, *values: Any, body: Body) -> tuple[Any, ...]:
+def _loop(
+    most: Tensor = None, goes_on: Tensor = None, *values: Any, outputs: int, body: Body
+) -> tuple[Any, ...]:
     """Without `goes_on`, ONNX Runtime still ends the loop when the body says so."""
     goes_on = np.array(True) if goes_on is None else goes_on.reshape(())
     most = most if most is None else integer(most) if is_known(most) else most.reshape(())
     try:
         return _rolled(body, most, goes_on, values)
     except NotKnown as reason:
+        if isinstance(most, int) and most < 1 and outputs <= len(values):
+            return values
         return _unrolled(body, most, goes_on, list(values), reason)
 
 
@@ -87,11 +97,11 @@ def _rolled(body: Body, most: Any, goes_on: Tensor, values: Sequence[Any]) -> tu
     growing = [i for i in changing if body.passes_on(2 + i, 1 + i, "SequenceInsert")]
     carried = {i: values[i] for i in changing if i not in growing}
     first = jax.tree.map(narrowed, (goes_on, carried))
-    is_bounded = isinstance(most, int) and most <= MAX_TRIPS
+    is_bounded = isinstance(most, int) and 0 < most <= MAX_TRIPS
 
     def turn(goes_on: Array, carried: dict[int, Any], step: Array) -> _Turn:
         given = dict(enumerate(values)) | carried | dict.fromkeys(growing, Tensors((None,)))
-        counter = Counted(step, step, most, np.asarray) if is_bounded and most > 0 else step
+        counter = Counted(step, step, lambda: np.arange(most)) if is_bounded else step
         goes_on, *results = body(counter, goes_on, *given.values())
         carried, added = ({i: results[i] for i in chosen} for chosen in (carried, growing))
         return _arrays(_Turn(goes_on.reshape(()), carried, added, results[len(values) :]))
@@ -100,19 +110,25 @@ def _rolled(body: Body, most: Any, goes_on: Tensor, values: Sequence[Any]) -> tu
     if _types(types[:2]) != _types(first):
         raise NotKnown("the shape of a value changes from one step to the next")
 
+    count, read = _count(closed, jax.tree.leaves(first), most), [closed.consts, first]
+    # Under `shard_map`, all that a step takes and gives must vary between the devices alike.
+    first = varying_alike(read, _arrays(first))
+    if varying_axes(read):
+        closed = jax.make_jaxpr(turn)(*first, varying_alike(read, jnp.zeros((), int)))
+
     def cell(step: Array, state: Any) -> tuple[Any, Any]:
-        leaves = jaxpr_as_fun(closed)(*jax.tree.leaves(state), step)
-        result = jax.tree.unflatten(jax.tree.structure(types), leaves)
+        leaves = jaxpr_as_fun(closed)(*jax.tree.leaves(state), varying_alike(read, step))
+        result = jax.tree.unflatten(jax.tree.structure(types), varying_alike(read, leaves))
         return result[2:], result[:2]
 
-    if (count := _count(closed, jax.tree.leaves(first), most)) is not None:
+    if count is not None:
         for row in jax.tree.leaves(types[2:]):
             bounded([count, *row.shape])
-        (added, rows), (_, carried) = scan(cell, jnp.arange(count), _arrays(first), batch_ndim=0)
+        (added, rows), (_, carried) = scan(cell, jnp.arange(count), first, batch_ndim=0)
     elif jax.tree.leaves(types[2:]):
         raise NotKnown("it stacks a result for each step, and its count is not known")
     else:
-        (added, rows), (_, carried) = types[2:], _open_ended(cell, _arrays(first), most)
+        (added, rows), (_, carried) = types[2:], _open_ended(cell, first, most)
     grown = {i: _grown(values[i], added[i]) for i in growing}
     return *(dict(enumerate(values)) | carried | grown).values(), *rows
 
@@ -146,8 +162,8 @@ def _count(closed: Any, first: list[Any], most: Any) -> int | None:
 def _open_ended(cell: Callable[..., Any], first: Any, most: Any) -> Any:
     if isinstance(most, int) and most <= _LARGEST_BOUND:
         return scan(cell, jnp.arange(most), first, batch_ndim=0, until=lambda state: ~state[0])[1]
-    most = 2**63 - 1 if most is None else most
-    end = most if isinstance(most, Array) else narrowed(np.int64(most))
+    largest = np.iinfo(jax_type(int)).max
+    end = most if isinstance(most, Array) else min(largest if most is None else most, largest)
     return lax.while_loop(
         lambda s: s[1][0] & (s[0] < end),
         lambda s: (s[0] + 1, cell(*s)[1]),

@@ -27,6 +27,7 @@ from nnjax.onnx._operators.values import (
     integer,
     integers,
     is_known,
+    namespace,
 )
 
 Reduction = Literal["none", "add", "mul", "max", "min"]
@@ -40,44 +41,48 @@ def _slice(
     x: Tensor, starts: Bound, ends: Bound, axes: Known = None, steps: Known = None
 ) -> Tensor:
     firsts, lasts = np.broadcast_arrays(*map(_at_each_step, (starts, ends)))
-    count = firsts.shape[1]
-    chosen = range(count) if axes is None else integers(axes)
-    strides = [1] * count if steps is None else integers(steps)
+    chosen = range(firsts.shape[1]) if axes is None else integers(axes)
+    strides = [1] * len(chosen) if steps is None else integers(steps)
     for axis, first, last, stride in zip(chosen, firsts.T, lasts.T, strides, strict=True):
         axis = axis_of(axis, x.ndim)
-        pairs = zip(first.tolist(), last.tolist(), strict=True)
-        spans = [_span(x.shape[axis], a, b, stride) for a, b in pairs]
-        x = _sliced(x, axis, spans, starts if isinstance(starts, Counted) else ends)
+        lowest, count = _span(x.shape[axis], first, last, stride)
+        x = _sliced(x, axis, lowest, count, stride, starts if isinstance(starts, Counted) else ends)
     return x
 
 
 def _at_each_step(bound: Bound) -> np.ndarray:
     table = bound.table() if isinstance(bound, Counted) else np.asarray(bound)[None]
-    return table.reshape(len(table), -1)
+    return table.reshape(len(table), -1).astype(np.int64)
 
 
-def _span(size: int, start: int, end: int, step: int) -> range:
-    if step < 0:
-        start, end = max(start, -size), -size - 1 if end in _NO_END else end
-    return range(size)[start:end:step]
-
-
-def _sliced(x: Tensor, axis: int, spans: Sequence[range], counted: Counted) -> Tensor:
-    """Inside a loop, each step has a span of its own. They must all be as long."""
-    span = spans[0]
-    if any(len(other) != len(span) for other in spans):
+def _span(size: int, start: np.ndarray, end: np.ndarray, stride: int) -> tuple[np.ndarray, int]:
+    """The lowest index at each step of a loop, and how many elements the slice has."""
+    if not stride:
+        raise ValueError("its step is zero")
+    if stride < 0:
+        end = np.where(np.isin(end, _NO_END), -size - 1, end)
+    start, end = (np.where(index < 0, index + size, index) for index in (start, end))
+    highest = size if stride > 0 else size - 1
+    start, end = np.clip(start, 0, highest), np.clip(end, -(stride < 0), highest)
+    counts = np.maximum(-((start - end) // stride), 0)
+    if np.ptp(counts):
         raise NotKnown("its size changes from one step of the loop to the next")
-    if span and any(other != span for other in spans):
-        start = jnp.array([min(s[0], s[-1]) for s in spans])[counted.step]
-        x = lax.dynamic_slice_in_dim(x, start, abs(span[-1] - span[0]) + 1, axis)
-        span = range(x.shape[axis])[:: span.step]
+    count = int(counts[0])
+    return start + (count - 1) * min(stride, 0) if count else np.zeros_like(start), count
+
+
+def _sliced(
+    x: Tensor, axis: int, lowest: np.ndarray, count: int, stride: int, counted: Counted
+) -> Tensor:
+    gap = abs(stride) if count > 1 else 1
+    start, reach = int(lowest[0]), max((count - 1) * gap + 1, 0)
+    if np.ptp(lowest):
+        x, start = lax.dynamic_slice_in_dim(x, jnp.array(lowest)[counted.step], reach, axis), 0
     if is_known(x):
-        return x.take(np.array(span, int), axis)
-    if len(span) < 2:
-        return lax.slice_in_dim(x, min(span, default=0), min(span, default=0) + len(span), 1, axis)
-    lowest, highest = sorted((span[0], span[-1]))
-    x = lax.slice_in_dim(x, lowest, highest + 1, abs(span.step), axis)
-    return jnp.flip(x, axis) if span.step < 0 else x
+        x = x.take(np.arange(start, start + reach, gap), axis)
+    else:
+        x = lax.slice_in_dim(x, start, start + reach, gap, axis)
+    return namespace(x).flip(x, axis) if stride < 0 and count > 1 else x
 
 
 def _in_range(indices: Tensor, sizes: Any) -> tuple[Tensor, Any]:
@@ -96,6 +101,7 @@ def _checked(valid: Any, result: Array) -> Array:
 
 def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.ndim)
+    bounded([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
     indices, valid = _in_range(indices, x.shape[axis])
     if xp is np:
         return np.take(x, indices, axis)

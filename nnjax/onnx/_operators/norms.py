@@ -6,7 +6,7 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax.onnx._operators.values import Tensor, along, axis_of, wide
+from nnjax.onnx._operators.values import Tensor, along, axis_of, root, wide
 
 
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Array, Array, Array]:
@@ -87,7 +87,7 @@ def _mean_variance_norm(
     x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9
 ) -> Array:
     centred = x - wide(x).mean(tuple(axes), keepdims=True)
-    deviation = jnp.sqrt(jnp.square(centred).mean(tuple(axes), keepdims=True))
+    deviation = root(jnp.square(centred).mean(tuple(axes), keepdims=True))
     return (centred / (deviation + epsilon)).astype(x.dtype)
 
 

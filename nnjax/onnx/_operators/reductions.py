@@ -20,6 +20,7 @@ from nnjax.onnx._operators.values import (
     integer,
     integers,
     is_float,
+    root,
     wide,
 )
 
@@ -55,7 +56,7 @@ def _extreme(name: str, xp: Namespace, x: Tensor, **how: Any) -> Tensor:
 
 _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "ReduceL1": lambda xp, x, **how: xp.sum(xp.abs(x), **how),
-    "ReduceL2": lambda xp, x, **how: xp.sqrt(xp.sum(xp.square(x), **how)),
+    "ReduceL2": lambda xp, x, **how: root(xp.sum(xp.square(x), **how)),
     "ReduceLogSum": lambda xp, x, **how: xp.log(xp.sum(x, **how)),
     "ReduceLogSumExp": lambda _, x, **how: jax.nn.logsumexp(x, **how),
     "ReduceMax": functools.partial(_extreme, "max"),

@@ -16,6 +16,7 @@ from nnjax.onnx._operators.values import (
     Tensor,
     axis_of,
     bounded,
+    cast,
     integers,
 )
 
@@ -36,20 +37,21 @@ def _constant(
     return found
 
 
-def _constant_of_shape(shape: Known, *, value: Any = None) -> np.ndarray:
+def _constant_of_shape(shape: Known, *, xp: Namespace, value: Any = None) -> Tensor:
     element = np.float32(0) if value is None else value.reshape(())
-    return np.broadcast_to(element, bounded(integers(shape)))
+    return xp.broadcast_to(element, bounded(integers(shape)))
 
 
-def _range(start: Known, limit: Known, delta: Known, *, stash_type: int = 1) -> np.ndarray:
+def _range(
+    start: Known, limit: Known, delta: Known, *, xp: Namespace, stash_type: int = 1
+) -> Tensor:
     first, end, step = start.item(), limit.item(), delta.item()
     (count,) = bounded([max(math.ceil((end - first) / step), 0)])
-    return (first + step * np.arange(count)).astype(start.dtype)
+    return cast(first + step * xp.arange(count), start.dtype)
 
 
-def _eye_like(x: Tensor, *, dtype: int | None = None, k: int = 0) -> Tensor:
-    rows, columns = x.shape
-    return np.eye(rows, columns, k, x.dtype if dtype is None else DTYPES[dtype])
+def _eye_like(x: Tensor, *, xp: Namespace, dtype: int | None = None, k: int = 0) -> Tensor:
+    return cast(xp.eye(*x.shape, k=k), x.dtype if dtype is None else DTYPES[dtype])
 
 
 def _shape(x: Tensor, *, start: int = 0, end: int | None = None) -> np.ndarray:

@@ -8,7 +8,16 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.onnx._messages import DTYPES
-from nnjax.onnx._operators.values import Known, Tensor, axis_of, bounded, integer, wide
+from nnjax.onnx._operators.values import (
+    Known,
+    Namespace,
+    Tensor,
+    axis_of,
+    bounded,
+    cast,
+    integer,
+    wide,
+)
 
 
 def _dft(
@@ -42,37 +51,41 @@ def _stft(
         raise ValueError(f"{total} samples hold no frame of {size}, every {integer(step)}")
     starts = range(0, total - size + 1, integer(step))
     bounded([len(signal), len(starts), size])
-    frames = jnp.take(signal, jnp.array(starts)[:, None] + jnp.arange(size), 1, mode="clip")
+    frames = jnp.take(
+        signal, jnp.arange(0, starts.stop, starts.step)[:, None] + jnp.arange(size), 1, mode="clip"
+    )
     frames = frames if window is None else frames * window[:, None]
     return _dft(frames, axis=2, opset=20, onesided=onesided)
 
 
-def _cosines(size: Known, periodic: int, datatype: int, weights: Sequence[float]) -> np.ndarray:
+def _cosines(
+    xp: Namespace, size: Known, periodic: int, datatype: int, weights: Sequence[float]
+) -> Tensor:
     (count,) = bounded([integer(size)])
-    angles = 2 * np.pi * np.arange(count) / (count if periodic else count - 1)
-    window = np.sum([w * np.cos(k * angles) for k, w in enumerate(weights)], 0)
-    return window.astype(DTYPES[datatype])
+    angles = 2 * np.pi * xp.arange(count) / (count if periodic else count - 1)
+    return cast(sum(w * xp.cos(k * angles) for k, w in enumerate(weights)), DTYPES[datatype])
 
 
-def _hann(size: Known, *, periodic: int = 1, output_datatype: int = 1) -> np.ndarray:
-    return _cosines(size, periodic, output_datatype, [0.5, -0.5])
+def _hann(size: Known, *, xp: Namespace, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+    return _cosines(xp, size, periodic, output_datatype, [0.5, -0.5])
 
 
-def _blackman(size: Known, *, periodic: int = 1, output_datatype: int = 1) -> np.ndarray:
-    return _cosines(size, periodic, output_datatype, [0.42, -0.5, 0.08])
+def _blackman(size: Known, *, xp: Namespace, periodic: int = 1, output_datatype: int = 1) -> Tensor:
+    return _cosines(xp, size, periodic, output_datatype, [0.42, -0.5, 0.08])
 
 
 def _hamming(
     size: Known,
     *,
+    xp: Namespace,
     opset: int,
     periodic: int = 1,
     output_datatype: int = 1,
     alpha: float = 0.54,
     beta: float = 0.46,
-) -> np.ndarray:
+) -> Tensor:
     weights = [alpha, -beta] if opset >= 29 else [25 / 46, -21 / 46]
-    return _cosines(size, periodic, output_datatype, weights)
+    return _cosines(xp, size, periodic, output_datatype, weights)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {

@@ -4,9 +4,12 @@ A NumPy array is *known*: it follows from the file's constants and from shapes, 
 the model is traced, and can itself serve as a shape. Any other tensor is a JAX array.
 """
 
+import contextlib
+import contextvars
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated, Any
 
 import jax
@@ -27,17 +30,31 @@ class NotKnown(ValueError):
     """A shape would depend on a value that is only there at run time."""
 
 
+class TooLargeToFold(Exception):
+    """A node that was being computed at once must be left to XLA."""
+
+
+_largest_folded = contextvars.ContextVar("largest_folded", default=MAX_ELEMENTS)
+
+
 @dataclasses.dataclass(frozen=True)
 class Counted:
     """An integer inside a loop that follows from the loop's counter and from known values."""
 
     traced: jax.Array
     step: jax.Array  # the counter
-    steps: int
-    at: Callable[[int], np.ndarray]  # its value at a step
+    table: Callable[[], np.ndarray]  # its values at all the steps
 
-    def table(self) -> np.ndarray:
-        return np.stack([self.at(step) for step in range(self.steps)])
+
+@contextlib.contextmanager
+def folding(largest: int) -> Iterator[None]:
+    """Computes at once, even with JAX's functions, unless a shape has more elements than this."""
+    token = _largest_folded.set(largest)
+    try:
+        with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
+            yield
+    finally:
+        _largest_folded.reset(token)
 
 
 def is_known(value: Any) -> bool:
@@ -71,6 +88,8 @@ def bounded(shape: Sequence[int]) -> tuple[int, ...]:
     """A few bytes of a file can ask for a tensor of any size."""
     if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"the shape {list(shape)} has 2^31 elements or more, past nnjax's limit")
+    if math.prod(shape) > _largest_folded.get():
+        raise TooLargeToFold
     return tuple(shape)
 
 
@@ -90,14 +109,13 @@ def wide(x: Tensor) -> Tensor:
 
 
 def narrowed(x: Any) -> Any:
-    """A known value in a type that JAX has. Integers saturate, since 2^63 - 1 means "no end"."""
+    """A known value in a type that JAX has. An integer near 2^63 means "no end", and saturates."""
     if not is_known(x) or (dtype := jax_type(x.dtype)) == x.dtype:
         return x
-    # A filled tensor takes no memory, and should not start to.
-    if x.size > 1 and not any(x.strides):
-        return np.broadcast_to(narrowed(x.flat[0]), x.shape)
     if dtype.kind in "iu":
-        x = np.clip(x, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        exact, x = x, np.clip(x, np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if (lost := (x != exact) & (np.abs(np.float64(exact)) < 2**62)).any():
+            raise ValueError(f"the integer {exact[lost][0]} needs JAX's x64 mode")
     with np.errstate(over="ignore"):
         return np.asarray(x, dtype)
 
@@ -105,3 +123,16 @@ def narrowed(x: Any) -> Any:
 def along(axis: int, rank: int, vector: Tensor) -> Tensor:
     """Shapes a vector so that it broadcasts along one axis."""
     return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def root(x: Tensor, exponent: float = 0.5) -> Tensor:
+    """A power between 0 and 1. Its slope at zero is zero, so padding makes no gradient NaN."""
+    return jnp.sqrt(x) if exponent == 0.5 else jnp.power(x, exponent)
+
+
+@root.defjvp
+def _root_jvp(exponent: float, primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+    (x,), (tangent,) = primals, tangents
+    y = root(x, exponent)
+    return y, tangent * (exponent * y / jnp.where(x == 0, 1, x))

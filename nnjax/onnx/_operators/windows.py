@@ -1,7 +1,6 @@
 """Convolutions and pooling, over any number of axes after the batch and the channels."""
 
 import functools
-import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax.onnx._operators.values import Tensor, along, bounded, cast, is_float, namespace
+from nnjax.onnx._operators.values import Tensor, along, bounded, cast, is_float, namespace, root
 
 AutoPad = Literal["NOTSET", "VALID", "SAME_UPPER", "SAME_LOWER"]
 Sizes = Sequence[int] | None
@@ -128,8 +127,11 @@ def _conv_transpose(
     by_output = w.reshape(group, -1, *w.shape[1:]).swapaxes(1, 2)
     w = namespace(w).flip(by_output.reshape(-1, *by_output.shape[2:]), tuple(range(2, w.ndim)))
     spacing = {"window_strides": [1] * len(windows), "lhs_dilation": steps, "rhs_dilation": gaps}
+    # XLA can abort on an axis that is dilated and not padded, so that gets one element too many.
+    spare = [int(step > 1 and pair == (0, 0)) for step, pair in zip(steps, padding, strict=True)]
+    padding = [(before, after + n) for (before, after), n in zip(padding, spare, strict=True)]
     y = _convolved(x, w, group, padding=padding, **spacing)
-    return _biased(y, bias)
+    return _biased(y[:, :, *(slice(-n or None) for n in spare)], bias)
 
 
 def _pooling(pool: Callable[..., Any]) -> Callable[..., Any]:
@@ -165,13 +167,12 @@ def _padded(x: Tensor, filler: Any, windows: Sequence[_Window]) -> Array:
 
 def _taps(x: Tensor, filler: Any, windows: Sequence[_Window]) -> Array:
     """Every window's elements, along a new first axis."""
-    padded = _padded(x, filler, windows)
-    counts = [w.count(n) for w, n in zip(windows, x.shape[2:], strict=True)]
-    spans = (
-        [slice(i, i + count * w.stride, w.stride) for i in range(0, w.reach, w.dilation)]
-        for w, count in zip(windows, counts, strict=True)
-    )
-    return jnp.stack([padded[:, :, *index] for index in itertools.product(*spans)])
+    taps = _padded(x, filler, windows)[None]
+    for axis, (w, n) in enumerate(zip(windows, x.shape[2:], strict=True), 3):
+        bounded([taps.size // max(taps.shape[axis], 1), w.size, w.count(n)])
+        places = w.dilation * jnp.arange(w.size)[:, None] + w.stride * jnp.arange(w.count(n))
+        taps = lax.collapse(jnp.moveaxis(jnp.take(taps, places, axis, mode="clip"), axis, 1), 0, 2)
+    return taps
 
 
 def _reduced(x: Tensor, start: Any, combine: Any, windows: Sequence[_Window]) -> Array:
@@ -212,7 +213,8 @@ def _average_pool(
 
 
 def _lp_pool(x: Tensor, windows: list[_Window], *, p: int, **_: Any) -> Array:
-    return _reduced(jnp.abs(x) ** p, 0, lax.add, windows) ** (1 / p)
+    sums = _reduced(jnp.abs(x) ** p, 0, lax.add, windows)
+    return sums if p == 1 else root(sums, 1 / p)
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
