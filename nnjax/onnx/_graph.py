@@ -67,6 +67,15 @@ class Graph:
             self.inputs, outputs, {n: s for n, s in self.stored.items() if n in live}, nodes
         )
 
+    def passes_on(self, given: int, returned: int, through: str = "Identity") -> bool:
+        """Whether an output is an input that has gone only through Identity and this operator."""
+        if given >= len(self.inputs) or returned >= len(self.outputs):
+            raise damaged("a loop's body has too few inputs or outputs")
+        name = self.outputs[returned]
+        while (node := self.writers.get(name)) and node.kind in ("Identity", through):
+            name = node.inputs[0]
+        return name == self.inputs[given]
+
     def nested(self) -> Iterator["Graph"]:
         """Itself, and the subgraphs at every depth."""
         yield self

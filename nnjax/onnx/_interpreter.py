@@ -137,10 +137,7 @@ class _Subgraph(NamedTuple):
         )
 
     def passes_on(self, given: int, returned: int, through: str = "Identity") -> bool:
-        name = self.graph.outputs[returned]
-        while (node := self.graph.writers.get(name)) and node.kind in ("Identity", through):
-            name = node.inputs[0]
-        return name == self.graph.inputs[given]
+        return self.graph.passes_on(given, returned, through)
 
 
 def _traced(value: Any) -> Any:

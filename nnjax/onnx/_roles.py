@@ -58,8 +58,9 @@ def weights_of(graph: Graph) -> dict[str, Stored]:
             return False
         if lowest < highest and not (has_two_values and (lowest, highest) == (0, 1)):
             return True
-        # A state has the batch for its first axis, where a scale or a bias has its channels.
-        is_by_channel = stored in operands and len(array) == array.size > 1
+        # A scale or a bias is [C] or [1, C, 1], say. A state of one row would be [1, C].
+        is_vector = max(array.shape) == array.size > 1 and (array.ndim == 1 or array.shape[-1] == 1)
+        is_by_channel = stored in operands and is_vector
         return (stored in parameters or is_by_channel) and stored not in states
 
     found: dict[str, Stored] = {}
@@ -89,6 +90,10 @@ def _shapes(node: Node, _: Graph) -> Iterable[str]:
 
 
 def _first_states(node: Node, _: Graph) -> Iterable[str]:
+    """tf2onnx hands a loop its weights as values that no step changes."""
+    if node.kind == "Loop":
+        body, carried = node.subgraphs["body"], enumerate(node.inputs[2:])
+        return [name for i, name in carried if not body.passes_on(2 + i, 1 + i)]
     return node.inputs[5:7] if node.kind in _RECURRENT else node.inputs * bool(node.subgraphs)
 
 

@@ -150,6 +150,17 @@ def test_params_are_the_weights_and_no_other_constant():
     assert sorted(model.params) == ["column", "from_a_node", "one_bias", "ones"]
 
 
+def test_a_new_bias_that_a_loop_hands_on_is_a_weight_and_its_zero_state_is_not():
+    text = """g (float[3] x) => (float[3] y) {
+        y, last = Loop(count, "", zeros, bias) <body = b (int64 i, bool c, float[3] h, float[3] b)
+            => (bool d, float[3] next, float[3] same) {
+            d = Identity(c)  a = Mul(h, x)  next = Add(a, b)  same = Identity(b)
+        }>
+    }"""
+    zeros = np.zeros(3, np.float32)
+    assert list(loaded(parsed(text, count=2, zeros=zeros, bias=zeros)).params) == ["bias"]
+
+
 BRANCHES = """g (float[2] x, bool which) => (float[2] y) {
     y = If(which) <
         then_branch = t () => (float[2] a) { w = Constant<value = float[2] {1, 2}>()

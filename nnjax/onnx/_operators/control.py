@@ -38,7 +38,7 @@ class Body(Protocol):
     def __call__(self, *inputs: Any) -> list[Any]: ...
 
     def passes_on(self, given: int, returned: int, through: str = "Identity") -> bool:
-        """Whether an output is an input that has gone only through Identity and this operator."""
+        """As for a `Graph`."""
 
 
 def _arrays(tree: Any) -> Any:
