@@ -137,11 +137,10 @@ def _assigned(stored: list[StoredArray], ports: Ports) -> list[Arrays]:
             _check_numbers(array)
     got = [array.name or str(array.path) for array in stored]
     may_have_a_state = len(stored) < len(ports.inputs) and len(ports.outputs) > 1
+    advice = f"\n{NAME_THE_STATE}" if may_have_a_state else ""
     raise ValueError(
         f"The data does not fit: it has the arrays {got}, but the inputs are {list(ports.inputs)}."
-        f"\nThe model takes the inputs {ports}, and got {_listed(stored) or 'nothing'}."
-        + f"\n{NAME_THE_STATE}"
-        * may_have_a_state
+        f"\nThe model takes the inputs {ports}, and got {_listed(stored) or 'nothing'}." + advice
     )
 
 

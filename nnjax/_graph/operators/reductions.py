@@ -78,12 +78,22 @@ def _top_k(outputs: Outputs, x: Tensor, *, k: Any, last_of_ties: bool) -> tuple[
     return top_k(x.array, k, ties="last" if last_of_ties else "first")
 
 
-def _cumsum(x: Array, *, axis: Any, exclusive: bool, reverse: bool) -> Array:
+def running(
+    accumulate: Callable[..., Array],
+    identity: int,
+    x: Array,
+    *,
+    axis: Any,
+    exclusive: bool,
+    reverse: bool,
+) -> Array:
+    """A running sum or product. An exclusive one starts from the `identity`."""
     axis = axis_among(one(axis), x.ndim)
-    if exclusive:
+    if exclusive and x.size:
         shift = (-1, 1, 0) if reverse else (1, -1, 0)
-        x = lax.pad(x, x.dtype.type(0), [shift if i == axis else (0, 0, 0) for i in range(x.ndim)])
-    return lax.cumsum(x, axis, reverse)
+        widths = [shift if i == axis else (0, 0, 0) for i in range(x.ndim)]
+        x = lax.pad(x, np.array(identity, x.dtype), widths)
+    return accumulate(x, axis, reverse=reverse)
 
 
 def _l2_normalize(outputs: Outputs, x: Tensor) -> Array:
@@ -98,7 +108,7 @@ def _l2_normalize(outputs: Outputs, x: Tensor) -> Array:
 REDUCTIONS: dict[str, Callable[..., Any]] = {
     "ARG_MAX": lambda _, x, *, axis: jnp.argmax(x.array, one(axis)),
     "ARG_MIN": lambda _, x, *, axis: jnp.argmin(x.array, one(axis)),
-    "CUMSUM": on_reals(_cumsum),
+    "CUMSUM": on_reals(functools.partial(running, lax.cumsum, 0)),
     "L2_NORMALIZATION": _l2_normalize,
     "LOG_SOFTMAX": _log_softmax,
     "MEAN": functools.partial(_total, True),

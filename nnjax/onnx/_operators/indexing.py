@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._graph import failures
+from nnjax._graph.operators.shapes import axis_among
 from nnjax.onnx._operators.values import (
     Bound,
     Counted,
@@ -21,7 +22,6 @@ from nnjax.onnx._operators.values import (
     NotKnown,
     Tensor,
     along,
-    axis_of,
     bounded,
     cast,
     integer,
@@ -44,7 +44,7 @@ def _slice(
     chosen = range(firsts.shape[1]) if axes is None else integers(axes)
     strides = [1] * len(chosen) if steps is None else integers(steps)
     for axis, first, last, stride in zip(chosen, firsts.T, lasts.T, strides, strict=True):
-        axis = axis_of(axis, x.ndim)
+        axis = axis_among(axis, x.ndim)
         lowest, count = _span(x.shape[axis], first, last, stride)
         x = _sliced(x, axis, lowest, count, stride, starts if isinstance(starts, Counted) else ends)
     return x
@@ -100,7 +100,7 @@ def _checked(valid: Any, result: Array) -> Array:
 
 
 def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tensor:
-    axis = axis_of(axis, x.ndim)
+    axis = axis_among(axis, x.ndim)
     bounded([*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]])
     indices, valid = _in_range(indices, x.shape[axis])
     if xp is np:
@@ -117,7 +117,7 @@ def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tenso
 
 
 def _gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Array:
-    axis = axis_of(axis, x.ndim)
+    axis = axis_among(axis, x.ndim)
     indices, valid = _in_range(indices, x.shape[axis])
     sizes = [*indices.shape[:axis], x.shape[axis], *indices.shape[axis + 1 :]]
     x = lax.slice(x, [0] * x.ndim, sizes)
@@ -194,7 +194,7 @@ def _with_block(x: Array, block: Array, spans: Sequence[range]) -> Array:
 
 
 def _one_hot(indices: Tensor, depth: Known, values: Tensor, *, axis: int = -1) -> Array:
-    count, axis = integer(depth), axis_of(axis, indices.ndim + 1)
+    count, axis = integer(depth), axis_among(axis, indices.ndim + 1)
     bounded([*indices.shape, count])
     indices = jnp.expand_dims(cast(indices, np.int32), axis)
     indices = jnp.where(indices < 0, indices + count, indices)

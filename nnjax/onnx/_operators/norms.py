@@ -6,7 +6,8 @@ from typing import Any, Literal
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax.onnx._operators.values import Tensor, along, axis_of, root, wide
+from nnjax._graph.operators.shapes import axis_among
+from nnjax.onnx._operators.values import Tensor, along, root, wide
 
 
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Array, Array, Array]:
@@ -65,14 +66,14 @@ def _layer_norm(
     epsilon: float = 1e-5,
     stash_type: int = 1,
 ) -> tuple[Array, Array, Array]:
-    y, mean, factor = _standardized(x, range(axis_of(axis, x.ndim), x.ndim), epsilon)
+    y, mean, factor = _standardized(x, range(axis_among(axis, x.ndim), x.ndim), epsilon)
     return y * scale if bias is None else y * scale + bias, mean, factor
 
 
 def _rms_norm(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Array:
-    power = jnp.square(wide(x)).mean(tuple(range(axis_of(axis, x.ndim), x.ndim)), keepdims=True)
+    power = jnp.square(wide(x)).mean(tuple(range(axis_among(axis, x.ndim), x.ndim)), keepdims=True)
     return (x * lax.rsqrt(power + epsilon)).astype(x.dtype) * scale
 
 

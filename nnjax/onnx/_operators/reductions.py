@@ -9,13 +9,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._graph.operators.reductions import running
+from nnjax._graph.operators.shapes import axis_among
 from nnjax._top_k import top_k
 from nnjax.onnx._operators.shapes import flatten
 from nnjax.onnx._operators.values import (
     Known,
     Namespace,
     Tensor,
-    axis_of,
     cast,
     integer,
     integers,
@@ -81,12 +82,8 @@ def _position(name: str) -> Callable[..., Tensor]:
 
 def _running(accumulate: Callable[..., Array], identity: int) -> Callable[..., Array]:
     def operator(x: Tensor, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Array:
-        axis = axis_of(integer(axis), x.ndim)
-        if exclusive and x.size:
-            shift = (-1, 1, 0) if reverse else (1, -1, 0)
-            widths = [shift if i == axis else (0, 0, 0) for i in range(x.ndim)]
-            x = lax.pad(x, np.array(identity, x.dtype), widths)
-        return accumulate(x, axis, reverse=bool(reverse))
+        how = {"exclusive": bool(exclusive), "reverse": bool(reverse)}
+        return running(accumulate, identity, x, axis=integer(axis), **how)
 
     return operator
 
@@ -95,7 +92,7 @@ def _normalizing(f: Callable[..., Array]) -> Callable[..., Array]:
     def operator(x: Tensor, *, opset: int, axis: int | None = None) -> Array:
         """Before opset 13, all the axes from `axis` on count as one."""
         if opset >= 13:
-            return f(wide(x), axis_of(-1 if axis is None else axis, x.ndim)).astype(x.dtype)
+            return f(wide(x), axis_among(-1 if axis is None else axis, x.ndim)).astype(x.dtype)
         rows = flatten(wide(x), axis=1 if axis is None else axis)
         return f(rows, 1).reshape(x.shape).astype(x.dtype)
 
@@ -114,7 +111,7 @@ def _top_k(
         return a if largest else -a if is_float(a) else ~a
 
     if not integer(k):
-        empty = lax.slice_in_dim(x, 0, 0, axis=axis_of(axis, x.ndim))
+        empty = lax.slice_in_dim(x, 0, 0, axis=axis_among(axis, x.ndim))
         return empty, cast(empty, np.int64)
     values, indices = top_k(turned(x), integer(k), axis=axis)
     return turned(values), cast(indices, np.int64)

@@ -5,8 +5,9 @@ from typing import Any, Literal
 
 import numpy as np
 
+from nnjax._graph.operators.shapes import axis_among
 from nnjax.onnx._operators.indexing import gather
-from nnjax.onnx._operators.values import Known, Namespace, Tensor, along, axis_of, bounded, integers
+from nnjax.onnx._operators.values import Known, Namespace, Tensor, along, bounded, integers
 
 Coordinates = Literal[
     "half_pixel",
@@ -65,7 +66,7 @@ def _resize(
     coordinates = coordinate_transformation_mode
     if opset < 11:  # whose second input is the scales
         scales, coordinates = roi, "asymmetric"
-    chosen = [axis_of(axis, x.ndim) for axis in axes or range(x.ndim)]
+    chosen = [axis_among(axis, x.ndim) for axis in axes or range(x.ndim)]
     olds = np.array([x.shape[axis] for axis in chosen], np.float32)
     if sizes is not None and sizes.size:
         scales = sizes.astype(np.float32) / olds

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from nnjax._graph.operators.shapes import axis_among
 from nnjax.onnx._operators import shapes
 from nnjax.onnx._operators.indexing import gather
 from nnjax.onnx._operators.values import (
     Known,
     NotKnown,
     Tensor,
-    axis_of,
     integer,
     is_known,
     namespace,
@@ -91,7 +91,7 @@ def _erase(sequence: Tensors, position: Known = None) -> Tensors:
 def _concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
     if not (stacks := sequence.whole()):
         raise ValueError("the sequence is empty")
-    axis = axis_of(axis, stacks[0].ndim - (not new_axis))
+    axis = axis_among(axis, stacks[0].ndim - (not new_axis))
     order = [*range(1, axis + 1), 0, *range(axis + 1, stacks[0].ndim)]
     parts = [stack.transpose(order) for stack in stacks]
     if not new_axis:
@@ -103,7 +103,7 @@ def _concat(sequence: Tensors, *, axis: int, new_axis: int = 0) -> Tensor:
 
 
 def _split(x: Tensor, split: Known = None, *, axis: int = 0, keepdims: int = 1) -> Tensors:
-    axis, xp = axis_of(axis, x.ndim), namespace(x)
+    axis, xp = axis_among(axis, x.ndim), namespace(x)
     if split is not None and split.ndim and (np.ptp(split) or not split.all()):
         return Tensors.of(shapes.split(x, split, xp=xp, outputs=len(split), axis=axis))
     size = 1 if split is None else int(split.flat[0])

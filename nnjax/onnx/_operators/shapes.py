@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from nnjax._graph.operators.shapes import axis_among
 from nnjax.onnx._messages import DTYPES
 from nnjax.onnx._operators.values import (
     Known,
     Namespace,
     Tensor,
-    axis_of,
     bounded,
     cast,
     integers,
@@ -149,7 +149,7 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
 
 
 OPERATORS: dict[str, Callable[..., Any]] = {
-    "Concat": lambda *parts, xp, axis: xp.concatenate(parts, axis_of(axis, parts[0].ndim)),
+    "Concat": lambda *parts, xp, axis: xp.concatenate(parts, axis_among(axis, parts[0].ndim)),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,
     "DepthToSpace": _depth_to_space,

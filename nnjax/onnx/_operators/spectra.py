@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._graph.operators.shapes import axis_among
 from nnjax.onnx._messages import DTYPES
 from nnjax.onnx._operators.values import (
     Known,
     Namespace,
     Tensor,
-    axis_of,
     bounded,
     cast,
     integer,
@@ -29,7 +29,7 @@ def _dft(
     inverse: int = 0,
     onesided: int = 0,
 ) -> Array:
-    axis = axis_of(integer(axis) if axis is not None else 1 if opset < 20 else -2, x.ndim)
+    axis = axis_among(integer(axis) if axis is not None else 1 if opset < 20 else -2, x.ndim)
     size = None if length is None else integer(length)
     bounded([size or 0, x.size // max(x.shape[axis], 1)])
     parts = jnp.unstack(jnp.asarray(wide(x)), axis=-1)

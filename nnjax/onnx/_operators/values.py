@@ -78,12 +78,6 @@ def integer(value: Known) -> int:
     return int(np.asarray(value).item())
 
 
-def axis_of(axis: int, rank: int) -> int:
-    if not -rank <= axis < rank:
-        raise ValueError(f"a tensor of {rank} axes has no axis {axis}")
-    return axis % rank
-
-
 def bounded(shape: Sequence[int]) -> tuple[int, ...]:
     """A few bytes of a file can ask for a tensor of any size."""
     if math.prod(shape) > MAX_ELEMENTS:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 
 import jax
 
+from nnjax._base.interface import shape_fits
 from nnjax._graph.graph import Graph, GraphError, Operation
 from nnjax._graph.lowering import Values, observed
 from nnjax._numerics.quantized import shape_of
@@ -34,10 +35,8 @@ def traced(file: File, stretch: int = 1) -> dict[Key, Shape]:
 
 
 def fits(tensor: FileTensor, shape: Shape) -> bool:
-    sizes = enumerate(zip(tensor.shape, shape, strict=False))
-    return len(shape) == len(tensor.shape) and all(
-        declared == size or axis in tensor.open_axes for axis, (declared, size) in sizes
-    )
+    declared = [None if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
+    return shape_fits(shape, declared)
 
 
 def corrections(file: File) -> dict[Key, FileTensor]:
