@@ -14,6 +14,7 @@ from nnjax._cells.lstm import LSTMState, clip
 from nnjax._numerics import interpolation
 from nnjax._numerics.fixed_point import Multiplier, saturate, saturating_add
 from nnjax._numerics.integer_matrix import IntegerMatrix
+from nnjax._numerics.ratios import Ratio
 from nnjax._numerics.wide_sums import WideSums
 
 _SUM, _GATE = 2**-12, 2**-15  # the scales before and after an activation
@@ -36,7 +37,7 @@ def _step(
     p: MicroLSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
 ) -> tuple[Array, LSTMState]:
     def sums(weights: Array, scales: Any, v: Array, zero_point: int, bias: Array) -> Array:
-        ratios = np.repeat(np.broadcast_to(scales, 4), len(state.c)) / _SUM
+        ratios = Ratio(np.repeat(np.broadcast_to(scales, 4), len(state.c)), _SUM)
         if p.dtype == "int16":
             return saturate(WideSums.of_product(weights, v).plus(bias).times_short(ratios), 16)
         total = IntegerMatrix.of(weights, input_zero_point=zero_point) @ v + bias

@@ -3,21 +3,23 @@
 from typing import Any
 
 import jax
-import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
+from jax.interpreters import ad, mlir
+
+from nnjax._jaxpr.primitives import element_wise
 
 
 def fenced(tree: Any) -> Any:
-    """The same values, from a branch that is always taken.
+    """The same values, each computed once."""
+    return jax.tree.map(_fence_p.bind, tree)
 
-    A barrier would do, but JAX 0.10 removes barriers before it fuses.
-    """
 
-    def same(tree: Any) -> Any:
-        return tree
+def _through_a_branch(x: Array) -> Array:
+    """A barrier would do, but JAX 0.10 removes barriers before it fuses."""
+    is_first, copy = lax.optimization_barrier((True, x))
+    return lax.cond(is_first, lambda: x, lambda: copy)
 
-    def on_cpu(tree: Any) -> Any:
-        zeros = jax.tree.map(jnp.zeros_like, tree)
-        return lax.cond(lax.optimization_barrier(True), same, lambda _: zeros, tree)
 
-    return lax.platform_dependent(tree, cpu=on_cpu, default=same)
+_fence_p = element_wise("fence", lambda x: x)
+ad.deflinear2(_fence_p, lambda cotangent, _: [_fence_p.bind(cotangent)])
+mlir.register_lowering(_fence_p, mlir.lower_fun(_through_a_branch, False), platform="cpu")

@@ -25,8 +25,11 @@ _LONGEST_CHAIN = 128
 # By operand. None is an omitted operand, and a NumPy array is known while tracing.
 Values = Mapping[int, Any]
 Observer = Callable[[Graph, Operation, Values], None]
+# Gets the position of an operation's input and its value, and returns the value to use instead.
+Alteration = Callable[[Graph, Operation, int, Any], Any]
 
 _observer = contextvars.ContextVar[Observer | None]("observer", default=None)
+_alteration = contextvars.ContextVar[Alteration | None]("alteration", default=None)
 
 
 @contextlib.contextmanager
@@ -37,6 +40,16 @@ def observed(observer: Observer | None) -> Iterator[None]:
         yield
     finally:
         _observer.reset(token)
+
+
+@contextlib.contextmanager
+def altered(alteration: Alteration) -> Iterator[None]:
+    """Passes each traced input of each operation through the alteration, in loops too."""
+    token = _alteration.set(alteration)
+    try:
+        yield
+    finally:
+        _alteration.reset(token)
 
 
 def is_observed() -> bool:
@@ -72,8 +85,10 @@ def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]
     def tensor(position: int, index: int | None) -> Tensor:
         if index is None:
             return Tensor(f"input {position}")
-        operand = graph.operands[index]
-        return Tensor(f"input {position} ({operand.name})", values[index], operand.quantization)
+        operand, value = graph.operands[index], values[index]
+        if (alteration := _alteration.get()) and isinstance(value, jax.core.Tracer):
+            value = alteration(graph, operation, position, value)
+        return Tensor(f"input {position} ({operand.name})", value, operand.quantization)
 
     positions = operation.positions or range(len(operation.inputs))
     tensors = list(map(tensor, positions, operation.inputs))

@@ -41,3 +41,15 @@ def defined_by(name: str, f: Callable[..., Array]) -> Primitive:
     batching.primitive_batchers[primitive] = batch
     mlir.register_lowering(primitive, mlir.lower_fun(f, multiple_results=False))
     return primitive
+
+
+def element_wise(name: str, f: Callable[..., Array]) -> Primitive:
+    """Likewise, but it stays one primitive under `vmap`. Its operands have the same rank."""
+    primitive = defined_by(name, f)
+
+    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+        batched = jax.vmap(lambda *same: same, tuple(axes))(*operands)
+        return primitive.bind(*batched, **params), 0
+
+    batching.primitive_batchers[primitive] = batch
+    return primitive

@@ -1,4 +1,4 @@
-"""The fixed-point arithmetic of NNAPI and TFLite, bit for bit, in int32 alone."""
+"""The fixed-point arithmetic of NNAPI and TFLite, bit for bit, without x64 mode."""
 
 import functools
 import math
@@ -8,7 +8,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.interpreters import mlir
 from numpy.typing import ArrayLike
+
+from nnjax._jaxpr.primitives import element_wise
+from nnjax._numerics.ratios import Ratio
 
 Ints = TypeVar("Ints", Array, np.ndarray)
 
@@ -38,13 +42,29 @@ def multiply(a: Ints, b: Ints | int, bits: int = 16) -> Ints:
 
 
 def mul32(a: Array, b: Any, half: int = 2**30) -> Array:
-    """(a * b + half) >> 31, saturated. The 64-bit product is built from 16-bit halves."""
-    b = jnp.asarray(b, jnp.int32)
+    """(a * b + half) >> 31, saturated."""
+    a, b = jnp.asarray(a, jnp.int32), jnp.asarray(b, jnp.int32)
+    rank = max(a.ndim, b.ndim)
+    return mul32_p.bind(lax.broadcast_to_rank(a, rank), lax.broadcast_to_rank(b, rank), half=half)
+
+
+def _mul32_from_halves(a: Array, b: Array, *, half: int) -> Array:
     a_high, a_low, b_high, b_low = a >> 16, a & 0xFFFF, b >> 16, b & 0xFFFF
     first = a_high * b_low + ((a_low * b_low >> 16) & 0xFFFF)
     second = a_low * b_high + (first & 0xFFFF) + (half >> 16)
     product = 2 * (a_high * b_high + (first >> 16)) + (second >> 15)
     return jnp.where((a == INT32_MIN) & (b == INT32_MIN), INT32_MAX, product)
+
+
+def _mul32_in_int64(a: Array, b: Array, *, half: int) -> Array:
+    with jax.enable_x64(True):
+        product = lax.mul(a.astype(jnp.int64), b.astype(jnp.int64)) + half
+        return lax.min(product >> 31, np.int64(INT32_MAX)).astype(jnp.int32)
+
+
+# A primitive, so that a back end that has 64-bit integers can use them.
+mul32_p = element_wise("mul32", _mul32_from_halves)
+mlir.register_lowering(mul32_p, mlir.lower_fun(_mul32_in_int64, False), platform="cpu")
 
 
 class Multiplier(NamedTuple):
@@ -54,7 +74,9 @@ class Multiplier(NamedTuple):
     exponent: Any
 
     @classmethod
-    def of(cls, ratios: ArrayLike) -> "Multiplier":
+    def of(cls, ratios: ArrayLike | Ratio) -> "Multiplier":
+        if isinstance(ratios, Ratio):
+            return ratios.converted(cls.of)
         fraction, exponent = np.frexp(np.asarray(ratios, np.float64))
         mantissa = np.floor(fraction * 2**31 + 0.5).astype(np.int64)
         carried = mantissa >> 31

@@ -1,20 +1,20 @@
-"""A float32 division that is exactly rounded on a GPU too.
+"""A float32 division that is exactly rounded.
 
-XLA's own may be two units off there, which can move an int8 code that lies near a half.
+XLA's own may be two units off on a GPU. On a CPU it may multiply by the divisor's reciprocal. Both
+can move an integer code that lies near a half.
 """
-
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
+from jax.typing import ArrayLike
 
-from nnjax._jaxpr.primitives import defined_by
+from nnjax._jaxpr.primitives import element_wise
 
 
-def exact_quotient(a: Array | float, b: Array) -> Array:
-    return _quotient_p.bind(a if isinstance(a, Array) else jnp.full_like(b, a), b)
+def exact_quotient(a: ArrayLike, b: ArrayLike) -> Array:
+    return _quotient_p.bind(*(x.astype(jnp.float32) for x in jnp.broadcast_arrays(a, b)))
 
 
 def _in_float64(a: Array, b: Array) -> Array:
@@ -27,11 +27,12 @@ def _in_float64(a: Array, b: Array) -> Array:
         return ((3 * wide_a) / (3 * wide_b)).astype(a.dtype)
 
 
-def _batch(operands: Any, axes: Any) -> tuple[Array, int]:
-    return _quotient_p.bind(*jax.vmap(lambda a, b: (a, b), tuple(axes))(*operands)), 0
+def _by_hidden_divisor(a: Array, b: Array) -> Array:
+    """XLA takes the reciprocal of a divisor that it knows to be constant or broadcast."""
+    return lax.div(a, lax.optimization_barrier(b))
 
 
-_quotient_p = defined_by("exact_quotient", lax.div)
-batching.primitive_batchers[_quotient_p] = _batch
+_quotient_p = element_wise("exact_quotient", lax.div)
 ad.defjvp(_quotient_p, lambda t, _, b: t / b, lambda t, a, b: -t * (a / b) / b)
+mlir.register_lowering(_quotient_p, mlir.lower_fun(_by_hidden_divisor, False), platform="cpu")
 mlir.register_lowering(_quotient_p, mlir.lower_fun(_in_float64, False), platform="cuda")

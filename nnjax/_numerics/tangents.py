@@ -7,9 +7,9 @@ from typing import Any, NoReturn
 import jax
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
-from jax.interpreters import ad, batching
+from jax.interpreters import ad
 
-from nnjax._jaxpr.primitives import defined_by
+from nnjax._jaxpr.primitives import element_wise
 
 
 def is_zero(tangent: object) -> bool:
@@ -28,14 +28,16 @@ def _jvp(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, .
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
 
 
-# The first operand, with the derivative of the second. JAX 0.10 forgets a `custom_jvp` when it
-# differentiates a `lax.scan`, and a second derivative then needs this.
-_moving_as_p = defined_by("moving_as", lambda value, _: value)
+# A primitive, since JAX 0.10 forgets a `custom_jvp` when it differentiates a `lax.scan`. A second
+# derivative would then be wrong.
+_moving_as_p = element_wise("moving_as", lambda value, _: value)
 ad.defjvp(_moving_as_p, None, lambda tangent, *_: tangent)
-batching.primitive_batchers[_moving_as_p] = lambda operands, axes: (
-    _moving_as_p.bind(*jax.vmap(lambda *pair: pair, tuple(axes))(*operands)),
-    0,
-)
+
+
+def moving_as(value: Array, like: Array) -> Array:
+    """The first array, with the derivative of the second, which has its shape and dtype."""
+    result: Array = _moving_as_p.bind(value, like)
+    return result
 
 
 def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Callable[..., Array]:
@@ -44,7 +46,7 @@ def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Cal
 
     def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
         value, tangent = _jvp(like, primals, tangents)
-        return _moving_as_p.bind(result(*primals), value), tangent
+        return moving_as(result(*primals), value), tangent
 
     result.defjvp(rule, symbolic_zeros=True)
     return result

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from nnjax._numerics.fixed_point import Multiplier
 from nnjax._numerics.integer_matrix import IntegerMatrix
+from nnjax._numerics.ratios import Ratio, is_traced
 
 _BITS = 15  # of a digit, so that int32 holds the product of two
 _FRACTION = 5  # digits of a ratio after its point, which hold all of a float64 above 2**-22
@@ -37,18 +38,30 @@ class WideSums(NamedTuple):
         """What an int32 accumulator would hold."""
         return (self.high << 8) + self.low
 
-    def times(self, ratios: Any, *, halves_up: bool) -> Array:
+    def times(self, ratios: Ratio) -> Array:
         """The nearest integer to the exact product, saturated beyond 17 bits."""
-        whole = np.floor(np.ldexp(np.minimum(ratios, 2.0**29), _BITS * _FRACTION))
-        digits = (np.floor(np.ldexp(whole, -_BITS * i)) % 2**_BITS for i in range(_FRACTION + 2))
-        factor = {i: digit.astype(np.int32) for i, digit in enumerate(digits) if digit.any()}
+        return self._times(ratios.converted(_digits), halves_up=False)
+
+    def times_short(self, ratios: Ratio) -> Array:
+        """As the runtimes rescale an int64 sum: by a mantissa of 15 bits, with halves up."""
+
+        def short_digits(exact: np.ndarray) -> list[np.ndarray]:
+            multiplier = Multiplier.of(exact)
+            short = multiplier.short_mantissa().astype(np.float64)
+            return _digits(np.ldexp(short, multiplier.exponent - 15))
+
+        return self._times(ratios.converted(short_digits), halves_up=True)
+
+    def _times(self, digits: list[Any], halves_up: bool) -> Array:
+        factor = {i: digit for i, digit in enumerate(digits) if is_traced(digit) or digit.any()}
         return _times(self, factor, halves_up)
 
-    def times_short(self, ratios: Any) -> Array:
-        """As the runtimes rescale an int64 sum: by a mantissa of 15 bits, with halves up."""
-        multiplier = Multiplier.of(ratios)
-        short = multiplier.short_mantissa().astype(np.float64)
-        return self.times(np.ldexp(short, multiplier.exponent - 15), halves_up=True)
+
+def _digits(ratios: np.ndarray) -> list[np.ndarray]:
+    """From the lowest place up."""
+    whole = np.floor(np.ldexp(np.minimum(ratios, 2.0**29), _BITS * _FRACTION))
+    digits = (np.floor(np.ldexp(whole, -_BITS * i)) % 2**_BITS for i in range(_FRACTION + 2))
+    return [digit.astype(np.int32) for digit in digits]
 
 
 @jax.jit

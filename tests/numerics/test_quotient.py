@@ -14,6 +14,12 @@ def test_it_is_exactly_rounded_with_any_operand_mapped():
     np.testing.assert_array_equal(mapped, A[0] / B, strict=True)
 
 
+def test_a_divisor_that_many_elements_share_is_not_inverted():
+    for divisor in np.float32(0.0123), B[:, :1]:
+        divide = jax.jit(jax.vmap(lambda a: exact_quotient(a, divisor)))  # noqa: B023
+        np.testing.assert_array_equal(divide(A[None])[0], A / divisor, strict=True)
+
+
 def test_the_form_for_gpus_is_exactly_rounded():
     np.testing.assert_array_equal(jax.jit(quotient._in_float64)(A, B), A / B, strict=True)
 

@@ -22,7 +22,7 @@ from hypothesis import given
 from quantizing import decoded, encoded, reloaded, saved_bytes
 from quantizing import run as in_runtime
 from runtimes import in_micro
-from tflite_models import chained
+from tflite_models import chained, schema
 
 import nnjax
 
@@ -117,8 +117,8 @@ def test_a_bias_keeps_codes_that_float32_cannot_hold():
     )
     (bias,) = (w for w in small.params.values() if w.ndim == 1)
     assert (bias != np.int32(np.float32(bias))).any()
-    moved = {name: w * (1 + (w.ndim == 2) / 9) for name, w in trainable.params.items()}
-    assert np.int64(bias).tobytes() in saved_bytes(trainable, moved)
+    changed = {name: w * (1 + (w.ndim == 2) / 9) for name, w in trainable.params.items()}
+    assert np.int64(bias).tobytes() in saved_bytes(trainable, changed)
 
 
 @pytest.mark.thorough
@@ -162,6 +162,102 @@ def test_fine_tuning_wins_back_what_a_coarse_quantization_lost():
         params = after
     _, params = min(tried, key=lambda entry: entry[0])
     assert error_in_micro(params) < error_in_micro(trainable.params) / 2
+
+
+def moved(params, seed=0):
+    """Each scale by up to a factor of two, and each weight a little."""
+    rng = np.random.default_rng(seed)
+    return {
+        name: np.float32(w + rng.uniform(-1, 1, w.shape) * (0.7 if "log_scale" in name else 0.02))
+        for name, w in params.items()
+    }
+
+
+def with_convolution(x):
+    y = jax.lax.conv(x[:, None], normal(2, 4, 1, 2, 2), (1, 1), "SAME")
+    y = jnp.pad(
+        jax.nn.relu(y + normal(3, 4)[:, None, None]), [(0, 0)] * 3 + [(1, 0)], constant_values=0.5
+    )
+    return jnp.maximum(abs(y - 0.3).mean(1), 0.4) * y.sum(1)
+
+
+LEARNING = {
+    "a loop": lambda x: nnjax.gru(layer("gru", 3, 8), x)[0] @ W,
+    "a fused operator": lambda x: nnjax.lstm(layer("lstm", 3, 8), x)[0] @ W @ W.T,
+    "a convolution": with_convolution,
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "target", "mode"),
+    sweep_product(
+        [*LEARNING, "a stream"], ["litert", "micro"], ["int8", "16x8"], plain=[], every=3
+    ),
+)
+def test_with_learned_scales_it_is_still_the_device(name, target, mode):
+    gru = layer("gru", 3, 8)
+    if name == "a stream":
+        _, small, _ = models(lambda x, h: run(gru, x, h), target, mode, state=np.zeros((2, 8), "f"))
+    else:
+        _, small, _ = models(LEARNING[name], target, mode)
+    model = reloaded(small, target=target, trainable=True, learn_scales=True)
+    assert saved_bytes(model) == saved_bytes(small)
+    params, calls = moved(model.params), [encoded(x, small.inputs) for x in DATA[:3]]
+    content = saved_bytes(model, params)
+    assert scales_in(content) != scales_in(saved_bytes(small))
+    expected = [decoded(y, small.outputs) for y in in_runtime(content, target, *calls)]
+    assert_close(chained(model, *DATA[:3], params=params), expected, 0, 0)
+
+
+def scales_in(content):
+    tensors = (t for g in schema.ModelT.InitFromPackedBuf(content).subgraphs for t in g.tensors)
+    return [list(t.quantization.scale) for t in tensors if t.quantization is not None]
+
+
+def test_a_range_that_clamps_the_data_learns_to_grow():
+    """The inner tensor was calibrated on inputs whose two halves cancel."""
+    weights, x = np.float32([[1], [1]]), np.linspace(-1, 1, 64, dtype="f")[:, None]
+    data = [(x * np.float32([1, -0.5]),), (x * np.float32([-0.5, 1]),)]
+    _, small, _ = models(lambda x: (x @ weights) @ weights.T / 4 + x, data=data)
+    model = reloaded(small, trainable=True, learn_scales=True)
+    scales = {name: w for name, w in model.params.items() if name.endswith("/log_scale")}
+    x = x * np.float32([0.5, 0.5])
+
+    @jax.jit
+    @jax.value_and_grad
+    def loss(scales):
+        return jnp.mean((model(model.params | scales, x)[0][0] - 1.5 * x) ** 2)
+
+    optimizer = optax.adam(0.05)
+    state, (first, _) = optimizer.init(scales), loss(scales)
+    for _ in range(25):
+        updates, state = optimizer.update(loss(scales)[1], state)
+        scales = optax.apply_updates(scales, updates)
+    (y,) = in_runtime(
+        saved_bytes(model, model.params | scales), "litert", encoded([x], small.inputs)
+    )
+    assert np.mean((decoded(y, small.outputs)[0] - 1.5 * x) ** 2) < first / 10
+
+
+def test_what_cannot_learn_scales():
+    model, small, _ = models(lambda x: x @ W.T)
+    with pytest.raises(ValueError, match="learn_scales=True goes with trainable=True"):
+        reloaded(small, learn_scales=True)
+    with pytest.raises(ValueError, match="no integer operators, so it has no scales to learn"):
+        reloaded(model, trainable=True, learn_scales=True)
+    model = reloaded(small, trainable=True, learn_scales=True)
+    (name,) = (name for name in model.params if name.endswith("/log_scale"))
+    with pytest.raises(ValueError, match=name):
+        saved_bytes(model, model.params | {name: np.full(8, np.nan, "f")})
+
+
+def test_a_float_on_the_edge_of_two_codes_is_rounded_as_on_the_device():
+    model = exported(lambda x: x[::-1], np.zeros(4096, "f")).model
+    small = nnjax.tflite.quantize(model, [(normal(0, 4096),)], mode="16x8", float_io=True)
+    step = np.float32(max(max(scales_in(saved_bytes(small)))))
+    halves = (np.arange(4096, dtype="f") + 0.5) * step
+    calls = [[np.nextafter(halves, to)] for to in (np.float32(0), halves, np.float32(9))]
+    assert_close(chained(small, *calls), in_runtime(saved_bytes(small), "litert", *calls), 0, 0)
 
 
 def test_a_float_model_is_trainable_as_it_is():

@@ -23,6 +23,8 @@ from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import ACTIVATIONS, BOUNDS, Activation
 from nnjax._numerics.fixed_activations import hard_swish8, reciprocal32
 from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt, mul32, shift_right
+from nnjax._numerics.quotient import exact_quotient
+from nnjax._numerics.ratios import Ratio, is_traced
 
 
 def broadcast(*tensors: Tensor) -> list[Tensor]:
@@ -61,13 +63,13 @@ def _sum(
     if not is_coded(a):
         return _each(combine)(outputs, a, b, activation=activation)
     common, terms = _at_one_scale(a, b, 15 if a.dtype == np.int16 else 20)
-    return rescaled(combine(*terms), common / per_tensor(outputs[0]).scale, outputs[0], activation)
+    return rescaled(combine(*terms), _ratio(outputs[0], common), outputs[0], activation)
 
 
-def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[float, list[Array]]:
+def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[Any, list[Array]]:
     """Both as multiples of a common scale, with so many more bits."""
-    common = 2 * max(a.scale, b.scale)
-    terms = [Multiplier.of(t.scale / common)(centred(t) << bits) for t in broadcast(a, b)]
+    common = 2 * (jnp.maximum if is_traced(a.scale, b.scale) else max)(a.scale, b.scale)
+    terms = [Multiplier.of(Ratio(t.scale, common))(centred(t) << bits) for t in broadcast(a, b)]
     return common / 2**bits, terms
 
 
@@ -75,11 +77,11 @@ def _squared_difference(outputs: Outputs, a: Tensor, b: Tensor) -> Array:
     if not is_coded(a):
         return _each(lambda a, b: jnp.square(a - b))(outputs, a, b)
     common, (left, right) = _at_one_scale(a, b, 0 if a.dtype == np.int16 else 7)
-    return rescaled(jnp.square(left - right), common**2 / per_tensor(outputs[0]).scale, outputs[0])
+    return rescaled(jnp.square(left - right), _ratio(outputs[0], common, common), outputs[0])
 
 
-def _ratio(output: Operand, *scales: float) -> float:
-    return math.prod(scales) / per_tensor(output).scale
+def _ratio(output: Operand, scale: Any, factor: Any = 1.0) -> Ratio:
+    return Ratio(scale, per_tensor(output).scale, factor)
 
 
 def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
@@ -139,7 +141,7 @@ def _root(outputs: Outputs, x: Tensor) -> Array:
     """TFLite rounds its codes down."""
     if not is_coded(x):
         return jnp.sqrt(real(x))
-    steps = jnp.sqrt(real(x)) / np.float32(per_tensor(outputs[0]).scale)
+    steps = exact_quotient(jnp.sqrt(real(x)), per_tensor(outputs[0]).scale)
     return finish(steps.astype(jnp.int32), outputs[0])
 
 

@@ -12,6 +12,8 @@ from nnjax._graph.graph import Operand, Quantization
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics.activations import BOUNDS, Activation
 from nnjax._numerics.fixed_point import Multiplier
+from nnjax._numerics.quotient import exact_quotient
+from nnjax._numerics.ratios import Ratio, is_traced
 from nnjax._numerics.tangents import without_tangent
 
 
@@ -32,7 +34,9 @@ def finish(steps: Array, output: Operand, activation: Activation = "identity") -
         raise ValueError(f"the activation {activation} cannot be fused into a quantized operator.")
 
     def code(bound: float) -> int:
-        ratio = np.clip(np.float32(bound) / np.float32(scale), -(2**17), 2**17)
+        needs_scale = 0 < abs(bound) < math.inf  # a scale that is being learned is not known
+        ratio = np.float32(bound) / np.float32(scale) if needs_scale else bound
+        ratio = np.clip(ratio, -(2**17), 2**17)
         steps = int(math.copysign(math.floor(abs(ratio) + 0.5), ratio))
         return min(max(zero_point + steps, info.min), info.max)
 
@@ -42,10 +46,11 @@ def finish(steps: Array, output: Operand, activation: Activation = "identity") -
     return jnp.clip(steps, low - zero_point, high - zero_point) + zero_point
 
 
-def scales(quantization: Quantization, rank: int) -> np.ndarray:
+def scales(quantization: Quantization, rank: int) -> Any:
     """In a shape that broadcasts against a tensor of this rank."""
     shape = [-1 if axis == quantization.axis else 1 for axis in range(rank)]
-    return np.reshape(np.float32(quantization.scale), shape)
+    scale = quantization.scale
+    return (scale if is_traced(scale) else np.float32(scale)).reshape(shape)
 
 
 def real(x: Tensor) -> Array:
@@ -60,9 +65,8 @@ def store(values: Array, output: Operand, activation: Activation = "identity") -
     """The opposite of `real`."""
     if output.quantization is None or not is_coded(output):
         return values
-    # The barrier keeps a true division, which a rounded reciprocal would not always match.
-    scale = lax.optimization_barrier(scales(output.quantization, values.ndim))
-    steps = jnp.clip(lax.round(values / scale), -(2**17), 2**17)
+    steps = exact_quotient(values, scales(output.quantization, values.ndim))
+    steps = jnp.clip(lax.round(steps), -(2**17), 2**17)
     if output.quantization.axis is not None:  # only an activation's bounds need a single scale
         output = output._replace(quantization=Quantization(1, output.quantization.zero_point))
     return finish(steps.astype(jnp.int32), output, activation)
@@ -85,7 +89,7 @@ def rescaled(
 
 def quantize(outputs: Outputs, x: Tensor) -> Array:
     if x.dtype.kind != "f":
-        return rescaled(centred(x), x.scale / per_tensor(outputs[0]).scale, outputs[0])
+        return rescaled(centred(x), Ratio(x.scale, per_tensor(outputs[0]).scale), outputs[0])
     message = (
         f"A gradient cannot pass the QUANTIZE that writes {outputs[0].name}: "
         "what follows it is integer arithmetic."

@@ -15,6 +15,7 @@ from nnjax._numerics.fixed_point import Multiplier
 from nnjax._numerics.integer_matrix import IntegerMatrix, matrix_of
 from nnjax._numerics.policy import current_policy
 from nnjax._numerics.quantized import QuantizedWeights, rounded
+from nnjax._numerics.ratios import Ratio
 from nnjax._numerics.wide_sums import WideSums
 
 # How sums reach the output's scale: by a 32-bit multiplier that rounds "twice", to the nearest
@@ -32,18 +33,18 @@ def _vector(bias: Tensor, sums: Array) -> Array:
     return bias.shaped(*[1] * (len(bias.shape) - 1), sums.shape[-1]).ravel()
 
 
-def to_output(x: Tensor, weights: Tensor, output: Operand) -> np.ndarray:
+def to_output(x: Tensor, weights: Tensor, output: Operand) -> Ratio:
     """The ratio of the sums' unit to the output's, perhaps for each channel."""
     needed = np.dtype(np.int8) if x.dtype == np.int16 else x.dtype
     if weights.quantization is None or weights.dtype != needed:
         raise ValueError(f"{weights.name} must be quantized {needed}, for {x.dtype} in {x.name}.")
     if x.dtype == np.int16 and (x.zero_point or weights.shared_zero_point):
         raise ValueError(f"{x.name} is int16, so it and {weights.name} need a zero point of 0.")
-    return x.scale * np.array(weights.quantization.scale) / per_tensor(output).scale
+    return Ratio(weights.quantization.scale, per_tensor(output).scale, x.scale)
 
 
 def rescale(
-    sums: Array | WideSums, bias: Tensor | None, ratios: np.ndarray, rounding: Rounding
+    sums: Array | WideSums, bias: Tensor | None, ratios: Ratio, rounding: Rounding
 ) -> Array:
     """Adds the bias, and gives multiples of the output's scale."""
     if not isinstance(sums, WideSums):
@@ -55,7 +56,7 @@ def rescale(
         sums = sums.plus(_vector(bias, sums.high))
     if rounding == "twice":
         return Multiplier.of(ratios)(sums.wrapped())
-    return sums.times_short(ratios) if rounding == "short" else sums.times(ratios, halves_up=False)
+    return sums.times_short(ratios) if rounding == "short" else sums.times(ratios)
 
 
 def fully_connected(

@@ -15,6 +15,7 @@ from nnjax._graph.operators.codes import centred, is_coded
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor
 from nnjax._numerics import interpolation
 from nnjax._numerics.fixed_activations import look_up
+from nnjax._numerics.ratios import is_traced
 
 
 def _looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
@@ -24,9 +25,10 @@ def _looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
     """
 
     def wrapped(outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
-        if len(tensors) not in (1, 2) or not all(
-            is_coded(t) and t.dtype.itemsize == 1 for t in tensors
-        ):
+        if len(tensors) not in (1, 2) or not all(map(_is_a_byte, tensors)):
+            return operator(outputs, *tensors, **options)
+        quantizations = *(t.quantization for t in tensors), outputs[0].quantization
+        if is_traced(*(q.scale for q in quantizations if q)):
             return operator(outputs, *tensors, **options)
         kinds = tuple(Operand("an input", t.dtype, per_tensor(t)) for t in tensors)
         table = _table(operator, outputs[0], kinds, tuple(options.items()))
@@ -34,6 +36,10 @@ def _looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
         return look_up(table, functools.reduce(lambda a, b: 256 * a + b, codes) - len(table) // 2)
 
     return wrapped
+
+
+def _is_a_byte(tensor: Tensor) -> bool:
+    return is_coded(tensor) and tensor.dtype.itemsize == 1
 
 
 @functools.lru_cache(maxsize=512)

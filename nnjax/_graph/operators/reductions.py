@@ -16,6 +16,7 @@ from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
 from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt
 from nnjax._numerics.fixed_softmax import log_softmax8, softmax8
 from nnjax._numerics.interpolation import softmax16
+from nnjax._numerics.ratios import Ratio
 from nnjax._top_k import top_k
 
 
@@ -34,10 +35,14 @@ def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: boo
     if not is_coded(x):
         total = real(x).sum(axes, keepdims=keep_dims)
         return lax.div(total, jnp.asarray(count, total.dtype))
-    # The division is folded into the multiplier, as TFLite folds it.
-    mantissa, exponent = map(int, Multiplier.of(x.scale / per_tensor(outputs[0]).scale))
-    shift = min(count.bit_length() - 1, 31 + exponent)
-    multiplier = Multiplier(np.int32((mantissa << shift) // count), np.int32(exponent - shift))
+
+    def with_division(ratio: np.ndarray) -> Multiplier:
+        """The division is folded into the multiplier, as TFLite folds it."""
+        mantissa, exponent = map(int, Multiplier.of(ratio))
+        shift = min(count.bit_length() - 1, 31 + exponent)
+        return Multiplier(np.int32((mantissa << shift) // count), np.int32(exponent - shift))
+
+    multiplier = Ratio(x.scale, per_tensor(outputs[0]).scale).converted(with_division)
     return finish(multiplier(centred(x).sum(axes, jnp.int32, keepdims=keep_dims)), outputs[0])
 
 

@@ -19,9 +19,8 @@ from nnjax._graph.operators import OPERATORS, control
 from nnjax.tflite._format.graph import MAX_TABLES, File, FileOperator, FileTensor, Key, at
 from nnjax.tflite._format.links import resource_name
 from nnjax.tflite._format.options import called
-from nnjax.tflite._load import operators, state, training
-from nnjax.tflite._load.constants import Constants
-from nnjax.tflite._load.floats import has_scale
+from nnjax.tflite._load import operators, state
+from nnjax.tflite._load.trained_operators import TrainedOperators
 from nnjax.tflite._targets.micro import Target
 
 
@@ -37,13 +36,13 @@ class Importer:
         variables: Mapping[str, state.Variable],
         floats: set[Key],
         target: Target,
-        exact: File | None = None,
+        trained: TrainedOperators | None = None,
     ) -> None:
         """`floats` are the constants that reach the operators as float32, whatever their type.
 
-        For training, `file` is the float form of an integer one, which is `exact`.
+        For training, `file` is the float form of an integer one, whose operators are `trained`.
         """
-        self.exact = exact and Constants(exact)
+        self.trained = trained
         self.file, self.variables, self.floats, self.target = file, variables, floats, target
         self.setup: list[int] = []  # the subgraphs of CALL_ONCE
         self.callers: list[int] = []
@@ -184,8 +183,10 @@ class _Scope:
                 else self.new(self.graph.tensors[index], (self.index, index))
             )
         operator = spec.operator
-        if trained := self._trained(place, (operator, options), list(tensors)):
-            operator, options = trained, {}
+        trained = self.importer.trained
+        if trained and (found := trained.at(self.index, place, operator, options, [*tensors])):
+            operator, options = found.operator, {}
+            tensors |= enumerate(map(self.constant, found.scales), len(op.inputs))
         self.operations.append(
             Operation(
                 name,
@@ -198,27 +199,6 @@ class _Scope:
                 shapes_only=spec.shapes_only,
             )
         )
-
-    def _trained(self, place: int, smooth: Any, positions: Sequence[int]) -> Any:
-        """For training, the integer operator at this place with the float one's derivative."""
-        if (constants := self.importer.exact) is None:
-            return None
-        graph = constants.file.graphs[self.index]
-        op = graph.operators[place]
-        if not any(has_scale(graph.tensors[i]) for i in op.inputs + op.outputs if i >= 0):
-            return None
-
-        def stored(index: int) -> FileTensor | None:
-            if index < 0:
-                return None
-            data = constants.file.tensor(constants.origin((self.index, index))).data
-            return graph.tensors[index]._replace(data=data)
-
-        spec, options = operators.translate(op, graph, self.importer.target)
-        inputs = [stored(op.inputs[position]) for position in positions]
-        results = [graph.tensors[i] for i in (*op.outputs, *(op.inputs[p] for p in spec.states))]
-        steep = op.kind in training.STEEP_AT_ZERO
-        return training.operator_of((spec.operator, options), smooth, inputs, results, steep)
 
     def _is_hollow(self, index: int) -> bool:
         tensor = self.graph.tensors[index]

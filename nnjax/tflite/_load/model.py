@@ -16,7 +16,7 @@ from nnjax._graph import failures
 from nnjax._graph.graph import GraphError
 from nnjax.tflite._format import reader, writer
 from nnjax.tflite._format.graph import File, FileTensor
-from nnjax.tflite._load import cells, saving, shapes
+from nnjax.tflite._load import cells, learned_scales, saving, shapes
 from nnjax.tflite._load.kept import with_kept_state
 from nnjax.tflite._load.program import Program, Tree
 from nnjax.tflite._targets.micro import TARGETS, Target
@@ -29,6 +29,7 @@ def load(
     state: Mapping[str, str] | None = None,
     target: Target = "litert",
     trainable: bool = False,
+    learn_scales: bool = False,
 ) -> "Model":
     """Reads a `.tflite` file.
 
@@ -42,17 +43,23 @@ def load(
         trainable: Give a fully integer model float32 `params`, inputs, outputs and state. It
             computes the device's codes, and has the gradient of the float operators at those
             values, or zero where a value was clamped. Other models are trainable as they are.
+        learn_scales: With `trainable`, also give `params` an entry `"NAME/log_scale"` for each
+            scale that can change. It is the logarithm of a factor on the file's scale, starts at
+            zero, and counts from -1 to 1. The model still computes the device's codes.
 
     Raises:
         ValueError: The file is damaged, or uses what nnjax lacks, all of which is listed.
     """
     checks.choice("target", target, TARGETS)
     checks.flag("trainable", trainable)
+    checks.flag("learn_scales", learn_scales)
+    if learn_scales and not trainable:
+        raise ValueError("learn_scales=True goes with trainable=True.")
     check_names("state", state)
     with reading(path):
         file = reader.read(path)
         file = with_kept_state(file, signature, state) if state else file
-        return Model(file, signature, target, trainable)
+        return Model(file, signature, target, trainable, learn_scales)
 
 
 class Model:
@@ -72,16 +79,19 @@ class Model:
         signature: str | None,
         target: Target = "litert",
         trainable: bool = False,
+        learn_scales: bool = False,
     ) -> None:
         self._stored, self._signature = stored, signature
-        self._program = program = Program(stored, signature, target, trainable)
+        self._program = program = Program(stored, signature, target, trainable, learn_scales)
         self._weights = program.weights
         self.inputs = {name: info_of(tensor) for name, tensor in program.inputs.items()}
         self.outputs = {name: info_of(tensor) for name, tensor in program.outputs.items()}
         is_open = any(tensor.open_axes for tensor in program.inputs.values())
         self._jitted = jax.jit(self._run)
+        params = {name: weight.parameter() for name, weight in self._weights.items()}
+        params |= learned_scales.first_parameters(program.scales.values())
         with jax.ensure_compile_time_eval():
-            self.params: Tree = jax.device_put({n: w.parameter() for n, w in self._weights.items()})
+            self.params: Tree = jax.device_put(params)
             coded = {n: w.stored_operand() for n, w in self._weights.items() if w.hybrid}
             self._as_loaded = {n: (self.params[n], a) for n, a in jax.device_put(coded).items()}
         self._param_types = jax.tree.map(jax.typeof, self.params)
@@ -137,7 +147,7 @@ class Model:
     def save(self, path: str | os.PathLike[str], params: Mapping[str, ArrayLike]) -> None:
         """Writes the model with these weights, atomically. All else in the file is kept."""
         params = jax.device_get(fit_all("params", params, self._param_types))
-        changed = saving.changed_tensors(self._stored, self._weights, params)
+        changed = saving.changed_tensors(self._stored, self._program, params)
         file = self._stored.with_tensors(changed)
         files.write_atomically(path, writer.serialize(file) if changed else file.content)
 
@@ -175,6 +185,7 @@ class Model:
             w.key: ready[name] if name in ready else w.operand(params[name])
             for name, w in self._weights.items()
         }
+        weights |= {key: scale.operand(params) for key, scale in self._program.scales.items()}
         return self._program(weights, inputs, state)
 
 

@@ -11,10 +11,11 @@ from nnjax._base import checks
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor, Key
 from nnjax.tflite._format.links import keys, operators_of
-from nnjax.tflite._load import operators, rewrites
+from nnjax.tflite._load import learned_scales, operators, rewrites
 from nnjax.tflite._load.floats import has_scale, in_floats
 from nnjax.tflite._load.importer import Function, Importer
 from nnjax.tflite._load.state import find_variables, never_filled
+from nnjax.tflite._load.trained_operators import TrainedOperators
 from nnjax.tflite._load.weights import Weight, find_weights
 from nnjax.tflite._targets.micro import Target
 
@@ -28,6 +29,7 @@ class Program:
         signature: str | None,
         target: Target = "litert",
         trainable: bool = False,
+        learn_scales: bool = False,
     ) -> None:
         """If it is `trainable`, its integer tensors hold the float32 that their codes stand for."""
         self.file = file = rewrites.for_running(stored)
@@ -35,16 +37,23 @@ class Program:
             raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
         self.weights, self.variables = find_weights(file), find_variables(file)
         exact = file if trainable and integer_operators(file) else None
+        if learn_scales and exact is None:
+            raise ValueError("it has no integer operators, so it has no scales to learn.")
+        self.scales: dict[Key, learned_scales.LearnedScale] = {}  # by the constant for each
         if exact is not None:
             self.weights = {name: _trained(name, weight) for name, weight in self.weights.items()}
             self.variables = {name: v.in_floats() for name, v in self.variables.items()}
             file = in_floats(file)
+            if learn_scales:
+                file, self.scales = learned_scales.added(file, stored, self.weights)
         self._running = file
         self.index, (self.inputs, self.outputs) = interface(file, signature)
         if any(t.type == "resource" for t in (*self.inputs.values(), *self.outputs.values())):
             raise ValueError("one of its inputs or outputs is a resource.")
         floats = {weight.key for weight in self.weights.values() if weight.widened}
-        importer = Importer(file, self.variables, floats, target, exact)
+        holders = {tensor: key for key, scale in self.scales.items() for tensor in scale.tensors}
+        trained = None if exact is None else TrainedOperators(exact, target, holders)
+        importer = Importer(file, self.variables, floats, target, trained)
         self._main = importer.function(self.index)
         self._setup = [importer.function(i) for i in dict.fromkeys(importer.setup)]
         if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
@@ -63,23 +72,25 @@ class Program:
             for t in self.inputs.values()
         ]
 
+    def first_state(self, weights: Mapping[Key, Any]) -> Tree:
+        variables: list[Any] = [variable.zeros() for variable in self.variables.values()]
+        for function in self._setup:
+            variables = self._call(function, weights, variables)
+        return dict(zip(self.variables, variables, strict=True))
+
+    def _call(self, function: Function, weights: Mapping[Key, Any], arguments: Any) -> list[Any]:
+        constants = (
+            weights[key] if key in weights else _constant(self._running.tensor(key))
+            for key in function.constants
+        )
+        return function.subgraph([*arguments, *constants])
+
     def __call__(
         self, weights: Mapping[Key, Any], inputs: Sequence[Array], state: Tree | None
     ) -> tuple[tuple[Array, ...], Tree]:
-        def call(function: Function, arguments: Sequence[Any]) -> list[Any]:
-            constants = (
-                weights[key] if key in weights else _constant(self._running.tensor(key))
-                for key in function.constants
-            )
-            return function.subgraph([*arguments, *constants])
-
-        if state is None:
-            variables: list[Any] = [variable.zeros() for variable in self.variables.values()]
-            for function in self._setup:
-                variables = call(function, variables)
-        else:
-            variables = [state[name] for name in self.variables]
-        results = [to_float(r) for r in call(self._main, [*inputs, *variables])]
+        state = self.first_state(weights) if state is None else state
+        arguments = [*inputs, *(state[name] for name in self.variables)]
+        results = [to_float(r) for r in self._call(self._main, weights, arguments)]
         count = len(self.outputs)
         return tuple(results[:count]), dict(zip(self.variables, results[count:], strict=True))
 

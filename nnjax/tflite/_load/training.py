@@ -5,9 +5,8 @@ runs beside it on the same values, and supplies only the derivative.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,83 +14,181 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._graph import operands
+from nnjax._graph.fence import fenced
 from nnjax._graph.graph import Operand
 from nnjax._graph.operators.codes import scales
 from nnjax._graph.tensor import Outputs, Tensor
+from nnjax._numerics.quotient import exact_quotient
+from nnjax._numerics.tangents import moving_as
 from nnjax._sequence.operators import scan
 from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._format.kinds import MOVING
 from nnjax.tflite._load.floats import has_scale, real
 
 Operator = Callable[..., Any]
 
-STEEP_AT_ZERO = "LOG", "RSQRT", "SQRT"
+_STEEP_AT_ZERO = "LOG", "RSQRT", "SQRT"
+_NEVER_CLAMPED = "LOGISTIC", "SOFTMAX", "TANH", *MOVING
+_MOST_STEPS = 2**31 - 512  # which leaves room in int32 for a bias's offset
 
 
-def codes(tensor: FileTensor, values: Array) -> Array:
-    """A constant moves from its stored codes, since float32 cannot tell all of a bias's apart."""
-    start, steps, low, high = _steps(tensor, lax.stop_gradient(values))
-    moved = jnp.clip(lax.round(steps), low, high).astype(jnp.int32)
-    return (moved + start).astype(jax.dtypes.canonicalize_dtype(tensor.dtype))
+class Grid(NamedTuple):
+    """The values that a quantized tensor can hold: from `low` to `high` whole steps."""
+
+    tensor: FileTensor
+    offset: np.ndarray  # the code for no steps
+    low: Any
+    high: Any
+    learned: Array | None = None  # a scale that takes the place of the tensor's
+
+    @classmethod
+    def of(cls, tensor: FileTensor, learned: Array | None = None) -> "Grid":
+        assert tensor.quantization is not None
+        info, offset = np.iinfo(tensor.type.replace("64", "32")), tensor.quantization.zero_point
+        lowest = info.min
+        if tensor.data is not None:
+            # Optimized kernels count on weights to spare the lowest code.
+            lowest = min(int(tensor.data.min(initial=0)), info.min + (not offset))
+            if info.bits == 32:  # float32 cannot tell all the codes of a bias apart
+                steps = np.round(real(tensor, tensor.data) / _steps_of(tensor, tensor.data.ndim))
+                offset = tensor.data - steps.clip(-_MOST_STEPS, _MOST_STEPS).astype(np.int64)
+        ends = (end - np.int64(offset) for end in (lowest, info.max))
+        low, high = (np.clip(end, -_MOST_STEPS, _MOST_STEPS).astype(np.float32) for end in ends)
+        return cls(tensor, np.asarray(offset, np.int32), low, high, learned)
+
+    @property
+    def current(self) -> FileTensor:
+        """The tensor with the scale that is in force."""
+        if self.learned is None or self.tensor.quantization is None:
+            return self.tensor
+        quantization = self.tensor.quantization._replace(scale=lax.stop_gradient(self.learned))
+        return self.tensor._replace(quantization=quantization)
+
+    def nearest_codes(self, values: Array) -> Array:
+        steps = exact_quotient(values, _steps_of(self.current, values.ndim))
+        return self._codes(jnp.clip(lax.round(steps), self.low, self.high))
+
+    def codes_of_rounded(self, values: Array) -> Array:
+        """A quicker way, for values that are on the grid already."""
+        steps = values * (1 / _steps_of(self.current, values.ndim))
+        return self._codes(lax.round(steps, lax.RoundingMethod.TO_NEAREST_EVEN))
+
+    def _codes(self, steps: Array) -> Array:
+        return self.typed(steps.astype(jnp.int32) + self.offset)
+
+    def typed(self, codes: Array) -> Array:
+        return jnp.asarray(codes, jax.dtypes.canonicalize_dtype(self.tensor.dtype))
+
+    def with_derivative(self, rounded: Array, smooth: Array) -> Array:
+        """The rounded values, which move with the smooth ones unless those were clamped.
+
+        They move with a learned scale as in LSQ (Esser and others, 2020).
+        """
+        fixed, step = lax.stop_gradient(smooth), _steps_of(self.current, smooth.ndim)
+        is_free = lax.ge(fixed, (self.low - 0.5) * step) & lax.le(fixed, (self.high + 0.5) * step)
+        like = lax.select(is_free, smooth, fixed)
+        if self.learned is not None:
+            slope = (rounded - jnp.where(is_free, fixed, 0)) / step
+            like += slope * self.learned.reshape(step.shape)
+        return moving_as(rounded, like)
 
 
-def _steps(tensor: FileTensor, values: Array) -> tuple[Any, Array, Any, Any]:
-    """Some codes, how many steps the values lie from them, and the fewest and most steps."""
+def _steps_of(tensor: FileTensor, rank: int) -> Any:
+    """The scales, in a shape that broadcasts. A channel with a scale of zero gets one."""
     assert tensor.quantization is not None
-    info, zero_point = np.iinfo(tensor.type.replace("64", "32")), tensor.quantization.zero_point
-    start, lowest = np.full((1,) * values.ndim, zero_point), info.min
-    if tensor.data is not None:
-        # Optimized kernels count on weights to spare the lowest code.
-        start, lowest = tensor.data, np.minimum(tensor.data, info.min + (not zero_point))
-    # The barrier keeps a true division, as the device's QUANTIZE has it.
-    scale = scales(tensor.quantization, values.ndim)
-    scale = lax.optimization_barrier(np.where(scale == 0, np.float32(1), scale))
-    low, high = (np.clip(end - np.int64(start), -(2**30), 2**30) for end in (lowest, info.max))
-    steps = (values - real(tensor, start)) / scale
-    return start.astype(np.int32), steps, low.astype(np.float32), high.astype(np.float32)
-
-
-def _standing_for(tensor: FileTensor, exact: Any, smooth: Array) -> Any:
-    """What the exact values stand for, with the derivative of the smooth ones unless clamped."""
-    if not has_scale(tensor) and tensor.type != "float32":
-        return exact
-    fixed = lax.stop_gradient(smooth)
-    free = jnp.isfinite(fixed)
-    if has_scale(tensor):
-        _, steps, low, high = _steps(tensor, fixed)
-        free = (steps >= low - 0.5) & (steps <= high + 0.5)
-    return real(tensor, jnp.asarray(exact, tensor.type.replace("64", "32"))) + jnp.where(
-        free, smooth - fixed, 0
-    )
+    scale = scales(tensor.quantization, rank)
+    return scale + (scale == 0).astype(np.float32)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StraightThrough:
+    """Its operands are the operator's own, and then the scales that are being learned."""
+
+    kind: str
     exact: Operator
     smooth: Operator
-    inputs: Sequence[FileTensor | None]
-    results: Sequence[FileTensor]  # its outputs, then its states
-    steep: bool = False  # whether its derivative at zero is infinite
+    tensors: Sequence[FileTensor | None]  # its inputs, then its outputs, then its new states
+    rounded: Collection[int]  # the places among those of the inputs that are on their grids already
+    learned: Sequence[int]  # the place of the tensor that each of the scales is for
 
     def __call__(self, outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Any, ...]:
-        coded, reals = [], []
-        for tensor, stored in zip(tensors, self.inputs, strict=True):
-            if stored is None or not tensor.present or tensor.dtype.kind != "f":
-                coded.append(tensor)
-                reals.append(tensor)
-                continue
-            x = jnp.asarray(tensor.array)
-            exact = codes(stored, x) if has_scale(stored) else lax.stop_gradient(x)
-            x = _standing_for(stored, exact, x)
-            if self.steep and stored.quantization:
-                x = jnp.maximum(x, stored.quantization.scale / 2)
-            coded.append(Tensor(tensor.name, exact, stored.quantization))
-            reals.append(Tensor(tensor.name, x))
-        as_stored = tuple(
-            Operand(output.name, tensor.dtype, tensor.quantization)
-            for output, tensor in zip(outputs, self.results, strict=False)
+        count = len(tensors) - len(self.learned)
+        inputs, learned = tensors[:count], [scale.array for scale in tensors[count:]]
+        grids = self._grids(learned)
+        floats = {
+            place: jnp.asarray(x.array)
+            for place, x in enumerate(inputs)
+            if x.present and x.dtype.kind == "f"
+        }
+
+        # In a function of its own, it is one equation for JAX's transformations to go through.
+        @jax.jit
+        def in_integers(floats: dict[int, Array], learned: list[Array]) -> Any:
+            return self._in_integers(outputs, inputs, options, floats, self._grids(learned))
+
+        newly_rounded, results = in_integers(*lax.stop_gradient((floats, learned)))
+        for place, values in newly_rounded.items():
+            floats[place] = grids[place].with_derivative(values, floats[place])
+        if self.kind in _STEEP_AT_ZERO and 0 in grids:
+            floats[0] = jnp.maximum(floats[0], _steps_of(grids[0].current, 0) / 2)
+        given = (x._replace(value=floats.get(place, x.value)) for place, x in enumerate(inputs))
+        smooth = jax.tree.leaves(self.smooth(outputs, *given, **options))
+        return tuple(
+            self._joined(grids.get(place), *pair)
+            for place, pair in enumerate(zip(results, smooth, strict=False), count)
         )
-        results = self.exact(as_stored, *coded, **options), self.smooth(outputs, *reals, **options)
-        return tuple(map(_standing_for, self.results, *map(jax.tree.leaves, results)))
+
+    def _grids(self, learned: Sequence[Array]) -> dict[int, Grid]:
+        scales = dict(zip(self.learned, learned, strict=True))
+        return {
+            place: Grid.of(tensor, scales.get(place))
+            for place, tensor in enumerate(self.tensors)
+            if tensor is not None and has_scale(tensor)
+        }
+
+    def _in_integers(
+        self,
+        outputs: Outputs,
+        inputs: Sequence[Tensor],
+        options: Mapping[str, Any],
+        floats: Mapping[int, Array],
+        grids: Mapping[int, Grid],
+    ) -> tuple[dict[int, Array], list[Array]]:
+        """Returns the inputs that it had to round, and the results, all as real numbers."""
+
+        def quantization(place: int) -> Any:
+            # An operator that moves codes only compares its scales, which were equal in the file.
+            is_needed = place in grids and self.kind not in MOVING
+            tensor = grids[place].current if is_needed else self.tensors[place]
+            return tensor and tensor.quantization
+
+        coded, newly_rounded = list(inputs), {}
+        for place, x in floats.items():
+            if place in self.rounded:
+                x = grids[place].codes_of_rounded(x)
+            elif place in grids:
+                x = grids[place].nearest_codes(x)
+                if x.dtype.itemsize <= 2:  # a bias is neither coarse nor clamped
+                    newly_rounded[place] = real(grids[place].current, x)
+            coded[place] = Tensor(inputs[place].name, x, quantization(place))
+        stored = {place: t for place, t in enumerate(self.tensors) if place >= len(inputs) and t}
+        as_stored = tuple(
+            Operand(output.name, tensor.dtype, quantization(place))
+            for output, (place, tensor) in zip(outputs, stored.items(), strict=False)
+        )
+        results = jax.tree.leaves(self.exact(as_stored, *coded, **options))
+        # Without the fence, XLA would compute a whole cell again for each value that it saves.
+        return newly_rounded, [
+            fenced(real(grids[place].current, grids[place].typed(y))) if place in grids else y
+            for place, y in zip(stored, results, strict=False)
+        ]
+
+    def _joined(self, grid: Grid | None, exact: Array, smooth: Array) -> Array:
+        if exact.dtype.kind != "f":
+            return exact
+        if grid is not None and self.kind not in _NEVER_CLAMPED:
+            return grid.with_derivative(exact, smooth)
+        return moving_as(exact, smooth)
 
 
 def over_time(step: Operator, time_major: bool) -> Operator:
@@ -110,19 +207,3 @@ def over_time(step: Operator, time_major: bool) -> Operator:
         return y, *state
 
     return operator
-
-
-def operator_of(
-    exact: tuple[Operator, dict[str, Any]],
-    smooth: tuple[Operator, dict[str, Any]],
-    inputs: Sequence[FileTensor | None],
-    results: Sequence[FileTensor],
-    steep: bool,
-) -> Operator:
-    """Each form comes with its options."""
-    forms = (
-        functools.partial(f, **{k: v for k, v in options.items() if k != "time_major"})
-        for f, options in (exact, smooth)
-    )
-    step = StraightThrough(next(forms), next(forms), inputs, results, steep)
-    return over_time(step, exact[1]["time_major"]) if "time_major" in exact[1] else step
