@@ -2,14 +2,14 @@
 
 import argparse
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 from nnjax._base.checks import printable
 from nnjax._base.interface import reading
 from nnjax._cli import onnx_files
-from nnjax._cli.inspect import print_interface, print_section, tensor_row
+from nnjax._cli.inspect import print_interface, print_section
 from nnjax._cli.samples import Samples, add_state_to, describe
 from nnjax.tflite import _convert, _quantize
 from nnjax.tflite._data.feeding import Feeding
@@ -20,6 +20,8 @@ from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.kept import with_kept_state
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._quantize import report
+from nnjax.tflite._quantize.comparison import OutputError, compare
+from nnjax.tflite._quantize.sample import Sample
 from nnjax.tflite._targets.micro import TARGETS
 
 
@@ -55,6 +57,13 @@ def add_to(commands: Any) -> None:
     parser.add_argument(
         "--float-io", action="store_true", help="keep an integer model's inputs and outputs float"
     )
+    parser.add_argument(
+        "--max-error",
+        type=float,
+        metavar="0.05",
+        help="the most that an output's RMS error may be, as a share of its RMS; as few operators "
+        "as it takes are widened to int16, and then to float",
+    )
     parser.set_defaults(command=_run)
 
 
@@ -67,8 +76,9 @@ def _shape(text: str) -> tuple[str, tuple[int, ...]]:
 
 def _run(arguments: argparse.Namespace) -> int:
     mode, target = arguments.quantize, arguments.target
-    if mode is None and (arguments.data or arguments.float_io or arguments.reading):
-        raise ValueError("--data, --as and --float-io go with --quantize.")
+    for_integers = arguments.float_io or arguments.max_error is not None
+    if mode is None and (arguments.data or arguments.reading or for_integers):
+        raise ValueError("--data, --as, --float-io and --max-error go with --quantize.")
     if mode in ("int8", "16x8") and arguments.data is None:
         raise ValueError(f"--quantize {mode} needs --data, to measure the range of each tensor.")
     if onnx_files.is_onnx(arguments.output):
@@ -109,35 +119,48 @@ def _quantize_and_report(
 ) -> None:
     ports = FilePorts(model._program, splits_batch=True)
     data = arguments.data and Samples(arguments.data, ports, arguments.reading, stack)
-    small, plan = _quantize.quantized(
+    small, plan, effects, widened = _quantize.quantized(
         model,
         lambda _: _progress(data, "calibrating"),
         arguments.quantize,
         arguments.target,
         arguments.float_io,
+        arguments.max_error,
     )
-    feeding, recorded = (plan.feeding, plan.state_pairs) if plan else (Feeding(ports), {})
-    errors = report.output_errors(model, small, feeding, _progress(data, "comparing"), recorded)
-    losses = report.losses(model, small, plan, _progress(data, "measuring"))
+    frames = _progress(data, "comparing")
+    if plan and effects:
+        feeding = plan.calibration.feeding
+        found = compare(model, small, feeding, frames, plan.state_pairs)
+        losses = report.of_plan(plan, effects)
+    else:
+        feeding, sample = Feeding(ports), Sample()
+        found = compare(model, small, feeding, sample.taken_from(frames), {})
+        losses = report.of_weights(model, small, feeding, sample if data else None)
 
     if data is not None:
         describe(data, feeding.pairs)
     _write(arguments.output, small, stored)
+    if arguments.max_error is not None:
+        print_section("Widened for --max-error", (line.split(": ", 1) for line in widened))
+    title = "Error against the float model" + ", which needs --data" * (data is None)
+    print_section(title, _error_rows(found.errors))
+    if found.quietest:
+        print_section("On the quietest tenth of the data", _error_rows(found.quietest))
     print_section(
-        "Error against the float model" + ", which needs --data" * (data is None),
-        (
-            [
-                *(name, f"largest {e.largest:.3g}", f"RMS {e.rms:.3g}"),
-                *(f"{e.relative:.2%} of its RMS", way * (len(errors) > 1)),
-            ]
-            for way, by_output in errors.items()
-            for name, e in by_output.items()
-        ),
+        "Weights that lose the most by their own rounding"
+        if data is None
+        else "Main causes, each with the output's error if it alone is rounded",
+        ([f"{loss.relative:.2%}", *loss[1:]] for loss in losses),
     )
-    print_section(
-        "Tensors that lose the most by their own rounding",
-        ([f"{loss.relative:.2%}", *tensor_row((loss.name, loss.tensor))] for loss in losses[:5]),
-    )
+    if arguments.quantize == "hybrid":
+        print("A hybrid operator also rounds its input to int8, which this list leaves out.")
+
+
+def _error_rows(errors: Mapping[str, Mapping[str, OutputError]]) -> Iterator[list[str]]:
+    for way, by_output in errors.items():
+        for name, (largest, rms, relative) in by_output.items():
+            figures = f"largest {largest:.3g}", f"RMS {rms:.3g}", f"{relative:.2%} of its RMS"
+            yield [name, *figures, way * (len(errors) > 1)]
 
 
 def _write(path: Path, model: Model, source: File) -> None:

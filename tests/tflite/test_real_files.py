@@ -1,5 +1,6 @@
 """Real models, against LiteRT."""
 
+import itertools
 import os
 import zipfile
 from pathlib import Path
@@ -139,10 +140,10 @@ def test_our_int8_mnist_is_as_close_as_the_converters():
     def shifted(*moves):
         return [(np.roll(x, move, (1, 2)),) for x in images for move in moves]
 
-    data, held_out = (
-        shifted((0, 0), (1, -1), (-1, 1)),
-        shifted((0, 1), (1, 0), (-1, -1), (2, 0), (0, -2)),
-    )
+    # A few doubtful digits make up most of the error, so it takes many to compare two models.
+    seen = (0, 0), (1, -1), (-1, 1)
+    moves = itertools.product(range(-2, 3), repeat=2)
+    data, held_out = shifted(*seen), shifted(*(move for move in moves if move not in seen))
     exact = np.array([model(model.params, *x)[0] for x in held_out])
     for target, run in ("litert", litert), ("micro", in_micro):
         errors = []

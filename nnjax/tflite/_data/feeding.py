@@ -39,6 +39,11 @@ class Feeding(Generic[_Ports]):
         self._changed, self._repeated = set[str](), set[str]()
         self._is_empty, self._varies, self._is_carried = True, False, False
 
+    @property
+    def holds_windows(self) -> bool:
+        """Whether the data is most likely samples that each start from a fresh state."""
+        return self.ports.takes_windows and self.is_all_ambiguous
+
     def invocations(self, frames: Iterable[Frame]) -> Iterator[Invocation]:
         for frame in frames:
             before, frame = self.pairs, self._in_floats(frame)

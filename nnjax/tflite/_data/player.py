@@ -1,6 +1,6 @@
 """Invoking a model frame by frame, as a device's program does."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,21 +26,34 @@ class Player:
     def __call__(self, frame: Frame, pairs: Pairs) -> dict[str, np.ndarray]:
         if frame.starts:
             self._state, self.outputs = None, {}
-        inputs = []
-        for name, tensor in self._ports.inputs.items():
-            values = frame.inputs[name] if name in frame.inputs else _zeros(tensor, frame)
-            fed = self.outputs.get(pairs[name]) if name in pairs else None
-            if fed is not None and fed.size == values.size:  # an open batch may have changed
-                output = self._ports.outputs[pairs[name]]
-                real = floats.real(output, fed) if floats.has_scale(output) else fed
-                values = real.reshape(values.shape)
-            try:
-                inputs.append(converted(name, values, tensor))
-            except ValueError as error:
-                raise ValueError(f"{frame.where} does not fit: {error}") from None
+        inputs = given_inputs(self._ports, frame, self._fed(pairs))
         results, self._state = self._step(inputs, self._state)
         self.outputs = dict(zip(self._ports.outputs, map(np.asarray, results), strict=True))
         return self.outputs
+
+    def _fed(self, pairs: Pairs) -> dict[str, np.ndarray]:
+        found = {}
+        for name, output in pairs.items():
+            if (fed := self.outputs.get(output)) is not None:
+                tensor = self._ports.outputs[output]
+                found[name] = floats.real(tensor, fed) if floats.has_scale(tensor) else fed
+        return found
+
+
+def given_inputs(
+    ports: Program | Ports, frame: Frame, fed: Mapping[str, np.ndarray] | None = None
+) -> list[np.ndarray]:
+    """In the model's order and types. A state is zero if it is neither given nor fed back."""
+    inputs = []
+    for name, tensor in ports.inputs.items():
+        values = frame.inputs[name] if name in frame.inputs else _zeros(tensor, frame)
+        if fed and name in fed and fed[name].size == values.size:  # an open batch may have changed
+            values = fed[name].reshape(values.shape)
+        try:
+            inputs.append(converted(name, values, tensor))
+        except ValueError as error:
+            raise ValueError(f"{frame.where} does not fit: {error}") from None
+    return inputs
 
 
 def _zeros(tensor: FileTensor, frame: Frame) -> np.ndarray:

@@ -1,8 +1,10 @@
 """Running a float model on data, and measuring each of its tensors on the way."""
 
+import collections
 import functools
-from collections.abc import Callable, Hashable, Iterable, Mapping
-from typing import Any
+import itertools
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,99 +15,66 @@ from nnjax._base import checks
 from nnjax._cells.lstm import LSTMState, by_gate
 from nnjax._graph.graph import Graph, Operation
 from nnjax._graph.lowering import Values, observed
-from nnjax._graph.operators import lstm
+from nnjax._graph.operators import control, lstm
 from nnjax._graph.tensor import Tensor
 from nnjax._sequence.operators import lstm_cell, scan
 from nnjax.tflite._data.feeding import ALONE, STREAM, Feeding
 from nnjax.tflite._data.player import Player
 from nnjax.tflite._data.ports import FilePorts, Frame
-from nnjax.tflite._format.graph import FileTensor
+from nnjax.tflite._format.graph import File, FileTensor, Key
+from nnjax.tflite._format.kinds import MOVING
 from nnjax.tflite._format.links import keys
+from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._load.program import Program
-from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize import forms, histogram, moments
+from nnjax.tflite._quantize.histogram import Histogram
+from nnjax.tflite._quantize.sample import Sample
 
 # By a tensor's key. An LSTM's output also has (key, "c") for its cell and (key, gate) for the sums.
 # A dense layer's output has (key, "rows") for its sums if each row's largest weight were 1.
 Ranges = Mapping[Hashable, tuple[float, float]]
-Statistic = Callable[[Any, Array], Array | None]  # two numbers, of a tensor's name and values
 
 # A state can grow without bound along windows that were never meant to follow each other. So they
 # widen a range at most this much, which leaves the windows themselves ten bits of int16.
 _MOST_GROWTH = 16
 
 
-def ranges(program: Program, feeding: Feeding[FilePorts], frames: Iterable[Frame]) -> Ranges:
-    """The lowest and highest value of each float tensor, and zero."""
+class Calibration(NamedTuple):
+    """All that one reading of the data has shown."""
 
-    def extremes(_: Any, x: Array) -> Array:
-        return jnp.stack([-x.min(initial=0), x.max(initial=0)])
-
-    names, readings = measure(program, feeding, frames, extremes, jnp.maximum)
-    feeding.check()
-    if feeding.ports.takes_windows and feeding.is_all_ambiguous:
-        most = _MOST_GROWTH * readings[ALONE].max(1, keepdims=True)
-        readings[STREAM] = np.fmin(readings[STREAM], most)
-    found = dict(zip(names, np.max([*readings.values()], 0), strict=False))
-    for key, pair in found.items():
-        if np.isnan(pair).any() and isinstance(key[0], int):
-            raise not_finite(program.file.tensor(key))
-    return {key: (-float(low), float(high)) for key, (low, high) in found.items()}
+    program: Program
+    feeding: Feeding[FilePorts]
+    ranges: Ranges  # each includes zero
+    histograms: Mapping[Key, Histogram]  # of the tensors for which `is_source` holds
+    moments: Mapping[Key, np.ndarray]  # by the key of the weights
+    sample: Sample
+    size: float  # how many numbers an invocation computes, on average
+    always_ends: bool  # false if the values decide when a loop ends, so that clipping could hang it
 
 
-def not_finite(tensor: FileTensor) -> ValueError:
-    name = checks.printable(tensor.name)
-    return ValueError(f"its tensor '{name}' reaches NaN or infinity on the data.")
+class _Totals(NamedTuple):
+    extremes: Any  # for each name, how far its values reach below and above zero
+    counts: Any  # for each source, its histogram
+    moments: dict[Key, Any]
 
 
-def measure(
-    program: Program,
-    feeding: Feeding[FilePorts],
-    frames: Iterable[Frame],
-    statistic: Statistic,
-    combine: Callable[[Array, Array], Array],
-) -> tuple[list[Any], dict[str, np.ndarray]]:
-    """Combines a statistic of each tensor over all steps and invocations, starting from zeros.
+def is_source(file: File, key: Key) -> bool:
+    """Whether values are rounded into a tensor, and not just moved there."""
+    writer = file.graphs[key[0]].writers.get(key[1])
+    return writer is None or writer.kind not in (*MOVING, *STRUCTURAL)
 
-    Returns the tensors' names, and for each reading of the data an array with a row for each.
-    """
-    places: dict[Any, int] = {}
-    tensors = sum(len(graph.tensors) for graph in program.file.graphs)
 
-    @jax.jit
-    def invoke(weights: Any, inputs: Any, state: Any, totals: Array) -> tuple[Any, Array]:
-        reference = jax.new_ref(totals)
-
-        def note(key: Any, x: Any) -> None:
-            wanted = key is not None and x.dtype == np.float32
-            if wanted and (pair := statistic(key, jnp.asarray(x))) is not None:
-                place = places.setdefault(key, len(places))
-                reference[place] = combine(reference[place], pair)
-
-        def observe(graph: Graph, operation: Operation, values: Values) -> None:
-            for index in operation.outputs:
-                note(graph.origins[index], values[index])
-            if operation.name.startswith("FULLY_CONNECTED"):
-                sums = _normalized_sums(operation, values)
-                note((graph.origins[operation.outputs[0]], "rows"), sums)
-            if operation.name.startswith(forms.LSTM):
-                for name, x in _inside_lstm(operation, values).items():
-                    note((graph.origins[operation.outputs[0]], name), x)
-
-        main = program.file.graphs[program.index]
-        for key, x in zip(keys(program.index, main.inputs), inputs, strict=True):
-            note(key, x)
-        with observed(observe):
-            results = program(weights, inputs, state)
-        return results, reference[...]
-
-    weights = jax.device_put(program.stored_weights())
-    zeros = jnp.zeros((2 * tensors, 2), jnp.float32)  # with room for what is inside operators
-    totals: dict[str, Array] = {}
+def calibrate(program: Program, frames: Iterable[Frame]) -> Calibration:
+    feeding, meter, sample = Feeding(FilePorts(program)), _Meter(program), Sample()
+    weights, invoke = jax.device_put(program.stored_weights()), jax.jit(meter, donate_argnums=0)
+    fresh = jax.device_put(program.first_state(weights))
+    totals, calls = dict[str, _Totals](), collections.Counter[str]()
 
     def step(reading: str, inputs: list[np.ndarray], state: Any) -> Any:
-        results, totals[reading] = invoke(
-            weights, inputs, state or None, totals.get(reading, zeros)
-        )
+        if reading not in totals:
+            totals[reading], calls[reading] = meter.zeros(), 0
+        totals[reading], results = invoke(totals[reading], weights, inputs, state or fresh)
+        calls[reading] += 1
         return results
 
     players, fed = dict[str, Player](), feeding.pairs
@@ -116,7 +85,124 @@ def measure(
         if reading not in players:
             players[reading] = Player(program, functools.partial(step, reading))
         players[reading](frame, pairs)
-    return list(places), jax.device_get(totals)
+        if reading == STREAM:
+            sample.add(frame)
+    feeding.check()
+
+    totals = jax.device_get(totals)
+    extremes = {reading: found.extremes for reading, found in totals.items()}
+    if feeding.holds_windows and ALONE in totals:
+        most = _MOST_GROWTH * extremes[ALONE].max(1, keepdims=True)
+        extremes[STREAM] = np.fmin(extremes[STREAM], most)
+        del totals[STREAM], calls[STREAM]
+    ranges = dict(_ranges(program.file, meter.names, np.max([*extremes.values()], 0)))
+    _, counts, sums = jax.tree.map(lambda *parts: sum(map(np.float64, parts)), *totals.values())
+    histograms = dict(zip(meter.sources, map(Histogram, counts), strict=False))
+    size = counts.sum() / calls.total()
+    return Calibration(program, feeding, ranges, histograms, sums, sample, size, meter.always_ends)
+
+
+def _ranges(file: File, names: Iterable[Any], extremes: np.ndarray) -> Iterator[Any]:
+    for name, (below, above) in zip(names, extremes.tolist(), strict=False):
+        if np.isnan([below, above]).any() and isinstance(name[0], int):
+            raise not_finite(file.tensor(name))
+        yield name, (-below, above)
+
+
+def not_finite(tensor: FileTensor) -> ValueError:
+    name = checks.printable(tensor.name)
+    return ValueError(f"its tensor '{name}' reaches NaN or infinity on the data.")
+
+
+class _Meter:
+    """One invocation of the model, which adds to the totals."""
+
+    def __init__(self, program: Program) -> None:
+        self._program, self._file = program, program.file
+        self._shapes = moments.shapes(program.file)
+        # The row of each in the totals, which it gets when it is first traced.
+        self.names, self.sources = dict[Any, int](), dict[Key, int]()
+        self.always_ends = True
+
+    def zeros(self) -> _Totals:
+        tensors = [(g, i) for g, c in enumerate(self._file.graphs) for i in range(len(c.tensors))]
+        computed = [key for key in tensors if self._file.tensor(key).data is None]
+        sources = sum(is_source(self._file, key) for key in computed)
+        return _Totals(
+            np.zeros((2 * len(tensors), 2), np.float32),  # with room for what is inside operators
+            np.zeros((sources, histogram.BINS), np.float32),
+            {key: np.zeros(shape, np.float32) for key, shape in self._shapes.items()},
+        )
+
+    def __call__(self, totals: _Totals, weights: Any, inputs: Any, state: Any) -> Any:
+        counts = jnp.zeros(totals.counts.size, jnp.int32)  # float32 could not count far in ones
+        references = jax.tree.map(jax.new_ref, totals._replace(counts=counts))
+        # A graph's tensors are noted all at once, which takes far fewer kernels.
+        pending = collections.defaultdict[int, dict[Any, Array]](dict)
+
+        def observe(graph: Graph, operation: Operation, values: Values) -> None:
+            pending[id(graph)] |= self._inspect(references, graph, operation, values)
+            if operation is graph.operations[-1]:
+                self._note(references, pending.pop(id(graph)))
+
+        main = self._file.graphs[self._program.index]
+        self._note(
+            references, dict(zip(keys(self._program.index, main.inputs), inputs, strict=True))
+        )
+        with observed(observe):
+            results = self._program(weights, inputs, state)
+        new = jax.tree.map(jax.freeze, references)
+        counts = totals.counts + new.counts.reshape(totals.counts.shape).astype(jnp.float32)
+        return new._replace(counts=counts), results
+
+    def _inspect(
+        self, totals: _Totals, graph: Graph, operation: Operation, values: Values
+    ) -> dict[Any, Any]:
+        """Adds to the moments, and returns the arrays whose ranges are wanted, by their names."""
+        found = {graph.origins[index]: values[index] for index in operation.outputs}
+        found.pop(None, None)
+        if operation.operator is control.while_loop:
+            options = dict(operation.options)
+            deciding = (
+                operation.inputs[i] for i in control.counters(options["cond"], options["body"])
+            )
+            self.always_ends &= all(values[i].dtype.kind != "f" for i in deciding if i is not None)
+        key = graph.origins[operation.outputs[0]]
+        op = self._file.graphs[key[0]].writers.get(key[1]) if key else None
+        if op is None or not (measured := moments.measured(op)):
+            return found
+        for index, x in zip(measured, moments.rows(op, operation, values), strict=True):
+            if (total := totals.moments.get((key[0], index))) is not None:
+                groups, size, _ = total.shape
+                total[...] += moments.of_rows(x.reshape(-1, groups, size - 1))
+        if op.kind == "FULLY_CONNECTED":
+            found[key, "rows"] = _normalized_sums(operation, values)
+        elif op.kind == forms.LSTM:
+            found |= {(key, name): x for name, x in _inside_lstm(operation, values).items()}
+        return found
+
+    def _note(self, totals: _Totals, arrays: Mapping[Any, Any]) -> None:
+        floats = {name: jnp.ravel(x) for name, x in arrays.items() if x.dtype == np.float32}
+        if not floats:
+            return
+        by_size = collections.defaultdict[int, list[Any]](list)
+        for name, x in floats.items():
+            by_size[x.size].append(name)
+        stacks = [jnp.stack([floats[name] for name in names]) for names in by_size.values()]
+        extremes = [jnp.stack([-x.min(1, initial=0), x.max(1, initial=0)], 1) for x in stacks]
+        names = itertools.chain(*by_size.values())
+        rows = np.array([self.names.setdefault(name, len(self.names)) for name in names], np.int32)
+        totals.extremes[rows] = jnp.maximum(totals.extremes[rows], jnp.concatenate(extremes))
+        counted = {
+            self.sources.setdefault(name, len(self.sources)): x
+            for name, x in floats.items()
+            if isinstance(name[0], int) and is_source(self._file, name)
+        }
+        if counted:
+            sizes = np.array([x.size for x in counted.values()])
+            starts = np.array([*counted], np.int32) * histogram.BINS
+            places = np.repeat(starts, sizes) + histogram.bins(jnp.concatenate([*counted.values()]))
+            totals.counts[...] = totals.counts[...].at[places].add(1)
 
 
 def _normalized_sums(operation: Operation, values: Values) -> Array:

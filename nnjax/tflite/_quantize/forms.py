@@ -1,7 +1,9 @@
 """Which operators have an integer form, in which types, and what that asks of their scales."""
 
+import copy
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +12,7 @@ from nnjax._graph.graph import Quantization
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
 from nnjax.tflite._format.kinds import COMPARISONS, MOVING, PRODUCTS, main_input
 from nnjax.tflite._format.links import operators_of
+from nnjax.tflite._format.options import table_of
 from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._targets import micro
 from nnjax.tflite._targets.micro import Target
@@ -39,6 +42,7 @@ FIXED: dict[tuple[str, str], Quantization] = {
 # These turn a small error in a small input into a large one, so they run in int16.
 STEEP = {"EXP", "LOG", "RSQRT", "SQRT"}
 SOFTMAXES = {"LOG_SOFTMAX", "SOFTMAX"}
+BOUNDED = {"L2_NORMALIZATION", "LOGISTIC", LSTM, "SOFTMAX", "TANH"}
 # The inputs beyond which an operator's output no longer changes.
 SATURATION = {"RELU": (0, math.inf), "LOGISTIC": (-8, 8), "TANH": (-4, 4)}
 
@@ -49,9 +53,16 @@ def floats(op: FileOperator, graph: FileGraph) -> list[int]:
 
 def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
     """Returns the integer types in which the target can run the operator."""
+    return [] if _has_computed_weights(op, graph) else types_with_weights(op, graph, target)
+
+
+def types_with_weights(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
+    """Likewise, once its weights are stored constants."""
     if op.kind == "CAST":  # an integer is its own code
         return ["int16"] * (graph.tensors[op.outputs[0]].type == "float32")
-    found = ["int8", "int16"] if op.kind in OF_ONE_SCALE | _COMPUTING else []
+    if (op.kind, target) == ("SQRT", "micro"):  # `powers` writes it with RSQRT
+        return ["int16"]
+    found = ["int8", "int16"] if op.kind in OF_ONE_SCALE or op.kind in _COMPUTING else []
     table = op.kind.startswith("GATHER") and graph.tensors[op.inputs[0]].data is not None
     if op.kind in _ONLY_INT8 or table or (op.kind, target) == (LSTM, "litert"):
         found = found[:1]
@@ -70,13 +81,32 @@ def has_channel_scales(op: FileOperator, graph: FileGraph) -> bool:
     return weights is not None and bool(np.ptp(abs(weights).max(1)))
 
 
+def integer_options(op: FileOperator) -> Any:
+    table = copy.copy(table_of(op) if op.kind in ("ADD", "SUB", *PRODUCTS) else op.options)
+    for field in "asymmetricQuantizeInputs", "potScaleInt16", "quantizedBiasType":
+        if hasattr(table, field):
+            setattr(table, field, False)
+    return table
+
+
+def _has_computed_weights(op: FileOperator, graph: FileGraph) -> bool:
+    if op.kind not in (*PRODUCTS, LSTM, "SVDF"):
+        return False
+    others = (i for p, i in enumerate(op.inputs) if p not in (0, main_input(op)) and i >= 0)
+    return any(graph.tensors[i].data is None and not graph.tensors[i].variable for i in others)
+
+
 def check(file: File, target: Target) -> None:
+    """Refuses the operators that have no integer form, before any data is read."""
     found = tallied(
         problem for g, op in operators_of(file) for problem in _problems(op, file.graphs[g], target)
     )
     if found:
-        runtime = micro.RUNTIMES[target]
-        raise ValueError("\n  ".join([f"these have no integer form in {runtime}:", *found]))
+        title = (
+            f"these have no integer form in {micro.RUNTIMES[target]}, and may stay float only "
+            "with max_error or --max-error:"
+        )
+        raise ValueError("\n  ".join([title, *found]))
 
 
 def _problems(op: FileOperator, graph: FileGraph, target: Target) -> Iterator[str]:
@@ -84,10 +114,7 @@ def _problems(op: FileOperator, graph: FileGraph, target: Target) -> Iterator[st
         return
     if not floats(op, graph):
         yield from micro.problems(op, graph) if target == "micro" else ()
+    elif _has_computed_weights(op, graph):
+        yield f"{op.kind} with weights that depend on an input"
     elif not types(op, graph, target):
         yield f"CAST to {graph.tensors[op.outputs[0]].type}" if op.kind == "CAST" else op.kind
-    elif op.kind in (*PRODUCTS, LSTM, "SVDF"):
-        others = (i for p, i in enumerate(op.inputs) if p not in (0, main_input(op)) and i >= 0)
-        weights = (graph.tensors[i] for i in others)
-        if any(t.data is None and not t.variable for t in weights):
-            yield f"{op.kind} with weights that depend on an input"

@@ -13,13 +13,17 @@ from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.ports import FilePorts
 from nnjax.tflite._format.graph import File, FileOperator, Key
+from nnjax.tflite._format.kinds import PRODUCTS
 from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load.operators import STRUCTURAL
-from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize import forms, squares
 from nnjax.tflite._quantize.calibration import Ranges
 
 Group = Key  # its first tensor
+
+_JOINING = "CONCATENATION", "PACK"
+_SMALLEST_PART = 2  # a part shares the scale of a whole that is at most this many times as large
 
 
 class Computation(NamedTuple):
@@ -32,28 +36,66 @@ class Computation(NamedTuple):
 
 
 class Groups:
-    def __init__(self, file: File, state_pairs: list[list[Key]]) -> None:
+    def __init__(self, file: File, state_pairs: list[list[Key]], ranges: Ranges) -> None:
         self.state_pairs = state_pairs
         floats = [
             (g, op, keys(g, forms.floats(op, file.graphs[g]))) for g, op in operators_of(file)
         ]
-        moved = (operands for _, op, operands in floats if op.kind in forms.OF_ONE_SCALE)
+        moving = [(g, op, operands) for g, op, operands in floats if op.kind in forms.OF_ONE_SCALE]
+        computing = [
+            (g, op, operands)
+            for g, op, operands in floats
+            if operands and op.kind not in (*forms.OF_ONE_SCALE, *STRUCTURAL)
+        ]
         tensors = [(g, i) for g, graph in enumerate(file.graphs) for i in range(len(graph.tensors))]
-        members = groups([*links(file), *moved, *self.state_pairs, *([key] for key in tensors)])
+        linked = [*links(file), *self.state_pairs, *([key] for key in tensors)]
+        linked += (operands for _, op, operands in moving if op.kind not in _JOINING)
+        unjoined = groups(linked)
+
+        # A part keeps a scale of its own if it is much smaller than the whole, and has other uses.
+        used = {*keys(0, file.graphs[0].outputs), *(k for *_, o in computing for k in o[:-1])}
+        apart = []
+        for g, op, operands in moving:
+            for part, whole in ((k, operands[-1]) for k in operands[:-1] if op.kind in _JOINING):
+                is_small = _SMALLEST_PART * _reach(ranges, part) < _reach(ranges, whole)
+                if part in ranges and is_small and not used.isdisjoint(unjoined[part]):
+                    apart.append((g, op, [part, whole]))
+                else:
+                    linked.append([part, whole])
+        members = groups(linked)
         self.of: dict[Key, Group] = {}
         for key in tensors:
             self.of[key] = self.of.setdefault(members[key][0], key)
         self.computations = [
             Computation(g, op, [self.of[key] for key in operands[:-1]], self.of[operands[-1]])
-            for g, op, operands in floats
-            if operands and op.kind not in (*forms.OF_ONE_SCALE, *STRUCTURAL)
+            for g, op, operands in computing
         ]
+        # The parts that are converted as they are joined, each with the whole.
+        self.joins = [Computation(g, op, [self.of[a]], self.of[b]) for g, op, (a, b) in apart]
+        sources = collections.Counter(c.output for c in self.computations + self.joins)
+        sources.update(self.of[key] for key in keys(0, file.graphs[0].inputs))
+        sources.update(self.of[key] for key in tensors if file.tensor(key).data is not None)
+        self.with_one_source = {group for group, count in sources.items() if count == 1}
         self.carried = {self.of[key] for key in itertools.chain(_carried(file), *self.state_pairs)}
+        # By their outputs, the operators from the squares up to a root or a logarithm.
+        self._squares, self.fine_readers = set[Key](), set[Key]()
+        for g, op, *_ in self.computations:
+            graph = file.graphs[g]
+            is_function = op.kind in squares.FUNCTIONS
+            chain = squares.chain(graph.tensors, graph.writers, op.inputs[0]) if is_function else []
+            for link in [*chain, op] if chain else ():
+                found = self._squares if squares.is_square(link) else self.fine_readers
+                found.add((g, link.outputs[0]))
         self.wide = self._wide()
+        # The groups that grow with the inputs, since no saturating function comes between.
+        states = {key for pair in state_pairs for key in pair}
+        inputs = {self.of[key] for key in keys(0, file.graphs[0].inputs) if key not in states}
+        unbounded = (c for c in self.computations + self.joins if c.op.kind not in forms.BOUNDED)
+        self.growing = inputs | _reached(inputs, _edges(unbounded, forward=True))
 
     def _wide(self) -> set[Group]:
         """Returns the groups that are int16 in an int8 model, since 8 bits would lose too much."""
-        everything = self.computations
+        everything = self.computations + self.joins
         sources, results = _edges(everything), _edges(everything, forward=True)
         # In a cell, rounding errors go round and add up.
         found = set[Group]().union(
@@ -68,7 +110,17 @@ class Groups:
         plain = [c for c in everything if c.op.kind not in forms.WITH_WEIGHTS]
         found |= steep | _reached(steep, _edges(factors, forward=True))
         found |= {c.output for c in plain if steep.intersection(c.inputs)}
+        found |= {self.of[key] for key in self._squares | self.fine_readers}
+        # Most of a spectrum's magnitudes would round to zero if a product read them in int8.
+        roots = (c for c in everything if c.op.kind == "SQRT")
+        magnitudes = {c.output for c in roots if (c.graph, c.op.outputs[0]) in self.fine_readers}
+        products = (c for c in everything if c.op.kind in PRODUCTS)
+        found |= {c.output for c in products if magnitudes.intersection(c.inputs)}
         return found | _reached(found, _edges(plain))
+
+
+def _reach(ranges: Ranges, key: Key) -> float:
+    return max(map(abs, ranges.get(key, (0, 0))))
 
 
 def _edges(computations: Iterable[Computation], forward: bool = False) -> dict[Group, set[Group]]:
@@ -107,13 +159,10 @@ def state_pairs(feeding: Feeding[FilePorts], ranges: Ranges) -> Pairs:
     """
     pairing, inputs = feeding.ports.pairing, feeding.ports.inputs
 
-    def reach(key: Key) -> float:
-        return max(map(abs, ranges.get(key, (0, 0))))
-
     likely = {
         i: o
         for i, o in pairing.closest({*feeding.pairs, *list(inputs)[1:]}).items()
-        if reach(pairing.input_keys[i]) <= 8 * reach(pairing.output_keys[o])
+        if _reach(ranges, pairing.input_keys[i]) <= 8 * _reach(ranges, pairing.output_keys[o])
         and o not in feeding.pairs.values()
     }
     same = {name: name for name in inputs if name in feeding.ports.outputs}

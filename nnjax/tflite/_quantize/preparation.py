@@ -20,8 +20,12 @@ from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.operators import STRUCTURAL, states_of
 from nnjax.tflite._load.program import Program, integer_operators
 from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize.folding import with_folded_constants
+from nnjax.tflite._quantize.unpacking import with_unpacked_states
 from nnjax.tflite._targets import micro, vendors
 from nnjax.tflite._targets.micro import Target
+
+_MOST_RUNS = 16
 
 
 def as_floats(stored: File, program: Program) -> File:
@@ -38,8 +42,8 @@ def as_floats(stored: File, program: Program) -> File:
     )
 
 
-def prepared(file: File, activation_type: str, target: Target) -> File:
-    """Returns the file, ready to be calibrated."""
+def prepared(file: File, activation_type: str | None, target: Target) -> File:
+    """Returns the file, ready to be calibrated. Without a type, no operator stays fused."""
     file = _convert.convert(file, {}, target)
     file = rewritten(file, _with_plain_states)
     file = expanded(file, functools.partial(_has_no_form, activation_type, target), target)
@@ -50,16 +54,22 @@ def prepared(file: File, activation_type: str, target: Target) -> File:
         if op.kind in _REWRITES and forms.floats(op, draft.old):
             _REWRITES[op.kind](draft, op)
         elif (op.kind, target) == ("GATHER", "micro") and forms.floats(op, draft.old):
-            _one_row(draft, op)
+            (_as_slices if draft.tensors[op.inputs[1]].shape else _one_row)(draft, op)
 
-    return rewritten(pruned(rewritten(simplified(file), rewrite)), _with_own_constants)
+    file = with_unpacked_states(simplified(file))
+    file = pruned(with_folded_constants(pruned(rewritten(file, rewrite))))
+    return rewritten(file, _with_own_constants)
 
 
-def _has_no_form(activation_type: str, target: Target, op: FileOperator, graph: FileGraph) -> bool:
+def _has_no_form(
+    activation_type: str | None, target: Target, op: FileOperator, graph: FileGraph
+) -> bool:
     """Whether it is a fused operator that must become a loop or a step."""
     if not states_of(op):
         return False
-    if op.kind not in (forms.LSTM, "SVDF") or activation_type not in forms.types(op, graph, target):
+    if op.kind not in (forms.LSTM, "SVDF"):
+        return True
+    if activation_type not in forms.types_with_weights(op, graph, target):
         return True
     if op.kind == "SVDF":
         return False
@@ -182,7 +192,7 @@ def _one_row(draft: Draft, op: FileOperator) -> None:
     """Micro's GATHER takes no int16, and its SLICE does."""
     x, index = op.inputs
     shape = draft.tensors[x].shape
-    if draft.tensors[index].shape or draft.tensors[x].data is not None:
+    if draft.tensors[x].data is not None:
         return
     along = np.arange(len(shape)) == table_of(op).axis % len(shape)
     sizes = tuple(np.where(along, 1, shape).tolist())
@@ -190,6 +200,32 @@ def _one_row(draft: Draft, op: FileOperator) -> None:
     draft.emit("MUL", [index, draft.constant(along)], corner)
     row = draft.like(x, "row", shape=sizes)
     draft.reshape(draft.emit("SLICE", [x, corner, draft.constant(sizes)], row), *op.outputs)
+
+
+def _as_slices(draft: Draft, op: FileOperator) -> None:
+    """Likewise, for constant indices that form a few runs, as those of sliding windows do."""
+    x, indices, table = draft.tensors[op.inputs[0]], draft.tensors[op.inputs[1]].data, table_of(op)
+    if x.data is not None or indices is None or not indices.size or table.batchDims:
+        return
+    axis, flat = table.axis % len(x.shape), indices.ravel()
+    runs = np.split(flat, 1 + np.flatnonzero(np.diff(flat) != 1))
+    if len(runs) > _MOST_RUNS or len(x.shape) > 5 or flat.min() < 0 or flat.max() >= x.shape[axis]:
+        return
+
+    def sizes(count: int) -> tuple[int, ...]:
+        return *x.shape[:axis], count, *x.shape[axis + 1 :]
+
+    parts = []
+    for run in runs:
+        corner = draft.constant(run[0] * (np.arange(len(x.shape)) == axis))
+        inputs = op.inputs[0], corner, draft.constant(sizes(len(run)))
+        parts.append(
+            draft.emit("SLICE", inputs, draft.like(op.inputs[0], "run", shape=sizes(len(run))))
+        )
+    if len(parts) > 1:
+        whole = draft.like(op.inputs[0], "runs", shape=sizes(len(flat)))
+        parts = [draft.emit("CONCATENATION", parts, whole, axis=axis)]
+    draft.reshape(parts[0], *op.outputs)
 
 
 _REWRITES: dict[str, Callable[[Draft, FileOperator], object]] = {

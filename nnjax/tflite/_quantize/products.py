@@ -12,7 +12,13 @@ from nnjax.tflite._load.weights import CHANNEL_SCALES
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.encoded import EncodedDraft
 from nnjax.tflite._quantize.plan import HEADROOM
-from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, for_weights
+from nnjax.tflite._quantize.rounding import (
+    LARGEST_BIAS,
+    Encoding,
+    for_bias,
+    for_weights,
+    shared_steps,
+)
 
 _FACTOR = Encoding("int16", Quantization(float(np.float32(1 / 32767))))  # of a channel, up to 1
 # A channel's bias may be this many times the largest sum. More would coarsen all the channels.
@@ -54,10 +60,12 @@ def _dense_then_scaled(
     values: Any = draft.old.tensors[weights].data
     measured = draft.plan.ranges.get(((draft.index, output), "rows"), (0, 0))
     # The largest sum of real inputs times weights' codes, before the bias.
-    reach = 127 * max(-measured[0], measured[1], x.scale * 32767 / HEADROOM)
+    largest_input = x.scale * 32767 / HEADROOM
+    possible = largest_input * (abs(values).sum(1) / np.maximum(abs(values).max(1), 1e-20)).max()
+    reach = 127 * max(min(max(map(abs, measured)), HEADROOM * possible), largest_input)
     own = np.max([abs(values).max(1) / 127, least, bias / (_LARGEST_SHARE * reach)], 0)
     w = Encoding("int8", Quantization(float(np.float32(own.max()))))
-    factors = np.ceil(own / w.scale * 32767).clip(1, 32767) * _FACTOR.scale
+    factors = shared_steps(own)
 
     b = _for_sums(x, w)
     inputs = [op.inputs[0]]

@@ -1,133 +1,109 @@
-"""How far a quantized model is from its float one, and where the accuracy went."""
+"""Where a quantized model's accuracy went."""
 
-import collections
-import functools
-from collections.abc import Iterable
+import itertools
+import math
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from nnjax.tflite._data.feeding import ALONE, AS_GIVEN, STREAM, Feeding
-from nnjax.tflite._data.pairs import Pairs
-from nnjax.tflite._data.player import Player
-from nnjax.tflite._data.ports import FilePorts, Frame
-from nnjax.tflite._format.graph import FileTensor
-from nnjax.tflite._format.links import keys
+from nnjax.tflite._data.feeding import Feeding
+from nnjax.tflite._data.ports import FilePorts
+from nnjax.tflite._format.graph import FileTensor, Key
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.model import Model
-from nnjax.tflite._load.weights import find_weights
-from nnjax.tflite._quantize import calibration
+from nnjax.tflite._quantize.comparison import relative
+from nnjax.tflite._quantize.effects import Cause, Effects, ranked
 from nnjax.tflite._quantize.plan import Plan
-from nnjax.tflite._quantize.spans import is_source
+from nnjax.tflite._quantize.sample import Sample
+from nnjax.tflite._quantize.simulation import Simulation
 
-
-class OutputError(NamedTuple):
-    largest: float
-    rms: float
-    relative: float  # to the RMS of the float output
+_COUNT = 5  # of the causes to name
+_NOTABLE_ZEROS = 0.05  # the share of a tensor's values
 
 
 class Loss(NamedTuple):
-    relative: float  # the RMS of a tensor's own rounding error, over that of its values
+    relative: float  # an RMS error over the RMS of what it is an error of
     name: str
-    tensor: FileTensor
+    type: str
+    remark: str = ""
 
 
-def output_errors(
-    model: Model,
-    small: Model,
-    feeding: Feeding[FilePorts],
-    frames: Iterable[Frame],
-    recorded: Pairs,
-) -> dict[str, dict[str, OutputError]]:
-    """For each reading of the data, by the output's name. Each model carries its own state.
-
-    The inputs in `recorded` are fed back too, where the data holds the float model's last output.
-    """
-
-    @functools.cache
-    def player(_reading: str, m: Model) -> Player:
-        return Player(m._program, lambda inputs, state: m(m.params, *inputs, state=state))
-
-    totals = collections.defaultdict[tuple[str, str], np.ndarray](lambda: np.zeros(4))
-    for reading, frame, pairs in feeding.invocations(frames):
-        if reading == AS_GIVEN:
-            continue
-        last = player(reading, model).outputs
-        pairs = pairs | {
-            i: o for i, o in recorded.items() if _same(frame.inputs.get(i), last.get(o))
-        }
-        exact, rounded = (player(reading, m)(frame, pairs) for m in (model, small))
-        for (name, wanted), (key, tensor) in zip(
-            exact.items(), small._program.outputs.items(), strict=True
-        ):
-            a, total = np.asarray(wanted, np.float64), totals[reading, name]
-            gaps = abs(floats.real(tensor, rounded[key]) - a)
-            total[:3] += a.size, np.square(gaps).sum(), np.square(a).sum()
-            total[3] = max(total[3], gaps.max(initial=0))
-    return {
-        reading: {name: _error(*totals[reading, name]) for name in model.outputs}
-        for reading in (STREAM, ALONE)
-        if any(reading == key[0] for key in totals)
-    }
+def of_plan(plan: Plan, effects: Effects) -> list[Loss]:
+    """The outputs' error if only one tensor is rounded, for those that do the most harm."""
+    causes = itertools.islice(effects.ranked(plan), _COUNT)
+    return [Loss(error**0.5, *_described(plan, effects, cause)) for error, cause in causes if error]
 
 
-def _same(given: np.ndarray | None, computed: np.ndarray | None) -> bool:
-    if given is None or computed is None or given.size != computed.size:
-        return False
-    return np.allclose(given.ravel(), computed.ravel(), 1e-3, 1e-4)
+def _described(plan: Plan, effects: Effects, cause: Cause) -> tuple[str, str, str]:
+    if cause in effects.products:
+        return _of_weights(plan.file.tensor(cause), effects.rounded[cause], "int8")
+    sites = effects.sites[cause]
+    site = max(sites, key=lambda site: effects.grid(plan, site).step)
+    step, low, high = effects.grid(plan, site)
+    type = "int8" if high - low < 300 * step else "int16"
+    members = (key for key, group in plan.groups.of.items() if group == cause)
+    # A group is named after a port or a state, or else after the tensor that sets its range.
+    ports = (name for (_, name), key in effects.ports.items() if plan.groups.of[key] == cause)
+    source = max(members, key=lambda key: _importance(plan, key))
+    name, remarks = next(ports, plan.file.tensor(source).name), [f"steps of {step:.3g}"]
+    if (histogram := plan.histograms.get(cause)) is not None:
+        if (zeros := histogram.share_below(step / 2)) >= _NOTABLE_ZEROS:
+            remarks.append(f"{zeros:.0%} of its values round to zero")
+        if (top := max(-low, high)) < 0.99 * (reach := max(map(abs, plan.full_spans[cause]))):
+            remarks.append(f"clipped at {top:.3g} of {reach:.3g}")
+    if any(join.output == cause for join in plan.groups.joins):
+        remarks.append("it packs parts of different sizes")
+    return name, type, ", ".join(remarks)
 
 
-def _error(count: float, error: float, signal: float, largest: float) -> OutputError:
-    return OutputError(largest, (error / max(count, 1)) ** 0.5, _ratio(error, signal))
+def _importance(plan: Plan, key: Key) -> tuple[bool, bool, float]:
+    writer = plan.file.graphs[key[0]].writers.get(key[1])
+    is_state = writer is not None and writer.kind == "READ_VARIABLE"
+    return is_state, key in plan.calibration.histograms, max(map(abs, plan.ranges.get(key, (0,))))
 
 
-def _ratio(error: float, signal: float) -> float:
-    return float(error / signal) ** 0.5 if signal else 0.0
+def _of_weights(tensor: FileTensor, rounded: np.ndarray, type: str) -> tuple[str, str, str]:
+    zeros = np.mean((rounded == 0) & (tensor.data != 0))
+    remark = f", {zeros:.0%} of which round to zero" * bool(zeros >= _NOTABLE_ZEROS)
+    return tensor.name, type, f"weights{remark}"
 
 
-def losses(model: Model, small: Model, plan: Plan | None, frames: Iterable[Frame]) -> list[Loss]:
-    """Of each tensor on its own, the largest first. So they show causes, and not consequences."""
-    found = _of_weights(model, small, plan)
-    if plan is not None:
-        found += _of_activations(plan, frames)
-    return sorted(found, key=lambda loss: -loss.relative)
+def of_weights(
+    model: Model, small: Model, feeding: Feeding[FilePorts], sample: Sample | None
+) -> list[Loss]:
+    """For the modes that round only weights. Without data, each gets its own relative error."""
+    program, changed = model._program, dict(_changed_weights(model, small))
+
+    def own_error(causes: list[Cause]) -> float:
+        pairs = ((np.asarray(program.file.tensor(key).data), changed[key][0]) for key in causes)
+        return max(relative(np.square(b - a).sum(), np.square(a).sum()) ** 2 for a, b in pairs)
+
+    def effect(causes: list[Cause]) -> float:
+        return simulation.error({}, {key: changed[key][0] for key in causes})
+
+    if sample is not None:
+        tensors = (t for graph in program.file.graphs for t in graph.tensors if t.data is None)
+        size = sum(math.prod(tensor.shape) for tensor in tensors) + 100 * sample.frame_size
+        simulation = Simulation(program, feeding, sample, feeding.pairs, (), size)
+    causes = itertools.islice(ranked([*changed], own_error if sample is None else effect), _COUNT)
+    return [
+        Loss(error**0.5, *_of_weights(program.file.tensor(key), *changed[key]))
+        for error, key in causes
+        if error
+    ]
 
 
-def _of_weights(model: Model, small: Model, plan: Plan | None) -> list[Loss]:
-    originals: dict[Any, list[np.ndarray]] = {}
-    for weight in find_weights(plan.file if plan else model._program.file).values():
-        values = weight.parameter()
-        originals.setdefault((weight.tensor.name, values.shape), []).append(values)
-    found = []
-    for name, weight in small._program.weights.items():
-        values = floats.real(weight.tensor, weight.stored) * weight.factors
-        ratios = [
-            _ratio(np.square(values - original).sum(), np.square(original).sum())
-            for original in originals.get((weight.tensor.name, values.shape), ())
-        ]
-        found += [Loss(min(ratios), name, weight.tensor)] if ratios else []
-    return found
-
-
-def _of_activations(plan: Plan, frames: Iterable[Frame]) -> list[Loss]:
-    """In the coarsest form that each is rounded to."""
-    coarsest = {key: plan.stored(key) for key in plan.groups.of if is_source(plan.file, key)}
-    for g, op, *_ in plan.groups.computations:
-        for key in keys(g, op.inputs):
-            if (form := plan.for_reader(key, plan.type_of(g, op))).scale > plan.stored(key).scale:
-                coarsest[key] = form
-
-    def squares(key: Any, x: Array) -> Array | None:
-        if key not in coarsest:
-            return None
-        encoding, x = coarsest[key], x.clip(*plan.span(key))
-        steps = encoding.codes(x) - encoding.quantization.zero_point
-        return jnp.stack([jnp.square(steps * encoding.scale - x).sum(), jnp.square(x).sum()])
-
-    names, readings = calibration.measure(plan.program, plan.feeding, frames, squares, jnp.add)
-    sums = dict(zip(names, readings[STREAM], strict=False))
-    tensors = {key: coarsest[key].applied(plan.file.tensor(key)) for key in sums}
-    return [Loss(_ratio(*pair), tensors[key].name, tensors[key]) for key, pair in sums.items()]
+def _changed_weights(model: Model, small: Model) -> Iterator[tuple[Key, tuple[np.ndarray, str]]]:
+    """Pairs each float32 tensor with the nearest one of its name and shape in the small model."""
+    forms: dict[Any, list[tuple[np.ndarray, str]]] = {}
+    for weight in small._program.weights.values():
+        values = floats.real(weight.tensor, weight.stored)
+        forms.setdefault((weight.tensor.name, values.shape), []).append(
+            (values, weight.tensor.type)
+        )
+    for weight in model._program.weights.values():
+        found = forms.get((weight.tensor.name, weight.stored.shape))
+        if found and weight.tensor.type == "float32":
+            exact = weight.stored
+            yield weight.key, min(found, key=lambda form: np.square(form[0] - exact).sum())

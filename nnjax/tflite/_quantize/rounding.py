@@ -1,5 +1,6 @@
 """Choosing scales, and rounding constants to them."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ LARGEST_BIAS = 2**30  # in codes, which leaves room for the sums
 
 class Encoding(NamedTuple):
     type: str
-    quantization: Quantization
+    quantization: Any  # a `Quantization`, or None for float32
 
     @classmethod
     def of_range(cls, low: float, high: float, type: str, symmetric: bool = False) -> "Encoding":
@@ -28,16 +29,35 @@ class Encoding(NamedTuple):
     def scale(self) -> Any:
         return self.quantization.scale
 
+    @property
+    def step(self) -> float:
+        """The distance between two neighbouring values, which is taken to be zero for floats."""
+        return 0.0 if self == FLOAT else self.scale
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The lowest and the highest value that it can hold."""
+        if self == FLOAT:
+            return -math.inf, math.inf
+        info, zero_point = np.iinfo(self.type), self.quantization.zero_point
+        return self.scale * (info.min - zero_point), self.scale * (info.max - zero_point)
+
     def codes(self, values: Any) -> Any:
         return floats.codes(self.type, self.quantization, values)
 
     def applied(self, tensor: FileTensor) -> FileTensor:
+        if self == FLOAT:
+            return tensor
         data = tensor.data
         if data is not None:
             data = np.asarray(self.codes(data.astype(np.float64)), self.type)
         return tensor._replace(
             type=self.type, quantization=self.quantization, data=data, stored=None
         )
+
+
+FLOAT = Encoding("float32", None)
+TYPES = "int8", "int16", "float32"  # from the narrowest to the widest
 
 
 def for_weights(
@@ -51,6 +71,11 @@ def for_weights(
     if len(found) == 1:
         return Encoding(type, Quantization(found[0]))
     return Encoding(type, Quantization(tuple(found), axis=axis))
+
+
+def shared_steps(steps: np.ndarray) -> np.ndarray:
+    """Each step as a share of the largest, rounded up to what an int16 factor can hold."""
+    return np.ceil(steps / steps.max() * 32767).clip(1, 32767) * float(np.float32(1 / 32767))
 
 
 def for_bias(input_scale: float, weights: Encoding, type: str = "int32") -> Encoding:

@@ -2,7 +2,7 @@
 
 import collections
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
@@ -10,9 +10,8 @@ from nnjax._base.checks import printable
 from nnjax.tflite._format.graph import File, Key
 from nnjax.tflite._format.kinds import MOVING, PRODUCTS
 from nnjax.tflite._format.links import keys, operators_of
-from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms
-from nnjax.tflite._quantize.calibration import Ranges, not_finite
+from nnjax.tflite._quantize.calibration import Ranges, is_source, not_finite
 from nnjax.tflite._quantize.groups import Computation, Group, Groups
 
 Span = tuple[float, float]
@@ -23,26 +22,33 @@ _LARGEST_CELL = 64  # as in the fused LSTM. It is far beyond where the cell's ta
 _MASKED = 16  # a logit that is so far below all others has no share in a softmax
 
 
-def is_source(file: File, key: Key) -> bool:
-    """Whether values are rounded into a tensor, and not just moved there."""
-    writer = file.graphs[key[0]].writers.get(key[1])
-    return writer is None or writer.kind not in (*MOVING, *STRUCTURAL)
-
-
 def spans(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span]:
+    """What the data has shown of each group, as far as its readers can tell values apart."""
     found = dict.fromkeys(groups.of.values(), (0.0, 0.0))
     for key, group in groups.of.items():
         found[group] = _hull(found[group], ranges.get(key) or _of_constant(file, key))
-    for group, (low, high) in _of_interest(file, groups, ranges).items():
-        found[group] = max(found[group][0], low), min(found[group][1], high)
+    for group, bounds in _of_interest(file, groups, ranges, found).items():
+        found[group] = _within(found[group], bounds)
     for group in _lstm_cells(file, groups):
-        found[group] = max(found[group][0], -_LARGEST_CELL), min(found[group][1], _LARGEST_CELL)
+        found[group] = _within(found[group], (-_LARGEST_CELL, _LARGEST_CELL))
     for key, group in groups.of.items():
         if not np.isfinite(found[group]).all() and not np.isfinite(ranges.get(key, 0)).all():
             raise not_finite(file.tensor(key))
-    for computation in groups.computations:
-        _fit_to_operator(file, computation, found)
     return found
+
+
+def limited(
+    file: File, groups: Groups, full: Mapping[Group, Span], limits: Mapping[Group, float]
+) -> dict[Group, Span]:
+    """Cuts some spans off at a size, and then fits them all to what the operators need."""
+    found = {**full, **{group: _within(full[group], (-r, r)) for group, r in limits.items()}}
+    for computation in groups.computations:
+        _fit_to_operator(file, groups, computation, found)
+    return found
+
+
+def _within(a: Span, b: Span) -> Span:
+    return max(a[0], b[0]), min(a[1], b[1])
 
 
 def _hull(a: Span, b: Span) -> Span:
@@ -63,21 +69,38 @@ def _of_constant(file: File, key: Key) -> Span:
     return float(tensor.data.min()), float(tensor.data.max())
 
 
-def _of_interest(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span]:
+def _of_interest(
+    file: File, groups: Groups, ranges: Ranges, measured: Mapping[Group, Span]
+) -> dict[Group, Span]:
     """Beyond these bounds, nothing that reads a group can tell values apart."""
     everything, found, lowest = (-math.inf, math.inf), dict[Group, Span](), dict[Group, float]()
     for key, group in groups.of.items():
         if key in ranges and is_source(file, key):
             lowest[group] = min(lowest.get(group, 0), ranges[key][0])
     found |= {groups.of[key]: everything for key in keys(0, file.graphs[0].outputs)}
+    found |= {join.inputs[0]: everything for join in groups.joins}
+    terms = collections.defaultdict[Group, list[Computation]](list)
     for g, op in operators_of(file):
         read = op.inputs + op.outputs * (op.kind == forms.LSTM)
-        for group in map(groups.of.__getitem__, keys(g, () if op.kind in MOVING else read)):
+        operands = [groups.of[key] for key in keys(g, () if op.kind in MOVING else read)]
+        if op.kind == "ADD":  # a sum can pass its own bounds on, to the larger of its terms
+            operands.sort(key=lambda group: max(map(abs, measured[group])))
+            larger, total = operands.pop(), groups.of[g, op.outputs[0]]
+            terms[larger].append(Computation(g, op, operands, total))
+        for group in operands:
             span = forms.SATURATION.get(op.kind, everything)
             if op.kind in forms.SOFTMAXES:  # below that lies only a mask's huge constant
                 span = lowest.get(group, -math.inf) - _MASKED, math.inf
             found[group] = _hull(found.get(group, (0, 0)), span)
-    return found
+
+    known: dict[Group, Span] = {}
+    for group in reversed(terms):  # each sum is met before its terms, unless they form a cycle
+        known[group] = found.get(group, (0, 0))
+        for _, _, (other,), total in terms[group]:
+            low, high = (known if total in terms else found).get(total, everything)
+            shifted = low - measured[other][1], high - measured[other][0]
+            known[group] = _hull(known[group], everything if total == group else shifted)
+    return found | known
 
 
 def _lstm_cells(file: File, groups: Groups) -> Iterator[Group]:
@@ -99,17 +122,24 @@ def _lstm_cells(file: File, groups: Groups) -> Iterator[Group]:
             yield from (c, *kept)
 
 
-def _fit_to_operator(file: File, computation: Computation, found: dict[Group, Span]) -> None:
+def _fit_to_operator(
+    file: File, groups: Groups, computation: Computation, found: dict[Group, Span]
+) -> None:
     """A runtime may abort, or compute noise, where a scale is far finer than its neighbours."""
-    _, op, inputs, output = computation
+    g, op, inputs, output = computation
     reaches = [max(map(abs, found[group])) or 1 for group in inputs]
+    if op.kind == "MUL" and output in groups.with_one_source:  # a factor may have been cut short
+        found[output] = _within(found[output], (-math.prod(reaches), math.prod(reaches)))
     low, high = found[output]
     if op.kind in ("LOGISTIC", "TANH", *forms.SOFTMAXES):
         found[inputs[0]] = _hull(found[inputs[0]], (-FINEST, FINEST))
     elif op.kind == "RSQRT":  # the largest result is that of the smallest input above zero
-        found[output] = low, min(high, (reaches[0] / 2**14) ** -0.5)
+        # A sum of squares has finer steps, so it may go on while the smallest result has 32 codes.
+        is_fine = (g, op.outputs[0]) in groups.fine_readers
+        if not is_fine or high > (reaches[0] / 2**18) ** -0.5:
+            found[output] = low, min(high, (reaches[0] / 2**14) ** -0.5)
     elif op.kind == "CAST" and max(-low, high) >= 2**15:
-        name = printable(file.tensor((computation.graph, op.inputs[0])).name)
+        name = printable(file.tensor((g, op.inputs[0])).name)
         raise ValueError(
             f"a CAST reads '{name}', whose integers exceed int16. Pass them as floats."
         )

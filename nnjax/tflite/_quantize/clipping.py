@@ -1,0 +1,92 @@
+"""Cutting a range short where the finer steps gain more than the clipped values lose.
+
+The histograms say which ranges are stretched by a few values, and where to cut them. The effect
+on the model's outputs decides.
+"""
+
+import itertools
+import math
+from collections.abc import Mapping
+
+from nnjax.tflite._quantize.effects import Effects
+from nnjax.tflite._quantize.groups import Group
+from nnjax.tflite._quantize.histogram import Histogram
+from nnjax.tflite._quantize.plan import Plan
+
+_LONG_TAIL = 6  # a range is worth trying if it is this many times the size of 90% of its values
+_SHARES = 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1  # of each tensor's values, to cut off all at once
+_MOST_TUNED = 12  # groups
+
+# Other data may be louder, or depend more on its large values. So a range is only cut for a clear
+# gain. An error counts double for a range that clips this share of the values:
+_RISKY_SHARE = 1e-3
+_GOOD_ENOUGH = 1e-4  # a squared error below which nothing is gained
+_WORTHWHILE = 0.8  # a shorter range must leave at most this share of the squared error
+
+
+def with_clipped_ranges(plan: Plan, effects: Effects) -> Plan:
+    histograms = {
+        group: histogram
+        for group, histogram in plan.histograms.items()
+        if group in effects.sites and _reach(plan, group) > _LONG_TAIL * histogram.quantile(0.9)
+    }
+    if not histograms or not plan.calibration.always_ends:
+        return plan
+    plan, error = _without_extremes(plan, effects, histograms)
+    limits = dict(plan.limits)
+    ranked = effects.ranked(plan, histograms, is_robust=True)
+    for own, group in itertools.islice(ranked, _MOST_TUNED):
+        if own < _GOOD_ENOUGH / 100:
+            break
+        limits[group] = _best_limit(plan, effects, group, histograms[group], error - own)
+    if limits == plan.limits:
+        return plan
+    tuned = plan.with_limits(limits)
+    return tuned if effects.error(tuned, is_robust=True) < 2 * error else plan
+
+
+def _reach(plan: Plan, group: Group) -> float:
+    return max(map(abs, plan.full_spans[group]))
+
+
+def _without_extremes(
+    plan: Plan, effects: Effects, histograms: Mapping[Group, Histogram]
+) -> tuple[Plan, float]:
+    """An extreme input stretches many ranges, and cutting any one of them would gain little."""
+    best, last = (plan, error := effects.error(plan, is_robust=True)), plan.limits
+    least = error + _GOOD_ENOUGH
+    for share in _SHARES:
+        limits = {
+            group: 2 * histogram.quantile(1 - share) for group, histogram in histograms.items()
+        }
+        limits = {group: r for group, r in limits.items() if 4 * r < _reach(plan, group)}
+        if limits != last and _WORTHWHILE * least > _GOOD_ENOUGH:
+            error = effects.error(tried := plan.with_limits(last := limits), is_robust=True)
+            if (cost := _with_risk(error, share) + _GOOD_ENOUGH) < _WORTHWHILE * least:
+                best, least = (tried, error), cost
+    return best
+
+
+def _best_limit(
+    plan: Plan, effects: Effects, group: Group, histogram: Histogram, others: float
+) -> float:
+    """Goes down by half octaves for as long as that may help, with only this group rounded.
+
+    `others` is the error that the other groups cause.
+    """
+    reach, is_risky = _reach(plan, group), group in plan.groups.growing
+    floor = max(others / _MOST_TUNED, _GOOD_ENOUGH) if is_risky else _GOOD_ENOUGH / 100
+    limit = min(reach, 8 * plan.limits.get(group, math.inf))
+    errors, costs = [math.inf], dict[float, float]()
+    while errors[-1] <= 3 * min(errors) and min(errors) > (1 - _WORTHWHILE) * floor:
+        tried = plan.with_limits({**plan.limits, group: limit})
+        errors.append(effects.error(tried, [group], is_robust=True))
+        clipped = histogram.share_below(reach) - histogram.share_below(limit)
+        costs[limit] = _with_risk(errors[-1], clipped * is_risky) + floor
+        if (limit := limit / math.sqrt(2)) < histogram.quantile(0.5):
+            break
+    return max(limit for limit, cost in costs.items() if _WORTHWHILE * cost <= min(costs.values()))
+
+
+def _with_risk(error: float, clipped_share: float) -> float:
+    return error * (1 + clipped_share / _RISKY_SHARE)

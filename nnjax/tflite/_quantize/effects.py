@@ -1,0 +1,132 @@
+"""What each rounding of a plan does to the model's outputs."""
+
+import collections
+import functools
+import heapq
+from collections.abc import Callable, Collection, Iterator, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from nnjax.tflite._format.graph import FileOperator, Key
+from nnjax.tflite._format.kinds import MOVING, PRODUCTS, bias_of, main_input
+from nnjax.tflite._format.links import keys, operators_of
+from nnjax.tflite._load.operators import STRUCTURAL
+from nnjax.tflite._quantize import forms, squares
+from nnjax.tflite._quantize.plan import Plan
+from nnjax.tflite._quantize.rounding import Encoding
+from nnjax.tflite._quantize.simulation import Grid, Simulation, Site
+
+# What is rounded: a group of tensors that have one scale, or a tensor of weights.
+Cause = Key
+
+
+class Read(NamedTuple):
+    """An operator's use of a float tensor."""
+
+    graph: int
+    op: FileOperator
+    tensor: int
+    is_fine: bool  # whether `powers` computes it again in finer ranges
+
+
+class Effects:
+    """Simulates a plan, or any other that `with_limits` and `with_types` have made of it."""
+
+    def __init__(self, plan: Plan, rounded: Mapping[Key, np.ndarray]) -> None:
+        self._plan, self.rounded = plan, rounded
+        pairing = plan.calibration.feeding.ports.pairing
+        self.ports: dict[Site, Key] = {
+            (side, name): key
+            for side, named in (("input", pairing.input_keys), ("output", pairing.output_keys))
+            for name, key in named.items()
+            if plan.file.tensor(key).type == "float32"
+        }
+        self.reads = dict(_reads(plan))
+        self.sites = collections.defaultdict[Cause, list[Site]](list)
+        for site, key in self.ports.items():
+            self.sites[plan.groups.of[key]].append(site)
+        for site, read in self.reads.items():
+            self.sites[plan.groups.of[read.graph, read.tensor]].append(site)
+        # The operators that multiply by each tensor of int8 weights.
+        self.products = collections.defaultdict[Cause, list[tuple[int, FileOperator]]](list)
+        for g, op in operators_of(plan.file):
+            weights = op.inputs[1:2] if op.kind in PRODUCTS else op.inputs * (op.kind == forms.LSTM)
+            for key in (key for key in keys(g, weights) if key in rounded):
+                self.products[key].append((g, op))
+        self.causes = [*dict.fromkeys([*self.sites, *self.products])]
+
+    @functools.cached_property
+    def _simulation(self) -> Simulation:
+        measured, sites = self._plan.calibration, [*self.ports, *self.reads]
+        data = measured.feeding, measured.sample, self._plan.state_pairs
+        return Simulation(measured.program, *data, sites, measured.size)
+
+    def error(
+        self, plan: Plan, causes: Collection[Cause] | None = None, *, is_robust: bool = False
+    ) -> float:
+        """As `Simulation.error`, if only these are rounded. By default all are."""
+        grids, weights = dict[Site, Grid](), dict[Key, np.ndarray]()
+        for cause in self.causes if causes is None else causes:
+            grids |= {site: self.grid(plan, site) for site in self.sites.get(cause, ())}
+            for g, op in self.products.get(cause, ()):
+                changed = (cause, (g, bias_of(op))) if op.kind in PRODUCTS else (cause,)
+                if plan.type_of(g, op) != "float32":
+                    weights |= {key: self.rounded[key] for key in changed if key in self.rounded}
+        return self._simulation.error(grids, weights, is_robust=is_robust)
+
+    def grid(self, plan: Plan, site: Site) -> Grid:
+        if site in self.ports:
+            return _coarsest(plan.stored(self.ports[site]), plan.port(self.ports[site]))
+        g, op, index, is_fine = self.reads[site]
+        step, low, high = _coarsest(plan.stored((g, index)), encoding := plan.read_as(g, op, index))
+        if is_fine and encoding.type == "int16":
+            step /= squares.FINER**2
+        # The integer forms of these have a finite value at zero.
+        return Grid(step, step if op.kind in ("LOG", "RSQRT") and step else low, high)
+
+    def ranked(
+        self, plan: Plan, causes: Collection[Cause] | None = None, *, is_robust: bool = False
+    ) -> Iterator[tuple[float, Cause]]:
+        error = functools.partial(self.error, plan, is_robust=is_robust)
+        return ranked(list(self.causes if causes is None else causes), error)
+
+
+def ranked(
+    causes: list[Cause], error: Callable[[list[Cause]], float]
+) -> Iterator[tuple[float, Cause]]:
+    """Yields the squared error that each cause gives on its own, the largest first.
+
+    A set of causes gives about the sum of their errors. So only the halves that may hold the next
+    one are looked into, and a few of hundreds are found in a few dozen runs.
+    """
+    heap = [(-error(causes), causes)] if causes else []
+    while heap:
+        negated, part = heapq.heappop(heap)
+        if len(part) == 1 or not negated:
+            yield from ((-negated, cause) for cause in part)
+            continue
+        for half in part[: len(part) // 2], part[len(part) // 2 :]:
+            heapq.heappush(heap, (-error(half), half))
+
+
+def _coarsest(*encodings: Encoding) -> Grid:
+    lows, highs = zip(*(encoding.bounds for encoding in encodings), strict=True)
+    return Grid(max(encoding.step for encoding in encodings), max(lows), min(highs))
+
+
+def _reads(plan: Plan) -> Iterator[tuple[Site, Read]]:
+    """An operator that moves codes rounds nothing, unless it must convert them first."""
+    joins = {(g, op.outputs) for g, op, *_ in plan.groups.joins}
+    for g, op in operators_of(plan.file):
+        graph = plan.file.graphs[g]
+        if op.kind in STRUCTURAL or not (floats := forms.floats(op, graph)):
+            continue
+        moves_codes = op.kind in MOVING and len(forms.types(op, graph, plan.target)) == 2
+        if moves_codes and (g, op.outputs) not in joins:
+            continue
+        has_weights = op.kind in (*PRODUCTS, forms.LSTM, "SVDF")
+        is_fine = (g, op.outputs[0]) in plan.groups.fine_readers
+        for position, index in enumerate(op.inputs):
+            if index in floats and (position == main_input(op) or not has_weights):
+                yield ((g, op.outputs[0]), position), Read(g, op, index, is_fine)
