@@ -12,6 +12,7 @@ sys.path.insert(1, str(Path(__file__).parent.parent))  # for the other examples
 import against_peers
 import against_scan
 import decoders
+import integers
 import long_loops
 import measure
 import own_costs
@@ -33,6 +34,8 @@ SECTIONS = {
     "speakers": against_peers.speaker_model,
     "tflite": against_peers.tflite_models,
     "onnx": streams.against_runtime,
+    "integers": integers.accuracy,
+    "fine_tuning": integers.fine_tuning,
     "variants": own_costs.variants,
     "checkpoint": own_costs.checkpoint,
     "nnapi": own_costs.nnapi_overhead,
