@@ -126,6 +126,7 @@ def _quantize_and_report(
         arguments.target,
         arguments.float_io,
         arguments.max_error,
+        read_again=lambda: _progress(data, "checking"),
     )
     frames = _progress(data, "comparing")
     if plan and effects:

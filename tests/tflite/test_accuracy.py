@@ -84,6 +84,60 @@ def test_large_values_that_the_output_needs_are_not_clipped():
     assert error(model, quantize(model, frames), frames[::10]) < 0.03
 
 
+def detector():
+    return exported(lambda x: jax.nn.sigmoid(jax.nn.relu(x @ W).sum(-1) / 20 - 4), W[:1])
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("count", "start"), [(6000, 160), (20_000, 600)])
+def test_a_rare_event_in_a_long_recording_is_not_clipped(count, start):
+    """The largest input is a glitch elsewhere, so it does not lead to the event."""
+    frames = normal(0, count, 1, 16)
+    frames[start : start + 150] *= 30
+    frames[-100, 0, 0] = 150
+    model = detector().model
+    assert error(model, quantize(model, frames), frames[start : start + 150]) < 0.05
+
+
+@pytest.mark.thorough
+def test_one_extreme_value_in_more_data_than_is_kept():
+    frames = normal(0, 20_000, 1, 16)
+    frames[700, 0, 3] = 500
+    model = exported(lambda x: jnp.tanh(x @ W) @ W, frames[0]).model
+    assert error(model, quantize(model, frames), frames[:200]) < 0.05
+
+
+@pytest.mark.thorough
+def test_max_error_gives_up_clipping_before_it_takes_floats():
+    frames = normal(0, 1000, 1, 16)
+    frames[100::200] *= 100
+    model = exported(lambda x: x @ W @ W, frames[0]).model
+    small, _ = widened(model, frames, 0.05)
+    assert "float32" not in tensor_types(saved_bytes(small))
+    assert error(model, small, frames) <= 0.05
+
+
+@pytest.mark.thorough
+def test_the_command_keeps_max_error_on_all_the_data():
+    """Only the part that the sample leaves out is quiet, and the output is large only there."""
+    frames = 1 + abs(normal(0, 10_000, 1, 16))
+    frames[600:900] /= 50
+    file = exported(lambda x: 1 / (x + 0.01), frames[0])
+    Path("float.tflite").write_bytes(file.content)
+    np.save("x.npy", frames)
+    command = "convert float.tflite -o q.tflite --quantize=int8 --data=x.npy --max-error=0.05"
+    assert main(command.split()) == 0
+    assert error(file.model, nnjax.tflite.load("q.tflite"), frames) <= 0.05
+
+
+@pytest.mark.thorough
+def test_a_large_offset_does_not_coarsen_the_weights_for_micro():
+    frames = normal(0, 100, 1, 16)
+    model = exported(lambda x: jax.nn.relu(x @ W * 5 + 1013), frames[0], target="micro").model
+    small = quantize(model, frames, mode="16x8", target="micro")
+    assert error(model, small, frames, "micro") < 0.06 / 1013  # one step of the output
+
+
 POWERS = {
     "magnitude": lambda a, b: jnp.sqrt(a * a + b * b),
     "log power": lambda a, b: jnp.log(a * a + b * b + 1e-7),
@@ -245,6 +299,7 @@ def test_the_sample_of_the_data_is_bounded_and_spread_over_all_of_it(size):
         kept.add(Frame("", {"x": frame}, starts=number == 0))
     numbers = np.array([frame.inputs["x"][0] for frame in kept])
     assert 0.4 < max(len(numbers) / sample.MOST_FRAMES, len(numbers) * frame.nbytes / 2**25) <= 1
+    assert numbers[-1] == count - 1  # which is the largest input
     assert np.diff(numbers, prepend=0, append=count).max() < count / 7
     assert [frame.starts for frame in kept] == list(np.diff(numbers, prepend=-9) != 1)
 

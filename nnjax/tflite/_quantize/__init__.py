@@ -70,7 +70,8 @@ def quantize(
         float_io: Keep float inputs and outputs around an integer model.
         max_error: The most that an output's RMS error may be on the data, as a share of the
             output's RMS, such as 0.05. As few operators as it takes are widened to int16, and
-            then to float. An operator with no integer form may then stay float too.
+            then to float. An operator with no integer form may then stay float too. The limit
+            is checked on the part of the data that is kept.
 
     Raises:
         ValueError: The data does not fit or cannot calibrate the model; or some operators have
@@ -107,7 +108,9 @@ def quantized(
     target: Target,
     float_io: bool,
     max_error: float | None,
+    read_again: Callable[[], Iterable[Frame]] | None = None,
 ) -> Result:
+    """With `read_again`, `max_error` is checked on all the data, and not on a sample of it."""
     checks.choice("mode", mode, MODES)
     checks.choice("target", target, TARGETS)
     checks.flag("float_io", float_io)
@@ -128,7 +131,8 @@ def quantized(
             check_one_signature(file)
         file, ids = tokens.with_integer_ids(pruned(file, model._program.index))
         assert frames is not None
-        job = _Job(model, file, ids, "int8" if mode == "int8" else "int16", target, float_io)
+        activation_type = "int8" if mode == "int8" else "int16"
+        job = _Job(model, file, ids, activation_type, target, float_io, read_again)
         return job.plain(frames) if max_error is None else job.within(max_error, frames)
     except ValueError as error:
         raise ValueError(f"Cannot quantize the model: {error}") from None
@@ -152,6 +156,7 @@ class _Job(NamedTuple):
     activation_type: str
     target: Target
     float_io: bool
+    read_again: Callable[[], Iterable[Frame]] | None
 
     def plain(self, frames: Callable[[FilePorts], Iterable[Frame]]) -> Result:
         file = preparation.prepared(self.file, self.activation_type, self.target)
@@ -169,7 +174,8 @@ class _Job(NamedTuple):
                 return result
             sample = plan.calibration.sample
             file = preparation.prepared(self.file, None, self.target)
-            plan, effects = self._planned(file, lambda _: sample)
+            again = self.read_again or (lambda: sample)
+            plan, effects = self._planned(file, lambda _: again())
             notes = ("int16: the cells of the fused operators, which are written out",)
         if result := self._widened(max_error, plan, effects, ["int16", "float32"]):
             return result._replace(widened=result.widened + notes)
@@ -194,10 +200,12 @@ class _Job(NamedTuple):
         self, max_error: float, plan: Plan, effects: Effects, types: list[str]
     ) -> Result | None:
         written = functools.lru_cache(1)(lambda plan: self._written(plan, effects))
-        data = plan.calibration.feeding, plan.calibration.sample, plan.state_pairs
+        feeding, sample = plan.calibration.feeding, plan.calibration.sample
 
+        @functools.cache
         def measure(plan: Plan) -> float:
-            return compare(self.model, written(plan), *data).worst
+            frames = self.read_again() if self.read_again and sample.is_partial else sample
+            return compare(self.model, written(plan), feeding, frames, plan.state_pairs).worst
 
         if (found := widening.within(max_error, plan, effects, types, measure)) is None:
             return None

@@ -4,10 +4,12 @@ The histograms say which ranges are stretched by a few values, and where to cut 
 on the model's outputs decides.
 """
 
+import collections
 import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 
+from nnjax.tflite._quantize.calibration import calibrate
 from nnjax.tflite._quantize.effects import Effects
 from nnjax.tflite._quantize.groups import Group
 from nnjax.tflite._quantize.histogram import Histogram
@@ -32,6 +34,29 @@ def with_clipped_ranges(plan: Plan, effects: Effects) -> Plan:
     }
     if not histograms or not plan.calibration.always_ends:
         return plan
+    if plan.calibration.sample.is_partial:
+        histograms = {group: histograms[group] for group in _reached_in_sample(plan, histograms)}
+    clipped = _clipped(plan, effects, histograms)
+    if not clipped.limits:
+        return plan
+    # The limits were chosen on a part of the sample, which may have left out a rare event.
+    before, after = (effects.error_on_all_frames(p, is_robust=True) for p in (plan, clipped))
+    return clipped if after < before + _GOOD_ENOUGH / 100 else plan
+
+
+def _reached_in_sample(plan: Plan, groups: Iterable[Group]) -> list[Group]:
+    """The effect of cutting a range is unknown if its large values are not in the sample."""
+    try:
+        ranges = calibrate(plan.calibration.program, plan.calibration.sample).ranges
+    except ValueError:  # such as an input that is zero in all of the sample
+        return []
+    reaches = collections.defaultdict[Group, float](float)
+    for key, group in plan.groups.of.items():
+        reaches[group] = max(reaches[group], *map(abs, ranges.get(key, (0,))))
+    return [group for group in groups if 2 * reaches[group] >= _reach(plan, group)]
+
+
+def _clipped(plan: Plan, effects: Effects, histograms: Mapping[Group, Histogram]) -> Plan:
     plan, error = _without_extremes(plan, effects, histograms)
     limits = dict(plan.limits)
     ranked = effects.ranked(plan, histograms, is_robust=True)

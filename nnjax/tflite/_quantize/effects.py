@@ -66,6 +66,15 @@ class Effects:
         self, plan: Plan, causes: Collection[Cause] | None = None, *, is_robust: bool = False
     ) -> float:
         """As `Simulation.error`, if only these are rounded. By default all are."""
+        return self._simulation.error(*self._roundings(plan, causes), is_robust=is_robust)
+
+    def error_on_all_frames(self, plan: Plan, *, is_robust: bool = False) -> float:
+        roundings = self._roundings(plan, None)
+        return self._simulation.error_on_all_frames(*roundings, is_robust=is_robust)
+
+    def _roundings(
+        self, plan: Plan, causes: Collection[Cause] | None
+    ) -> tuple[dict[Site, Grid], dict[Key, np.ndarray]]:
         grids, weights = dict[Site, Grid](), dict[Key, np.ndarray]()
         for cause in self.causes if causes is None else causes:
             grids |= {site: self.grid(plan, site) for site in self.sites.get(cause, ())}
@@ -73,7 +82,7 @@ class Effects:
                 changed = (cause, (g, bias_of(op))) if op.kind in PRODUCTS else (cause,)
                 if plan.type_of(g, op) != "float32":
                     weights |= {key: self.rounded[key] for key in changed if key in self.rounded}
-        return self._simulation.error(grids, weights, is_robust=is_robust)
+        return grids, weights
 
     def grid(self, plan: Plan, site: Site) -> Grid:
         if site in self.ports:

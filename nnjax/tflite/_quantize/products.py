@@ -36,7 +36,7 @@ def product(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOpe
     if (op.kind, draft.plan.target) != ("FULLY_CONNECTED", "micro"):
         w = for_weights(values, "int8", axis, least)
     elif forms.has_channel_scales(op, draft.old):
-        return _dense_then_scaled(draft, op, x, bias, least), y
+        return _dense_then_scaled(draft, op, x, y, bias, least), y
     else:
         w = for_weights(values, "int8", None, least.max())
     b = draft.bias(bias_of(op), values.shape[axis], _for_sums(x, w))
@@ -49,7 +49,12 @@ def _for_sums(x: Encoding, w: Encoding) -> Encoding:
 
 
 def _dense_then_scaled(
-    draft: EncodedDraft, op: FileOperator, x: Encoding, bias: np.ndarray, least: np.ndarray
+    draft: EncodedDraft,
+    op: FileOperator,
+    x: Encoding,
+    y: Encoding,
+    bias: np.ndarray,
+    least: np.ndarray,
 ) -> FileOperator:
     """Vendors' kernels get a dense layer wrong unless it has one scale.
 
@@ -63,7 +68,10 @@ def _dense_then_scaled(
     largest_input = x.scale * 32767 / HEADROOM
     possible = largest_input * (abs(values).sum(1) / np.maximum(abs(values).max(1), 1e-20)).max()
     reach = 127 * max(min(max(map(abs, measured)), HEADROOM * possible), largest_input)
-    own = np.max([abs(values).max(1) / 127, least, bias / (_LARGEST_SHARE * reach)], 0)
+    steps = abs(values).max(1) / 127
+    # Sums lose nothing by being as coarse as the result, which holds the bias too.
+    room = max(_LARGEST_SHARE * reach, y.bounds[1] / steps.max())
+    own = np.max([steps, least, bias / room], 0)
     w = Encoding("int8", Quantization(float(np.float32(own.max()))))
     factors = shared_steps(own)
 

@@ -12,28 +12,43 @@ _PIECES = 16  # of consecutive frames, in a full sample
 
 
 class Sample:
-    """Keeps all the frames while they fit. After that it keeps pieces that are evenly spaced."""
+    """Keeps all the frames while they fit.
+
+    After that it keeps pieces that are evenly spaced, and the piece with the largest input.
+    """
 
     def __init__(self) -> None:
         self._pieces: dict[int, list[Frame]] = {}  # by their place in the data
         self._sizes: dict[int, float] = {}  # as shares of the limit
-        self._place, self._filled, self._stride = 0, 0.0, 1
+        self._place, self._stride = 0, 1
+        self._peak, self._loudest = 0.0, 0
+
+    @property
+    def is_partial(self) -> bool:
+        return len(self._pieces) <= self._place
 
     def add(self, frame: Frame) -> None:
-        if self._filled >= 1 / _PIECES:
-            self._place, self._filled = self._place + 1, 0.0
-        size = max(sum(x.nbytes for x in frame.inputs.values()) / MOST_BYTES, 1 / MOST_FRAMES)
-        self._filled += size
-        if self._place % self._stride:
-            return
+        if self._sizes.get(self._place, 0) >= 1 / _PIECES:
+            self._place += 1
+            self._thin_out()
         # A copy, since the caller may write the next frame into the same array.
         inputs = {name: np.array(x) for name, x in frame.inputs.items()}
         self._pieces.setdefault(self._place, []).append(frame._replace(inputs=inputs))
-        self._sizes[self._place] = self._filled
-        if sum(self._sizes.values()) > 1 and len(self._pieces) > 1:
-            self._stride *= 2
+        size = max(sum(x.nbytes for x in inputs.values()) / MOST_BYTES, 1 / MOST_FRAMES)
+        self._sizes[self._place] = self._sizes.get(self._place, 0) + size
+        peaks = (abs(x).max(initial=0) for x in inputs.values() if x.dtype.kind == "f")
+        if (peak := max(peaks, default=0)) > self._peak:
+            self._peak, self._loudest = peak, self._place
+
+    def _thin_out(self) -> None:
+        """Makes room for the piece that is about to start."""
+        while True:
             for place in [place for place in self._pieces if place % self._stride]:
-                del self._pieces[place], self._sizes[place]
+                if place != self._loudest:
+                    del self._pieces[place], self._sizes[place]
+            if sum(self._sizes.values()) <= 1 - 1 / _PIECES or self._stride > self._place:
+                return
+            self._stride *= 2
 
     def taken_from(self, frames: Iterable[Frame]) -> Iterator[Frame]:
         """Adds each frame as it goes by."""
@@ -48,6 +63,6 @@ class Sample:
 
     def __iter__(self) -> Iterator[Frame]:
         """A piece that follows a gap starts a stream."""
-        for first, *others in self._pieces.values():
-            yield first._replace(starts=first.starts or self._stride > 1)
+        for place, (first, *others) in self._pieces.items():
+            yield first._replace(starts=first.starts or place - 1 not in self._pieces)
             yield from others

@@ -8,7 +8,7 @@ them, such as a fused LSTM's.
 import collections
 import functools
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -72,6 +72,10 @@ class Simulation:
         steps = int(np.clip(_WORK / max(size, 1) / _LANES, 1, _MOST_STEPS))
         self._steps = min(steps, -(-count // min(_LANES, count)))
         self._firsts = np.linspace(0, count - self._steps, min(_LANES, count)).round().astype(int)
+        peaks = np.max([np.zeros(count), *self._peaks(self._data, 1)], 0)
+        if not (abs(peaks.argmax() - self._firsts - (self._steps - 1) / 2) < self._steps / 2).any():
+            # One lane goes to the largest input, on which clipping has the most effect.
+            self._firsts[-2] = np.clip(peaks.argmax() - self._steps // 2, 0, count - self._steps)
         # The lanes that take the frames as separate samples, where they could be either.
         self._are_alone = np.full(len(self._firsts), feeding.holds_windows)
         if feeding.is_all_ambiguous and (program.variables or feeding.pairs):
@@ -97,12 +101,47 @@ class Simulation:
         If it `is_robust`, a frame with an extreme input counts as much as an ordinary loud one.
         """
         outputs = self._outputs(grids, weights, self._frames, self._start)[1]
-        factors, ratios = self._frame_weights if is_robust else 1, [0.0]
+        return self._relative(outputs, self._exact, self._frame_weights if is_robust else 1)
+
+    def error_on_all_frames(
+        self,
+        grids: Mapping[Site, Grid],
+        weights: Mapping[Key, np.ndarray],
+        *,
+        is_robust: bool = False,
+    ) -> float:
+        """Likewise, but it cannot miss an event that lies between the short streams."""
+        parts, factors, exact = self._all_frames
+        return self._relative(
+            self._along(parts, grids, weights), exact, factors if is_robust else 1
+        )
+
+    @functools.cached_property
+    def _all_frames(self) -> tuple[list[_Frames], np.ndarray, dict[str, np.ndarray]]:
+        """Each lane takes an equal share of the frames, in runs of the length that is compiled."""
+        count, lanes = len(self._data.starts), len(self._firsts)
+        runs = -(-count // (lanes * self._steps))
+        firsts = np.linspace(0, max(count - runs * self._steps, 0), lanes).round().astype(int)
+        parts = [self._lanes(firsts + run * self._steps) for run in range(runs)]
+        whole = jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *parts)
+        return parts, self._by_loudness(whole), self._along(parts, {}, {})
+
+    def _along(
+        self, parts: list[_Frames], grids: Mapping[Site, Grid], weights: Mapping[Key, np.ndarray]
+    ) -> dict[str, np.ndarray]:
+        state, found = self._fresh_lanes(), []
+        for part in parts:
+            state, outputs = self._outputs(grids, weights, part, state)
+            found.append({name: outputs[name] for name in self.outputs})
+        return jax.tree.map(lambda *arrays: np.concatenate(arrays, 1), *found)
+
+    def _relative(
+        self, outputs: Mapping[str, np.ndarray], wanted: Mapping[str, np.ndarray], factors: Any
+    ) -> float:
+        ratios = [0.0]
         for name in self.outputs:
-            exact, axes = self._exact[name], tuple(range(2, self._exact[name].ndim))
-            gaps = np.nan_to_num(
-                np.float64(outputs[name]) - exact, nan=1e18, posinf=1e18, neginf=1e18
-            )
+            exact, axes = wanted[name].astype(np.float64), tuple(range(2, wanted[name].ndim))
+            gaps = np.nan_to_num(outputs[name] - exact, nan=1e18, posinf=1e18, neginf=1e18)
             error, power = ((factors * np.square(a).sum(axes)).sum() for a in (gaps, exact))
             ratios.append(error / power if power else 0.0)
         return max(ratios)
@@ -117,41 +156,48 @@ class Simulation:
         state, outputs = self._run(table, jax.device_put(known), frames, state)
         return state, jax.device_get(outputs)
 
-    def _lanes(self, steps_back: int = 0) -> _Frames:
-        places = (self._firsts - steps_back)[:, None] + np.arange(self._steps)[None]
-        frames = jax.tree.map(lambda a: a[np.maximum(places, 0)], self._data)
+    def _lanes(self, firsts: np.ndarray) -> _Frames:
+        places = firsts[:, None] + np.arange(self._steps)[None]
+        frames = jax.tree.map(lambda a: a[places.clip(0, len(a) - 1)], self._data)
         starts = frames.starts | (places <= 0) | self._are_alone[:, None]
         return frames._replace(
             starts=starts, is_fed={n: a & ~starts for n, a in frames.is_fed.items()}
         )
 
+    def _fresh_lanes(self) -> Any:
+        return jax.tree.map(lambda a: np.stack([a] * len(self._firsts)), self._fresh)
+
     def _warm_state(self) -> Any:
-        state = jax.tree.map(lambda a: np.stack([a] * len(self._firsts)), self._fresh)
+        state = self._fresh_lanes()
         count = min(_WARM_UPS, -(-self._firsts[-1] // self._steps)) if jax.tree.leaves(state) else 0
         for back in range(count, 0, -1):
-            state = self._outputs({}, {}, self._lanes(back * self._steps), state)[0]
+            state = self._outputs({}, {}, self._lanes(self._firsts - back * self._steps), state)[0]
         return state
 
     def _with_recorded_states(self) -> tuple[_Frames, dict[str, np.ndarray]]:
         """Where the data holds the last output for an input, a device would feed that back."""
-        frames = self._lanes()
+        frames = self._lanes(self._firsts)
         exact = self._outputs({}, {}, frames, self._start)[1]
         for name, x in zip(self._program.inputs, frames.inputs, strict=True):
             if name in self._pairs:
                 last, given = (a.reshape(*x.shape[:2], -1) for a in (exact[self._pairs[name]], x))
                 frames.is_fed[name][:, 1:] |= is_recorded(given[:, 1:], last[:, :-1]).all(-1)
-        return frames, {name: y.astype(np.float64) for name, y in exact.items()}
+        return frames, exact
 
     def _by_loudness(self, frames: _Frames) -> np.ndarray:
         factors = np.ones(frames.starts.shape)
+        for peaks in self._peaks(frames, 2):
+            # A frame that two lanes share counts once.
+            distinct = np.unique(peaks[peaks > 0]) if peaks.any() else np.ones(1)
+            loud = 2 * np.quantile(distinct, 0.9, method="lower")
+            factors = np.minimum(factors, (loud / np.maximum(peaks, loud)) ** 2)
+        return factors
+
+    def _peaks(self, frames: _Frames, rank: int) -> Iterator[np.ndarray]:
+        """For each float input that is no state, its largest size in each frame."""
         for name, x in zip(self._program.inputs, frames.inputs, strict=True):
             if x.dtype == np.float32 and name not in self._pairs:
-                peaks = abs(x).max(tuple(range(2, x.ndim)), initial=0)
-                # A frame that two lanes share counts once.
-                distinct = np.unique(peaks[peaks > 0]) if peaks.any() else np.ones(1)
-                loud = 2 * np.quantile(distinct, 0.9, method="lower")
-                factors = np.minimum(factors, (loud / np.maximum(peaks, loud)) ** 2)
-        return factors
+                yield abs(x).max(tuple(range(rank, x.ndim)), initial=0)
 
     def _fed(self, inputs: Iterable[Any]) -> dict[str, Any]:
         return {n: x for n, x in zip(self._program.inputs, inputs, strict=True) if n in self._pairs}

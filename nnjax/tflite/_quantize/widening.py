@@ -35,6 +35,10 @@ def within(
 
     `measure` gives that model's error. Returns None if these types are not enough.
     """
+    if measure(plan) <= max_error:
+        return plan
+    if plan.limits and _clips_too_much(plan, effects, max_error):
+        plan = plan.with_limits({})
     goal, tried = max_error**2, plan
     everything = _applied(plan, effects, _steps(effects.causes, types[-1]))
     for tries in itertools.count(1):
@@ -48,6 +52,13 @@ def within(
             break
         tried = _applied(plan, effects, steps)
     return everything if measure(everything) <= max_error else None
+
+
+def _clips_too_much(plan: Plan, effects: Effects, max_error: float) -> bool:
+    """Clipping spares ordinary frames at the cost of extreme ones, which no wider type undoes."""
+    wide = _applied(plan, effects, _steps(effects.sites, "int16"))
+    clipped, whole = map(effects.error_on_all_frames, (wide, wide.with_limits({})))
+    return clipped - whole > max_error**2 / 4
 
 
 def _fewest(goal: float, plan: Plan, effects: Effects, types: Sequence[str]) -> list[_Step] | None:
