@@ -208,7 +208,7 @@ def test_quantizing_by_command(layout, capsys):
     output, progress = capsys.readouterr()
     assert "calibrating: 100%" in progress
     assert ("6 samples" if layout == "samples" else "6 streams of 9 invocations") in output
-    errors, losses = output.split("Error against the float model:")[1].split("Tensors that lose")
+    errors, losses = output.split("Error against the float model:")[1].split("Main causes")
 
     model, gaps = nnjax.tflite.load("model.tflite"), []
     for stream in frames[None, :, 0] if layout == "samples" else frames:
