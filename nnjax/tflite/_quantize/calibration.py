@@ -58,6 +58,11 @@ class _Totals(NamedTuple):
     moments: dict[Key, Any]
 
 
+def reach_of(span: tuple[float, float]) -> float:
+    """The largest size within a range."""
+    return max(map(abs, span))
+
+
 def is_source(file: File, key: Key) -> bool:
     """Whether values are rounded into a tensor, and not just moved there."""
     writer = file.graphs[key[0]].writers.get(key[1])

@@ -9,7 +9,7 @@ import itertools
 import math
 from collections.abc import Iterable, Mapping
 
-from nnjax.tflite._quantize.calibration import calibrate
+from nnjax.tflite._quantize.calibration import calibrate, reach_of
 from nnjax.tflite._quantize.effects import Effects
 from nnjax.tflite._quantize.groups import Group
 from nnjax.tflite._quantize.histogram import Histogram
@@ -52,7 +52,7 @@ def _reached_in_sample(plan: Plan, groups: Iterable[Group]) -> list[Group]:
         return []
     reaches = collections.defaultdict[Group, float](float)
     for key, group in plan.groups.of.items():
-        reaches[group] = max(reaches[group], *map(abs, ranges.get(key, (0,))))
+        reaches[group] = max(reaches[group], reach_of(ranges.get(key, (0, 0))))
     return [group for group in groups if 2 * reaches[group] >= _reach(plan, group)]
 
 
@@ -71,7 +71,7 @@ def _clipped(plan: Plan, effects: Effects, histograms: Mapping[Group, Histogram]
 
 
 def _reach(plan: Plan, group: Group) -> float:
-    return max(map(abs, plan.full_spans[group]))
+    return reach_of(plan.full_spans[group])
 
 
 def _without_extremes(

@@ -18,7 +18,7 @@ from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms, squares
-from nnjax.tflite._quantize.calibration import Ranges
+from nnjax.tflite._quantize.calibration import Ranges, reach_of
 
 Group = Key  # its first tensor
 
@@ -120,7 +120,7 @@ class Groups:
 
 
 def _reach(ranges: Ranges, key: Key) -> float:
-    return max(map(abs, ranges.get(key, (0, 0))))
+    return reach_of(ranges.get(key, (0, 0)))
 
 
 def _edges(computations: Iterable[Computation], forward: bool = False) -> dict[Group, set[Group]]:

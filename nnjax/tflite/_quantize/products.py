@@ -10,9 +10,11 @@ from nnjax.tflite._format.graph import FileOperator, FileTensor
 from nnjax.tflite._format.kinds import PRODUCTS, bias_of, bias_position
 from nnjax.tflite._load.weights import CHANNEL_SCALES
 from nnjax.tflite._quantize import forms
+from nnjax.tflite._quantize.calibration import reach_of
 from nnjax.tflite._quantize.encoded import EncodedDraft
 from nnjax.tflite._quantize.plan import HEADROOM
 from nnjax.tflite._quantize.rounding import (
+    CHANNEL_FACTOR,
     LARGEST_BIAS,
     Encoding,
     for_bias,
@@ -20,7 +22,6 @@ from nnjax.tflite._quantize.rounding import (
     shared_steps,
 )
 
-_FACTOR = Encoding("int16", Quantization(float(np.float32(1 / 32767))))  # of a channel, up to 1
 # A channel's bias may be this many times the largest sum. More would coarsen all the channels.
 _LARGEST_SHARE = 4
 
@@ -67,7 +68,7 @@ def _dense_then_scaled(
     # The largest sum of real inputs times weights' codes, before the bias.
     largest_input = x.scale * 32767 / HEADROOM
     possible = largest_input * (abs(values).sum(1) / np.maximum(abs(values).max(1), 1e-20)).max()
-    reach = 127 * max(min(max(map(abs, measured)), HEADROOM * possible), largest_input)
+    reach = 127 * max(min(reach_of(measured), HEADROOM * possible), largest_input)
     steps = abs(values).max(1) / 127
     # Sums lose nothing by being as coarse as the result, which holds the bias too.
     room = max(_LARGEST_SHARE * reach, y.bounds[1] / steps.max())
@@ -91,5 +92,5 @@ def _dense_then_scaled(
     )
     scaling = options.table("MUL", fused_activation_function=table.fusedActivationFunction)
     return FileOperator(
-        "MUL", (sums_index, draft.add(_FACTOR.applied(vector))), op.outputs, scaling
+        "MUL", (sums_index, draft.add(CHANNEL_FACTOR.applied(vector))), op.outputs, scaling
     )

@@ -12,6 +12,7 @@ from nnjax.tflite._data.ports import FilePorts
 from nnjax.tflite._format.graph import FileTensor, Key
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.model import Model
+from nnjax.tflite._quantize.calibration import reach_of
 from nnjax.tflite._quantize.comparison import relative
 from nnjax.tflite._quantize.effects import Cause, Effects, ranked
 from nnjax.tflite._quantize.plan import Plan
@@ -50,7 +51,7 @@ def _described(plan: Plan, effects: Effects, cause: Cause) -> tuple[str, str, st
     if (histogram := plan.histograms.get(cause)) is not None:
         if (zeros := histogram.share_below(step / 2)) >= _NOTABLE_ZEROS:
             remarks.append(f"{zeros:.0%} of its values round to zero")
-        if (top := max(-low, high)) < 0.99 * (reach := max(map(abs, plan.full_spans[cause]))):
+        if (top := reach_of((low, high))) < 0.99 * (reach := reach_of(plan.full_spans[cause])):
             remarks.append(f"clipped at {top:.3g} of {reach:.3g}")
     if any(join.output == cause for join in plan.groups.joins):
         remarks.append("it packs parts of different sizes")
@@ -60,7 +61,7 @@ def _described(plan: Plan, effects: Effects, cause: Cause) -> tuple[str, str, st
 def _importance(plan: Plan, key: Key) -> tuple[bool, bool, float]:
     writer = plan.file.graphs[key[0]].writers.get(key[1])
     is_state = writer is not None and writer.kind == "READ_VARIABLE"
-    return is_state, key in plan.calibration.histograms, max(map(abs, plan.ranges.get(key, (0,))))
+    return is_state, key in plan.calibration.histograms, reach_of(plan.ranges.get(key, (0, 0)))
 
 
 def _of_weights(tensor: FileTensor, rounded: np.ndarray, type: str) -> tuple[str, str, str]:

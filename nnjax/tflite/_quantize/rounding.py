@@ -57,6 +57,7 @@ class Encoding(NamedTuple):
 
 
 FLOAT = Encoding("float32", None)
+CHANNEL_FACTOR = Encoding("int16", Quantization(float(np.float32(1 / 32767))))  # up to 1
 TYPES = "int8", "int16", "float32"  # from the narrowest to the widest
 
 
@@ -75,7 +76,7 @@ def for_weights(
 
 def shared_steps(steps: np.ndarray) -> np.ndarray:
     """Each step as a share of the largest, rounded up to what an int16 factor can hold."""
-    return np.ceil(steps / steps.max() * 32767).clip(1, 32767) * float(np.float32(1 / 32767))
+    return np.ceil(steps / steps.max() * 32767).clip(1, 32767) * CHANNEL_FACTOR.scale
 
 
 def for_bias(input_scale: float, weights: Encoding, type: str = "int32") -> Encoding:

@@ -11,7 +11,7 @@ from nnjax.tflite._format.graph import File, Key
 from nnjax.tflite._format.kinds import MOVING, PRODUCTS
 from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._quantize import forms
-from nnjax.tflite._quantize.calibration import Ranges, is_source, not_finite
+from nnjax.tflite._quantize.calibration import Ranges, is_source, not_finite, reach_of
 from nnjax.tflite._quantize.groups import Computation, Group, Groups
 
 Span = tuple[float, float]
@@ -84,7 +84,7 @@ def _of_interest(
         read = op.inputs + op.outputs * (op.kind == forms.LSTM)
         operands = [groups.of[key] for key in keys(g, () if op.kind in MOVING else read)]
         if op.kind == "ADD":  # a sum can pass its own bounds on, to the larger of its terms
-            operands.sort(key=lambda group: max(map(abs, measured[group])))
+            operands.sort(key=lambda group: reach_of(measured[group]))
             larger, total = operands.pop(), groups.of[g, op.outputs[0]]
             terms[larger].append(Computation(g, op, operands, total))
         for group in operands:
@@ -127,7 +127,7 @@ def _fit_to_operator(
 ) -> None:
     """A runtime may abort, or compute noise, where a scale is far finer than its neighbours."""
     g, op, inputs, output = computation
-    reaches = [max(map(abs, found[group])) or 1 for group in inputs]
+    reaches = [reach_of(found[group]) or 1 for group in inputs]
     if op.kind == "MUL" and output in groups.with_one_source:  # a factor may have been cut short
         found[output] = _within(found[output], (-math.prod(reaches), math.prod(reaches)))
     low, high = found[output]
