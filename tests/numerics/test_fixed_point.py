@@ -44,6 +44,9 @@ def test_mul32():
     a, b = (grid.ravel() for grid in np.meshgrid(int32s(0)[:300], int32s(1)[:300]))
     expected = list(map(exact.mul32, a.tolist(), b.tolist()))
     assert jax.jit(fixed_point.mul32)(a, b).tolist() == expected
+    # A CPU multiplies in int64. The kernels, export and other platforms use this form.
+    halves = jax.jit(lambda a, b: fixed_point._mul32_from_halves(a, b, half=2**30))
+    assert halves(a, b).tolist() == expected
 
 
 @pytest.mark.parametrize("ratio", [0, 1e-12, 2**-32, 3e-7, 0.1, 0.5, 1 - 2**-40, 1, 7.3, 3e5])

@@ -181,6 +181,26 @@ def test_weights_are_rounded_so_as_to_keep_the_output():
 
 
 @pytest.mark.thorough
+def test_the_bias_takes_up_the_mean_of_the_weights_error():
+    """A layer with only positive weights gets the nearest codes, so only its bias can help."""
+    weights, frames = abs(normal(2, 16, 8)), 2 + normal(0, 200, 1, 16) / 4
+    bias = -np.tanh(frames).mean((0, 1)) @ weights
+    model = exported(lambda x: jnp.tanh(x) @ weights + bias, frames[0]).model
+    assert error(model, quantize(model, frames, mode="16x8"), frames) < 0.02
+
+
+@pytest.mark.thorough
+def test_a_range_ends_where_its_reader_saturates():
+    """The sums are spread evenly, so that no few values stretch their range."""
+    frames = np.linspace(-1, 1, 101, dtype="f")[:, None, None]
+    weights = np.linspace(1, 100, 16, dtype="f")[None]
+    model = exported(lambda x: jnp.tanh(x @ weights), frames[0]).model
+    small = quantize(model, frames)
+    (dense,) = (op for op in small._stored.graphs[0].operators if op.kind == "FULLY_CONNECTED")
+    assert small._stored.tensor((0, dense.outputs[0])).quantization.scale < 8.1 / 255
+
+
+@pytest.mark.thorough
 def test_a_batch_norm_is_folded_into_the_product_before_it():
     gain, offset, frames = 1 + normal(2, 16) / 4, normal(3, 16), normal(0, 50, 1, 16)
 
