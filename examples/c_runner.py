@@ -1,6 +1,7 @@
-"""Builds a model's C with a small `main`, and runs it here or on an emulated Cortex-M4.
+"""Compiles the C that `nnjax.c.export` writes, and runs it here or on an emulated Cortex-M4.
 
-The emulator needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm.
+A small generated `main` reads the inputs from one file and writes the outputs to another. The
+emulator needs Debian's gcc-arm-none-eabi, libnewlib-arm-none-eabi and qemu-system-arm.
 """
 
 import math
@@ -20,7 +21,7 @@ CORTEX_M4 = ["-O2", "-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv
 
 Frame = Sequence[np.ndarray] | None  # the inputs of one invocation, or None to reset the state
 
-# Each record of the file `in` is a byte that is 0 for a reset, or else 1 and then the inputs.
+# The file `in` has a record for each frame: the byte 0 for a reset, or the byte 1 and the inputs.
 _MAIN = """
 #include <stdio.h>
 #include <stdlib.h>
@@ -56,7 +57,8 @@ _HOST = """
 #define REPORT() printf("%d\\n", (int)sizeof state)
 """
 
-# Under `-icount shift=0` an instruction takes a nanosecond, and this board's timer ticks every 40.
+# The startup code and the measurements for QEMU's board. Under `-icount shift=0` an instruction
+# takes a nanosecond, and the board's timer ticks every 40 ns, so a tick is 40 instructions.
 _BOARD = """
 #define TIMER ((volatile uint32_t *)0x40000000)
 #define PAINTED 1024 /* words below the stack, of which a call overwrites those that it uses */
@@ -90,6 +92,8 @@ __attribute__((section(".vectors"))) void (*const vectors[])(void) = {
 
 
 class Port(NamedTuple):
+    """The type of one of a model's inputs or outputs."""
+
     dtype: np.dtype
     shape: tuple[int, ...]
 
@@ -99,16 +103,18 @@ class Port(NamedTuple):
 
 
 class Run(NamedTuple):
+    """What a run of the C returned, and what it cost."""
+
     outputs: list[list[np.ndarray]]  # of each invocation
     state_bytes: int
-    # These are known only on the Cortex-M4.
+    # The rest are measured only on the Cortex-M4.
     stack_bytes: int = 0
     instructions: int = 0  # for each invocation, on average
     code_bytes: int = 0
 
 
 def interface(source: Path) -> tuple[str, list[Port], list[Port]]:
-    """The names' prefix, the inputs and the outputs, as the header gives them."""
+    """Reads the header beside `source`. Returns the names' prefix, the inputs and the outputs."""
     header = source.with_suffix(".h").read_text()
 
     def ports(role: str) -> list[Port]:
@@ -123,12 +129,13 @@ def interface(source: Path) -> tuple[str, list[Port], list[Port]]:
 
 
 def state_bytes(source: Path) -> int:
-    """The size of `NAME_state`, as the header gives it."""
+    """Returns the size of the C struct `NAME_state`, as the header states it."""
     (size,) = re.findall(r"^ \* RAM: +([\d,]+)", source.with_suffix(".h").read_text(), re.MULTILINE)
     return int(size.replace(",", ""))
 
 
 def on_host(source: Path, frames: Sequence[Frame], *flags: str, compiler: str = "cc") -> Run:
+    """Builds `source` for this machine with the compiler's `flags`, and runs it on the frames."""
     with tempfile.TemporaryDirectory() as folder:
         _prepare(Path(folder), source, frames, _HOST)
         files = "main.c", source.resolve(), f"-I{source.resolve().parent}", "-lm"
@@ -142,6 +149,7 @@ def has_cortex_m4() -> bool:
 
 
 def on_cortex_m4(source: Path, frames: Sequence[Frame], *flags: str) -> Run:
+    """Builds `source` for a Cortex-M4, runs it on the frames in QEMU, and measures it."""
     with tempfile.TemporaryDirectory() as folder:
         _prepare(Path(folder), source, frames, _BOARD)
         compiler = "arm-none-eabi-gcc", *STRICT, *CORTEX_M4, *flags, f"-I{source.resolve().parent}"
@@ -152,7 +160,7 @@ def on_cortex_m4(source: Path, frames: Sequence[Frame], *flags: str) -> Run:
         printed = _command(folder, "qemu-system-arm", *board, "-nic", "none", "-kernel", "main")
         state, stack, ticks = map(int, printed.split()[-3:])
         outputs = _outputs(Path(folder), source, frames)
-        # With all that it takes from the libraries of C and of the compiler.
+        # The code's size includes all that it needs from the C library and from libgcc.
         _command(folder, *compiler, "-r", "model.o", "-lm", "-lc", "-lgcc", "-o", "whole.o")
         sizes = _command(folder, "arm-none-eabi-size", "-A", "whole.o")
         code = sum(map(int, re.findall(r"^\.text\S*\s+(\d+)", sizes, re.MULTILINE)))
@@ -160,6 +168,7 @@ def on_cortex_m4(source: Path, frames: Sequence[Frame], *flags: str) -> Run:
 
 
 def _prepare(folder: Path, source: Path, frames: Sequence[Frame], platform: str) -> None:
+    """Writes `main.c` and its input file to the folder."""
     name, inputs, outputs = interface(source)
     sizes = {f"a{i}": port.bytes for i, port in enumerate(inputs + outputs)}
     given, made = [*sizes][: len(inputs)], [*sizes][len(inputs) :]

@@ -1,4 +1,8 @@
-"""Three cells in plain array code, each for one row and one step."""
+"""Three recurrent cells in plain array code, for use with `nnjax.scan`.
+
+Each is `cell(weights, x, state) -> (y, state)`, for one sequence at one step. There is no batch
+axis and no time axis, since `nnjax.scan` adds both. `own_cell.py` trains them.
+"""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -12,6 +16,7 @@ Weights = dict[str, Array]
 
 
 def lstm(p: Weights, x: Array, state: tuple[Array, ...]) -> tuple[Array, tuple[Array, ...]]:
+    """The usual LSTM. Adding 1 to the forget gate makes it start out by remembering."""
     h, c = state
     i, f, g, o = jnp.split(p["W"] @ x + p["R"] @ h + p["b"], 4)
     c = sigmoid(f + 1) * c + sigmoid(i) * jnp.tanh(g)
@@ -38,10 +43,12 @@ def min_gru(p: Weights, x: Array, state: tuple[Array, ...]) -> tuple[Array, tupl
 
 
 class Cell(NamedTuple):
+    """A cell's function, with what is needed to make its weights and its state."""
+
     step: Callable[..., Any]
-    gates: int
-    states: int
-    recurrent: bool = True
+    gates: int  # the weights have `gates * units` rows
+    states: int  # vectors in the state
+    recurrent: bool = True  # whether it has the recurrent matrix R
 
 
 CELLS = {"LSTM": Cell(lstm, 4, 2), "sLSTM": Cell(slstm, 4, 4), "minGRU": Cell(min_gru, 2, 1, False)}

@@ -18,7 +18,7 @@ BATCH, TIME, FEATURES, STEPS = 24, 20, 4, 50
 
 
 def train(rank: int, processes: int) -> None:
-    """Learns to repeat the input of the step before. Each process holds its own rows."""
+    """Trains the LSTM to repeat its previous input. Each process holds a share of the batch."""
     mesh = jax.make_mesh((jax.device_count(),), ("batch",), (AxisType.Explicit,))
     rng = np.random.default_rng(0)
     data = rng.uniform(-0.5, 0.5, (BATCH, TIME, FEATURES)), rng.integers(5, TIME + 1, BATCH)
@@ -51,6 +51,8 @@ def train(rank: int, processes: int) -> None:
 
 
 def launch(processes: int) -> int:
+    """Runs this script once for each rank, and returns the worst exit status."""
+    # Find a free port for the coordinator.
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

@@ -19,6 +19,7 @@ import nnjax
 
 
 def own_task() -> tuple[nnjax.tflite.Model, np.ndarray, np.ndarray]:
+    """Returns the default task: an LSTM with int8 weights, its inputs, and their running means."""
     x = np.random.default_rng(0).uniform(-1, 1, (64, 20, 1, 16)).astype(np.float32)
     y = x.cumsum(1) / np.arange(1, 21, dtype=np.float32)[:, None, None]
     with tempfile.TemporaryDirectory() as folder:
@@ -29,7 +30,10 @@ def own_task() -> tuple[nnjax.tflite.Model, np.ndarray, np.ndarray]:
 
 
 def in_litert(path: Path, x: np.ndarray) -> np.ndarray:
-    """Each example's first output, from a fresh interpreter."""
+    """Returns the file's first output for each example.
+
+    Each example gets a fresh interpreter, so that it starts from the initial state.
+    """
     outputs = []
     for example in x:
         interpreter = Interpreter(model_path=str(path))
@@ -58,6 +62,7 @@ def main() -> None:
 
     @jax.jit
     def error(params: Any) -> jax.Array:
+        # A loaded model is a JAX function, so `vmap` and `grad` apply to it.
         outputs, _ = jax.vmap(model, (None, 0))(params, x)
         return jnp.square(outputs[0] - y.reshape(outputs[0].shape)).mean()
 

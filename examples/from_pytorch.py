@@ -38,6 +38,7 @@ class Speakers(nn.Module):
 
 
 def train_in_pytorch(x: np.ndarray, speakers: np.ndarray, steps: int, path: Path) -> None:
+    """Trains the model, and exports it to an ONNX file with open batch and time axes."""
     torch.manual_seed(0)
     module, frames, labels = Speakers(), torch.tensor(x), torch.tensor(speakers).long()
     optimizer = torch.optim.Adam(module.parameters(), 1e-2)
@@ -47,13 +48,16 @@ def train_in_pytorch(x: np.ndarray, speakers: np.ndarray, steps: int, path: Path
         optimizer.step()
     names = {"input_names": ["frames"], "output_names": ["scores"]}
     open_sizes = {"frames": {0: "batch", 1: "time"}}
-    with warnings.catch_warnings(action="ignore"):  # this exporter can leave an LSTM's time open
+    # The older exporter (`dynamo=False`) warns, but it can leave an LSTM's time axis open.
+    with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             module.eval(), (frames[:1],), path, dynamo=False, dynamic_axes=open_sizes, **names
         )
 
 
 def tune_in_jax(model: nnjax.onnx.Model, x: np.ndarray, speakers: np.ndarray, steps: int) -> Any:
+    """Fine-tunes the loaded model's weights with Optax, and returns them."""
+
     def loss(params: Any) -> jax.Array:
         (scores,), _ = model(params, x)
         return optax.softmax_cross_entropy_with_integer_labels(scores, speakers).mean()
@@ -71,7 +75,11 @@ def tune_in_jax(model: nnjax.onnx.Model, x: np.ndarray, speakers: np.ndarray, st
 
 
 def recorded(split: vowels.Split, *, badly: bool) -> np.ndarray:
-    """Stretches each utterance to 16 frames. A microphone adds its own cepstrum to them all."""
+    """Returns the utterances, each resampled to 16 frames.
+
+    `badly` simulates the worse microphone. A microphone's response adds a constant vector to the
+    cepstrum of every frame.
+    """
     picks = (np.linspace(0, 1, 16) * (split.lengths[:, None] - 1)).round().astype(int)
     x = np.take_along_axis(split.x, picks[..., None], 1)
     return x + badly * np.random.default_rng(0).normal(0, 1.5, vowels.FEATURES).astype(np.float32)

@@ -24,7 +24,7 @@ UNITS = 64
 
 
 def by_hand(step: Callable[..., Any], x: Array, state: Any, *, lengths: Array) -> tuple[Array, Any]:
-    """What `nnjax.scan` computes, as one would write it with `lax.scan`."""
+    """Computes the same as `nnjax.scan`, in the way that one would write it with `lax.scan`."""
 
     def advance(state: Any, now: tuple[Array, Array]) -> tuple[Any, Array]:
         x, t = now
@@ -37,13 +37,17 @@ def by_hand(step: Callable[..., Any], x: Array, state: Any, *, lengths: Array) -
 
 
 def logits(cell: Cell, scan: Callable[..., Any], model: Any, x: Array, lengths: Array) -> Array:
+    """Scores each speaker from the cell's mean output, with `scan` as the loop over time."""
     state = (jnp.zeros((len(x), UNITS)),) * cell.states
     y, _ = scan(functools.partial(cell.step, model["cell"]), x, state, lengths=lengths)
     return y.sum(1) / lengths[:, None] @ model["head"]
 
 
 def milliseconds(forwards: list[Callable[..., Array]], model: Any, split: Any) -> list[float]:
-    """The best time of a training step with each. They take turns, so that noise hits all alike."""
+    """Returns the best time of a training step with each of the `forwards`.
+
+    They take turns, so that noise on the machine affects all of them alike.
+    """
     optimizer = optax.adam(1e-2)
     steps = [speakers.make_step(forward, optimizer) for forward in forwards]
     arguments, best = (model, optimizer.init(model), jax.device_put(split)), [1e9] * len(steps)

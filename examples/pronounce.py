@@ -25,15 +25,17 @@ Model = dict[str, Any]
 
 
 class Memory(NamedTuple):
-    """What the encoder makes of a word."""
+    """The encoder's output for one word, which the decoder attends to."""
 
     values: Array  # [letters, UNITS]
     is_letter: Array  # [letters], False for padding
 
 
 class Decoder(NamedTuple):
+    """The decoder's state."""
+
     h: Array
-    context: Array  # what the last step read from the memory
+    context: Array  # the previous step's attention-weighted average of the memory
 
 
 def init_model(key: Array) -> Model:
@@ -50,14 +52,17 @@ def init_model(key: Array) -> Model:
 
 
 def encode(model: Model, letters: Array) -> tuple[Memory, Decoder]:
-    """For one word. Returns the decoder's first state too."""
+    """Encodes one word. Returns its memory, and the decoder's initial state."""
     is_letter, x = letters != END, model["letters"][letters]
     values, last = nnjax.bidirectional(model["fw"], model["bw"], x, mask=is_letter)
     return Memory(values, is_letter), Decoder(jnp.concatenate(last), jnp.zeros(UNITS))
 
 
 def predict(model: Model, memory: Memory, phoneme: Array, state: Decoder) -> tuple[Array, Decoder]:
-    """One step of the decoder: the log probability of each phoneme that may follow this one."""
+    """Runs one step of the decoder.
+
+    Returns the log probability of each phoneme that may follow `phoneme`, and the next state.
+    """
     x = jnp.concatenate([model["phonemes"][phoneme], state.context])
     h, _ = nnjax.gru_cell(model["decoder"], x, state.h)
     context = jax.nn.softmax(memory.values @ h, where=memory.is_letter) @ memory.values
@@ -66,7 +71,11 @@ def predict(model: Model, memory: Memory, phoneme: Array, state: Decoder) -> tup
 
 
 def word_loss(model: Model, letters: Array, phonemes: Array) -> Array:
-    """The decoder is fed the right phonemes. END, which the roll brings to the front, starts it."""
+    """Returns the negative log-likelihood of one word's pronunciation, with teacher forcing.
+
+    At each step the decoder is fed the correct previous phoneme. The first step gets END, which the
+    roll brings to the front from the padding.
+    """
     memory, state = encode(model, letters)
     cell, count = functools.partial(predict, model, memory), (phonemes != END).sum() + 1
     scores, _ = nnjax.scan(cell, jnp.roll(phonemes, 1), state, lengths=count)
@@ -80,7 +89,10 @@ class Greedy(NamedTuple):
 
 
 def greedy(model: Model, letters: Array) -> Array:
-    """Takes the likeliest phoneme at each step. Those after the end are zero, which is END."""
+    """Decodes one word by taking the likeliest phoneme at each step.
+
+    `until` stops the loop after END. The outputs of the remaining steps are zero, which is END too.
+    """
     memory, decoder = encode(model, letters)
 
     def cell(_: None, state: Greedy) -> tuple[Array, Greedy]:
@@ -93,7 +105,7 @@ def greedy(model: Model, letters: Array) -> Array:
 
 
 class Beams(NamedTuple):
-    """Each array but the count has the beams in front, with the best first."""
+    """The state of a beam search. All but `count` have a leading axis of beams, best first."""
 
     count: Array  # of the steps taken
     phonemes: Array  # [BEAMS, MOST_PHONEMES]
@@ -103,9 +115,13 @@ class Beams(NamedTuple):
 
 
 def beam_search(model: Model, letters: Array) -> Array:
-    """Keeps the likeliest few beginnings. Scores only fall, so it ends once the best is done."""
+    """Decodes one word by keeping the `BEAMS` likeliest prefixes. Returns the best one.
+
+    A score can only fall as its prefix grows, so the search ends once the best beam is done.
+    """
     memory, decoder = encode(model, letters)
     predict_each = jax.vmap(functools.partial(predict, model, memory))
+    # A finished beam can only be extended by END, which leaves its score unchanged.
     only_end = jnp.where(jnp.arange(len(PHONEMES)) == END, 0, -jnp.inf)
 
     def cell(_: None, beams: Beams) -> tuple[None, Beams]:
@@ -121,7 +137,8 @@ def beam_search(model: Model, letters: Array) -> Array:
         count=jnp.int32(0),
         phonemes=jnp.full((BEAMS, MOST_PHONEMES), END),
         decoder=jax.tree.map(lambda a: jnp.tile(a, (BEAMS, 1)), decoder),
-        scores=jnp.full(BEAMS, -jnp.inf).at[0].set(0),  # the beams start alike, so one is enough
+        # The beams start out identical, so only the first may be extended.
+        scores=jnp.full(BEAMS, -jnp.inf).at[0].set(0),
         done=jnp.zeros(BEAMS, bool),
     )
     _, last = nnjax.scan(cell, None, first, length=MOST_PHONEMES, until=lambda beams: beams.done[0])
@@ -151,7 +168,10 @@ def train(model: Model, split: Split, steps: int) -> Model:
 
 
 def evaluate(name: str, decode: Any, model: Model, split: Split) -> np.ndarray:
-    """Prints how many words get every phoneme right, and how fast. Returns the phonemes."""
+    """Decodes the split, and prints the share of words that are entirely right, and the speed.
+
+    Returns the decoded phonemes.
+    """
     run = jax.jit(jax.vmap(decode, (None, 0))).lower(model, split.letters).compile()
     start = time.perf_counter()
     found = np.asarray(run(model, split.letters))
@@ -166,7 +186,7 @@ def main() -> None:
     steps = parser.parse_args().steps
     training, test = pronunciations.load()
     print(f"{len(training.letters):,} words to train on, and {len(test.letters):,} to test")
-    # A GPU has no kernel for a loop with `until`.
+    # "kernel" raises if a loop cannot run on the kernel. On a GPU, one with `until` cannot.
     with nnjax.implementation("kernel" if jax.default_backend() == "cpu" else "auto"):
         model = train(jax.jit(init_model)(jax.random.key(0)), training, steps)
         print(f"\n{'search':12}{'words right':>12}{'words a second':>16}")

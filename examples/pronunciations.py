@@ -16,8 +16,8 @@ END = 0  # the symbol that pads a word, and ends a pronunciation
 LETTERS = " abcdefghijklmnopqrstuvwxyz"
 PHONEMES = ["", *re.findall(r"^\w+", (_DATA / "cmudict.phones").read_text("utf-8"), re.MULTILINE)]
 MOST_LETTERS = 12
-MOST_PHONEMES = 14  # with the end
-HELD_OUT = 5000
+MOST_PHONEMES = 14  # including the END symbol
+HELD_OUT = 5000  # words in the test split
 
 
 class Split(NamedTuple):
@@ -26,9 +26,10 @@ class Split(NamedTuple):
 
 
 def load() -> tuple[Split, Split]:
-    """A random training split and a test split, of each word's first pronunciation.
+    """Returns a training split and a test split, drawn at random with a fixed seed.
 
-    Stress is dropped, and so are words that are too long or hold anything but letters.
+    Each word has its first pronunciation, without the stress marks. Words that are too long, or
+    that hold anything but letters, are left out.
     """
     text = (_DATA / "cmudict.dict").read_text("utf-8")
     entries = re.findall(r"^([a-z]+) ([^#\n]+)", text, re.MULTILINE)

@@ -39,21 +39,24 @@ def init_model(key: Array) -> Model:
 
 
 def features(model: Model, x: Array, lengths: Array) -> Array:
+    """Returns both directions' outputs side by side, `[utterances, frames, 2 * UNITS]`."""
     return nnjax.bidirectional(model["fw"], model["bw"], x, lengths=lengths)[0]
 
 
 def logits(model: Model, x: Array, lengths: Array) -> Array:
+    """Returns a score for each speaker, from the mean of each utterance's features."""
     y = features(model, x, lengths)
     mean = y.sum(1, dtype=jnp.float32) / lengths[:, None]  # padded steps output zero
     return mean @ model["head"] + model["bias"]
 
 
 def on_device(model: Model, x: Array, length: Array) -> dict[str, Array]:
-    """`logits` for one padded utterance."""
+    """The function that is exported: `logits` for one padded utterance, as a named output."""
     return {"logits": logits(model, x[None], length[None])[0]}
 
 
 def in_litert(path: Path, split: vowels.Split) -> np.ndarray:
+    """Runs an exported file in LiteRT, and returns each utterance's logits."""
     run = Interpreter(str(path)).get_signature_runner()
     pairs = zip(split.x, split.lengths, strict=True)
     return np.stack([run(x=x, length=np.array(length))["logits"] for x, length in pairs])
@@ -64,7 +67,7 @@ def accuracy(scores: Array | np.ndarray, split: vowels.Split) -> float:
 
 
 def make_step(forward: Callable[..., Array], optimizer: Any) -> Callable[..., Any]:
-    """One jitted, full-batch update of the model that `forward` runs."""
+    """Returns a jitted function that takes one full-batch training step with `forward`."""
 
     def loss(model: Model, split: vowels.Split) -> Array:
         scores = forward(model, split.x, split.lengths)
@@ -99,7 +102,7 @@ def train(
 
 
 def fine_tune_for_int8(model: Model, split: vowels.Split) -> Model:
-    """A few more steps, through the hybrid arithmetic. Returns float weights."""
+    """Trains a few more steps with the rounding of int8 simulated. Returns float weights."""
 
     def forward(model: Model, x: Array, lengths: Array) -> Array:
         return logits(nnjax.fake_quantize(model), x, lengths)
@@ -108,6 +111,7 @@ def fine_tune_for_int8(model: Model, split: vowels.Split) -> Model:
 
 
 def report_policies(model: Model, split: vowels.Split) -> None:
+    """Prints each dtype policy's accuracy, and how far its logits are from those of float32."""
     print(f"\n{'policy':10}{'test accuracy':>15}{'largest change in a logit':>28}")
     scores = {
         policy: jax.jit(nnjax.with_policy(logits, policy))(model, split.x, split.lengths)
@@ -119,6 +123,7 @@ def report_policies(model: Model, split: vowels.Split) -> None:
 
 
 def export_and_report(models: dict[str, Model], split: vowels.Split, folder: Path) -> None:
+    """Exports each model to a .tflite file, and compares the file in LiteRT with JAX."""
     print(f"\n{'file':28}{'accuracy in JAX':>16}{'in LiteRT':>11}{'largest gap':>13}{'bytes':>9}")
     folder.mkdir(parents=True, exist_ok=True)
     for name, model in models.items():
@@ -132,7 +137,10 @@ def export_and_report(models: dict[str, Model], split: vowels.Split, folder: Pat
 
 
 def drift(model: Model, split: vowels.Split) -> Array:
-    """By frame, the RMS difference between the forward LSTM's hybrid and float outputs."""
+    """Returns, for each frame, how far int8 weights move the forward LSTM's output.
+
+    The distance is the RMS difference from float, over the utterances that have that frame.
+    """
     exact, hybrid = (
         jax.jit(features)(m, split.x, split.lengths)[..., :UNITS]
         for m in (model, nnjax.quantize(model))

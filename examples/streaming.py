@@ -28,7 +28,8 @@ import nnjax
 UNITS = 48
 CELLS = {"lstm": nnjax.init_lstm, "gru": nnjax.init_gru}
 
-Runtime = Callable[[Path, np.ndarray], np.ndarray]  # an utterance's frames, to the last scores
+# Runs a file on one utterance's frames, and returns the scores after the last frame.
+Runtime = Callable[[Path, np.ndarray], np.ndarray]
 
 
 def init_model(init_cell: Callable[..., Any], key: Array) -> Model:
@@ -41,12 +42,14 @@ def init_model(init_cell: Callable[..., Any], key: Array) -> Model:
 
 
 def logits(model: Model, x: Array, lengths: Array) -> Array:
-    """The scores after each utterance's last frame."""
+    """Returns the scores after each utterance's last frame. Training runs whole utterances."""
     y, _ = nnjax.stack(model["layers"], x, lengths=lengths)
     return y[jnp.arange(len(y)), lengths - 1] @ model["head"] + model["bias"]
 
 
 def export(model: Model, path: Path) -> None:
+    """Exports one step of the model. The file keeps the state from one frame to the next."""
+
     def step(frame: Array, state: Any) -> tuple[dict[str, Array], Any]:
         y, state = nnjax.step(model["layers"], frame, state)
         return {"logits": y @ model["head"] + model["bias"]}, state
@@ -61,6 +64,7 @@ def in_litert(path: Path, frames: np.ndarray) -> np.ndarray:
 
 
 def each_in_micro(path: Path, frames: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields the scores after each frame, from TFLite Micro."""
     interpreter = runtime.Interpreter.from_file(str(path), arena_size=2**16)
     for frame in frames:
         interpreter.set_input(frame, 0)
@@ -83,7 +87,10 @@ def in_nnjax(model: nnjax.tflite.Model) -> Runtime:
 
 
 def arena_bytes(path: Path) -> int:
-    """What Micro allocates here. It only prints that. A 32-bit device needs less."""
+    """Returns the bytes that Micro allocates for a model here. A 32-bit device needs fewer.
+
+    Micro only prints this figure, so it is captured from the standard error stream.
+    """
     interpreter = runtime.Interpreter.from_file(str(path), arena_size=2**16)
     with tempfile.TemporaryFile() as log, os.fdopen(os.dup(2)) as stderr:
         os.dup2(log.fileno(), 2)
@@ -94,11 +101,12 @@ def arena_bytes(path: Path) -> int:
 
 
 def utterances(split: vowels.Split) -> list[np.ndarray]:
-    """Each is `[frames, 1, FEATURES]`."""
+    """Returns each utterance without its padding, as `[frames, 1, FEATURES]`."""
     return [x[:length, None] for x, length in zip(split.x, split.lengths, strict=True)]
 
 
 def inputs_for(model: nnjax.tflite.Model, split: vowels.Split) -> list[np.ndarray]:
+    """Returns the utterances in the model's input type: quantized, if the model takes int8."""
     info = model.inputs["frame"]
     if not info.scale:
         return utterances(split)
@@ -125,6 +133,7 @@ def report_c(path: Path, split: vowels.Split) -> None:
 
 
 def report(path: Path, split: vowels.Split) -> None:
+    """Prints one file's row of the table: its accuracy in each runtime, and its sizes."""
     model = nnjax.tflite.load(path, target="micro")
     inputs = inputs_for(model, split)
     ours, litert, micro = (
@@ -152,6 +161,7 @@ def main() -> None:
         model, _ = train(model, training, forward=logits)
         whole, small = (arguments.models / f"{name}_{form}.tflite" for form in ("float", "int8"))
         export(model, whole)
+        # Calibrate on whole utterances, so that the state takes the values that it has in use.
         streams = ([(frame,) for frame in frames] for frames in utterances(training))
         quantized = nnjax.tflite.quantize(nnjax.tflite.load(whole), streams, target="micro")
         quantized.save(small, quantized.params)

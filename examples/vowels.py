@@ -22,7 +22,10 @@ class Split(NamedTuple):
 
 
 def load() -> tuple[Split, Split]:
-    """The standard training and test splits, standardized by the training split."""
+    """Returns the standard training and test splits.
+
+    Both are standardized with the mean and the standard deviation of the training frames.
+    """
     train, test = (load_japanese_vowels(split=s, return_type="df-list") for s in ("train", "test"))
     frames = np.concatenate(train[0])
 

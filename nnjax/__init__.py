@@ -30,7 +30,7 @@ from nnjax._sequence.operators import (
 )
 from nnjax._top_k import top_k
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "GRUParams",

@@ -14,7 +14,9 @@ from nnjax._base.interception import interceptable
 from nnjax._jaxpr.native import writing_c
 from nnjax._numerics.policy import Policy, current_policy
 
-_BLOCK = 32  # XLA splits the reduction of a longer one, and then does not fuse it
+# A long row is searched in blocks of this many values. XLA would split the reduction over a longer
+# block, and then not fuse it.
+_BLOCK = 32
 
 
 def top_k(
@@ -22,18 +24,18 @@ def top_k(
 ) -> tuple[Array, Array]:
     """Finds the k largest values along an axis, in descending order.
 
-    The two zeros are equal. NaN, of either sign, ranks below every number, -inf
-    included, as in LiteRT. Gradients flow to the chosen elements.
+    0.0 and -0.0 count as equal. NaN, of either sign, ranks below every number, even -inf, as in
+    LiteRT. Gradients flow to the chosen elements.
 
     Args:
         x: Floats or integers.
         k: How many to keep, from 1 to the length of the axis. Static.
         axis: The axis to search. Static.
-        ties: Which of equal values comes first, and so makes the cut: `"first"` for the
+        ties: Which of several equal values is preferred: `"first"` for the one with the
             lowest index, as in TFLite and JAX, or `"last"` for the highest, as in NNAPI.
 
     Returns:
-        The values and their int32 indices, both of x's shape with k in place of the axis.
+        The values and their int32 indices, each with the shape of x but k along `axis`.
     """
     x = checks.array("x", x)
     if not (checks.is_float(x) or jnp.issubdtype(x.dtype, jnp.integer)):
@@ -64,7 +66,7 @@ def _top_k(x: Array, *, k: int, last: bool, policy: Policy) -> tuple[Array, Arra
     indices = lax.platform_dependent(
         row,
         cpu=lambda row: _search_blocks(row, k),
-        # The kernel of a loop searches by blocks itself.
+        # nnjax's kernel already searches by blocks, so it does not need `_search_blocks`.
         nnjax_kernel=lambda row: _search_on_cpu(_ranks(row), k),
         default=lambda row: lax.top_k(_ranks(row), k)[1],
     )
@@ -74,7 +76,7 @@ def _top_k(x: Array, *, k: int, last: bool, policy: Policy) -> tuple[Array, Arra
 
 
 def _ranks(x: Array) -> Array:
-    """Signed integers of at least 32 bits that compare as the values of x should."""
+    """Maps x to signed integers of at least 32 bits, ordered as `top_k` orders the values."""
     width = 8 * x.dtype.itemsize
     signed, wide = jnp.dtype(f"int{width}"), jnp.dtype(f"int{max(width, 32)}")
     if jnp.issubdtype(x.dtype, jnp.signedinteger):
@@ -88,9 +90,11 @@ def _ranks(x: Array) -> Array:
 
 
 def _search_blocks(x: Array, k: int) -> Array:
-    """Searches a long row in two rounds: for the k best blocks, then within them.
+    """Returns the indices of the k largest values, in two rounds if the row is long.
 
-    A block that is passed over has k others ahead of it, each holding a better value.
+    The first round picks the k blocks with the largest maxima, and the second searches those and
+    the row's leftover tail. No value is missed: each of the k picked blocks holds a value that
+    ranks above everything in a block that was not picked.
     """
     *batch, size = x.shape
     if not isinstance(size, int) or size < 4 * k * _BLOCK:
@@ -110,12 +114,13 @@ def _search_blocks(x: Array, k: int) -> Array:
 
 
 def _search_on_cpu(ranks: Array, k: int) -> Array:
-    """On a CPU, `lax.top_k` sorts the whole row unless it is float32.
+    """Returns the indices of the k largest ranks, by the fast path of `lax.top_k` on a CPU.
 
-    It compares floats in IEEE 754's total order, in which every bit pattern has a place
-    of its own, so each int32 rank can pose as the float with the same place.
+    Only float32 has that path; any other dtype sorts the whole row. It compares floats in IEEE
+    754's total order, in which all bit patterns are distinct. So each int32 rank is bitcast to the
+    float that has the same place in that order.
     """
-    if ranks.dtype == jnp.int32 and not writing_c.value:  # C has no need of the disguise
+    if ranks.dtype == jnp.int32 and not writing_c.value:  # C compares integers directly
         bits = jnp.where(ranks < 0, ranks ^ jnp.iinfo(jnp.int32).max, ranks)
         ranks = lax.bitcast_convert_type(bits, jnp.float32)
     return lax.top_k(ranks, k)[1]

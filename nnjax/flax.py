@@ -1,7 +1,8 @@
-"""Layers inside Flax modules and checkpoints.
+"""Helpers that keep nnjax's layers inside Flax modules and checkpoints.
 
-Importing this module registers the parameter classes with `flax.serialization`. A layer is
-stored as a dict of its arrays. Its static options come from the target that it is restored into.
+Importing this module registers the parameter classes with `flax.serialization`. A layer is stored
+as a dict of its arrays. Its static options are not stored, and come from the target that it is
+restored into.
 """
 
 import dataclasses
@@ -12,6 +13,7 @@ import jax
 from flax import serialization
 
 import nnjax
+from nnjax._base.types import PyTree
 
 if TYPE_CHECKING:
     from flax import linen
@@ -28,20 +30,20 @@ def linen_param(
 ) -> T:
     """Declares layers in a linen module, as `module.param` does, but stores them as dicts.
 
-    Flax's `path_aware_map` and `flatten_dict` look inside dicts alone, so this lets them
-    reach each array.
+    Flax's `path_aware_map` and `flatten_dict` only look inside dicts, so this lets them reach
+    each array.
 
         lstm = nnjax.flax.linen_param(self, "lstm", nnjax.init_lstm, 3, 8)
 
     Args:
         module: The module that owns the layers, in its `setup` or compact method.
-        name: Their name in the `"params"` collection.
+        name: The layers' name in the `"params"` collection.
         init: Returns a layer, or any pytree of layers, from a PRNG key and the arguments.
         *args: Passed to `init`.
         **kwargs: Passed to `init`.
 
     Returns:
-        What `init` returns, with the module's current arrays in it.
+        Layers with the structure that `init` returns, which hold the module's current arrays.
     """
 
     def draw(key: jax.Array) -> T:
@@ -53,7 +55,7 @@ def linen_param(
 
 
 def nnx_param(layers: T) -> "Layers[T]":
-    """Makes layers an attribute that an nnx module trains. Read it with `[...]`, as any Param.
+    """Wraps layers so that an nnx module can train them. Read them with `[...]`, like a Param.
 
         self.lstm = nnjax.flax.nnx_param(nnjax.init_lstm(rngs.params(), 3, 8))
         y, state = nnjax.lstm(self.lstm[...], x)
@@ -65,23 +67,23 @@ def nnx_param(layers: T) -> "Layers[T]":
         An nnx module with an `nnx.Param` for each float array. Integers and `QuantizedWeights`
         are in plain `nnx.Variable`s, which are saved but not trained.
     """
-    # Not at the top: a Flax older than its JAX can have a working linen and a broken nnx.
+    # Imported here, because with a Flax that is older than JAX, linen may work while nnx is broken.
     from nnjax._frameworks.nnx import Layers
 
     return Layers(layers)
 
 
-def _weights(params: Any) -> dict[str, Any]:
-    """The fields that are neither static nor absent."""
+def _weights(params: PyTree) -> dict[str, PyTree]:
+    """Returns the fields of a layer or `QuantizedWeights` that are neither static nor None."""
     children = jax.tree.leaves_with_path(params, is_leaf=lambda node: node is not params)
     return {key.name: child for (key,), child in children if child is not None}
 
 
-def _to_state_dict(params: Any) -> dict[str, Any]:
+def _to_state_dict(params: PyTree) -> dict[str, PyTree]:
     return serialization.to_state_dict(_weights(params))
 
 
-def _from_state_dict(params: Any, state: Any) -> Any:
+def _from_state_dict(params: PyTree, state: PyTree) -> PyTree:
     weights = _weights(params)
     needed, stored = _outline(_to_state_dict(params)), _outline(state)
     if stored != needed:
@@ -93,8 +95,8 @@ def _from_state_dict(params: Any, state: Any) -> Any:
     return dataclasses.replace(params, **serialization.from_state_dict(weights, state))
 
 
-def _outline(state: Any) -> str:
-    """The keys of a state dict, at every depth."""
+def _outline(state: object) -> str:
+    """Lists the keys of a state dict at every depth, as in `{a: {scale, values}, b}`."""
     if not isinstance(state, Mapping):
         return "an array"
     keys = (f"{k}: {_outline(v)}" if isinstance(v, Mapping) else k for k, v in state.items())

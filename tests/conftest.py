@@ -65,26 +65,33 @@ def pytest_collection_modifyitems(config, items):
         slow = [item for item in items if item.get_closest_marker("thorough")]
         items[:] = [item for item in items if not item.get_closest_marker("thorough")]
         config.hook.pytest_deselected(items=slow)
-    # Together, since each switch of the compiler's options empties JAX's caches.
+    # Run the `optimized` tests together, since each switch of XLA's options empties JAX's caches.
     items.sort(key=lambda item: not item.get_closest_marker("optimized"))
 
 
 def pytest_deselected(items):
-    """xdist's workers collect, and do not tell the controller what they left out."""
+    """Sends a worker's deselected tests to xdist's controller, which would not hear of them."""
     if items and hasattr(config := items[0].config, "workeroutput"):
         config.workeroutput.setdefault("deselected", []).extend(item.nodeid for item in items)
 
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_testnodedown(node):
-    """Each worker leaves out the same tests, so any one's list serves for the summary."""
+    """Counts the deselected tests in the summary. All workers have the same list."""
     reporter = node.config.pluginmanager.get_plugin("terminalreporter")
     if reporter and (deselected := getattr(node, "workeroutput", {}).get("deselected")):
         reporter.stats["deselected"] = [SimpleNamespace(nodeid=name) for name in deselected]
 
 
+def pytest_terminal_summary(terminalreporter):
+    """Reports a failure to compile quickly. Only xdist's controller prints, so it appears once."""
+    if quick_compile.PROBLEM:
+        notice = f"The tests ran with XLA's default options, which is slow. {quick_compile.PROBLEM}"
+        terminalreporter.write_line(notice, yellow=True)
+
+
 def pytest_collection_finish():
-    # The collector would otherwise walk every imported module, over and over.
+    # The garbage collector would otherwise walk every imported module, over and over.
     gc.freeze()
     gc.set_threshold(50_000)
 
@@ -127,7 +134,7 @@ def compilations():
 
 @pytest.fixture(params=["kernel", "scan"])
 def implementation(request):
-    """Runs a test under each of the two."""
+    """Runs a test twice: on the kernel, and on the scan."""
     if request.param == "kernel" and jax.default_backend() not in ("cpu", "gpu"):
         pytest.skip("this platform has no kernel")
     with nnjax.implementation(request.param):
@@ -136,6 +143,7 @@ def implementation(request):
 
 @pytest.fixture(autouse=True)
 def _emulated_gpu(request):
+    """With `--emulate`, runs each test's loops as kernels for that GPU."""
     if not (chip := request.config.getoption("emulate")):
         yield
         return
@@ -146,13 +154,13 @@ def _emulated_gpu(request):
 
 @pytest.fixture
 def in_a_folder(tmp_path, monkeypatch):
-    """For tests that write files by relative paths."""
+    """Changes to a temporary folder, for tests that write files by relative paths."""
     monkeypatch.chdir(tmp_path)
 
 
 @pytest.fixture
 def standard_promotion():
-    """For tests that run other people's code, which may promote silently."""
+    """Allows dtype and rank promotion, for tests that run other libraries' code."""
     with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
         yield
 
@@ -165,7 +173,7 @@ def _kept_compilations():
 
 @pytest.fixture(autouse=True)
 def _free_compiled_code(_kept_compilations):
-    """Compiled code takes memory mappings, of which a process may have only so many."""
+    """Empties JAX's caches now and then, or compiled code would exhaust the memory mappings."""
     yield
     if len(_kept_compilations) > 600:
         _kept_compilations.clear()

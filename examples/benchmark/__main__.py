@@ -21,7 +21,7 @@ import streams
 import zoo
 
 SECTIONS = {
-    "scale": own_costs.scale,  # first, or it would find its kernels compiled already
+    "scale": own_costs.scale,  # first, since it times compiling and must not find kernels cached
     "lstm": against_peers.lstm,
     "gru": against_peers.gru,
     "rnn": against_peers.rnn,
@@ -56,7 +56,7 @@ def plot(speedups: list[measure.Speedup], path: Path) -> None:
         axes.plot(speedup.mean, row, "D", color="C1")
     axes.set_yticks(range(len(speedups)), [speedup.title for speedup in speedups])
     axes.invert_yaxis()
-    label = "nnjax's speed over the peer's: each case, and their geometric mean"
+    label = "Speed ratio: each case, and the geometric mean"
     measure.save_ratios(axes, label, path)
 
 

@@ -15,7 +15,7 @@ import measure
 import native_peers
 import numpy as np
 from jax import Array
-from measure import Bench, Call, Shape, agreeing, installed
+from measure import Bench, Call, Shape, agreeing, installed, is_untrained
 
 import nnjax
 
@@ -23,11 +23,12 @@ KEY = jax.random.key(0)
 
 
 def sequence(params: Any, x: Array) -> Array:
+    """Runs one layer of any kind over a time-major x, and returns its outputs."""
     return nnjax.stack([params], x, time_major=True)[0]
 
 
 def exported(params: Any, x: Array) -> bytes:
-    """`sequence` as a .tflite file."""
+    """Returns the bytes of a .tflite file that computes `sequence`."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "model.tflite"
         nnjax.tflite.export(path, functools.partial(sequence, params), x)
@@ -37,7 +38,7 @@ def exported(params: Any, x: Array) -> bytes:
 def _one_cell(name: str, init: Callable[..., Any], bench: Bench) -> None:
     def calls(shape: Shape, train: bool) -> dict[str, Call]:
         p, x = init(KEY, shape.inputs, shape.units), shape.data()
-        if name == "RNN":  # contracting, so that rounding differences die away
+        if name == "RNN":  # make it contractive, so that rounding differences die away
             p = p.replace(recurrent_weights=0.9 * p.recurrent_weights)
         wrap = measure.training if train else measure.forward
         found = {"nnjax": wrap(sequence, p, x)}
@@ -52,7 +53,10 @@ def _one_cell(name: str, init: Callable[..., Any], bench: Bench) -> None:
         return found if train else agreeing(found)
 
     def operations(shape: Shape, train: bool) -> int:
-        """Training adds the products for the gradients of h and of both matrices."""
+        """Counts the floating-point operations of the matrix products.
+
+        Training adds the products for the gradients of h and of both matrices.
+        """
         p = jax.eval_shape(lambda: init(KEY, shape.inputs, shape.units))
         weights = (1 + train) * p.input_weights.size + (1 + 2 * train) * p.recurrent_weights.size
         return 2 * shape.time * shape.batch * weights
@@ -179,6 +183,8 @@ def tflite_models(bench: Bench) -> None:
         return
     rows, rng = [], np.random.default_rng(0)
     for path in sorted(bench.models.rglob("*.tflite")):
+        if is_untrained(path):
+            continue
         start = time.perf_counter()
         try:
             model = nnjax.tflite.load(path)
@@ -195,8 +201,10 @@ def tflite_models(bench: Bench) -> None:
         jax.block_until_ready(one())
         seconds = time.perf_counter() - start
         calls = {"nnjax": one, "LiteRT": native_peers.litert(path.read_bytes(), *first)}
-        # LiteRT's default kernels quantize in ways of their own. The tests use its reference ones.
-        if not any(word in path.name for word in ("int8", "hybrid")):
+        # Quantized models are not compared here, since LiteRT's default kernels round in their own
+        # ways. The tests compare those models with its reference kernels.
+        has_codes = any(weight.dtype.kind != "f" for weight in model.params.values())
+        if not has_codes and "hybrid" not in path.name:
             agreeing(calls | {"nnjax": lambda one=one: one()[0][0]}, 1e-3)
         calls["batch"] = functools.partial(jax.jit(jax.vmap(f)), *jax.device_put(batch))
         ours, theirs, many = bench.race(calls).values()

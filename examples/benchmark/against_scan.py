@@ -53,7 +53,10 @@ def with_lax_scan(cell: Cell, weights: Any, x: Any, state: Any, context: Any) ->
 
 
 def _in_mode(mode: str, run: Run, cell: Cell) -> Callable[..., Any]:
-    """The gradient is that of sum(y**2), or of the last state's for a cell that has no y."""
+    """Returns the function to time: the loop itself, or its gradient.
+
+    The loss is sum(y**2). For a cell that has no y, it is the last state's sum of squares.
+    """
 
     def loss(*arguments: Any) -> Array:
         y, state = run(cell, *arguments)

@@ -13,13 +13,18 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 
 class Stream(NamedTuple):
-    frames: Callable[[np.ndarray], np.ndarray]  # from samples at 16 kHz
-    state: dict[str, str]
-    constants: dict[str, int]
+    """How to feed one of the models."""
+
+    frames: Callable[[np.ndarray], np.ndarray]  # makes the model's inputs from samples at 16 kHz
+    state: dict[str, str]  # for each input of the state, the output that feeds it
+    constants: dict[str, int]  # inputs that never change
 
 
 def samples_of(path: Path) -> np.ndarray:
-    """The first channel of a 16-bit file, at 16 kHz. Its rate must be a multiple of that."""
+    """Reads the first channel of a 16-bit WAV file, and downsamples it to 16 kHz.
+
+    The file's rate must be a multiple of 16 kHz.
+    """
     with wave.open(str(path)) as file:
         codes = np.frombuffer(file.readframes(file.getnframes()), "<i2")
         factor = file.getframerate() // 16000
@@ -28,7 +33,7 @@ def samples_of(path: Path) -> np.ndarray:
 
 
 def _chunks(samples: np.ndarray) -> np.ndarray:
-    """Each is 512 new samples after the last 64."""
+    """Returns Silero's frames: 512 new samples, each preceded by the 64 before them."""
     return sliding_window_view(np.pad(samples, (64, 0)), 576)[::512, None].copy()
 
 
@@ -53,14 +58,15 @@ STREAMS = {
 
 
 class InRuntime:
-    """ONNX Runtime, with the state fed back."""
+    """Runs a model frame by frame in ONNX Runtime, and feeds its state back."""
 
     def __init__(self, path: Path, threads: int) -> None:
         import onnxruntime
 
         settings, self._stream = onnxruntime.SessionOptions(), STREAMS[path.stem]
         settings.intra_op_num_threads = threads
-        settings.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
+        # Let its threads spin only during a call, and not while a peer is being timed.
+        settings.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(str(path), settings)
         first, *others = self._session.get_inputs()
         self._input = first.name

@@ -1,4 +1,4 @@
-"""The C that nnjax writes: on an emulated Cortex-M4, and on this machine beside LiteRT."""
+"""Times the C that nnjax writes: on an emulated Cortex-M4, and on this machine beside LiteRT."""
 
 import ctypes
 import statistics
@@ -23,7 +23,10 @@ INPUTS, UNITS, FRAMES = 40, 64, 50
 
 
 def cell_models(folder: Path) -> Iterator[tuple[str, nnjax.tflite.Model]]:
-    """A stream's step, as `export` and `quantize` write it by default for each runtime."""
+    """Yields a title and a model for one streaming step of an LSTM or a GRU, in each form.
+
+    The forms are those that `export` and `quantize` write by default for each runtime.
+    """
     streams = np.random.default_rng(0).normal(size=(4, FRAMES, 1, 1, INPUTS)).astype(np.float32)
     data, path = [[*map(tuple, frames)] for frames in streams], folder / "model.tflite"
 
@@ -70,12 +73,12 @@ def on_cortex_m4(_: Bench) -> None:
 
 
 def against_litert(bench: Bench) -> None:
-    """Both are called from Python, on one thread, with their inputs already in place."""
+    """Times the C and LiteRT. Python calls both, on one thread, with the inputs in place."""
     if bench.models is None or not measure.installed("ai_edge_litert"):
         return
     rows, ratios = [], []
     for path in sorted([*bench.models.rglob("*.tflite"), *bench.models.rglob("*.onnx")]):
-        if _is_untrained(path) or (path.suffix == ".onnx" and path.stem not in STREAMS):
+        if measure.is_untrained(path) or (path.suffix == ".onnx" and path.stem not in STREAMS):
             continue
         with tempfile.TemporaryDirectory() as folder:
             model, inputs, file = _loaded(path, Path(folder))
@@ -94,7 +97,7 @@ def against_litert(bench: Bench) -> None:
 
 
 def _loaded(path: Path, folder: Path) -> tuple[Any, list[np.ndarray], Path]:
-    """The model, its inputs, and a file for LiteRT. For an ONNX stream, nnjax converts one."""
+    """Returns the model, its inputs, and a file for LiteRT, which for ONNX is a conversion."""
     if path.suffix == ".tflite":
         model, rng = nnjax.tflite.load(path), np.random.default_rng(0)
         infos = model.inputs.values()
@@ -106,12 +109,6 @@ def _loaded(path: Path, folder: Path) -> tuple[Any, list[np.ndarray], Path]:
     state = jax.tree.map(np.zeros_like, onnx(onnx.params, frame)[1])
     nnjax.tflite.export(file, lambda x, s: onnx(onnx.params, x, state=s), frame, state=state)
     return onnx, [frame], file
-
-
-def _is_untrained(path: Path) -> bool:
-    """Among the shared models, these are fixtures, or have random or scrambled weights."""
-    is_fixture = path.name.startswith(("keyword_svdf", "litert_"))
-    return is_fixture or path.parent.name in ("converted", "refused-models")
 
 
 def _compiled(source: Path, inputs: list[np.ndarray]) -> Call:

@@ -1,4 +1,4 @@
-"""A greedy decoder that ends early, against the loops that one would write by hand."""
+"""Times a greedy decoder that ends early, against the loops that one would write by hand."""
 
 import functools
 from typing import Any, NamedTuple
@@ -17,7 +17,7 @@ SIZES = (1, 256), (4, 64), (32, 128)  # rows and units
 class State(NamedTuple):
     word: Array
     h: Array
-    left: Array  # steps, in place of an end word that random weights might never pick
+    left: Array  # steps to go; it replaces an end word, which random weights might never pick
 
 
 def cell(p: Any, _: None, state: State) -> tuple[Array, State]:
@@ -43,7 +43,7 @@ def as_scan(p: Any, state: State) -> Array:
 
 
 def masked_step(p: Any, state: State) -> tuple[State, Array]:
-    """For one row."""
+    """Runs the cell for one row. A row that has ended keeps its state, and outputs zeros."""
     logits, after = cell(p, None, state)
     hold = functools.partial(jnp.where, has_ended(state))
     return jax.tree.map(hold, state, after), hold(0, logits)
@@ -62,7 +62,7 @@ def with_while_loop(p: Any, state: State) -> Array:
 
 
 def with_lax_scan(p: Any, state: State) -> Array:
-    """It takes every step, since a `while_loop` has no gradient."""
+    """Runs all `LENGTH` steps. Training needs this, as `lax.while_loop` has no reverse mode."""
     step = jax.vmap(functools.partial(masked_step, p))
     return lax.scan(lambda state, _: step(state), state, length=LENGTH)[1].swapaxes(0, 1)
 

@@ -1,6 +1,7 @@
-"""The streaming models in integers: how near they stay to float, and what fine-tuning costs.
+"""Quantizes the streaming models, and measures their error and the cost of fine-tuning them.
 
-Each figure comes from TFLite Micro, on a recording that the model was not made with.
+Each figure of accuracy comes from TFLite Micro, on a recording that was used neither to calibrate
+the model nor to train it.
 """
 
 import functools
@@ -52,7 +53,10 @@ class Streamer:
         return nnjax.tflite.load(self._file, target="micro", **options)
 
     def figure(self, model: nnjax.tflite.Model, frames: np.ndarray, params: Any = None) -> float:
-        """For Silero the percentage of flipped decisions, and for a denoiser its SNR in dB."""
+        """Compares a model in Micro with the original in ONNX Runtime.
+
+        Returns the percentage of flipped decisions for Silero, and the SNR in dB for a denoiser.
+        """
         model.save(self._file, model.params if params is None else params)
         ours, exact = in_micro(self._file, frames), self._exact(frames)
         if self._path.stem == "silero_vad":
@@ -84,7 +88,7 @@ def _paths(bench: Bench) -> dict[str, Path]:
 
 
 def accuracy(bench: Bench) -> None:
-    """Calibrates on each recording in turn, and streams the other two."""
+    """Calibrates on each recording in turn, and measures the error on the other two."""
     rows = []
     for name, path in _paths(bench).items():
         streamer, worst = Streamer(path), max if name == "silero_vad" else min
@@ -107,7 +111,7 @@ def accuracy(bench: Bench) -> None:
 
 
 def fine_tuning(bench: Bench) -> None:
-    """DTLN's first stage learns from its float form on two recordings, and streams the third."""
+    """Trains quantized DTLN to match its float form on two recordings, and tests on the third."""
     if (path := _paths(bench).get("dtln_stage1")) is None:
         return
     streamer, (*seen, unseen) = Streamer(path), RECORDINGS
@@ -135,6 +139,7 @@ def fine_tuning(bench: Bench) -> None:
 
 
 def _masked(model: nnjax.tflite.Model, params: Any, batch: jax.Array) -> jax.Array:
+    """Runs DTLN over a batch of streams, and returns each frame times its predicted mask."""
     fresh = jax.eval_shape(model, params, batch[0, 0])[1]
 
     def step(state: Any, frame: jax.Array) -> Any:
@@ -147,7 +152,7 @@ def _masked(model: nnjax.tflite.Model, params: Any, batch: jax.Array) -> jax.Arr
 
 def _gradient(model: nnjax.tflite.Model) -> Any:
     def loss(params: Any, batch: jax.Array, wanted: jax.Array) -> jax.Array:
-        """The mean over the batch of the error's logarithm, so that quiet streams count too."""
+        """Averages the logarithm of each stream's error, so that quiet streams count too."""
         errors = jnp.square(_masked(model, params, batch) - wanted).reshape(BATCH, -1)
         return jnp.log(errors.mean(1) + 1e-12).mean()
 
@@ -155,11 +160,12 @@ def _gradient(model: nnjax.tflite.Model) -> Any:
 
 
 def _costs(bench: Bench, model: nnjax.tflite.Model, frames: np.ndarray) -> list[str]:
-    """The least of three times to trace and compile, and the best time of a call."""
+    """Returns the gradient's best seconds to trace and compile, and best milliseconds to run."""
     batch, seconds = frames[: BATCH * FRAMES].reshape(BATCH, FRAMES, *frames.shape[1:]), []
     for _ in range(3):
         jax.clear_caches()
-        jax.eval_shape(model, model.params, frames[0])  # as loading has done
+        # Trace the model first, as loading it does, so that only the gradient's work is timed.
+        jax.eval_shape(model, model.params, frames[0])
         start = time.perf_counter()
         compiled = _gradient(model).lower(model.params, batch, batch).compile()
         seconds.append(time.perf_counter() - start)

@@ -1,6 +1,6 @@
-"""Flax and Equinox, each in its best ordinary form, holding nnjax's weights.
+"""The same layers in Flax and Equinox, each in its fastest ordinary form, with nnjax's weights.
 
-Each function returns `f(weights, x, ...)` for a time-major x, and the weights.
+A `Peer` is a function `f(weights, x, ...)` and its weights. By default, x is time-major.
 """
 
 from collections.abc import Callable
@@ -16,6 +16,7 @@ Peer = tuple[Callable[..., Array], Any]
 
 
 def flax_cell(p: Any) -> tuple[Any, dict[str, Any]]:
+    """Returns the Flax cell that matches nnjax's parameters, and its variables for `linen.RNN`."""
     from flax import linen
 
     units = p.recurrent_weights.shape[1]

@@ -1,4 +1,4 @@
-"""Long sequences in a small batch, where an accelerator's time goes into launching kernels."""
+"""Times long sequences in a small batch, where a GPU's time goes into launching kernels."""
 
 import functools
 from collections.abc import Callable
@@ -105,7 +105,7 @@ def _own(cell: Own, wrap: Any) -> dict[str, Call]:
 
 
 def against_peers(bench: Bench) -> None:
-    """On a GPU, PyTorch runs cuDNN."""
+    """Times built-in cells and users' cells against the peers. On a GPU, PyTorch runs cuDNN."""
     sizes = [("LSTM", nnjax.init_lstm, units) for units in (32, 64, 128, 256, 512)]
     sizes += [("GRU", nnjax.init_gru, units) for units in (128, 256)]
     groups = {
@@ -118,7 +118,7 @@ def against_peers(bench: Bench) -> None:
         jax.block_until_ready([call() for call in calls.values()])
         return agreeing(calls) if wrap is measure.forward else calls
 
-    # All compiling is done side by side, and ends before any timing starts.
+    # Compile everything in parallel, and finish that before any timing starts.
     with ThreadPoolExecutor(native_peers.THREADS) as pool:
         tables = {
             f"{title}, {wrap.__name__}, T {TIME} and batch {BATCH}": {

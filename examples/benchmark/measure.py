@@ -1,4 +1,4 @@
-"""Timing, checking and printing."""
+"""What all sections of the benchmark share: timing calls, checking them, and printing tables."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ class Shape(NamedTuple):
         return ", ".join(map(str, self))
 
     def data(self) -> jax.Array:
-        """A time-major input."""
+        """Returns a random time-major input."""
         return jax.random.normal(jax.random.key(1), self[:3])
 
 
@@ -42,6 +42,8 @@ SHAPES = (
 
 
 class Speedup(NamedTuple):
+    """nnjax's speed over a peer's, in each case of one table."""
+
     title: str
     ratios: list[float]
 
@@ -52,6 +54,8 @@ class Speedup(NamedTuple):
 
 @dataclasses.dataclass
 class Bench:
+    """The command line's settings, and the speedups that have been measured so far."""
+
     shapes: Sequence[Shape]
     seconds: float
     models: Path | None
@@ -60,13 +64,16 @@ class Bench:
     speedups: list[Speedup] = dataclasses.field(default_factory=list)
 
     def race(self, calls: dict[str, Call]) -> dict[str, float]:
-        """The best time of each call. They take turns, so that noise hits all alike."""
+        """Returns each call's best time, in milliseconds.
+
+        The calls take turns, so that noise on the machine affects all of them alike.
+        """
         rounds, best = 5, dict.fromkeys(calls, np.inf)
         for call in calls.values():
             jax.block_until_ready(call())
         for _ in range(rounds):
             for name, call in calls.items():
-                time.sleep(self.seconds / 10)  # for the last one's spinning threads to sleep
+                time.sleep(self.seconds / 10)  # lets the previous call's threads stop spinning
                 deadline, end = time.perf_counter() + self.seconds / rounds, 0.0
                 while end < deadline:
                     start = time.perf_counter()
@@ -77,7 +84,7 @@ class Bench:
 
     @functools.cached_property
     def matrix_rate(self) -> float:
-        """Operations in a millisecond of XLA's large float32 products."""
+        """The floating-point operations per millisecond of XLA's large float32 matrix products."""
         sizes = (768, 1024, 1536) if on_cpu() else (8192,)
         times = self.race({str(n): forward(jnp.matmul, *jnp.ones((2, n, n))) for n in sizes})
         rate = max(2 * int(n) ** 3 / time for n, time in times.items())
@@ -93,7 +100,8 @@ class Bench:
     ) -> None:
         """Prints each case's times, and nnjax's speed over the fastest of each group of peers.
 
-        With the `operations` in each case's products, it adds nnjax's share of the matrix rate.
+        `operations` counts the floating-point operations in each case's products. With it, a
+        further column gives nnjax's rate as a share of `matrix_rate`.
         """
         times = {str(case): self.race(calls) for case, calls in cases}
         names = list(next(iter(times.values())))
@@ -146,11 +154,12 @@ def installed(*modules: str) -> bool:
 
 
 def forward(f: Callable[..., Any], weights: Any, *inputs: Any) -> Call:
+    """Returns a call of `f` under `jit`, with its arguments bound."""
     return functools.partial(jax.jit(f), weights, *inputs)
 
 
 def gradient(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Of sum(y**2), with respect to the weights."""
+    """Returns the gradient of sum(f(...)**2) with respect to the first argument, the weights."""
     return jax.grad(lambda *arguments: jnp.square(f(*arguments)).sum())
 
 
@@ -159,8 +168,8 @@ def training(f: Callable[..., Any], weights: Any, *inputs: Any) -> Call:
 
 
 def agreeing(calls: dict[str, Call], tolerance: float = 1e-4) -> dict[str, Call]:
-    """Checks that every call gives the first one's output."""
-    if not on_cpu():  # where the default products keep fewer bits
+    """Checks that every call gives the first one's output, and returns the calls."""
+    if not on_cpu():  # an accelerator's products have less precision by default
         tolerance = max(tolerance, 0.05)
     expected, *others = (np.asarray(jax.device_get(_on_host(call()))) for call in calls.values())
     for name, actual in zip(list(calls)[1:], others, strict=True):
@@ -169,7 +178,10 @@ def agreeing(calls: dict[str, Call], tolerance: float = 1e-4) -> dict[str, Call]
 
 
 def agreeing_closely(calls: dict[str, Call]) -> dict[str, Call]:
-    """Checks pytrees: floats to 1e-4 of each array's largest value, and all else exactly."""
+    """Like `agreeing`, for calls that return pytrees.
+
+    Floats must agree to 1e-4 of each array's largest magnitude, and all else exactly.
+    """
     # With an accelerator's default precision, a decoder would soon pick another token.
     with contextlib.nullcontext() if on_cpu() else jax.default_matmul_precision("highest"):
         expected, *others = (jax.tree.leaves(call()) for call in calls.values())
@@ -184,3 +196,9 @@ def agreeing_closely(calls: dict[str, Call]) -> dict[str, Call]:
 
 def _on_host(output: Any) -> Any:
     return output.cpu() if hasattr(output, "cpu") else output
+
+
+def is_untrained(path: Path) -> bool:
+    """Whether a model of the outside data is a fixture, or has random or scrambled weights."""
+    is_fixture = path.name.startswith(("keyword_svdf", "litert_"))
+    return is_fixture or path.parent.name in ("converted", "refused-models")

@@ -1,4 +1,4 @@
-"""PyTorch, ONNX Runtime and LiteRT, holding nnjax's weights. Inputs are time-major."""
+"""The same layers in PyTorch, ONNX Runtime and LiteRT, with nnjax's weights. x is time-major."""
 
 import os
 from typing import Any
@@ -13,7 +13,7 @@ THREADS = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else 
 
 
 def to_torch(array: Any) -> Any:
-    """On a GPU, where JAX and PyTorch both have one. `nn.LSTM` then runs cuDNN."""
+    """Copies an array to PyTorch: to the GPU if both libraries have one, so that cuDNN runs."""
     import torch
 
     on_gpu = jax.default_backend() == "gpu" and torch.cuda.is_available()
@@ -28,7 +28,10 @@ def waited_for(tensor: Any) -> Any:
 
 
 def pytorch(layers: list[Any], x: Any, lengths: Any = None, *, train: bool) -> Call:
-    """With `lengths`, on a packed sequence. Packing and unpacking count in the time."""
+    """Returns a call of the layers in PyTorch.
+
+    With `lengths`, it runs on a packed sequence, and the time includes packing and unpacking.
+    """
     import torch
     from torch.nn.utils import rnn
 
@@ -83,14 +86,15 @@ def onnx_runtime(p: Any, x: Any) -> Call:
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 14)], ir_version=8)
     settings = onnxruntime.SessionOptions()
     settings.intra_op_num_threads = THREADS
-    settings.add_session_config_entry("session.force_spinning_stop", "1")  # between calls only
+    # Let its threads spin only during a call, and not while a peer is being timed.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
     session = onnxruntime.InferenceSession(model.SerializeToString(), settings)
     feed = {"x": np.asarray(x)}
     return lambda: session.run(None, feed)[0][:, 0]
 
 
 def litert(content: bytes, *inputs: Any) -> Call:
-    """One invocation from fresh variable tensors, with LiteRT's default kernels."""
+    """Returns a call that resets the file's state and invokes it, on LiteRT's default kernels."""
     from ai_edge_litert.interpreter import Interpreter
 
     interpreter = Interpreter(model_content=content, num_threads=THREADS)

@@ -1,4 +1,4 @@
-"""The sections that compare nnjax with itself."""
+"""The sections that measure nnjax alone: the cost of its options, of compiling and of export."""
 
 import functools
 import statistics
@@ -22,6 +22,7 @@ def padded(p: Any, x: Array, lengths: Array) -> Array:
 
 
 def spread_lengths(shape: Shape) -> Array:
+    """Returns a length for each row, spread evenly from 1 to T and shuffled."""
     middles = (np.arange(shape.batch) + 0.5) / shape.batch
     return jax.random.permutation(KEY, np.ceil(middles * shape.time).astype(np.int32))
 
@@ -64,7 +65,7 @@ def variants(bench: Bench) -> None:
 
 
 def _compiled(f: Any, *arguments: Any) -> tuple[Call, float, Any]:
-    """The call, the seconds to trace and compile it, and its memory analysis."""
+    """Compiles `f`. Returns a call of it, the seconds that took, and XLA's memory analysis."""
     jax.clear_caches()
     start = time.perf_counter()
     compiled = jax.jit(f).lower(*arguments).compile()

@@ -1,4 +1,4 @@
-"""Streaming ONNX models beside ONNX Runtime: a frame at a time, and a recording in one call."""
+"""Times streaming ONNX models against ONNX Runtime, frame by frame and a recording at a time."""
 
 import functools
 import time
@@ -15,7 +15,7 @@ import nnjax
 
 
 def frame_by_frame(model: nnjax.onnx.Model, frames: np.ndarray) -> np.ndarray:
-    """As live audio does, it waits for each output before it has the next frame."""
+    """Calls the model for each frame, and waits for each output, as live audio would."""
     state, outputs = None, []
     for frame in frames:
         (y,), state = model(model.params, frame, state=state)
@@ -24,6 +24,8 @@ def frame_by_frame(model: nnjax.onnx.Model, frames: np.ndarray) -> np.ndarray:
 
 
 def in_one_call(model: nnjax.onnx.Model, first: Any, frames: np.ndarray) -> jax.Array:
+    """Runs all the frames in one `nnjax.scan`, starting from the state `first`."""
+
     def step(frame: jax.Array, state: Any) -> Any:
         (y,), state = model(model.params, frame, state=state)
         return y, state

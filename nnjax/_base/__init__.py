@@ -1,1 +1,1 @@
-"""What every layer uses: argument checks, files, pytrees, flat jaxprs and export's hook."""
+"""Helpers that every layer uses: argument checks, files, pytrees, sharding and source lines."""

@@ -1,4 +1,4 @@
-"""Writing files so that nothing is lost."""
+"""Writing files atomically, so that a failed write does not destroy the old file."""
 
 import os
 import secrets
@@ -8,15 +8,16 @@ from pathlib import Path
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
-    """Leaves either the old file or the whole new one. A link is followed, and a mode kept.
+    """Writes a file so that `path` holds either the old content or all of the new.
 
-    A pipe or a device cannot be replaced, and is written to.
+    A symbolic link is followed, and the old file's permissions are kept. A pipe or a device cannot
+    be replaced, so it is written to directly.
     """
     write_together({Path(path): content})
 
 
 def write_together(contents: Mapping[Path, bytes]) -> None:
-    """Likewise for files that belong together. None is replaced until all have been written."""
+    """Writes several files like `write_atomically`, and replaces none until all are written."""
     temporaries: dict[Path, Path] = {}
     try:
         for path, content in contents.items():

@@ -7,10 +7,14 @@ from typing import Any, TypeVar, dataclass_transform
 
 import jax
 
+from nnjax._base.types import PyTree
+
 T = TypeVar("T")
 
+_Options = tuple[tuple[str, object], ...]  # the name and value of each static field
 
-def static(*, default: Any = dataclasses.MISSING) -> Any:
+
+def static(*, default: object = dataclasses.MISSING) -> Any:
     """Declares a field that is part of the tree's structure, not a leaf."""
     return dataclasses.field(default=default, metadata={"static": True})
 
@@ -24,8 +28,8 @@ def static(*, default: Any = dataclasses.MISSING) -> Any:
 def pytree(cls: type[T]) -> type[T]:
     """Makes `cls` a frozen, keyword-only dataclass and registers it with JAX.
 
-    `jax.tree_util.register_dataclass` will not do: on JAX 0.10.2, two of its classes
-    with equally many fields have equal treedefs, and `jit` confuses them.
+    It does not use `jax.tree_util.register_dataclass`. On JAX 0.10.2, that gives equal treedefs
+    to two classes with the same number of fields, and `jit` then confuses them.
     """
     init = "__init__" not in vars(cls)
     record: Any = dataclasses.dataclass(init=init, frozen=True, kw_only=True, eq=False)(cls)
@@ -34,15 +38,17 @@ def pytree(cls: type[T]) -> type[T]:
     children = [field.name for field in fields if field.name not in statics]
     keys = [jax.tree_util.GetAttrKey(name) for name in children]
 
-    def flatten(node: T) -> tuple[list[Any], tuple[tuple[str, Any], ...]]:
+    def flatten(node: T) -> tuple[list[PyTree], _Options]:
         options = tuple((name, getattr(node, name)) for name in statics)
         return [getattr(node, name) for name in children], options
 
-    def flatten_with_keys(node: T) -> tuple[list[tuple[Any, Any]], Any]:
+    def flatten_with_keys(
+        node: T,
+    ) -> tuple[list[tuple[jax.tree_util.GetAttrKey, PyTree]], _Options]:
         values, options = flatten(node)
         return list(zip(keys, values, strict=True)), options
 
-    def unflatten(options: Any, values: Iterable[Any]) -> T:
+    def unflatten(options: _Options, values: Iterable[PyTree]) -> T:
         node = object.__new__(cls)
         vars(node).update(zip(children, values, strict=True))
         vars(node).update(options)
@@ -52,15 +58,15 @@ def pytree(cls: type[T]) -> type[T]:
     return cls
 
 
-def same_structure(a: Any, b: Any) -> bool:
-    first: Any = jax.tree.structure(a)
+def same_structure(a: PyTree, b: PyTree) -> bool:
+    first: object = jax.tree.structure(a)
     return bool(first == jax.tree.structure(b))
 
 
 def public(cls: type[T]) -> type[T]:
-    """Lets a pytree class be stored under its public name, `nnjax.<class>`.
+    """Makes a pytree class pickle and serialize under its public name, `nnjax.<class>`.
 
-    Pickles and serialized `jax.export` functions then outlive the private modules.
+    Stored pickles and `jax.export` functions then still load after a private module has moved.
     """
     cls.__module__ = "nnjax"
     name = f"nnjax.{cls.__name__}"
@@ -76,10 +82,10 @@ def public(cls: type[T]) -> type[T]:
     return cls
 
 
-def _dump_options(options: Any) -> bytes:
+def _dump_options(options: _Options) -> bytes:
     return json.dumps(dict(options), default=lambda scalar: scalar.item()).encode()
 
 
-def _load_options(data: bytes) -> tuple[tuple[str, Any], ...]:
+def _load_options(data: bytes) -> _Options:
     options = json.loads(data).items()
     return tuple((name, tuple(v) if isinstance(v, list) else v) for name, v in options)

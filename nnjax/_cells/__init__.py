@@ -1,1 +1,1 @@
-"""The cells: for each, its parameters, its initialiser and one step."""
+"""The built-in cells. Each has a parameter class and a step, and the float ones an initializer."""

@@ -9,24 +9,32 @@ import numpy as np
 from jax import Array
 
 from nnjax._base import checks
-from nnjax._cells.base import VectorSpec
+from nnjax._cells.base import Parameters, VectorSpec
 from nnjax._numerics.activations import ACTIVATIONS
 from nnjax._numerics.quantized import QuantizedWeights
 
 
 class Fields:
-    """Checks the fields of `params`, which errors call `name`.
+    """Checks the fields of `params` by their names. Errors call the whole object `name`.
 
-    An integer cell gives the `dtypes` of its arrays. Those of the other cells are floats.
+    An integer cell passes `dtypes`, the dtype of each array field. Without it the arrays must be
+    floats, and most weights may also be `QuantizedWeights`. The `why` that some methods take is
+    added to the error, to say where the needed size comes from.
     """
 
-    def __init__(self, params: Any, name: str, dtypes: Mapping[str, str] | None = None) -> None:
+    def __init__(
+        self, params: Parameters, name: str, dtypes: Mapping[str, str] | None = None
+    ) -> None:
         self.params, self.name, self.dtypes = params, name, dtypes
         if dtypes is None:
-            checks.choice(f"{name}.activation", params.activation, ACTIVATIONS)
+            checks.choice(f"{name}.activation", self.get("activation"), ACTIVATIONS)
+
+    def get(self, field: str) -> Any:
+        """Returns a field's value, unchecked."""
+        return getattr(self.params, field)
 
     def matrix(self, field: str) -> tuple[int, int]:
-        """Returns the shape of a matrix that must be there."""
+        """Checks that a required field is a matrix, and returns its shape."""
         shape = self._array(field).shape
         if len(shape) != 2:
             hint = " Map over stacked parameters with jax.vmap." if len(shape) > 2 else ""
@@ -36,14 +44,14 @@ class Fields:
         return shape[0], shape[1]
 
     def columns(self, field: str, rows: int, why: str) -> int:
-        """Returns the width of a matrix that must have `rows` rows."""
+        """Checks that a matrix has `rows` rows, and returns its number of columns."""
         shape = self.matrix(field)
         if shape[0] != rows:
             raise self.misshapen(field, f"have {rows} rows, {why}")
         return shape[1]
 
     def inputs(self, rows: int) -> tuple[VectorSpec, VectorSpec | None]:
-        """Checks the weights of x and aux and the bias. Returns the specs of x and aux."""
+        """Checks `input_weights`, `aux_weights` and `bias`. Returns the specs of x and aux."""
         why = "one for each row of recurrent_weights"
         x = VectorSpec(self.columns("input_weights", rows, why))
         self.vector("bias", rows, why)
@@ -52,8 +60,8 @@ class Fields:
         return x, VectorSpec(self.columns("aux_weights", rows, why))
 
     def vector(self, field: str, size: int, why: str) -> None:
-        """Checks a vector that may be absent."""
-        if getattr(self.params, field) is not None:
+        """Checks that an optional field is None or a vector of `size` values."""
+        if self.get(field) is not None:
             checks.shape(f"{self.name}.{field}", self._array(field), (size,), why)
 
     def misshapen(self, field: str, need: str) -> ValueError:
@@ -63,11 +71,11 @@ class Fields:
         )
 
     def scale(self, field: str) -> float:
-        return _scale(f"{self.name}.{field}", getattr(self.params, field))
+        return _scale(f"{self.name}.{field}", self.get(field))
 
     def scales(self, field: str, count: int) -> None:
         """Checks a tuple with a scale for each gate, or one scale for all."""
-        name, value = f"{self.name}.{field}", getattr(self.params, field)
+        name, value = f"{self.name}.{field}", self.get(field)
         needed = f"{name} must be a number or a tuple of {count}, got {checks.describe(value)}."
         if value is None or isinstance(value, list | np.ndarray | jax.Array):
             raise TypeError(needed)
@@ -78,13 +86,14 @@ class Fields:
 
     def zero_point(self, field: str, dtype: str) -> int:
         name, bounds = f"{self.name}.{field}", np.iinfo(dtype)
-        value = checks.count(name, getattr(self.params, field), bounds.min)
+        value = checks.count(name, self.get(field), bounds.min)
         if value > bounds.max:
             raise ValueError(f"{name} must be at most {bounds.max}, got {value}.")
         return value
 
     def _array(self, field: str) -> Array:
-        name, value = f"{self.name}.{field}", getattr(self.params, field)
+        """Checks an array field's dtype. Returns the array, or its codes if it is quantized."""
+        name, value = f"{self.name}.{field}", self.get(field)
         quantizable = self.dtypes is None and field != "layer_norm_weights" and "weights" in field
         if quantizable and isinstance(value, QuantizedWeights):
             return check_quantized(name, value)
@@ -92,7 +101,7 @@ class Fields:
         return value
 
 
-def _leaf(name: str, value: Any) -> Array:
+def _leaf(name: str, value: object) -> Array:
     if not isinstance(value, jax.Array | np.ndarray):
         raise TypeError(f"{name} must be an array, got {checks.describe(value)}.")
     if not value.dtype.isnative:
@@ -108,7 +117,7 @@ def _scale(name: str, value: object) -> float:
 
 
 def check_quantized(name: str, weights: QuantizedWeights) -> Array:
-    """Returns the values."""
+    """Checks the codes and scales of quantized weights, and returns the codes."""
     checks.flag(f"{name}.asymmetric_inputs", weights.asymmetric_inputs)
     values = _leaf(f"{name}.values", weights.values)
     if values.dtype != np.float32:

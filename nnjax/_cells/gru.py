@@ -24,7 +24,7 @@ class GRUParams(Parameters):
         n    = activation(b + W·x + bn + R·(r * h))        otherwise
         h'   = (1 - z) * n + z * h
 
-    Rows are in the order r, z, n. `Waux·aux` is added wherever `W·x` is.
+    The weights' rows are in the order r, z, n. `Waux·aux` is added wherever `W·x` is.
 
     Attributes:
         input_weights: W, `[3U, I]`.
@@ -33,7 +33,8 @@ class GRUParams(Parameters):
         aux_weights: Waux, `[3U, A]`, for a second input with A features.
         recurrent_bias: bn, `[U]`.
         activation: The activation's name. Static.
-        reset_after: True as in PyTorch, cuDNN and Keras's default. Static.
+        reset_after: Whether r is applied after the recurrent product, as in PyTorch, cuDNN and
+            Keras's default. Static.
     """
 
     input_weights: Weights
@@ -55,9 +56,18 @@ def init_gru(
     activation: Activation = "tanh",
     dtype: DTypeLike = jnp.float32,
 ) -> GRUParams:
-    """Draws Glorot-uniform input weights and orthogonal recurrent weights, by gate.
+    """Returns the parameters of a new GRU layer, with random weights and zero biases.
 
-    The biases are zero. With `aux_size`, the layer takes a second input of that width.
+    Each gate's input weights are Glorot-uniform, and its recurrent weights are orthogonal.
+
+    Args:
+        key: A PRNG key.
+        input_size: The width of x.
+        units: The width of the state and the output.
+        reset_after: Apply the reset gate after the recurrent product, and not before it.
+        aux_size: The width of a second input, if the layer is to take one.
+        activation: The activation of the candidate n. Gates always use the sigmoid.
+        dtype: The dtype of every array.
     """
     checks.choice("activation", activation, ACTIVATIONS)
     return GRUParams(

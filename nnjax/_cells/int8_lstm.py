@@ -22,12 +22,14 @@ GateScales = float | tuple[float, ...]
 class Int8LSTMParams(Parameters):
     """A tanh LSTM in integers. x and h are int8, and c is int16.
 
-    The arrays have the shapes and gate order of `LSTMParams`, and no zero points. All
-    other fields are static. A scale "by gate" is a tuple with one for each gate that the
-    array has, or one number for them all.
+    The arrays have the shapes and gate order of `LSTMParams`, and no zero points. All other fields
+    are static. A scale "by gate" is a tuple with one scale for each gate that the array has, or
+    one number for them all.
 
-    This is NNAPI's QUANTIZED_LSTM and LiteRT's fully integer LSTM. Below, s and z are the scales
-    and zero points of x, h, m (`hidden_*`), the weights and gate k's sum. c has the scale 2**n.
+    This is NNAPI's QUANTIZED_LSTM and LiteRT's fully integer LSTM. Below, a name that starts with
+    s is a scale and one that starts with z is a zero point, so sx and zx belong to x. sm and zm
+    are `hidden_scale` and `hidden_zero_point`, sk is the scale of gate k's sum, and c has the
+    scale 2**n.
 
         pre(k, c):  a = sat16(rescale(Wk·(x - zx) + bk, sWk * sx / sk))
                     a = sat16(a + rescale(Rk·(h - zh), sRk * sh / sk))
@@ -36,12 +38,12 @@ class Int8LSTMParams(Parameters):
         c' = clip(sat16(rsh(f * c, 15) + rsh(i * g, 30 + n)))
         m  = rescale(sigmoid(pre(o, c')) * tanh(c'), 2**-30 / sm)
         h' = sat8(m + zm)                                           without a projection
-        h' = clip(sat8(rescale(Wp·(sat8(m - zm) + zm) + bp, sWp * sm / sh) + zh))
+        h' = clip(sat8(rescale(Wp·(sat8(m - zm) + zm) + bp, sWp * sm / sh) + zh))   with one
 
     `satN` clamps to N signed bits, and `rsh` shifts right with halves away from zero. `rescale`
     multiplies by a 31-bit fraction and shifts, and rounds after each. `sigmoid` and `tanh` are
-    the devices' own approximations, in units of 2**-15. With layer norm, `pre` ends with an
-    integer normalization, which adds bk in place of the first line.
+    LiteRT's own approximations, in units of 2**-15. With layer norm, `pre` ends with an
+    integer normalization, and bk is added there and not in the first line.
 
     Attributes:
         input_weights: int8.
@@ -52,22 +54,24 @@ class Int8LSTMParams(Parameters):
         layer_norm_weights: int16.
         projection_weights: int8.
         projection_bias: int32, with scale `projection_weights_scale * hidden_scale`.
-        input_weights_scale: By gate.
-        recurrent_weights_scale: By gate.
-        peephole_weights_scale: By gate, if there are peepholes.
-        layer_norm_weights_scale: By gate, if there is layer norm.
-        projection_weights_scale: If there is a projection.
-        input_scale: Of x.
-        input_zero_point: Of x.
-        output_scale: Of h and y.
-        output_zero_point: Of h and y.
-        cell_scale: Of c. A power of two from 2**-15 to 2**-9.
-        gate_scale: By gate, of the int16 sums that layer norm reads. Without layer
+        input_weights_scale: The scale of `input_weights`, by gate.
+        recurrent_weights_scale: The scale of `recurrent_weights`, by gate.
+        peephole_weights_scale: The scale of `peephole_weights` by gate, if there are any.
+        layer_norm_weights_scale: The scale of `layer_norm_weights` by gate, if there are any.
+        projection_weights_scale: The scale of `projection_weights`, if there are any.
+        input_scale: The scale of x.
+        input_zero_point: The zero point of x.
+        output_scale: The scale of h and y.
+        output_zero_point: The zero point of h and y.
+        cell_scale: The scale of c, a power of two from 2**-15 to 2**-9.
+        gate_scale: The scale of the int16 sums that layer norm reads, by gate. Without layer
             norm the sums' scale is 2**-12, and this is ignored.
-        hidden_scale: Of `o * tanh(c)`, which a projection reads. None for the output's.
-        hidden_zero_point: Likewise.
+        hidden_scale: The scale of `m = o * tanh(c)`, which a projection reads. None means
+            `output_scale`.
+        hidden_zero_point: The zero point of m. None means `output_zero_point`.
         cell_clip: The bound on the real value of |c|, or 0 for none.
-        proj_clip: Bounds a projected h to the codes within `±proj_clip / output_scale`.
+        proj_clip: Bounds a projected h to the codes within `±proj_clip / output_scale`. 0 means
+            no bound.
     """
 
     input_weights: Array
@@ -98,7 +102,7 @@ class Int8LSTMParams(Parameters):
 class TinyCellParams(Int8LSTMParams):
     """An int8 LSTM with a cell scale below 2**-15, which TFLite's converter can write.
 
-    LiteRT has no tanh for such a cell, and multiplies by the input gate in its place.
+    LiteRT has no tanh for a c of that scale, and computes `o * i` in place of `o * tanh(c)`.
     """
 
 
@@ -110,7 +114,7 @@ _DTYPES = {
 
 
 def check_cell_scale(name: str, scale: float) -> None:
-    # Files hold 2**-15 as 3.05176e-05, so nearly a power of two will do.
+    # Files store 2**-15 as 3.05176e-05, so a scale that is nearly a power of two is accepted.
     power = math.log2(scale)
     if abs(power - round(power)) >= 1e-3 or not -15 <= round(power) <= -9:
         raise ValueError(
@@ -151,7 +155,9 @@ def _specs(params: Int8LSTMParams, name: str) -> CellSpecs:
 def _step(
     p: Int8LSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
 ) -> tuple[Array, LSTMState]:
-    f32, units, normalized = np.float32, len(state.c), p.layer_norm_weights is not None
+    f32 = np.float32
+    units = len(state.c)
+    normalized = p.layer_norm_weights is not None
     gates = "ifgo"[-(len(p.recurrent_weights) // units) :]
     power = round(math.log2(p.cell_scale))
     hidden_scale = f32(p.output_scale if p.hidden_scale is None else p.hidden_scale)
@@ -163,6 +169,7 @@ def _step(
         return np.broadcast_to(np.asarray(scales, f32), len(among))[among.index(gate)]
 
     def to_gate(gate: str, term: Array, scale: np.float32) -> Array:
+        """Rescales a term from units of `scale` to the units of the gate's sum."""
         unit = gate_scale(p.gate_scale if normalized else 2**-12, gate)
         return Multiplier.of(scale / unit)(term)
 
@@ -199,7 +206,7 @@ def _step(
     m = sigmoid16(pre("o", c)) * (tanh16(c, 15 + power) if power >= -15 else i)
     m = Multiplier.of(f32(2**-30) / hidden_scale)(m)
     if p.projection_weights is not None:
-        # The devices give the hidden zero point the opposite sign here.
+        # NNAPI and LiteRT give the hidden zero point the opposite sign here.
         hidden = saturating_add(m, -hidden_zero, 8).astype(jnp.int8)
         sums = affine(p.projection_weights, hidden, -hidden_zero, p.projection_bias)
         ratio = f32(p.projection_weights_scale) * hidden_scale / f32(p.output_scale)

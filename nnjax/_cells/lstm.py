@@ -22,7 +22,8 @@ _LAYER_NORM_EPSILON = 1e-8  # TFLite's; the usual 1e-5 fails NNAPI's tests
 class LSTMState(NamedTuple):
     """The state of an LSTM: its latest output h, `[..., O]`, and its cell c, `[..., U]`.
 
-    The operators refuse a plain tuple in its place, since frameworks differ in the order.
+    The operators refuse a plain tuple in its place, since frameworks differ in the order of h
+    and c.
     """
 
     h: Array
@@ -41,10 +42,12 @@ class LSTMParams(Parameters):
         m  = sigmoid(pre(o, c')) * activation(c')
         h' = clip(Wp·m + bp, proj_clip)    or m, without a projection
 
-    Absent terms drop out, and `norm` with L. Rows are in the order i, f, g, o, so there
-    are G = 4 gates. Weights for only f, g, o (G = 3) make the layer CIFG.
-    `norm(z)` is `(z - mean(z)) / sqrt(var(z) + 1e-8)` over one gate. The cell is never
-    normalized, and nothing but b is added to the forget gate.
+    A term whose weights are None is left out, and without L there is no `norm`. The weights' rows
+    are in the order i, f, g, o, so there are G = 4 gates. Weights for only f, g, o (G = 3) give
+    the layer coupled input and forget gates (CIFG).
+
+    `norm(z)` is `(z - mean(z)) / sqrt(var(z) + 1e-8)` over one gate. The cell c is never
+    normalized, and no constant is added to the forget gate's bias.
 
     Attributes:
         input_weights: W, `[G*U, I]`.
@@ -89,24 +92,25 @@ def init_lstm(
     forget_bias: float = 1.0,
     dtype: DTypeLike = jnp.float32,
 ) -> LSTMParams:
-    """Draws orthogonal recurrent weights and Glorot-uniform others, by gate.
+    """Returns the parameters of a new LSTM layer, with random weights.
 
-    Layer-norm weights start at one. Biases start at zero, except for the forget gate's, and
-    with layer norm the candidate's, which is small noise.
+    Each gate's recurrent weights are orthogonal, layer-norm weights are ones, and all other weights
+    are Glorot-uniform. Biases are zero, with two exceptions: the forget gate's is `forget_bias`,
+    and with layer norm the candidate's is small noise.
 
     Args:
         key: A PRNG key.
         input_size: The width of x.
         units: The width of the cell, and of the output unless it is projected.
         cifg: Couple the input gate to the forget gate, as 1 - f.
-        peephole: Let the gates see the cell.
+        peephole: Add peephole connections from the cell c to the gates.
         projection: The width to project the output to.
         layer_norm: Normalize each gate before its bias is added.
-        aux_size: The width of a second input.
-        activation: For the candidate and the cell. Gates always use the sigmoid.
+        aux_size: The width of a second input, if the layer is to take one.
+        activation: The activation of the candidate and the cell. Gates always use the sigmoid.
         cell_clip: The bound on the cell's magnitude, or 0 for none.
         proj_clip: The bound on the projected output's magnitude, or 0 for none.
-        forget_bias: The forget gate's first bias.
+        forget_bias: The initial value of the forget gate's bias.
         dtype: The dtype of every array.
     """
     checks.choice("activation", activation, ACTIVATIONS)
@@ -146,18 +150,18 @@ def _check_clip(name: str, value: object) -> float:
 
 
 def measure(fields: Fields) -> tuple[int, int, int]:
-    """Checks what float and int8 LSTMs share. Returns the numbers of gates, units and outputs."""
-    params, name = fields.params, fields.name
-    _check_clip(f"{name}.cell_clip", params.cell_clip)
-    _check_clip(f"{name}.proj_clip", params.proj_clip)
+    """Checks the fields that float and int8 LSTMs share. Returns (gates, units, outputs)."""
+    name = fields.name
+    _check_clip(f"{name}.cell_clip", fields.get("cell_clip"))
+    _check_clip(f"{name}.proj_clip", fields.get("proj_clip"))
 
     rows, outputs = fields.matrix("recurrent_weights")
-    if params.projection_weights is not None:
+    if fields.get("projection_weights") is not None:
         why = "one for each column of recurrent_weights"
         units = fields.columns("projection_weights", outputs, why)
         fields.vector("projection_bias", outputs, why)
         source = "projection_weights"
-    elif params.projection_bias is None:
+    elif fields.get("projection_bias") is None:
         units, source = outputs, "recurrent_weights, since there are no projection_weights"
     else:
         raise ValueError(
@@ -221,7 +225,10 @@ def _step(
 
 
 def by_gate(joined: Array | None, gates: str, units: int) -> dict[str, Array]:
-    """Splits the last axis by gate. Under CIFG, the first of `gates` is absent."""
+    """Splits the last axis into a dict with an entry for each letter of `gates`, such as "ifgo".
+
+    With CIFG the array is one gate short, and the first letter gets no entry. None gives `{}`.
+    """
     if joined is None:
         return {}
     count = joined.shape[-1] // units
@@ -235,6 +242,7 @@ def _normalize(z: Array) -> Array:
 
 
 def clip(x: Array, bound: float) -> Array:
+    """Clamps x to ±bound. A bound of 0 means no clipping."""
     return jnp.clip(x, -bound, bound) if bound else x
 
 

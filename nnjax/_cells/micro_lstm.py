@@ -1,7 +1,6 @@
 """TFLite Micro's integer LSTM, which rounds in its own way and also takes 16-bit x and h."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,7 +21,7 @@ _SUM, _GATE = 2**-12, 2**-15  # the scales before and after an activation
 
 @pytree
 class MicroLSTMParams(Int8LSTMParams):
-    """It has four gates, and no peepholes, projection or layer norm."""
+    """An LSTM as TFLite Micro runs it: four gates, and no peepholes, projection or layer norm."""
 
     dtype: str = static(default="int8")  # of x and h
 
@@ -36,7 +35,7 @@ def _specs(params: MicroLSTMParams, name: str) -> CellSpecs:
 def _step(
     p: MicroLSTMParams, _: Arithmetic, x: Array, __: None, state: LSTMState
 ) -> tuple[Array, LSTMState]:
-    def sums(weights: Array, scales: Any, v: Array, zero_point: int, bias: Array) -> Array:
+    def sums(weights: Array, scales: np.ndarray, v: Array, zero_point: int, bias: Array) -> Array:
         ratios = Ratio(np.repeat(np.broadcast_to(scales, 4), len(state.c)), _SUM)
         if p.dtype == "int16":
             wide = WideSums.of_product(weights, v).with_bias(bias)

@@ -1,21 +1,24 @@
-"""From float parameters to hybrid ones, and back."""
+"""Converts float parameters to hybrid ones, which have int8 weights, and back."""
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.tree_util import KeyPath
 
 from nnjax._base import checks
+from nnjax._base.types import PyTree
 from nnjax._cells.fields import check_quantized
 from nnjax._cells.table import CELLS
 from nnjax._numerics.quantized import (
     QuantizedWeights,
+    Weights,
     float_codes,
     is_quantized,
     symmetric,
@@ -27,13 +30,15 @@ T = TypeVar("T")
 
 
 def quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
-    """Rounds weights to int8, so that every operator computes TFLite's hybrid form.
+    """Returns `params` with int8 weights, on which the operators compute TFLite's hybrid form.
 
+    In that form, inputs, outputs and states stay in float, and the matrix products are in integers.
     Each gate's matrix gets a scale of its own, as does each peephole. Biases and layer-norm
-    weights stay in float. Peepholes and SVDF's time weights are dequantized for use.
+    weights stay in float. Peepholes and SVDF's time weights are dequantized when they are used.
 
-    Weights are rounded once, with `symmetric`. Each row v that meets a matrix is rounded at each
-    step. Halves go away from zero, and a row of zeros has s = 1.
+    The weights are quantized once, with `symmetric` below. Each vector v that a matrix multiplies
+    is quantized at each step, to codes q with a scale s and a zero point z. Halves are rounded away
+    from zero, and a vector of zeros has s = 1.
 
         symmetric(v):   s = max|v| / 127,  z = 0,  q = round(v / s)
         asymmetric(v):  s = (hi - lo) / 255,  z = round(-128 - lo / s),  q = clamp(round(z + v / s))
@@ -41,8 +46,8 @@ def quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
         W·v = float(Wq·(q - z)) * (s * sW)        the sum is exact, in int32
 
     Args:
-        params: Any pytree. Whatever is not one of nnjax's parameter classes is left alone.
-        asymmetric_inputs: At run time, quantize activations with a zero point.
+        params: Any pytree. Only the instances of nnjax's parameter classes in it are changed.
+        asymmetric_inputs: Quantize each v with `asymmetric`, and not with `symmetric`.
 
     Warns:
         UserWarning: The tree holds no parameter class, so nothing changes.
@@ -51,19 +56,19 @@ def quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
 
 
 def fake_quantize(params: T, *, asymmetric_inputs: bool = False) -> T:
-    """Like `quantize`, with the same forward values, but gradients reach `params`.
+    """Works like `quantize`, with the same forward values, but lets gradients reach `params`.
 
-    Call it inside the loss. Derivatives pass straight through every rounding, of weights
-    and of activations, and treat the scales as constants.
+    Use it for quantization-aware training, and call it inside the loss. Derivatives pass straight
+    through every rounding, of weights and of activations, and treat the scales as constants.
     """
     return _quantize_tree(params, asymmetric_inputs, fake=True)
 
 
 def dequantize(params: T) -> T:
-    """Turns every `QuantizedWeights` in a pytree into the float32 that it stands for."""
+    """Replaces every `QuantizedWeights` in a pytree by the float32 array that it stands for."""
 
-    def convert(path: Any, node: Any) -> Any:
-        if is_quantized(node):
+    def convert(path: KeyPath[object], node: Weights) -> Array:
+        if isinstance(node, QuantizedWeights):
             check_quantized(f"params{jax.tree_util.keystr(path)}", node)
         return to_float(node)
 
@@ -80,7 +85,7 @@ def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
             stacklevel=3,
         )
 
-    def convert(name: str, weights: Any, blocks: int) -> QuantizedWeights:
+    def convert(name: str, weights: Array, blocks: int) -> QuantizedWeights:
         if is_quantized(weights):
             raise ValueError(f"{name} is quantized already, but must be float. Dequantize it.")
         _check_finite(name, weights)
@@ -95,7 +100,10 @@ def _quantize_tree(tree: T, asymmetric_inputs: bool, *, fake: bool) -> T:
     )
 
 
-def _convert_cell(convert: Callable[[str, Any, int], Any], path: Any, node: Any) -> Any:
+def _convert_cell(
+    convert: Callable[[str, Array, int], QuantizedWeights], path: KeyPath[object], node: PyTree
+) -> PyTree:
+    """Applies `convert(name, weights, blocks)` to the weights of a cell. Other nodes pass."""
     if type(node) not in CELLS:
         return node
     cell, name = CELLS[type(node)], f"params{jax.tree_util.keystr(path)}"
@@ -111,7 +119,7 @@ def _convert_cell(convert: Callable[[str, Any, int], Any], path: Any, node: Any)
 
 
 def _check_finite(name: str, weights: Array) -> None:
-    """Outside jit and vmap the values are known, also under grad."""
+    """Refuses NaN and infinity if the values are known: under grad, but not under jit or vmap."""
     with jax.ensure_compile_time_eval():
         finite = jnp.isfinite(lax.stop_gradient(weights).astype(jnp.float32))
     if not isinstance(finite, jax.core.Tracer) and not np.asarray(finite).all():
@@ -121,6 +129,7 @@ def _check_finite(name: str, weights: Array) -> None:
 
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def _round_blocks(weights: Array, blocks: int, fake: bool) -> tuple[Array, Array]:
+    """Quantizes `blocks` equal blocks of rows. Returns the codes, and a scale for each block."""
     rows = weights.astype(jnp.float32).reshape(blocks, weights.size // blocks)
     values, scale, _ = symmetric(lax.stop_gradient(rows))
     if fake:

@@ -44,9 +44,17 @@ def init_rnn(
     activation: Activation = "tanh",
     dtype: DTypeLike = jnp.float32,
 ) -> RNNParams:
-    """Draws Glorot-uniform input weights and orthogonal recurrent weights.
+    """Returns the parameters of a new plain RNN layer, with random weights and a zero bias.
 
-    The bias is zero. With `aux_size`, the layer takes a second input of that width.
+    The input weights are Glorot-uniform, and the recurrent weights are orthogonal.
+
+    Args:
+        key: A PRNG key.
+        input_size: The width of x.
+        units: The width of the state and the output.
+        aux_size: The width of a second input, if the layer is to take one.
+        activation: The activation's name.
+        dtype: The dtype of every array.
     """
     checks.choice("activation", activation, ACTIVATIONS)
     weights = init_gates(key, 1, input_size, units, units, aux_size, dtype)

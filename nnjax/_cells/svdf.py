@@ -1,4 +1,4 @@
-"""The SVDF cell: a low-rank filter over the latest inputs."""
+"""The SVDF (singular value decomposition filter): a low-rank filter over the latest inputs."""
 
 import jax.numpy as jnp
 from jax import Array
@@ -21,7 +21,7 @@ class SVDFParams(Parameters):
         y[t] = activation(b + sum over a unit's filters of
                               sum over m of Wt[:, m] * (Wf·x[t - M + 1 + m]))
 
-    Unit u owns the `rank` consecutive filters from `u * rank`. The state, `[..., F*M]`,
+    Unit u sums the `rank` consecutive filters that start at `u * rank`. The state, `[..., F*M]`,
     is laid out as in NNAPI: for each filter, its last M - 1 values of `Wf·x`, oldest
     first, and then a slot that is ignored on the way in and zero on the way out.
 
@@ -60,9 +60,16 @@ def init_svdf(
     activation: Activation = "relu",
     dtype: DTypeLike = jnp.float32,
 ) -> SVDFParams:
-    """Draws Glorot-uniform weights for `units * rank` filters of `memory` steps.
+    """Returns the parameters of a new SVDF layer, with Glorot-uniform weights and a zero bias.
 
-    The bias is zero.
+    Args:
+        key: A PRNG key.
+        input_size: The width of x.
+        units: The width of the output.
+        memory: The number of steps that each filter sees, the current one included.
+        rank: The number of filters for each unit.
+        activation: The activation's name.
+        dtype: The dtype of every array.
     """
     checks.choice("activation", activation, ACTIVATIONS)
     checks.float_dtype("dtype", dtype)
@@ -102,12 +109,8 @@ def _step(p: SVDFParams, use: Arithmetic, x: Array, _: None, state: Array) -> tu
     filters, memory = shape_of(p.time_weights)
     newest = (use.matrix(p.feature_weights) @ x)[:, None]
     window = jnp.concatenate([state.reshape(filters, memory)[:, :-1], newest], axis=1)
-    y = (
-        (window * to_float(p.time_weights).astype(use.dtype))
-        .sum(1)
-        .reshape(filters // p.rank, p.rank)
-        .sum(1)
-    )
+    filtered = (window * to_float(p.time_weights).astype(use.dtype)).sum(1)
+    y = filtered.reshape(filters // p.rank, p.rank).sum(1)
     shifted = jnp.concatenate([window[:, 1:], jnp.zeros_like(newest)], axis=1)
     return ACTIVATIONS[p.activation](use.biased(y, p.bias)), shifted.reshape(state.shape)
 

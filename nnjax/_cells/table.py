@@ -1,9 +1,11 @@
-"""Which cell each class of parameters belongs to."""
+"""The table from each parameter class to its cell, and the types of what can be run as a cell."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
 
 from nnjax._base import checks
-from nnjax._cells.base import Cell
+from nnjax._base.types import PyTree
+from nnjax._cells.base import Cell, Parameters, State
 from nnjax._cells.gru import GRU, GRUParams
 from nnjax._cells.int8_lstm import INT8_LSTM, Int8LSTMParams, TinyCellParams
 from nnjax._cells.lstm import LSTM, LSTMParams
@@ -12,10 +14,18 @@ from nnjax._cells.rnn import RNN, RNNParams
 from nnjax._cells.svdf import SVDF, SVDFParams
 from nnjax._cells.uint8_lstm import UINT8_LSTM, Uint8LSTMParams
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
 AnyLSTMParams = LSTMParams | Int8LSTMParams | Uint8LSTMParams
 Params = RNNParams | GRUParams | SVDFParams | AnyLSTMParams
 
-CELLS: dict[type, Cell] = {
+# A user's own cell: `(x, state) -> (y, state)`, for one row at one time.
+OwnCell = Callable[[PyTree, State], tuple[PyTree, State]]
+# What `scan` can run: the parameters of a built-in cell, or a user's own cell.
+AnyCell = Parameters | OwnCell
+
+CELLS: dict[type, Cell[Any]] = {
     RNNParams: RNN,
     GRUParams: GRU,
     LSTMParams: LSTM,
@@ -27,8 +37,8 @@ CELLS: dict[type, Cell] = {
 }
 
 
-def is_own_cell(cell: object, name: str) -> bool:
-    """Whether it is a user's callable, and not one of the parameter classes."""
+def is_own_cell(cell: AnyCell, name: str) -> "TypeIs[OwnCell]":
+    """Returns True for a user's callable and False for built-in parameters. Refuses all else."""
     if not callable(cell) and type(cell) not in CELLS:
         raise TypeError(
             f"{name} must be {_listed(CELLS)}, or a callable cell(x, state); "
@@ -37,8 +47,8 @@ def is_own_cell(cell: object, name: str) -> bool:
     return callable(cell)
 
 
-def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) -> Cell:
-    """Looks up the cell, refusing classes other than `kinds` if any are given."""
+def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) -> Cell[Any]:
+    """Returns the cell for `params`. If `kinds` is given, the class must be one of those."""
     kinds = kinds or tuple(CELLS)
     if type(params) not in kinds:
         raise TypeError(f"{name} must be {_listed(kinds)}, got {checks.describe(params)}.")
@@ -46,4 +56,5 @@ def cell_of(params: object, name: str = "params", kinds: tuple[type, ...] = ()) 
 
 
 def _listed(kinds: Iterable[type]) -> str:
+    """Lists the names of the public classes among `kinds`, for an error message."""
     return " or ".join(kind.__name__ for kind in kinds if kind.__module__ == "nnjax")

@@ -19,8 +19,9 @@ class Uint8LSTMParams(Parameters):
     """A plain tanh LSTM in integers, with I inputs and U units.
 
     x and h are uint8 with scale 1/128 and zero point 128, and c is int16 with scale 2**-11.
-    Rows are in the order i, f, g, o. This is NNAPI's QUANTIZED_16BIT_LSTM, and with `halves_up`
-    TFLite's basic kernel. In the terms of `Int8LSTMParams`, with mul(a, b) = (a * b + 2**14) >> 15:
+    The weights' rows are in the order i, f, g, o. This is NNAPI's QUANTIZED_16BIT_LSTM, and with
+    `halves_up` it is TFLite's basic kernel. In the notation of `Int8LSTMParams`, and with
+    `mul(a, b) = (a * b + 2**14) >> 15`:
 
         a  = sat16(rescale((W - zw)·(x - 128) + (R - zw)·(h - 128) + b, 32 * sw))
         c' = sat16(rsh(mul(sigmoid(ai), tanh(ag)), 4) + mul(sigmoid(af), c))
@@ -30,10 +31,10 @@ class Uint8LSTMParams(Parameters):
         input_weights: uint8, `[4U, I]`.
         recurrent_weights: uint8, `[4U, U]`.
         bias: int32, `[4U]`, with scale `weights_scale / 128`.
-        weights_scale: Of both matrices. Static.
-        weights_zero_point: Of both matrices. Static.
-        halves_up: Round the gates' sums as LiteRT does, and not as NNAPI does, away from
-            zero. Static.
+        weights_scale: sw, the scale of both matrices. Static.
+        weights_zero_point: zw, the zero point of both matrices. Static.
+        halves_up: When the gates' sums are rescaled, round halves up as LiteRT does. By default
+            they go away from zero, as in NNAPI. Static.
     """
 
     input_weights: Array

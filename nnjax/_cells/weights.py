@@ -1,4 +1,4 @@
-"""Drawing the initial weights that several cells have in common."""
+"""Random initial weights, for the initializers of the cells."""
 
 import functools
 from typing import Any
@@ -24,7 +24,7 @@ def split_key(key: Array, count: int) -> Array:
 
 
 def glorot(key: Array, rows: int, columns: int, dtype: DTypeLike, gates: int = 1) -> Array:
-    """`[gates * rows, columns]`, each gate's block Glorot-uniform."""
+    """Returns a `[gates * rows, columns]` matrix in which each gate's block is Glorot-uniform."""
     limit = (6 / (rows + columns)) ** 0.5
     shape = gates * rows, columns
     return jax.random.uniform(key, shape, jnp.float32, -limit, limit).astype(dtype)
@@ -32,10 +32,11 @@ def glorot(key: Array, rows: int, columns: int, dtype: DTypeLike, gates: int = 1
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3))
 def _orthogonal(key: Array, count: int, rows: int, columns: int) -> Array:
-    """The numbers of `jax.random.orthogonal`, with the matrices factored one at a time.
+    """Returns the same `count` matrices as `jax.random.orthogonal`, but factors one at a time.
 
-    On a CPU, JAX's batched QR waits for other threads of XLA's pool. If each of those is in such a
-    QR itself, as when several layers are drawn under one `jit`, none of them ever ends.
+    That avoids a deadlock. On a CPU, JAX's batched QR waits for other threads of XLA's pool. If
+    each of those is in a batched QR itself, as when several layers are drawn under one `jit`, none
+    of them ever ends.
     """
     z = jax.random.normal(key, (count, max(rows, columns), min(rows, columns)), jnp.float32)
     # JAX cannot loop over the axis of a `vmap` that is sharded explicitly.
@@ -58,7 +59,7 @@ def init_gates(
     aux_size: int | None,
     dtype: DTypeLike,
 ) -> dict[str, Any]:
-    """Glorot-uniform input weights, orthogonal recurrent weights and a zero bias."""
+    """Returns Glorot-uniform input weights, orthogonal recurrent ones and a zero bias, by field."""
     checks.count("input_size", input_size)
     checks.count("units", units)
     checks.float_dtype("dtype", dtype)

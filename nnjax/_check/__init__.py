@@ -1,1 +1,1 @@
-"""The kernels against the scan on this machine, for agreement and for speed."""
+"""`nnjax check`: comparing the kernels with the scan on this machine, for results and speed."""

@@ -1,4 +1,4 @@
-"""What `nnjax check` runs.
+"""The cases that `nnjax check` runs.
 
 Compiling takes most of its time, so the cases are few. For the same reason NumPy makes their
 arrays: each eager JAX operation would compile.
@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._base.types import PyTree
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMParams
@@ -25,8 +26,8 @@ _INPUTS, _UNITS = 32, 64
 class Case(NamedTuple):
     name: str
     result: str  # "values" or "gradients"
-    function: Callable[..., Any]
-    arguments: tuple[Any, ...]
+    function: Callable[..., PyTree]
+    arguments: tuple[PyTree, ...]
 
 
 def steps_on(platform: str) -> int:
@@ -36,10 +37,10 @@ def steps_on(platform: str) -> int:
 def cases_on(platform: str) -> list[Case]:
     rng, steps = np.random.default_rng(0), steps_on(platform)
 
-    def normal(*shape: int, scale: float = 1.0) -> Any:
+    def normal(*shape: int, scale: float = 1.0) -> np.ndarray:
         return scale * rng.standard_normal(shape, np.float32)
 
-    def codes(*shape: int) -> Any:
+    def codes(*shape: int) -> Any:  # a NumPy array, for fields that are declared as `Array`
         return rng.integers(-127, 128, shape, np.int8)
 
     # With larger weights the recurrence could be chaotic, and magnify a rounding error.
@@ -65,18 +66,24 @@ def cases_on(platform: str) -> list[Case]:
         cell_scale=2**-11,
     )
     cases = [
-        *_both(f"LSTM, {_UNITS} units", lstm, LSTMParams(**gates(4, _UNITS)), x),
-        *_both("GRU, padded and reversed", padded, GRUParams(**gates(3, _UNITS)), x),
-        *_both("Own cell, no matrix", _own, normal(3, 256, scale=0.5), normal(BATCH, steps, 256)),
+        *_values_and_gradients(f"LSTM, {_UNITS} units", lstm, LSTMParams(**gates(4, _UNITS)), x),
+        *_values_and_gradients(
+            "GRU, padded and reversed", padded, GRUParams(**gates(3, _UNITS)), x
+        ),
+        *_values_and_gradients(
+            "Own cell, no matrix", _own, normal(3, 256, scale=0.5), normal(BATCH, steps, 256)
+        ),
         Case("LSTM, int8", "values", lstm, (int8, codes(*x.shape))),
     ]
     if platform != "cpu":  # on a GPU, a layer of this size takes a cluster of blocks
-        cases += _both("LSTM, 256 units", lstm, LSTMParams(**gates(4, 256)), x)
+        cases += _values_and_gradients("LSTM, 256 units", lstm, LSTMParams(**gates(4, 256)), x)
     return cases
 
 
-def _both(name: str, f: Callable[..., Any], weights: Any, x: Any) -> list[Case]:
-    def loss(weights: Any, x: Array) -> Array:
+def _values_and_gradients(
+    name: str, f: Callable[..., PyTree], weights: PyTree, x: np.ndarray
+) -> list[Case]:
+    def loss(weights: PyTree, x: Array) -> Array:
         return jnp.stack([jnp.square(a).sum() for a in jax.tree.leaves(f(weights, x))]).sum()
 
     return [
@@ -86,7 +93,7 @@ def _both(name: str, f: Callable[..., Any], weights: Any, x: Any) -> list[Case]:
 
 
 def _own(weights: Array, x: Array) -> tuple[Array, Array]:
-    """A gated cell whose channels never mix."""
+    """Runs a user-defined gated cell that is element-wise, and so has no matrix product."""
     w, r, b = weights
 
     def cell(x: Array, h: Array) -> tuple[Array, Array]:

@@ -8,19 +8,21 @@ from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
+from jax.stages import Compiled, Lowered
 
 from nnjax._base.implementation import Implementation, implementation
+from nnjax._base.types import AnyArray, PyTree
 from nnjax._check.cases import Case
 from nnjax._kernel.cpu.machine import cores
 
-# Of an array's largest value. Rounding alone gives about a hundredth of this.
+# The error allowed, relative to an array's largest magnitude. Rounding gives about 1% of this.
 TOLERANCE = 1e-4
-_SECONDS = 0.2  # for which each function is timed
+_SECONDS = 0.2  # each function is timed for at least this long
 _FEWEST_CALLS = 3
 
 
 class Comparison(NamedTuple):
-    """How a case went. One that the kernel refused, or that failed to run, has only a cause."""
+    """The result of one case. If it was refused or failed, it has a cause and no measurements."""
 
     case: Case
     outcome: Literal["agrees", "differs", "refused", "failed"]
@@ -40,7 +42,7 @@ def default_device() -> Any:
 
 def compare(cases: Sequence[Case]) -> Iterator[Comparison]:
     """Compiles all cases, and only then runs them, so that compiling disturbs no timing."""
-    compiled: list[list[Future[Any]] | NotImplementedError] = []
+    compiled: list[list[Future[Compiled]] | NotImplementedError] = []
     # Lowering holds the GIL and reads this thread's contexts. XLA's compiler does neither.
     pool = ThreadPoolExecutor(cores())
     try:
@@ -63,24 +65,24 @@ def compare(cases: Sequence[Case]) -> Iterator[Comparison]:
             yield Comparison(case, "failed", str(error))
 
 
-def _lower(case: Case, name: Implementation) -> Any:
+def _lower(case: Case, name: Implementation) -> Lowered:
     with implementation(name), jax.default_matmul_precision("highest"), jax.enable_x64(False):
         return jax.jit(case.function).lower(*case.arguments)
 
 
-def _measure(case: Case, kernel: Any, scan: Any) -> Comparison:
+def _measure(case: Case, kernel: Compiled, scan: Compiled) -> Comparison:
     arguments = jax.device_put(case.arguments)
     expected, first = jax.device_get((scan(*arguments), kernel(*arguments)))
     scan_seconds, _ = _timed(scan, arguments)
     kernel_seconds, last = _timed(kernel, arguments)
-    # The last call's results count too, since a race or stale memory may spare the first.
+    # The last call is checked too, since a race or stale memory may not show in the first.
     error = max(jax.tree.leaves(jax.tree.map(_error, (first, last), (expected, expected))))
     outcome: Literal["agrees", "differs"] = "agrees" if error <= TOLERANCE else "differs"
     return Comparison(case, outcome, "", error, kernel_seconds, scan_seconds)
 
 
-def _timed(f: Any, arguments: Any) -> tuple[float, Any]:
-    """The time of the fastest call, and the results of the last."""
+def _timed(f: Compiled, arguments: Sequence[PyTree]) -> tuple[float, PyTree]:
+    """Calls `f` repeatedly. Returns the fastest call's seconds, and the last call's results."""
     times: list[float] = []
     while len(times) < _FEWEST_CALLS or sum(times) < _SECONDS:
         start = time.perf_counter()
@@ -89,8 +91,11 @@ def _timed(f: Any, arguments: Any) -> tuple[float, Any]:
     return min(times), results
 
 
-def _error(actual: Any, expected: Any) -> float:
-    """For floats, relative to the largest value. Integers count in units, so they must be equal."""
+def _error(actual: AnyArray, expected: np.ndarray) -> float:
+    """Returns the largest difference, for floats relative to the largest expected magnitude.
+
+    For integers it is absolute, so any difference exceeds `TOLERANCE`. A NaN gives infinity.
+    """
     difference = np.abs(np.asarray(actual, np.float64) - expected).max()
     scale = np.abs(expected).max() if expected.dtype.kind == "f" else 1
     error = float(difference / scale)

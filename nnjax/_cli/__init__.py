@@ -19,7 +19,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     for module in check, conform, convert, inspect, run:
         module.add_to(commands)
     words = list(sys.argv[1:] if argv is None else argv)
-    # Only a command's own parser can take options between its other arguments.
+    # `parse_intermixed_args` allows options between positional arguments, but does not support
+    # subcommands. So find the command first, and then use its own parser.
     name = parser.parse_known_args(words)[0].name
     words.remove(name)
     arguments = commands.choices[name].parse_intermixed_args(words)

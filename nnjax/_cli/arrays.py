@@ -1,4 +1,4 @@
-"""The arrays in `.npy` and `.npz` files, which are read a piece at a time."""
+"""Reads the arrays in `.npy` and `.npz` files a piece at a time, to save memory."""
 
 import contextlib
 import io
@@ -11,7 +11,7 @@ import numpy as np
 
 
 class StoredArray:
-    """Only its header is read at first. Nothing is ever unpickled."""
+    """An array in a file. Only its header is read up front, and nothing is ever unpickled."""
 
     def __init__(
         self, path: Path, archive: zipfile.ZipFile | None = None, member: str = ""
@@ -25,9 +25,10 @@ class StoredArray:
         return str(self.path) if self.name is None else f"{self.name!r} of {self.path}"
 
     def pieces(self, sizes: Iterator[int]) -> Iterator[np.ndarray]:
+        """Yields consecutive runs of elements in row-major order, one for each of `sizes`."""
         with self._opened() as file:
             _, by_columns, _ = _header(file)
-            if by_columns:  # no sample lies in one piece
+            if by_columns:  # in Fortran order no sample is contiguous, so read the whole array
                 file.seek(0)
                 file = io.BytesIO(np.lib.format.read_array(file).tobytes())
             for size in sizes:
@@ -44,7 +45,7 @@ class StoredArray:
 
 
 def arrays_in(path: Path, stack: contextlib.ExitStack) -> list[StoredArray]:
-    """The stack closes the file."""
+    """Returns the arrays in a `.npy` or `.npz` file. An archive stays open until `stack` closes."""
     with path.open("rb") as file:
         start = file.read(len(np.lib.format.MAGIC_PREFIX))
     if start == np.lib.format.MAGIC_PREFIX:

@@ -1,9 +1,8 @@
-"""What `nnjax convert` does differently to write C."""
+"""The parts of `nnjax convert` that are specific to writing C."""
 
 import argparse
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
 
@@ -24,35 +23,39 @@ from nnjax.tflite._load.model import Model
 
 
 def is_c(path: Path) -> bool:
-    """Refuses at once a name that looks like C's but cannot be written."""
+    """Whether `path` asks for C. Raises early for a C-like name that cannot be written."""
     if is_source := path.suffix.lower() in (".c", ".h", ".cc", ".cpp"):
         _names.prefix_for(path)
     return is_source
 
 
 def convert(arguments: argparse.Namespace, from_onnx: onnx.Model | None) -> None:
-    """The model goes to C as it is. No runtime's limits apply, so nothing is rewritten."""
+    """Writes a model as C, unquantized. No runtime's limits apply, so no operator is replaced."""
     sizes = dict(arguments.shape)
     if from_onnx:
         write(arguments.output, from_onnx, onnx_files.input_types(from_onnx, sizes))
         return
     file = reader.read(arguments.file)
-    if arguments.state:  # a variable has no open size
+    if arguments.state:
+        # Apply --shape first, since a state variable cannot have an open size. Without --shape,
+        # skip that pass and its simplifications, so the model is the one that `load` would give.
         file = _convert.convert(file, sizes, "litert") if sizes else file
         file, sizes = with_kept_state(file, arguments.signature, dict(arguments.state)), {}
     model = Model(file, arguments.signature, arguments.target)
-    write(arguments.output, model, input_types(model._program.inputs, sizes))
+    write(arguments.output, model, input_types(model._runner.inputs, sizes))
 
 
-def input_types(inputs: Mapping[str, FileTensor], sizes: Mapping[str, Sequence[int]]) -> list[Any]:
-    """`sizes` has the shapes from `--shape`."""
+def input_types(
+    inputs: Mapping[str, FileTensor], sizes: Mapping[str, Sequence[int]]
+) -> list[jax.ShapeDtypeStruct]:
+    """Returns each input's type, with its open sizes fixed by `sizes`, from `--shape`."""
     for name in sizes:
         checks.choice("the name in --shape", name, inputs)
     fixed = (fixed_input(name, tensor, sizes.get(name)) for name, tensor in inputs.items())
     return [jax.ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in fixed]
 
 
-def write(path: Path, model: LoadedModel, types: Sequence[Any]) -> None:
+def write(path: Path, model: LoadedModel, types: Sequence[jax.ShapeDtypeStruct]) -> None:
     function = _function.of_model(model, types)
     sizes = _export.write(path, function)
     source, header = (checks.printable(str(p)) for p in (path, path.with_suffix(".h")))

@@ -5,7 +5,6 @@ import importlib.metadata
 import platform
 import statistics
 from collections.abc import Sequence
-from typing import Any
 
 import nnjax
 from nnjax._base.implementation import VARIABLE, current_implementation
@@ -16,13 +15,13 @@ from nnjax._loop import lowering
 _ROW = "{:<26}{:<11}{:<9}{:>7}{:>11}{:>10}{:>9}"
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "check",
-        help="compare the kernels with the scan on this machine",
-        description="Runs a few cells on JAX's default device, on the kernel and as a lax.scan, "
-        "and compares their values, gradients and times. The exit status is 1 if any results "
-        "differ or a case fails to run.",
+        help="compare the compiled kernels with lax.scan on this machine",
+        description="Runs a few recurrent cells on JAX's default device, both with nnjax's "
+        "compiled kernel and with lax.scan, and compares their values, gradients and run times. "
+        "The exit status is 1 if any results differ or a case fails to run.",
     )
     parser.set_defaults(command=_run)
 
@@ -57,7 +56,7 @@ def _row(one: Comparison) -> str:
 
 
 def _verdict(found: Sequence[Comparison], wrong: int, chosen: str, is_tested: bool) -> list[str]:
-    """What was found, and what the user should do about it."""
+    """Returns the closing lines: what was found, and what the user should do about it."""
     use_scan = f"Set {VARIABLE}=scan to keep it off."
     by_default = f'"auto" {"already takes" if is_tested else "does not take"} the kernel here.'
     if wrong:

@@ -5,26 +5,25 @@ import collections
 import shutil
 import sys
 from pathlib import Path
-from typing import Any
 
 from nnjax._base.checks import printable
 from nnjax._conform import suite
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "conform",
         help="run AOSP's NNAPI test cases",
-        description="Runs AOSP's NNAPI test cases. A .mod.py spec is Python, and running it runs "
-        "its code: give only specs that you trust. The exit status is 0 only if something "
-        "passed and nothing failed.",
+        description="Runs the NNAPI test cases of the Android Open Source Project (AOSP). A "
+        ".mod.py spec is a Python program, and running it runs its code, so use only specs that "
+        "you trust. The exit status is 0 only if at least one case passed and none failed.",
     )
     parser.add_argument(
         "paths",
         nargs="+",
         type=Path,
         metavar="PATH",
-        help="a spec, a JSON file or a folder of them",
+        help="a .mod.py spec, a JSON file of cases, or a folder to search for both",
     )
     parser.add_argument(
         "-k",
@@ -32,7 +31,7 @@ def add_to(commands: Any) -> None:
         action="append",
         default=[],
         metavar="TEXT",
-        help="run only the cases whose name holds TEXT; may be repeated",
+        help="run only the cases whose name contains TEXT; may be repeated",
     )
     parser.set_defaults(command=_run)
 

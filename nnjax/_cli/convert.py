@@ -2,9 +2,9 @@
 
 import argparse
 import contextlib
+import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from nnjax._base.checks import printable
 from nnjax._base.interface import reading
@@ -14,7 +14,7 @@ from nnjax._cli.samples import Samples, add_state_to, describe
 from nnjax.tflite import _convert, _quantize
 from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.ports import FilePorts, Frame
-from nnjax.tflite._format import metadata, reader
+from nnjax.tflite._format import reader
 from nnjax.tflite._format.graph import File
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.kept import with_kept_state
@@ -22,29 +22,31 @@ from nnjax.tflite._load.model import Model
 from nnjax.tflite._quantize import report
 from nnjax.tflite._quantize.comparison import OutputError, compare
 from nnjax.tflite._quantize.sample import Sample
-from nnjax.tflite._targets.micro import TARGETS
+from nnjax.tflite._targets import TARGETS, metadata
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "convert",
-        help="rewrite a .tflite or ONNX model for LiteRT, TFLite Micro or C, or quantize it",
-        description="Rewrites a .tflite or ONNX model into built-in operators that the target "
-        "runs, or as C that needs no runtime, and quantizes it if asked.",
+        help="convert or quantize a .tflite or ONNX model for LiteRT, TFLite Micro or C",
+        description="Converts a .tflite or ONNX model to a .tflite file that uses only built-in "
+        "operators of the target runtime, or to C source that needs no runtime. With --quantize, "
+        "it also quantizes the model.",
     )
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the .tflite or .onnx model")
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
         required=True,
-        help="the new .tflite file, or a .c file, which gets a .h beside it",
+        help="the .tflite or .c file to write; a .c file gets a .h header next to it",
     )
     parser.add_argument(
         "--target",
         choices=TARGETS,
         default="litert",
-        help="the runtime, or for C the one whose integer rounding it follows",
+        help="the runtime to convert for; for C output, the runtime whose integer rounding to "
+        "match (default: %(default)s)",
     )
     parser.add_argument(
         "--shape",
@@ -52,28 +54,36 @@ def add_to(commands: Any) -> None:
         action="append",
         default=[],
         metavar="NAME=1,20,4",
-        help="the shape of an input with open sizes; an open batch is otherwise 1",
+        help="fix the shape of an input that has open (dynamic) sizes; may be repeated. Where "
+        "a fixed shape is needed, an open batch size defaults to 1",
     )
     parser.add_argument("--signature", help="keep only this one of the model's signatures")
-    parser.add_argument("--quantize", choices=_quantize.MODES, help="the form of the new file")
+    parser.add_argument(
+        "--quantize",
+        choices=_quantize.MODES,
+        help="quantize the model in this mode; int8 and 16x8 need --data",
+    )
     parser.add_argument(
         "--data",
         type=Path,
         action="append",
         metavar="FILE",
-        help="a .npz file of samples or recordings, or a .npy file for each input, as for run",
+        help="example inputs, to calibrate the quantized model and measure its error: a .npz file "
+        "of samples or recordings, or a .npy file for each input (repeat the option)",
     )
     add_state_to(parser)
     onnx_files.add_constant_to(parser)
     parser.add_argument(
-        "--float-io", action="store_true", help="keep an integer model's inputs and outputs float"
+        "--float-io",
+        action="store_true",
+        help="keep the inputs and outputs of an int8 or 16x8 model in float",
     )
     parser.add_argument(
         "--max-error",
         type=float,
         metavar="0.05",
-        help="the most that an output's RMS error may be, as a share of its RMS; as few operators "
-        "as it takes are widened to int16, and then to float",
+        help="the largest RMS error to allow in an output, as a fraction of that output's RMS; to "
+        "meet it, as few operators as needed are widened to int16, and then to float",
     )
     parser.set_defaults(command=_run)
 
@@ -120,13 +130,14 @@ def _run(arguments: argparse.Namespace) -> int:
 
 
 def _rewritten(file: File, arguments: argparse.Namespace) -> File:
-    index = Model(file, arguments.signature, arguments.target)._program.index
+    """Returns a `.tflite` file with `--signature`, `--shape`, `--state` and `--target` applied."""
+    index = Model(file, arguments.signature, arguments.target)._runner.index
     if arguments.signature is not None:
         file = pruned(file, index)
     elif arguments.quantize in ("int8", "16x8"):
         _quantize.check_one_signature(file)
     sizes = dict(arguments.shape)
-    if arguments.state:  # after the sizes are fixed, since a variable has no open one
+    if arguments.state:  # apply --shape first, since a state variable cannot have an open size
         file = _convert.convert(file, sizes, "litert")
         file, sizes = with_kept_state(file, None, dict(arguments.state)), {}
     return _convert.convert(file, sizes, arguments.target)
@@ -135,7 +146,7 @@ def _rewritten(file: File, arguments: argparse.Namespace) -> File:
 def _quantize_and_report(
     arguments: argparse.Namespace, model: Model, stored: File, stack: contextlib.ExitStack
 ) -> None:
-    ports = FilePorts(model._program, splits_batch=True)
+    ports = FilePorts(model._runner, splits_batch=True)
     data = arguments.data and Samples(arguments.data, ports, arguments.reading, stack)
     small, plan, effects, widened = _quantize.quantized(
         model,
@@ -158,6 +169,9 @@ def _quantize_and_report(
 
     if data is not None:
         describe(data, feeding.pairs)
+        if feeding.pairs:
+            flags = " ".join(f"--state {shlex.quote(f'{i}={o}')}" for i, o in feeding.pairs.items())
+            print(printable(f"Your program must do the same, unless you convert with {flags}."))
     _write(arguments.output, small, stored)
     if arguments.max_error is not None:
         print_section("Widened for --max-error", (line.split(": ", 1) for line in widened))
@@ -184,7 +198,7 @@ def _error_rows(errors: Mapping[str, Mapping[str, OutputError]]) -> Iterator[lis
 
 def _write(path: Path, model: Model, source: File) -> None:
     if c_files.is_c(path):
-        c_files.write(path, model, c_files.input_types(model._program.inputs, {}))
+        c_files.write(path, model, c_files.input_types(model._runner.inputs, {}))
         return
     model.save(path, model.params)
     print(f"Wrote {printable(str(path))}, {len(model._stored.content):,} bytes.")
@@ -194,7 +208,7 @@ def _write(path: Path, model: Model, source: File) -> None:
 
 
 def _progress(samples: Samples | None, activity: str) -> Iterator[Frame]:
-    """The bar appears only once a frame is asked for."""
+    """Yields the frames with a progress bar, which appears only when the first is requested."""
     from tqdm import tqdm
 
     if samples is not None:

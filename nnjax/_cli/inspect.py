@@ -4,7 +4,6 @@ import argparse
 import collections
 from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Any
 
 from nnjax._base.checks import printable, tallied
 from nnjax._base.interface import reading
@@ -13,26 +12,27 @@ from nnjax._graph.tensor import describe
 from nnjax.onnx._summary import summary
 from nnjax.tflite._format import reader
 from nnjax.tflite._format.graph import File, FileTensor
-from nnjax.tflite._load import program, rewrites, shapes
+from nnjax.tflite._load import rewrites, runner, shapes
 from nnjax.tflite._load.state import find_variables, never_filled
 from nnjax.tflite._load.weights import find_weights
-from nnjax.tflite._targets import micro
+from nnjax.tflite._targets import TARGETS, micro
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "inspect",
         help="describe a .tflite or ONNX model",
         description="Lists a model's inputs, outputs, state, operators and weights, "
         "and anything in it that nnjax does not support.",
     )
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the .tflite or .onnx model")
     parser.add_argument(
         "--target",
-        choices=micro.TARGETS,
+        choices=TARGETS,
         default="litert",
-        help="with micro, also list the operators to register, and exit with 1 if TFLite Micro "
-        "lacks anything or would compute it wrongly",
+        help="for a .tflite file with micro, also list the operators to register, and exit with "
+        "status 1 if TFLite Micro cannot run the model or would compute wrong results "
+        "(default: %(default)s)",
     )
     parser.set_defaults(command=_run)
 
@@ -79,7 +79,7 @@ def _describe_tflite(arguments: argparse.Namespace) -> int:
             for name, w in weights.items()
         ),
     )
-    print_section("Unsupported", ([problem] for problem in program.unsupported(file)))
+    print_section("Unsupported", ([problem] for problem in runner.unsupported(file)))
     if arguments.target != "micro":
         return 0
     known = sorted(kinds.keys() & micro.TYPES.keys())
@@ -91,17 +91,17 @@ def _describe_tflite(arguments: argparse.Namespace) -> int:
 
 
 def _misdeclared(file: File) -> list[str]:
-    """Micro allocates each tensor by the shape that the file declares for it."""
+    """Reports tensors whose declared shape is wrong, since Micro allocates by that shape."""
     try:
         wrong = shapes.corrections(file)
-    except ValueError:  # nnjax cannot run the file, as the list of what is unsupported has said
+    except ValueError:  # nnjax cannot run the file, which the "Unsupported" section has reported
         return []
     problem = "a tensor whose declared shape is not its true one: nnjax convert corrects it"
     return tallied([problem] * len(wrong))
 
 
 def print_interface(file: File) -> None:
-    _, (inputs, outputs) = program.interface(file, None)
+    _, (inputs, outputs) = runner.interface(file, None)
     print_section("Inputs", map(tensor_row, inputs.items()))
     print_section("Outputs", map(tensor_row, outputs.items()))
 

@@ -1,25 +1,25 @@
-"""What the commands do differently for an ONNX file."""
+"""The parts of the commands that are specific to ONNX files."""
 
 import argparse
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import jax
+from jax import Array
 
 from nnjax import onnx
 from nnjax._base import checks
 from nnjax._base.interface import TensorInfo
+from nnjax._base.types import AnyArray, PyTree
 from nnjax.onnx._operators.values import bounded, jax_type
 from nnjax.tflite._convert.shapes import fixed_input
 from nnjax.tflite._data.pairs import NoPairing
 from nnjax.tflite._data.ports import Ports
 from nnjax.tflite._export import Names, Unexportable, to_file
-from nnjax.tflite._format import writer
 from nnjax.tflite._format.graph import File, FileTensor
 from nnjax.tflite._format.schema import schema
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target, writing
 
 
 def is_onnx(path: Path) -> bool:
@@ -33,12 +33,12 @@ def add_constant_to(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME=VALUE",
-        help="for an ONNX file, the value of an input that never changes: a number, or a list "
-        "with commas",
+        help="fix an input of an ONNX model to a number or a comma-separated list of numbers, as "
+        "in sr=16000; may be repeated",
     )
 
 
-def _constant(text: str) -> tuple[str, Any]:
+def _constant(text: str) -> tuple[str, float | Sequence[float]]:
     name, _, listed = text.rpartition("=")
     words = [{"true": "1", "false": "0"}.get(w, w) for w in listed.lower().split(",")]
     for kind in int, float:
@@ -52,7 +52,7 @@ def _constant(text: str) -> tuple[str, Any]:
 
 
 def load(arguments: argparse.Namespace) -> onnx.Model | None:
-    """None if the command's file is not an ONNX file."""
+    """Loads the command's ONNX file, or returns None if its file is of another format."""
     if not is_onnx(arguments.file):
         if arguments.constant:
             raise ValueError("--constant goes with a .onnx file.")
@@ -64,7 +64,7 @@ def load(arguments: argparse.Namespace) -> onnx.Model | None:
 
 
 def tensors(infos: Mapping[str, TensorInfo]) -> dict[str, FileTensor]:
-    """In the form by which data is fitted to inputs, and ports are printed."""
+    """Converts ports to `FileTensor`s, which the code that reads data and prints tables takes."""
     return {
         name: FileTensor(
             name,
@@ -77,14 +77,20 @@ def tensors(infos: Mapping[str, TensorInfo]) -> dict[str, FileTensor]:
 
 
 def ports(model: onnx.Model) -> Ports:
-    """Only `--state` makes a state. The model's batch then holds frames, if it is open."""
+    """Returns the `Ports` that data files are fitted to.
+
+    An ONNX model has a state only through `--state`, which is never guessed. If it has one, an
+    array's rows along an open batch axis are read as successive frames.
+    """
     keeps_state = bool(model._ports.states)
     inputs, outputs = tensors(model.inputs), tensors(model.outputs)
     return Ports(inputs, outputs, NoPairing(), keeps_state=keeps_state, splits=2 * keeps_state)
 
 
-def input_types(model: onnx.Model, sizes: Mapping[str, Sequence[int]]) -> list[Any]:
-    """`sizes` has the shapes from `--shape`."""
+def input_types(
+    model: onnx.Model, sizes: Mapping[str, Sequence[int]]
+) -> list[jax.ShapeDtypeStruct]:
+    """Returns each input's type, with its open sizes fixed by `sizes`, from `--shape`."""
     for name in sizes:
         checks.choice("the name in --shape", name, model.inputs)
     if not (model.inputs and model.outputs):
@@ -93,12 +99,15 @@ def input_types(model: onnx.Model, sizes: Mapping[str, Sequence[int]]) -> list[A
 
 
 def exported(model: onnx.Model, sizes: Mapping[str, Sequence[int]], target: Target) -> File:
-    """The model as a `.tflite` file with the same names. Prints why an LSTM is not fused."""
-    schema()
+    """Exports the model as a `.tflite` file with the same input and output names.
+
+    It prints the export's notes, such as why an LSTM was not fused.
+    """
+    schema()  # fails early if the tflite extra is not installed
     types = input_types(model, sizes)
     first = model._initial_state(types)
 
-    def step(inputs: Sequence[Any], rows: Sequence[Any] = ()) -> Any:
+    def step(inputs: Sequence[Array], rows: Sequence[Array] = ()) -> PyTree:
         state = {name: a.reshape(first[name].shape) for name, a in zip(first, rows, strict=True)}
         outputs, after = model(model.params, *inputs, state=state)
         if any(after[name].shape != first[name].shape for name in first):
@@ -114,11 +123,17 @@ def exported(model: onnx.Model, sizes: Mapping[str, Sequence[int]], target: Targ
         raise ValueError(error.listed("it", target)) from None
     for note in notes:
         print(f"{checks.printable(note)}.")
-    return writer.reread(file)
+    return writing.reread(file)
 
 
-def _fixed(model: onnx.Model, name: str, tensor: FileTensor, given: Sequence[int] | None) -> Any:
-    """An open batch is 1 unless it is given. The sizes' names tell if time comes before it."""
+def _fixed(
+    model: onnx.Model, name: str, tensor: FileTensor, given: Sequence[int] | None
+) -> jax.ShapeDtypeStruct:
+    """Returns an input's type, with the shape `given` or else with an open batch size set to 1.
+
+    The batch axis is the first open one that is named like a batch. Failing that it is axis 0,
+    unless that is named like time.
+    """
     labels = [label.lower() for label in model._ports.size_names[name]]
     named = [i for i in tensor.open_axes if "batch" in labels[i] or labels[i] in ("b", "n")]
     first = labels[0] if labels else ""
@@ -128,6 +143,6 @@ def _fixed(model: onnx.Model, name: str, tensor: FileTensor, given: Sequence[int
     return jax.ShapeDtypeStruct(shape, jax_type(tensor.dtype))
 
 
-def _as_rows(state: Any) -> Any:
-    """A fused LSTM can only keep a state that lacks ONNX's axis for the direction."""
+def _as_rows(state: AnyArray) -> AnyArray:
+    """Drops ONNX's direction axis from a `[1, B, H]` state, since a fused LSTM keeps `[B, H]`."""
     return state.reshape(state.shape[1:]) if state.ndim == 3 and len(state) == 1 else state

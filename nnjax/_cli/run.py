@@ -8,7 +8,6 @@ import signal
 import zipfile
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -24,32 +23,37 @@ from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.player import Player, Step
 from nnjax.tflite._data.ports import FilePorts, Ports
 from nnjax.tflite._load.model import invoke
-from nnjax.tflite._targets.micro import TARGETS
+from nnjax.tflite._targets import TARGETS
 
 
-def add_to(commands: Any) -> None:
+def add_to(commands: "argparse._SubParsersAction[argparse.ArgumentParser]") -> None:
     parser = commands.add_parser(
         "run",
         help="run a .tflite or ONNX model on arrays from files",
-        description="Invokes a model on one input, on several samples, or on a recording.",
+        description="Runs a model on a single input, on several independent samples, or frame by "
+        "frame on a recording.",
     )
-    parser.add_argument("file", type=Path, metavar="FILE")
+    parser.add_argument("file", type=Path, metavar="FILE", help="the .tflite or .onnx model")
     parser.add_argument(
         "inputs",
         nargs="*",
         type=Path,
         metavar="INPUT",
-        help="a .npy file for each input, in order, or a .npz file with them",
+        help="a .npy file for each of the model's inputs, in order, or one .npz file with them all",
     )
     parser.add_argument(
         "-o",
         "--output",
         type=Path,
-        help="a .npz file for the outputs by name, or .npy for a single one; else they are printed",
+        help="save the outputs by name in this .npz file, or a single output in this .npy file "
+        "(default: print them)",
     )
     parser.add_argument("--signature", help="which signature to run, if the model has several")
     parser.add_argument(
-        "--target", choices=TARGETS, default="litert", help="whose integer rounding to follow"
+        "--target",
+        choices=TARGETS,
+        default="litert",
+        help="the runtime whose integer rounding to match (default: %(default)s)",
     )
     add_state_to(parser)
     onnx_files.add_constant_to(parser)
@@ -57,7 +61,8 @@ def add_to(commands: Any) -> None:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    (ports, step), path = _loaded(arguments), arguments.output
+    ports, step = _loaded(arguments)
+    path = arguments.output
     with contextlib.ExitStack() as stack:
         samples = Samples(arguments.inputs, ports, arguments.reading, stack)
         count = len(samples.recordings)
@@ -97,11 +102,14 @@ def _loaded(arguments: argparse.Namespace) -> tuple[Ports, Step]:
         state=dict(arguments.state),
         target=arguments.target,
     )
-    return FilePorts(model._program), functools.partial(invoke, model)
+    return FilePorts(model._runner), functools.partial(invoke, model)
 
 
 def _settled(samples: Samples, ports: Ports) -> Pairs:
-    """Decides whether the data is a stream, if the user has not. Returns what to feed back."""
+    """Sets `samples.reading` to "stream" or "samples", unless `--as` already has.
+
+    Returns the pairs of an input and the output to feed back to it.
+    """
     if samples.reading == "stream" or samples.are_streams:
         pairs = Feeding(ports).pairs_for(samples)
     else:  # states that are given for every sample are used as they are
@@ -114,7 +122,7 @@ def _settled(samples: Samples, ports: Ports) -> Pairs:
 
 
 def _whole(recording: Recording) -> Recording:
-    """Refuses a recording that is empty, or whose end the model would never get."""
+    """Returns `recording`, or raises if it is empty or does not divide into whole chunks."""
     for name, layout in recording.layouts.by_input.items():
         if 0 in layout.leading:
             raise ValueError(f"{recording.arrays[name]} is empty.")
@@ -127,7 +135,11 @@ def _whole(recording: Recording) -> Recording:
 
 
 def _stacked(results: list[np.ndarray], recording: Recording) -> np.ndarray:
-    """The samples take the place of a batch axis of 1 if they did so in the inputs."""
+    """Stacks one output's results from all the invocations, along the recording's leading axes.
+
+    The output's batch axis of 1 is dropped if the input arrays had no batch axis either. For
+    example, N samples of `[1, 4]` give `[N, 4]`.
+    """
     leading, shape = recording.layouts.leading, results[0].shape
     layouts = recording.layouts.by_input.values()
     if leading and shape[:1] == (1,) and not any(x.has_batch and x.leading for x in layouts):
@@ -137,7 +149,10 @@ def _stacked(results: list[np.ndarray], recording: Recording) -> np.ndarray:
 
 @contextlib.contextmanager
 def _interruptible() -> Iterator[None]:
-    """Python's handler of Ctrl-C would wait for XLA, which an endless loop never leaves."""
+    """Lets Ctrl-C kill the process at once.
+
+    Python's own handler would wait for XLA to return, which never happens in an endless loop.
+    """
     usual = signal.signal(signal.SIGINT, signal.SIG_DFL)
     try:
         yield

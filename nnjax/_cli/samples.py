@@ -1,4 +1,4 @@
-"""The data that `nnjax run` and `nnjax convert` take: which arrays to use, and how to read them."""
+"""Reads the data for `nnjax run` and `nnjax convert`, and matches its arrays to inputs."""
 
 import argparse
 import contextlib
@@ -26,14 +26,15 @@ def add_state_to(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="IN=OUT",
-        help="an input and the output that feeds it, which become a state that the model keeps",
+        help="feed the output OUT back to the input IN at each invocation, as a state that the "
+        "model keeps and that starts at zero; may be repeated",
     )
     parser.add_argument(
         "--as",
         dest="reading",
         choices=("samples", "stream"),
-        help="for a model with a state: whether an array holds samples that each start from a "
-        "fresh state, or the frames of one stream",
+        help="how to read the data for a model that has a state: as independent samples that each "
+        "start from a fresh state, or as consecutive frames of one stream",
     )
 
 
@@ -45,14 +46,17 @@ def _pair(text: str) -> tuple[str, str]:
 
 
 class Recording(NamedTuple):
-    """An array for each input, except any state that is left out."""
+    """An array for each input. A state input that is fed back may have none."""
 
     arrays: Arrays
     layouts: Layouts
 
 
 class Samples:
-    """The frames in some files. They can be read any number of times."""
+    """The frames in a set of data files, which can be iterated over any number of times.
+
+    A frame holds the inputs of one invocation. `reading` is the value of `--as`, or None.
+    """
 
     def __init__(
         self, paths: Sequence[Path], ports: Ports, reading: str | None, stack: contextlib.ExitStack
@@ -87,7 +91,7 @@ class Samples:
 
     @property
     def are_streams(self) -> bool:
-        """Whether their shapes leave no doubt of it."""
+        """Whether the arrays' shapes show that they are streams, and not independent samples."""
         return not any(layouts.may_be_alone for _, layouts in self.recordings)
 
     def __iter__(self) -> Iterator[Frame]:
@@ -115,7 +119,10 @@ def describe(samples: Samples, pairs: Pairs) -> None:
 
 
 def _assigned(stored: list[StoredArray], ports: Ports) -> list[Arrays]:
-    """Arrays go to inputs by name, else by position, else where only one of them fits."""
+    """Assigns the arrays to inputs, and returns one assignment for each recording.
+
+    Arrays are matched by name, then by position, and last by which array's shape fits an input.
+    """
     named: Arrays = {}
     for array in stored:
         name = array.name
@@ -145,7 +152,10 @@ def _assigned(stored: list[StoredArray], ports: Ports) -> list[Arrays]:
 
 
 def _by_position(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list[Arrays]:
-    """The arrays are the inputs in order or, for a model of one input, its recordings."""
+    """Assigns unnamed arrays to the inputs in order, or all to one input as its recordings.
+
+    Recordings are possible only if the model needs just one input. Returns [] if neither way works.
+    """
     names = ports.in_order([array.shape for array in arrays], named)
     in_order = [named | dict(zip(names, arrays, strict=True))] if names else []
     if named or not (only := ports.in_order([arrays[0].shape])):
@@ -163,7 +173,7 @@ def _by_position(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list
 
 
 def _leading(arrays: Arrays, ports: Ports) -> Shape | None:
-    """The axes in front, if the arrays fit these inputs and agree on those."""
+    """Returns the arrays' shared leading (sample or frame) axes, or None if they do not fit."""
     try:
         return ports.layouts({name: array.shape for name, array in arrays.items()}).leading
     except ValueError:
@@ -171,13 +181,17 @@ def _leading(arrays: Arrays, ports: Ports) -> Shape | None:
 
 
 def _starts_at_zero(array: StoredArray) -> bool:
-    """Whether its first row is zero, as that of a state is."""
+    """Whether the array's first row is all zeros, as an initial state's would be."""
     (row,) = array.pieces(iter([min(math.prod(array.shape), *array.shape[-1:])]))
     return not row.any()
 
 
 def _by_fit(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list[Arrays]:
-    """A state that can be fed back takes no array this way, since labels might fit it."""
+    """Assigns to each remaining input the one array that fits it. Returns [] if that fails.
+
+    A state input that can be fed back gets no array this way, since an array of labels might happen
+    to fit it.
+    """
     found, remaining = dict(named), list(arrays)
     for name in sorted(ports.inputs, key=ports.pairing.candidates.__contains__):
         if name in found or ports.can_leave_out(found):
@@ -193,7 +207,11 @@ def _by_fit(arrays: list[StoredArray], named: Arrays, ports: Ports) -> list[Arra
 
 
 def _fitting(name: str, arrays: list[StoredArray], ports: Ports) -> list[StoredArray]:
-    """A vector can be cut to fit many an input, so beside an array of more axes it is labels."""
+    """Returns the arrays that fit the input `name`.
+
+    A vector can be cut into chunks to fit many inputs. So if an array with more axes fits too,
+    vectors are assumed to be labels and are left out.
+    """
     found = [a for a in arrays if is_numeric(a.dtype) and ports.layout(name, a.shape)]
     return [array for array in found if len(array.shape) > 1] or found
 

@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnjax.nnapi import OperandCode
 from nnjax.nnapi._operands import DTYPES
@@ -22,7 +23,7 @@ class CaseOperand(NamedTuple):
     dimensions: tuple[int, ...]
     scale: float
     zero_point: int
-    channel_quant: tuple[int, Sequence[float]] | None  # the dimension and its scales
+    channel_quant: tuple[int, Sequence[float]] | None  # the channel axis, and a scale per channel
     constant: bool
     ignored: bool  # an output that is not compared
     data: np.ndarray | None  # flat; None or empty where there is none
@@ -59,8 +60,8 @@ def check_size(name: str, dimensions: Sequence[int]) -> None:
         )
 
 
-def typed(name: str, code: OperandCode, data: Any) -> np.ndarray:
-    """Flattens data and casts it to an operand's type. Fractions of integers are dropped."""
+def typed(name: str, code: OperandCode, data: ArrayLike) -> np.ndarray:
+    """Flattens `data` and casts it to an operand's dtype. Casting to an integer truncates."""
     values, dtype = np.asarray(data).ravel(), DTYPES[code]
     if values.dtype.kind not in "biuf":
         raise CaseError(f"the data of {name} must be numbers")

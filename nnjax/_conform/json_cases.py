@@ -11,6 +11,7 @@ import gzip
 import json
 import zlib
 from pathlib import Path
+from types import UnionType
 from typing import Any
 
 from nnjax._conform.case import (
@@ -54,7 +55,8 @@ def read(path: Path) -> list[Case]:
     return [_case(case, f"case {i}") for i, case in enumerate(cases)]
 
 
-def _get(holder: Any, key: str, kind: Any, where: str) -> Any:
+def _get(holder: object, key: str, kind: type | UnionType, where: str) -> Any:
+    """Returns `holder[key]`, checked to be of type `kind`. `where` names `holder` in errors."""
     if not isinstance(holder, dict):
         raise CaseError(f"{where} must be an object, not {type(holder).__name__}")
     if key not in holder:
@@ -64,14 +66,14 @@ def _get(holder: Any, key: str, kind: Any, where: str) -> Any:
     return holder[key]
 
 
-def _integers(holder: Any, key: str, where: str) -> tuple[int, ...]:
+def _integers(holder: object, key: str, where: str) -> tuple[int, ...]:
     values = _get(holder, key, list, where)
     if not all(isinstance(value, int) for value in values):
         raise CaseError(f"{key!r} of {where} must hold integers")
     return tuple(values)
 
 
-def _case(case: Any, where: str) -> Case:
+def _case(case: object, where: str) -> Case:
     operands, operations = (_get(case, key, list, where) for key in ("operands", "operations"))
     return Case(
         name=_get(case, "name", str, where),
@@ -86,12 +88,12 @@ def _case(case: Any, where: str) -> Case:
     )
 
 
-def _operation(operation: Any, where: str) -> CaseOperation:
+def _operation(operation: object, where: str) -> CaseOperation:
     inputs, outputs = (_integers(operation, key, where) for key in ("inputs", "outputs"))
     return CaseOperation(_get(operation, "type", str, where), inputs, outputs)
 
 
-def _operand(operand: Any, where: str) -> CaseOperand:
+def _operand(operand: object, where: str) -> CaseOperand:
     code = operand_code(_get(operand, "type", str, where))
     check_size(where, dimensions := _integers(operand, "dimensions", where))
     if (lifetime := _get(operand, "lifetime", str, where)) not in _CONSTANTS + _VARIABLES:

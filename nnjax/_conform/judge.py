@@ -1,4 +1,4 @@
-"""Running one case, and comparing its outputs by AOSP's rule."""
+"""Runs one case, and compares its outputs with the expected ones within AOSP's tolerances."""
 
 import collections
 import math
@@ -9,7 +9,8 @@ import numpy as np
 from nnjax import nnapi
 from nnjax._conform.case import Case, CaseOperand
 
-# AOSP lets integers be off by one, which in these would hide a wrong answer.
+# AOSP allows integer outputs to be off by one. That would hide a wrong answer from an operation
+# whose name ends in one of these, so their integers must match exactly.
 _EXACT = "LSTM", "RNN", "SVDF", "TOPK_V2"
 
 
@@ -18,11 +19,13 @@ class Verdict(NamedTuple):
     reason: str = ""
 
 
-# Variations of a case are often equal models, which share compiled code while one is alive.
+# Keeps the last few models alive. Variations of a case are often equal models, and those share
+# compiled code only while one of them exists.
 _recent = collections.deque[nnapi.Model](maxlen=8)
 
 
 def judge(case: Case) -> Verdict:
+    """Runs a case with its output shapes declared and, if all are tensors, again without."""
     for operation in case.operations:
         if operation.type not in nnapi.OperationCode.__members__:
             return Verdict("skipped", operation.type)
@@ -74,7 +77,7 @@ def run(case: Case, *, unknown_output_shapes: bool = False) -> list[np.ndarray]:
 
 
 def _tolerance(case: Case, dtype: np.dtype) -> tuple[float, float]:
-    """The absolute and the relative one."""
+    """Returns the absolute and the relative tolerance for an output of this dtype."""
     if dtype.kind == "f":
         half = any(operand.type == nnapi.OperandCode.TENSOR_FLOAT16 for operand in case.operands)
         if case.relaxed or half or dtype == np.float16:

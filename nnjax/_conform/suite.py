@@ -1,4 +1,4 @@
-"""Finding the files of cases, and judging all that they hold."""
+"""Finds the files that hold test cases, and judges every case in them."""
 
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -11,7 +11,10 @@ _SUFFIXES = ".mod.py", ".json", ".json.gz"
 
 
 def find(paths: Iterable[Path]) -> list[Path]:
-    """Folders stand for the specs and JSON files anywhere under them."""
+    """Returns `paths`, with each folder replaced by the specs and JSON files anywhere under it.
+
+    A folder that has none stays in the list, so that `read` reports it.
+    """
     files: list[Path] = []
     for path in paths:
         inside = (
@@ -34,7 +37,7 @@ def read(path: Path) -> list[Case]:
 
 
 def judge_file(path: Path, filters: Iterable[str] = ()) -> Iterator[tuple[str, Verdict]]:
-    """Yields a name and a verdict for each case whose name holds any of `filters`."""
+    """Yields a name and a verdict for each case, or only for those that `filters` match."""
     try:
         cases = read(path)
     except CaseError as error:

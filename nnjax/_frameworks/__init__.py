@@ -1,4 +1,5 @@
 """Conversions from and to other frameworks' recurrent layers.
 
-No importer imports its framework: an object can only come from one that is loaded already.
+The `from_*` functions never import a framework. If they are given one of its objects, it is loaded
+already, so they find it in `sys.modules`.
 """

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from inspect import getattr_static
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,18 +15,30 @@ from nnjax._cells.gru import GRUParams
 from nnjax._cells.table import Params
 from nnjax._numerics.activations import Activation
 
-Layer = Params | tuple[Params, Params]
+Layer = Params | tuple[Params, Params]  # one cell, or the two of a bidirectional layer
+
+# A module, layer or cell of another framework. The frameworks are not imported, so the type
+# checker cannot know their classes.
+Module: TypeAlias = Any
 
 
 @dataclass(frozen=True)
 class Framework:
-    """Where a framework keeps its layers' classes, and which of their methods compute."""
+    """Recognizes the layers of one framework.
+
+    `packages` are the modules that hold its classes. `methods` are those that decide what a layer
+    computes, so a subclass that overrides one cannot be imported.
+    """
 
     packages: tuple[str, ...]
     methods: tuple[str, ...]
 
-    def kind(self, name: str, value: Any, kinds: Sequence[str], hint: str = "") -> str:
-        """Which of the classes named in `kinds` computes as `value` does."""
+    def kind(self, name: str, value: object, kinds: Sequence[str], hint: str = "") -> str:
+        """Returns the name in `kinds` of the class that `value` is an instance of.
+
+        It refuses any other class, with `hint` in the error, and a subclass that overrides a
+        method.
+        """
         known = {
             getattr(sys.modules.get(package), kind, None): kind
             for package in self.packages
@@ -49,6 +61,7 @@ class Framework:
         return known[base]
 
     def _redirection(self, value: object) -> str:
+        """Suggests the right `from_*` function if `value` belongs to another framework."""
         for cls in type(value).__mro__:
             if (owner := cls.__module__.partition(".")[0]) in ("torch", "keras", "flax"):
                 return "" if self.packages[0].startswith(owner) else f"Use nnjax.from_{owner}."
@@ -56,7 +69,7 @@ class Framework:
 
 
 def describe(value: object) -> str:
-    """Names a class in full, since each framework has several that are called LSTM."""
+    """Names a value with its class's module, since each framework has several LSTM classes."""
     cls = type(value)
     if cls.__module__ == "builtins" or isinstance(value, Array | np.ndarray | type):
         return checks.describe(value)
@@ -69,9 +82,12 @@ class Imported(NamedTuple):
 
 
 def chain(
-    name: str, modules: Iterable[Any], convert: Callable[[str, Any], Imported], option: str
+    name: str, modules: Iterable[Module], convert: Callable[[str, Module], Imported], option: str
 ) -> Imported:
-    """The layers of each module in turn. `option` is what the framework calls their layout."""
+    """Converts each module, and concatenates their layers.
+
+    All must have the same layout. `option` is the framework's name for that, such as `batch_first`.
+    """
     parts = [convert(f"{name}[{i}]", each) for i, each in enumerate(modules)]
     if not parts:
         raise ValueError(f"{name} is empty, but must hold at least one layer.")
@@ -83,8 +99,10 @@ def chain(
     return Imported([layer for part in parts for layer in part.layers], next(iter(layouts), None))
 
 
-def activation(name: str, function: Any, known: Mapping[Any, Activation]) -> Activation:
-    """Our name for one of a framework's own functions."""
+def activation(
+    name: str, function: object, known: Mapping[Callable[..., object], Activation]
+) -> Activation:
+    """Returns nnjax's name for a framework's activation function, which must be in `known`."""
     for candidate, ours in known.items():
         if function is candidate:
             return ours
@@ -95,8 +113,8 @@ def activation(name: str, function: Any, known: Mapping[Any, Activation]) -> Act
     )
 
 
-def copied(name: str, value: Any) -> Array:
-    """A JAX array that outlives writes to `value`, and the donation of its buffer."""
+def copied(name: str, value: object) -> Array:
+    """Copies a float array, so that later writes to it or donation of its buffer do no harm."""
     if not isinstance(value, Array | np.ndarray):
         raise TypeError(f"{name} must be an array, got {describe(value)}.")
     checks.float_dtype(name, value.dtype)
@@ -110,11 +128,14 @@ def cell(
     recurrent_weights: Array,
     input_bias: Array | None = None,
     recurrent_bias: Array | None = None,
-    **fields: Any,
+    **fields: object,
 ) -> Params:
-    """Parameters from arrays in our layout, where either product may have a bias of its own."""
+    """Builds a cell's parameters from arrays that are already in nnjax's layout.
+
+    Frameworks may give the input and the recurrent product a bias each, and the two are added.
+    """
     if cls is GRUParams and recurrent_bias is not None:
-        # The reset gate scales the candidate's part, which therefore stays apart.
+        # The reset gate scales the candidate's recurrent bias, so that part cannot be merged.
         candidate = slice(-recurrent_weights.shape[1], None)
         fields["recurrent_bias"] = recurrent_bias[candidate]
         recurrent_bias = recurrent_bias.at[candidate].set(0)

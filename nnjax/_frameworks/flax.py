@@ -1,19 +1,20 @@
-"""The recurrent modules of Flax's linen and nnx, whose gate order is ours."""
+"""Imports the recurrent modules of Flax's linen and nnx. Their gate order is the same as ours."""
 
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
+from nnjax._base.types import PyTree
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import Params
 from nnjax._frameworks import common
-from nnjax._frameworks.common import Framework, Imported
+from nnjax._frameworks.common import Framework, Imported, Module
 from nnjax._numerics.activations import Activation
 
 _FLAX = Framework(("flax.linen", "flax.nnx"), ("__call__", "initialize_carry"))
@@ -24,8 +25,11 @@ _CELLS = {
     "OptimizedLSTMCell": LSTMParams,
 }
 _KINDS = (*_CELLS, "RNN", "Bidirectional", "Sequential", "List")
-_SIGMOIDS: dict[Any, Activation] = {jax.nn.sigmoid: "sigmoid", jax.lax.logistic: "sigmoid"}
-_ACTIVATIONS: dict[Any, Activation] = {
+_SIGMOIDS: dict[Callable[..., object], Activation] = {
+    jax.nn.sigmoid: "sigmoid",
+    jax.lax.logistic: "sigmoid",
+}
+_ACTIVATIONS: dict[Callable[..., object], Activation] = {
     jnp.tanh: "tanh",
     jax.lax.tanh: "tanh",
     **_SIGMOIDS,
@@ -45,11 +49,11 @@ _LINEN = {
 Dense = tuple[Array, Array | None]  # a kernel, [in, out], and its bias
 
 
-def from_flax(module: Any, variables: Any = None) -> list[Any]:
+def from_flax(module: Module, variables: PyTree = None) -> list[Any]:
     """Copies the weights of a Flax module, linen or nnx, into layers for `stack`.
 
-    It works on traced weights too, under `jit` and `grad`. `time_major`, `return_carry`
-    and the computation's `dtype` belong to the call.
+    It works on traced weights too, under `jit` and `grad`. `time_major`, `return_carry` and the
+    computation's `dtype` are not copied, since in nnjax they belong to the call.
 
     An LSTM's carry is `(c, h)` in Flax. Unpack it, and pass `LSTMState(h=h, c=c)` as the state.
 
@@ -75,8 +79,11 @@ def _is_linen(module: object) -> bool:
     return isinstance(module, getattr(sys.modules.get("flax.linen"), "Module", ()))
 
 
-def _bound(name: str, module: Any, variables: Any) -> Any:
-    """Binding lets linen find each cell's weights, even those of a cell that is used twice."""
+def _bound(name: str, module: Module, variables: PyTree) -> Module:
+    """Binds each linen module to its variables.
+
+    Linen can then find each cell's weights itself, even those of a cell that is used twice.
+    """
     if variables is None:
         return module
     if isinstance(module, list):
@@ -94,7 +101,7 @@ def _bound(name: str, module: Any, variables: Any) -> Any:
     return module.bind({"params": variables.get("params", variables)})
 
 
-def _layers(name: str, module: Any) -> Imported:
+def _layers(name: str, module: Module) -> Imported:
     hint = "Pass the recurrent modules alone or in a list."
     kind = "List" if isinstance(module, list) else _FLAX.kind(name, module, _KINDS, hint)
     if kind == "List":
@@ -113,7 +120,7 @@ def _layers(name: str, module: Any) -> Imported:
     return Imported([_cell(f"{name}.cell", module.cell)], bool(module.time_major))
 
 
-def _pair(name: str, module: Any) -> tuple[Params, Params]:
+def _pair(name: str, module: Module) -> tuple[Params, Params]:
     package = sys.modules["flax.linen" if _is_linen(module) else "flax.nnx"]
     if module.merge_fn is not package.Bidirectional.merge_fn:
         raise ValueError(
@@ -123,14 +130,14 @@ def _pair(name: str, module: Any) -> tuple[Params, Params]:
         )
 
     def direction(key: str) -> Params:
-        rnn = getattr(module, key)  # Bidirectional overrules its reverse and keep_order.
+        rnn = getattr(module, key)  # Bidirectional overrides the RNN's reverse and keep_order.
         _FLAX.kind(f"{name}.{key}", rnn, ("RNN",))
         return _cell(f"{name}.{key}.cell", rnn.cell)
 
     return direction("forward_rnn"), direction("backward_rnn")
 
 
-def _cell(name: str, cell: Any) -> Params:
+def _cell(name: str, cell: Module) -> Params:
     kind = _FLAX.kind(name, cell, tuple(_CELLS), "nnjax has no such cell.")
     cls = _CELLS[kind]
     activation = common.activation(f"{name}.activation_fn", cell.activation_fn, _ACTIVATIONS)
@@ -150,21 +157,20 @@ def _cell(name: str, cell: Any) -> Params:
         if kind == "LSTMCell":
             inputs, hiddens = ["ii", "if_", "ig", "io"], ["hi", "hf", "hg", "ho"]
         dense = {key: _nnx_dense(f"{name}.{key}", getattr(cell, key)) for key in inputs + hiddens}
-    (w, input_bias), (r, recurrent_bias) = (
-        _joined([dense[key] for key in keys]) for keys in (inputs, hiddens)
-    )
+    w, input_bias = _joined([dense[key] for key in inputs])
+    r, recurrent_bias = _joined([dense[key] for key in hiddens])
     if cls is RNNParams and cell.residual:
         r += jnp.eye(len(r), dtype=r.dtype)  # R·h + h is (R + I)·h
     return common.cell(cls, w.T, r.T, input_bias, recurrent_bias, activation=activation)
 
 
-def _linen_dense(name: str, cell: Any, key: str, biased: bool) -> Dense:
+def _linen_dense(name: str, cell: Module, key: str, biased: bool) -> Dense:
     if cell.scope is None:
         raise TypeError(f"{name} is a linen module, which needs variables: pass what init returns.")
     unbox = sys.modules["flax.core.meta"].unbox
     path = "/".join((*cell.path, key))
 
-    def find(leaf: str) -> Any:
+    def find(leaf: str) -> object:
         try:
             return unbox(cell.variables["params"][key][leaf])
         except (LookupError, TypeError):
@@ -173,11 +179,12 @@ def _linen_dense(name: str, cell: Any, key: str, biased: bool) -> Dense:
                 "the variables that belongs to this module."
             ) from None
 
-    kernel, bias = find("kernel"), find("bias") if biased else None
+    kernel = find("kernel")
+    bias = find("bias") if biased else None
     return _dense(f"{path} of {name}", cell.features, kernel, bias)
 
 
-def _nnx_dense(name: str, linear: Any) -> Dense:
+def _nnx_dense(name: str, linear: Module) -> Dense:
     _FLAX.kind(name, linear, ("Linear",))
     defaults = {
         "dot_general": jax.lax.dot_general,
@@ -196,7 +203,7 @@ def _nnx_dense(name: str, linear: Any) -> Dense:
     return _dense(name, linear.out_features, kernel, bias)
 
 
-def _dense(name: str, features: int, kernel: Any, bias: Any) -> Dense:
+def _dense(name: str, features: int, kernel: object, bias: object) -> Dense:
     kernel = common.copied(f"the kernel in {name}", kernel)
     if kernel.shape[1:] != (features,):
         raise ValueError(
@@ -207,7 +214,7 @@ def _dense(name: str, features: int, kernel: Any, bias: Any) -> Dense:
 
 
 def _joined(gates: Sequence[Dense]) -> Dense:
-    """The gates side by side, with zeros for the bias of any that lacks one."""
+    """Concatenates the gates' kernels and biases, with zeros for a gate that has no bias."""
     kernel = jnp.concatenate([k for k, _ in gates], axis=1)
     if all(b is None for _, b in gates):
         return kernel, None

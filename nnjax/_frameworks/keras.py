@@ -1,4 +1,4 @@
-"""Keras 3's recurrent layers, on any of its backends."""
+"""Imports Keras 3's recurrent layers, from any of its backends."""
 
 import sys
 from typing import Any
@@ -11,7 +11,7 @@ from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.table import Params
 from nnjax._frameworks import common
-from nnjax._frameworks.common import Framework, Imported, Layer
+from nnjax._frameworks.common import Framework, Imported, Layer, Module
 from nnjax._numerics.activations import Activation
 
 _KERAS = Framework(
@@ -39,11 +39,12 @@ _ACTIVATIONS: dict[str, Activation] = {
 }
 
 
-def from_keras(module: Any) -> list[Any]:
+def from_keras(module: Module) -> list[Any]:
     """Copies the weights of built Keras 3 layers into layers for `stack`.
 
-    `return_sequences`, `return_state`, `stateful`, dropout and a mixed dtype policy belong
-    to the call: `stack` returns every step and the state, and takes a state.
+    `return_sequences`, `return_state`, `stateful`, dropout and a mixed dtype policy are not
+    copied, since in nnjax they belong to the call. `stack` always returns every step and the last
+    state, and can take a first state.
 
     Args:
         module: A `SimpleRNN`, `GRU`, `LSTM`, `RNN` or `Bidirectional` layer, a cell,
@@ -63,7 +64,7 @@ def from_keras(module: Any) -> list[Any]:
     return layers
 
 
-def _layers(name: str, layer: Any) -> list[Layer]:
+def _layers(name: str, layer: Module) -> list[Layer]:
     if isinstance(layer, list):
         return _chain(name, layer)
     kind = _KERAS.kind(name, layer, _KINDS, "Pass the recurrent layers alone or in a list.")
@@ -83,7 +84,7 @@ def _layers(name: str, layer: Any) -> list[Layer]:
     return _cells(f"{name}.cell", layer.cell).layers
 
 
-def _chain(name: str, layers: list[Any]) -> list[Layer]:
+def _chain(name: str, layers: list[Module]) -> list[Layer]:
     parts = [_layers(f"{name}[{i}]", layer) for i, layer in enumerate(layers)]
     for i, layer in enumerate(layers):
         if any(parts[i + 1 :]) and not _returns_sequences(layer):
@@ -94,13 +95,13 @@ def _chain(name: str, layers: list[Any]) -> list[Layer]:
     return [layer for part in parts for layer in part]
 
 
-def _returns_sequences(layer: Any) -> bool:
+def _returns_sequences(layer: Module) -> bool:
     if isinstance(layer, list | sys.modules["keras"].Sequential):
         return all(map(_returns_sequences, getattr(layer, "layers", layer)))
     return getattr(layer, "return_sequences", True)
 
 
-def _pair(name: str, layer: Any) -> tuple[Params, Params]:
+def _pair(name: str, layer: Module) -> tuple[Params, Params]:
     if layer.merge_mode != "concat":
         raise ValueError(
             f"{name}.merge_mode is {layer.merge_mode!r}, but stack concatenates. Import "
@@ -108,14 +109,15 @@ def _pair(name: str, layer: Any) -> tuple[Params, Params]:
             "with merge_outputs=False, and merge the outputs yourself."
         )
 
-    def direction(name: str, rnn: Any, backward: bool) -> Params:
+    def direction(name: str, rnn: Module, backward: bool) -> Params:
         _KERAS.kind(name, rnn, _RNNS)
         if bool(rnn.go_backwards) != backward:
             raise ValueError(
                 f"{name}.go_backwards is {rnn.go_backwards}, but must be {backward}. Import "
                 "the two cells as a list, and run each with the reverse argument that it needs."
             )
-        # Stacked cells would not see the other direction's outputs, as a stack's layers do.
+        # StackedRNNCells is refused here. Its upper cells see only their own direction, but each
+        # layer of `stack` sees the outputs of both.
         return _cell(f"{name}.cell", rnn.cell)
 
     return (
@@ -124,13 +126,13 @@ def _pair(name: str, layer: Any) -> tuple[Params, Params]:
     )
 
 
-def _cells(name: str, cell: Any) -> Imported:
+def _cells(name: str, cell: Module) -> Imported:
     if _KERAS.kind(name, cell, (*_CELLS, "StackedRNNCells")) == "StackedRNNCells":
         return common.chain(f"{name}.cells", cell.cells, _cells, "layout")
     return Imported([_cell(name, cell)])
 
 
-def _cell(name: str, cell: Any) -> Params:
+def _cell(name: str, cell: Module) -> Params:
     keras = sys.modules["keras"]
     cls = _CELLS[_KERAS.kind(name, cell, tuple(_CELLS), "Import each direction's cells apart.")]
     if not cell.built:
@@ -158,7 +160,7 @@ def _cell(name: str, cell: Any) -> Params:
         value = common.copied(f"{name}.{key}", keras.ops.convert_to_numpy(getattr(cell, key)))
         if cls is not GRUParams:
             return value
-        z, r, n = jnp.split(value, 3, axis=-1)
+        z, r, n = jnp.split(value, 3, axis=-1)  # Keras's gate order
         return jnp.concatenate([r, z, n], axis=-1)
 
     # A GRU that resets after the product has two rows of biases.

@@ -1,12 +1,13 @@
-"""An nnx module that holds layers. Unlike its neighbours, this file imports its framework."""
+"""An nnx module that holds layers. Unlike the other files here, this one imports its framework."""
 
 from types import EllipsisType
-from typing import Any, Generic, TypeVar
+from typing import Generic, TypeVar
 
 import jax
 from flax import nnx
 
 from nnjax._base import checks
+from nnjax._base.types import PyTree
 from nnjax._numerics.quantized import is_quantized
 
 T = TypeVar("T")
@@ -24,7 +25,8 @@ class Layers(nnx.Module, Generic[T]):
         return nnx.as_pure(self.layers)
 
 
-def _variables(weights: Any) -> Any:
+def _variables(weights: PyTree) -> PyTree:
+    """Wraps a float array in a trained `nnx.Param`, and anything else in plain variables."""
     if is_quantized(weights):
         return jax.tree.map(nnx.Variable, weights)
     weights = checks.array("each leaf of layers", weights)

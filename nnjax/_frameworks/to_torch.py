@@ -1,4 +1,4 @@
-"""Our layers as one of PyTorch's recurrent modules."""
+"""Converts nnjax's layers to one of PyTorch's recurrent modules."""
 
 import dataclasses
 import functools
@@ -7,14 +7,19 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from jax import Array
 
 from nnjax._base import checks
-from nnjax._cells.table import Params
+from nnjax._cells.base import Parameters
+from nnjax._cells.gru import GRUParams
+from nnjax._cells.lstm import LSTMParams
+from nnjax._cells.rnn import RNNParams
 from nnjax._frameworks import torch_weights
-from nnjax._numerics.quantized import QuantizedWeights
+from nnjax._frameworks.common import Module
+from nnjax._numerics.quantized import QuantizedWeights, shape_of
 
 _KINDS = {cls: kind for kind, cls in torch_weights.CLASSES.items()}
-# The fields that have a counterpart, with the key that holds each.
+# The fields that PyTorch has too, each with its key in a state dict.
 _KEYS = {
     "input_weights": "weight_ih",
     "recurrent_weights": "weight_hh",
@@ -25,7 +30,7 @@ _KEYS = {
 
 
 class _Form(NamedTuple):
-    """What all the cells of a module have in common."""
+    """The settings that all the cells of one PyTorch module must share."""
 
     kind: str
     units: int
@@ -33,11 +38,11 @@ class _Form(NamedTuple):
     activation: str
 
 
-def to_torch(layers: Params | Sequence[Any]) -> Any:
+def to_torch(layers: Parameters | Sequence[Parameters | Sequence[Parameters]]) -> Module:
     """Copies layers into a PyTorch module that computes what `stack` does.
 
-    The module is on the CPU, in the weights' dtype, and has `batch_first=True`. Our one bias
-    becomes `bias_ih`, so `bias_hh` is zero but for a GRU's `recurrent_bias`.
+    The module is on the CPU, in the weights' dtype, and has `batch_first=True`. A cell's `bias`
+    becomes `bias_ih`. `bias_hh` is zero, except for the part that holds a GRU's `recurrent_bias`.
 
     Args:
         layers: One cell's parameters, or layers as `stack` takes them: a list or tuple,
@@ -48,12 +53,13 @@ def to_torch(layers: Params | Sequence[Any]) -> Any:
 
     Raises:
         TypeError: If a cell is of a kind that PyTorch lacks.
-        ValueError: If a cell has an option that PyTorch lacks, or the cells differ in a way
-            that those of one module cannot.
+        ValueError: If a cell has an option that PyTorch lacks, or if the cells differ in
+            kind, width or activation, which the cells of one module must share.
     """
     named = _named_cells(layers)
     cells = {name: cell for layer in named for name, cell in layer.items()}
-    (first_name, first), *others = ((name, _form(name, cell)) for name, cell in cells.items())
+    forms = [(name, _form(name, cell)) for name, cell in cells.items()]
+    (first_name, first), *others = forms
     for name, form in others:
         for option, value, needed in zip(_Form._fields, form, first, strict=True):
             if value != needed:
@@ -94,8 +100,8 @@ def to_torch(layers: Params | Sequence[Any]) -> Any:
     return module
 
 
-def _named_cells(layers: Any) -> list[dict[str, Any]]:
-    """The one or two cells of each layer, by the names that errors give them."""
+def _named_cells(layers: Any) -> list[dict[str, Parameters]]:
+    """Returns the one or two cells of each layer, by the names that errors use for them."""
     if not isinstance(layers, list | tuple):
         return [{"layers": layers}]
     if not layers:
@@ -119,13 +125,15 @@ def _named_cells(layers: Any) -> list[dict[str, Any]]:
     return named
 
 
-def _arrays(cell: Any) -> dict[str, Any]:
+def _arrays(cell: Parameters) -> dict[str, Array]:
+    """Returns the cell's arrays that have a counterpart in PyTorch, by field."""
     return {field: a for field in _KEYS if (a := getattr(cell, field, None)) is not None}
 
 
-def _form(name: str, cell: Any) -> _Form:
-    """Measures a cell, and refuses any option of it that PyTorch lacks."""
-    if (kind := _KINDS.get(type(cell))) is None:
+def _form(name: str, cell: Parameters) -> _Form:
+    """Returns a cell's kind, sizes and activation. Refuses any option that PyTorch lacks."""
+    kind = _KINDS.get(type(cell))
+    if kind is None or not isinstance(cell, RNNParams | GRUParams | LSTMParams):
         raise TypeError(
             f"{name} must be RNNParams, GRUParams or LSTMParams, the cells that PyTorch has; "
             f"got {checks.describe(cell)}."
@@ -140,7 +148,8 @@ def _form(name: str, cell: Any) -> _Form:
         if "weights" in field and array.ndim != 2:
             raise ValueError(f"{name}.{field} has shape {array.shape}, but must be [out, in].")
 
-    rows, units, outputs = len(cell.recurrent_weights), cell.units, cell.output_size
+    rows = shape_of(cell.recurrent_weights)[0]
+    units, outputs = cell.units, cell.output_size
     projection = getattr(cell, "projection_weights", None)
     lacking = _other_options(cell)
     if cell.activation not in (torch_weights.ACTIVATIONS if kind == "RNN" else ("tanh",)):
@@ -154,8 +163,8 @@ def _form(name: str, cell: Any) -> _Form:
     return _Form(kind, units, None if projection is None else outputs, cell.activation)
 
 
-def _other_options(cell: Any) -> list[str]:
-    """The fields without a counterpart that change what the cell computes."""
+def _other_options(cell: RNNParams | GRUParams | LSTMParams) -> list[str]:
+    """Lists the cell's fields that PyTorch lacks and that change what the cell computes."""
     options = []
     for field in dataclasses.fields(cell):
         value = getattr(cell, field.name)

@@ -1,4 +1,4 @@
-"""PyTorch's recurrent modules, whose layout and gate order are ours."""
+"""Imports PyTorch's recurrent modules. Their weight layout and gate order are the same as ours."""
 
 import copy
 import re
@@ -10,8 +10,8 @@ from jax import Array
 
 from nnjax._base import checks
 from nnjax._frameworks import common, torch_weights
-from nnjax._frameworks.common import Framework, Imported
-from nnjax._frameworks.torch_weights import ACTIVATIONS, CLASSES
+from nnjax._frameworks.common import Framework, Imported, Module
+from nnjax._frameworks.torch_weights import ACTIVATIONS, CLASSES, Tensor
 
 _TORCH = Framework(("torch.nn",), ("__call__", "forward", "permute_hidden"))
 _KINDS = (*CLASSES, *(f"{kind}Cell" for kind in CLASSES), "ModuleList")
@@ -22,13 +22,13 @@ _HINT = (
 
 
 def from_torch(
-    module: Any, *, prefix: str = "", activation: Literal["tanh", "relu"] | None = None
+    module: Module, *, prefix: str = "", activation: Literal["tanh", "relu"] | None = None
 ) -> list[Any]:
     """Copies the weights of a PyTorch module or state dict into layers for `stack`.
 
-    A module's pruned, normalized and parametrized weights are taken as they act in evaluation
-    mode. `batch_first` and `dropout` belong to the call: `stack` needs `time_major=True` to
-    match PyTorch's default layout.
+    A module's pruned, normalized and parametrized weights are copied with the values that they
+    have in evaluation mode. `batch_first` and `dropout` are not copied, since in nnjax they belong
+    to the call: `stack` needs `time_major=True` to match PyTorch's default layout.
 
     Args:
         module: An `nn.RNN`, `nn.GRU` or `nn.LSTM`, one of their cells, or a list or
@@ -36,8 +36,8 @@ def from_torch(
             Or a state dict, whose keys and shapes tell the kind, the layers, the directions,
             the projection and the biases. With NumPy arrays for values, it needs no PyTorch.
         prefix: Where the recurrent module is in a whole model's state dict: `"encoder.lstm."`.
-        activation: The `nonlinearity` of an `nn.RNN` or `nn.RNNCell`. Their state dicts do not
-            record it, and so require it.
+        activation: The `nonlinearity` of an `nn.RNN` or `nn.RNNCell`. It is required for their
+            state dicts, which do not record it.
 
     Returns:
         For each layer, a cell's parameters, or `(fw, bw)` if it is bidirectional.
@@ -62,7 +62,7 @@ def from_torch(
     return _layers("module", module).layers
 
 
-def _layers(name: str, module: Any) -> Imported:
+def _layers(name: str, module: Module) -> Imported:
     if isinstance(module, list):
         return _chain(name, module)
     if isinstance(module, getattr(sys.modules.get("torch.jit"), "ScriptModule", ())):
@@ -70,7 +70,8 @@ def _layers(name: str, module: Any) -> Imported:
     kind = _TORCH.kind(name, module, _KINDS, _HINT)
     if kind == "ModuleList":
         return _chain(name, list(module))
-    activation, derived = _activation(name, module, kind), _derived_weights(name, module)
+    activation = _activation(name, module, kind)
+    derived = _derived_weights(name, module)
 
     def array(key: str) -> Array | None:
         tensor = derived[key] if key in derived else getattr(module, key, None)
@@ -84,16 +85,16 @@ def _layers(name: str, module: Any) -> Imported:
     return Imported(layers, _time_major(module))
 
 
-def _chain(name: str, modules: list[Any]) -> Imported:
+def _chain(name: str, modules: list[Module]) -> Imported:
     return common.chain(name, modules, _layers, "batch_first")
 
 
-def _time_major(module: Any) -> bool | None:
+def _time_major(module: Module) -> bool | None:
     return not module.batch_first if hasattr(module, "batch_first") else None
 
 
-def _script_layers(name: str, module: Any) -> Imported:
-    """TorchScript keeps the name of a module's class, and its state dict."""
+def _script_layers(name: str, module: Module) -> Imported:
+    """Imports a TorchScript module from what it keeps: its class's name and its state dict."""
     origin = re.sub(r"^__torch__\.|___torch_mangle_\d+\.", "", module._c.qualified_name)
     package, _, kind = origin.rpartition(".")
     if not package.startswith("torch.nn.modules.") or kind not in _KINDS:
@@ -110,10 +111,10 @@ def _script_layers(name: str, module: Any) -> Imported:
     return Imported(layers, _time_major(module))
 
 
-def _activation(name: str, module: Any, kind: str) -> str:
+def _activation(name: str, module: Module, kind: str) -> str:
     if not kind.startswith("RNN"):
         return "tanh"
-    if not hasattr(module, "nonlinearity"):  # A trace keeps the operations, and no option.
+    if not hasattr(module, "nonlinearity"):  # a traced module keeps only its operations
         if "forward" not in module._c._method_names():
             raise ValueError(
                 f"{name} did not run when it was traced, so its nonlinearity is unknown. "
@@ -126,10 +127,11 @@ def _activation(name: str, module: Any, kind: str) -> str:
     return activation
 
 
-def _derived_weights(name: str, module: Any) -> dict[str, Any]:
-    """Computes, without changing the module, the weights that it makes from other tensors.
+def _derived_weights(name: str, module: Module) -> dict[str, Tensor]:
+    """Computes the pruned, normalized and parametrized weights, without changing the module.
 
-    The attribute that a hook sets is stale after an optimizer's step or `load_state_dict`.
+    A hook also stores its result in an attribute, but that is stale after an optimizer's step or
+    `load_state_dict`.
     """
     weights = {
         key: copy.deepcopy(parametrization).eval()()
@@ -151,4 +153,5 @@ def _derived_weights(name: str, module: Any) -> dict[str, Any]:
 
 
 def _is(hook: object, utility: str, cls: str) -> bool:
+    """Returns whether `hook` is an instance of `torch.nn.utils.<utility>.<cls>`."""
     return isinstance(hook, getattr(sys.modules.get(f"torch.nn.utils.{utility}"), cls, ()))

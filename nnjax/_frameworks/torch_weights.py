@@ -1,8 +1,8 @@
-"""PyTorch's names for recurrent weights, and what a state dict tells about its module."""
+"""PyTorch's names for recurrent weights, and how to work out a module from its state dict."""
 
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from jax import Array
 
@@ -14,13 +14,17 @@ from nnjax._frameworks import common
 from nnjax._frameworks.common import Layer
 
 CLASSES = {"RNN": RNNParams, "GRU": GRUParams, "LSTM": LSTMParams}
-ACTIVATIONS = "tanh", "relu"  # of nn.RNN; the others have only the first
+ACTIVATIONS = "tanh", "relu"  # those of nn.RNN; nn.GRU and nn.LSTM always use tanh
 
 _GATES = {"RNN": 1, "GRU": 3, "LSTM": 4}
 _NAMES = "weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr"
 _KEY = re.compile(rf"(?P<name>{'|'.join(_NAMES)})(?:_l(?P<layer>\d+)(?P<reverse>_reverse)?)?")
 
-Suffixes = list[tuple[str, ...]]  # how the keys end, for each layer and direction
+# A `torch.Tensor`, or an array in its place. PyTorch is not imported, so its class is unknown here.
+Tensor: TypeAlias = Any
+
+# The endings of the keys for each layer and direction, such as `[("_l0", "_l0_reverse")]`.
+Suffixes = list[tuple[str, ...]]
 CELL_SUFFIXES: Suffixes = [("",)]
 
 
@@ -31,7 +35,7 @@ def layer_suffixes(count: int, bidirectional: bool) -> Suffixes:
 def assemble(
     kind: str, suffixes: Suffixes, array: Callable[[str], Array | None], activation: str
 ) -> list[Layer]:
-    """Builds layers from the `array` of each key, which is None for an absent one."""
+    """Builds the layers. `array(key)` returns the weights under a key, or None if it is absent."""
 
     def cell(suffix: str) -> Params:
         arrays: list[Any] = [array(name + suffix) for name in _NAMES]
@@ -43,9 +47,9 @@ def assemble(
 
 
 def from_state_dict(
-    name: str, state_dict: Mapping[Any, Any], prefix: str, activation: str | None
+    name: str, state_dict: Mapping[str, Tensor], prefix: str, activation: str | None
 ) -> list[Layer]:
-    """The layers of the one module whose keys start with `prefix`."""
+    """Returns the layers of the recurrent module whose keys start with `prefix`."""
     if prefix and not prefix.endswith("."):
         prefix += "."
     tensors = _under(name, {str(key): value for key, value in state_dict.items()}, prefix)
@@ -66,8 +70,8 @@ def from_state_dict(
     return assemble(kind, suffixes, arrays.get, activation or "tanh")
 
 
-def _under(name: str, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]:
-    """The entries of the recurrent module at `prefix`, by its own names for them."""
+def _under(name: str, state_dict: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    """Returns the entries under `prefix`, with the prefix removed from their keys."""
     found = {
         key[: match.start()].removesuffix("parametrizations."): None
         for key in state_dict
@@ -88,7 +92,7 @@ def _under(name: str, state_dict: dict[str, Any], prefix: str) -> dict[str, Any]
 
 
 def _suffixes(name: str, keys: list[str], prefix: str) -> Suffixes:
-    """Counts layers and directions, and checks that the keys are all of one module's."""
+    """Finds the layers and directions, and checks that the keys are exactly one module's."""
     if unknown := [prefix + key for key in keys if not _KEY.fullmatch(key)]:
         raise ValueError(
             f"{name} has the keys {unknown}, which no plain recurrent module has, so what it "
@@ -116,7 +120,7 @@ def _suffixes(name: str, keys: list[str], prefix: str) -> Suffixes:
 
 
 def _kind(name: str, shapes: dict[str, tuple[int, ...]], prefix: str, suffixes: Suffixes) -> str:
-    """Counts the first cell's gates, and checks every shape against that cell's."""
+    """Returns "RNN", "GRU" or "LSTM", by the first cell's number of gates. Checks every shape."""
 
     def misshapen(key: str, need: str) -> ValueError:
         return ValueError(f"{name}[{prefix + key!r}] has shape {shapes[key]}, but must {need}.")
@@ -125,7 +129,8 @@ def _kind(name: str, shapes: dict[str, tuple[int, ...]], prefix: str, suffixes: 
         if key.startswith("weight") and len(shape) != 2:
             raise misshapen(key, "be a matrix")
     first = suffixes[0][0]
-    (rows, outputs), inputs = shapes[f"weight_hh{first}"], shapes[f"weight_ih{first}"][1]
+    rows, outputs = shapes[f"weight_hh{first}"]
+    inputs = shapes[f"weight_ih{first}"][1]
     projection = shapes.get(f"weight_hr{first}")
     units = projection[1] if projection else outputs
     kind = next((kind for kind, gates in _GATES.items() if rows == gates * units), None)
@@ -145,8 +150,8 @@ def _kind(name: str, shapes: dict[str, tuple[int, ...]], prefix: str, suffixes: 
     return kind
 
 
-def to_array(name: str, tensor: Any) -> Array:
-    """Copies a tensor of PyTorch's, or an array."""
+def to_array(name: str, tensor: Tensor) -> Array:
+    """Copies a PyTorch tensor, or an array, into a JAX array."""
     if not hasattr(tensor, "is_meta"):
         return common.copied(name, tensor)
     if tensor.is_meta:

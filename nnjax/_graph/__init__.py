@@ -1,1 +1,1 @@
-"""The operand graph that the front ends share, its operators and its lowering."""
+"""The operand graph that TFLite and NNAPI models share, its operators, and its lowering to JAX."""

@@ -1,27 +1,37 @@
-"""What makes a device fail while it runs, such as an index out of range.
+"""Errors that depend on run-time values, such as an index out of range.
 
-A pure function cannot raise for a value, so floats become NaN. Whoever waits for the results can
-run it through `reporting`, and gets the error too.
+A device stops at such an error. A pure JAX function cannot raise, so the affected float results
+become NaN instead. A caller that waits for the results anyway can wrap the function in `reporting`,
+which uses checkify to raise the error as well.
 """
 
 import contextlib
 import contextvars
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import checkify
+from jax.typing import ArrayLike
 
+from nnjax._base.types import PyTree
 from nnjax._graph.graph import GraphError
 
-# While failures are reported, the names of the operations that are being traced.
+T = TypeVar("T")
+
+# The names of the operations being traced, outermost first, which prefix an error's message.
+# It is None while failures are not reported.
 _operations = contextvars.ContextVar[tuple[str, ...] | None]("operations", default=None)
 
 
-def only_if(valid: Any, result: Array, message: str) -> Array:
-    """`valid` has the first axes of the result, or a size of 1 for them."""
+def only_if(valid: ArrayLike, result: Array, message: str) -> Array:
+    """Returns `result` with NaN wherever `valid` is false. A non-float result is unchanged.
+
+    The axes of `valid` match the leading axes of `result`, or have size 1. Under `reporting`, any
+    false entry also raises an error with this message.
+    """
     if (names := _operations.get()) is not None:
         text = ": ".join([*names, message]).replace("{", "{{").replace("}", "}}")
         checkify.check(jnp.all(valid), text)
@@ -31,11 +41,13 @@ def only_if(valid: Any, result: Array, message: str) -> Array:
 
 
 def within(name: str) -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which a reported error's message names this operation."""
     names = _operations.get()
     return _tracing(None if names is None else (*names, name))
 
 
 def unreported() -> contextlib.AbstractContextManager[None]:
+    """Returns a context in which `only_if` adds no checks, even under `reporting`."""
     return _tracing(None)
 
 
@@ -48,16 +60,19 @@ def _tracing(names: tuple[str, ...] | None) -> Iterator[None]:
         _operations.reset(token)
 
 
-def reporting(f: Callable[..., Any]) -> Callable[..., Any]:
-    """Jits a function that evaluates graphs. The result raises `GraphError`, unless traced."""
+def reporting(f: Callable[..., T]) -> Callable[..., T]:
+    """Returns a jitted `f` that raises `GraphError` if an `only_if` inside it fails.
 
-    def traced(*arguments: Any) -> Any:
+    Under an outer trace the outcome of the checks is not known, so nothing is raised.
+    """
+
+    def traced(*arguments: PyTree) -> T:
         with _tracing(()):
             return f(*arguments)
 
     checked = jax.jit(checkify.checkify(traced))
 
-    def run(*arguments: Any) -> Any:
+    def run(*arguments: PyTree) -> T:
         error, results = checked(*arguments)
         known = not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(error))
         if known and (message := error.get()):

@@ -1,6 +1,6 @@
-"""Keeping XLA's CPU compiler from fusing what comes before a value with what comes after."""
+"""An identity primitive that XLA's CPU compiler cannot fuse across."""
 
-from typing import Any
+from typing import TypeVar
 
 import jax
 from jax import Array, lax
@@ -8,14 +8,19 @@ from jax.interpreters import ad, mlir
 
 from nnjax._jaxpr.primitives import element_wise
 
+T = TypeVar("T")
 
-def fenced(tree: Any) -> Any:
-    """The same values, each computed once."""
+
+def fenced(tree: T) -> T:
+    """Returns the pytree unchanged, but keeps XLA on a CPU from fusing it into its readers."""
     return jax.tree.map(_fence_p.bind, tree)
 
 
 def _through_a_branch(x: Array) -> Array:
-    """A barrier would do, but JAX 0.10 removes barriers before it fuses."""
+    """Returns x through a `cond` whose predicate XLA cannot fold.
+
+    An optimization barrier alone would do, but JAX 0.10 removes barriers before it fuses.
+    """
     is_first, copy = lax.optimization_barrier((True, x))
     return lax.cond(is_first, lambda: x, lambda: copy)
 

@@ -1,18 +1,22 @@
-"""An immutable graph of operands and operations.
+"""An immutable graph of operands (tensors) and the operations that read and write them.
 
-A graph holds no data and no shapes. Constants are given to it as inputs are, and shapes
-follow from those. So models that declare different shapes can share compiled code.
+A graph holds no data and no shapes. Constants are passed to it like inputs, and shapes are inferred
+from both. So models that declare different shapes can share compiled code.
 """
 
 import dataclasses
 import functools
 import graphlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from nnjax._jaxpr.dead_code import live_nodes
+
+# A function `operator(outputs, *tensors, **options)`, which gets the `Operand`s that it writes and
+# a `Tensor` for each input. It returns an array or a tuple of arrays.
+Operator: TypeAlias = Callable[..., Any]
 
 
 class GraphError(ValueError):
@@ -20,8 +24,10 @@ class GraphError(ValueError):
 
 
 class Quantization(NamedTuple):
-    """A code q stands for scale * (q - zero_point). With an axis, scale is a tuple along it."""
+    """A code q stands for `scale * (q - zero_point)`."""
 
+    # A float, or with an `axis` a tuple of one float for each index along it. A scale that is
+    # being learned is a JAX array.
     scale: Any
     zero_point: int = 0
     axis: int | None = None
@@ -34,35 +40,39 @@ class Operand(NamedTuple):
 
 
 class Read(NamedTuple):
-    """An option that is an operand's value, which must be known when the graph is traced."""
+    """An option whose value is read from an operand, which must be known while tracing."""
 
     operand: int
-    # Gets a Python number, or nested lists of them. It may raise ValueError.
-    convert: Callable[[Any], Any] | None = None
+    # Turns the operand's `tolist()` into the option's value. It may raise ValueError.
+    convert: Callable[[Any], object] | None = None
     optional: bool = False  # if the operand is omitted, the option is None
 
 
 class Operation(NamedTuple):
-    """Calls `operator(output operands, *input tensors, **options)`.
+    """One call of `operator(output operands, *input tensors, **options)`.
 
-    The operator returns an array or a tuple of them. Any beyond `outputs` are dropped.
+    `inputs` and `outputs` are indices into the graph's operands, and None is an omitted input. The
+    operator returns an array or a tuple of arrays. Results beyond `outputs` are dropped.
     """
 
     name: str
-    operator: Callable[..., Any]
+    operator: Operator
     inputs: tuple[int | None, ...]
     outputs: tuple[int, ...]
     options: tuple[tuple[str, Any], ...] = ()
-    # What the source format calls each input's position, where that differs.
+    # Each input's position in the source format, if that differs from its position in `inputs`.
     positions: tuple[int, ...] | None = None
-    # Inputs that the operator can do more with if they are known while tracing.
+    # Operands to constant-fold if possible, since the operator can do more when it knows them.
+    # For example, a WHILE with known counters becomes a scan, which has a gradient.
     wanted: tuple[int, ...] = ()
-    shapes_only: bool = False  # its results do not depend on its inputs' values
+    shapes_only: bool = False  # whether its results depend only on its inputs' shapes
 
     def reads(self) -> Iterator[int]:
+        """Yields the operands that options are read from."""
         return (value.operand for _, value in self.options if isinstance(value, Read))
 
     def sources(self) -> list[int]:
+        """Returns every operand that the operation reads, as a tensor or as an option."""
         return [*(i for i in self.inputs if i is not None), *self.reads()]
 
 
@@ -71,13 +81,17 @@ class Graph:
     operands: tuple[Operand, ...]
     operations: tuple[Operation, ...]  # in running order
     outputs: tuple[int, ...]
-    relaxed: bool = False
-    # What the source format calls each operand, for an observer.
+    relaxed: bool = False  # whether float32 products may round their operands to float16
+    # For observers, each operand's identity in the source format, such as a TFLite tensor's key.
     origins: tuple[Any, ...] = dataclasses.field(default=(), compare=False)
 
     @functools.cached_property
     def static(self) -> frozenset[int]:
-        """The operands that options are read from, and those that they are computed from."""
+        """The operands whose values should be known while tracing.
+
+        These are the operands that options are read from, the `wanted` ones, and all that they are
+        computed from.
+        """
         found = {i for op in self.operations for i in (*op.reads(), *op.wanted)}
         live_nodes(
             self.operations,
@@ -88,7 +102,7 @@ class Graph:
         return frozenset(found)
 
     def only(self, positions: Iterable[int]) -> "Graph":
-        """The part of the graph that the outputs at these positions need."""
+        """Returns the graph with only the outputs at these positions, and without dead code."""
         outputs = tuple(self.outputs[position] for position in positions)
         kept = live_nodes(self.operations, set(outputs), lambda op: op.outputs, Operation.sources)
         return dataclasses.replace(self, operations=tuple(kept), outputs=outputs)
@@ -102,7 +116,10 @@ def build(
     *,
     relaxed: bool = False,
 ) -> Graph:
-    """Checks the wiring and sorts the operations. `given` are the inputs and constants."""
+    """Returns a graph with the operations in topological order, after checking the wiring.
+
+    `given` lists the operands that no operation writes: the inputs and the constants.
+    """
     given = set(given)
     writers: dict[int, int] = {}
     for position, operation in enumerate(operations):

@@ -9,24 +9,27 @@ from typing import Any
 
 import jax
 import numpy as np
+from jax import Array
 
 from nnjax._graph import failures
 from nnjax._graph.fence import fenced
 from nnjax._graph.graph import Graph, GraphError, Operation, Read
-from nnjax._graph.tensor import Tensor
+from nnjax._graph.tensor import Tensor, Value
 from nnjax._numerics.policy import PolicyName, with_policy
 from nnjax._numerics.quantized import is_quantized
 
 # NNAPI's own limit, which also stops a small file from asking for all memory.
 MAX_TENSOR_BYTES = 2**32 - 1
-# XLA fuses a chain of any length, and its time to compile one grows with the square.
+# XLA fuses a chain of operations of any length, and its compile time grows with the square of the
+# length. So a fence cuts each chain after this many operations.
 _LONGEST_CHAIN = 128
 
-# By operand. None is an omitted operand, and a NumPy array is known while tracing.
+# The `Value` of each operand, by its index. A caller knows from the operator which kind to expect.
 Values = Mapping[int, Any]
+# Gets an operation that has just been traced, and the values so far, including its results.
 Observer = Callable[[Graph, Operation, Values], None]
 # Gets the position of an operation's input and its value, and returns the value to use instead.
-Alteration = Callable[[Graph, Operation, int, Any], Any]
+Alteration = Callable[[Graph, Operation, int, Array], Array]
 
 _observer = contextvars.ContextVar[Observer | None]("observer", default=None)
 _alteration = contextvars.ContextVar[Alteration | None]("alteration", default=None)
@@ -34,7 +37,10 @@ _alteration = contextvars.ContextVar[Alteration | None]("alteration", default=No
 
 @contextlib.contextmanager
 def observed(observer: Observer | None) -> Iterator[None]:
-    """Calls the observer with each traced operation, its inputs and its results, in loops too."""
+    """Calls the observer after each operation is traced, including those in subgraphs.
+
+    None turns off an enclosing observer.
+    """
     token = _observer.set(observer)
     try:
         yield
@@ -44,7 +50,7 @@ def observed(observer: Observer | None) -> Iterator[None]:
 
 @contextlib.contextmanager
 def altered(alteration: Alteration) -> Iterator[None]:
-    """Passes each traced input of each operation through the alteration, in loops too."""
+    """Passes each operation's traced inputs through the alteration, in subgraphs too."""
     token = _alteration.set(alteration)
     try:
         yield
@@ -57,8 +63,9 @@ def is_observed() -> bool:
 
 
 def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
-    """Returns the value of every operand."""
-    values, depths = dict(given), dict[int, int]()
+    """Returns the value of every operand, given those of the inputs and the constants."""
+    values = dict(given)
+    depths: dict[int, int] = {}  # the length of the longest chain of operations behind an operand
     for operation in graph.operations:
         depth = 1 + max((depths.get(index, 0) for index in operation.sources()), default=0)
         depths |= dict.fromkeys(operation.outputs, depth)
@@ -76,12 +83,18 @@ def evaluate(graph: Graph, given: Values) -> dict[int, Any]:
     return values
 
 
-def infer(graph: Graph, known: Values, others: Values) -> dict[int, Any]:
-    """Returns the `ShapeDtypeStruct` of every operand, and makes every check, without computing."""
+def infer(graph: Graph, known: Values, others: Values) -> dict[int, jax.ShapeDtypeStruct]:
+    """Returns the shape and dtype of every operand, and runs the operators' checks.
+
+    The `known` values stay concrete, so options can be read from them. The `others` are only
+    traced.
+    """
     return jax.eval_shape(lambda others: evaluate(graph, {**known, **others}), others)
 
 
-def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]:
+def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Value]:
+    """Runs one operation, and returns its results by operand, cast to the operands' dtypes."""
+
     def tensor(position: int, index: int | None) -> Tensor:
         if index is None:
             return Tensor(f"input {position}")
@@ -101,20 +114,21 @@ def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]
     if tensors and tensors[0].present and tensors[0].dtype == np.float16:
         policy = "float16"
 
+    # Constant-fold a result that is needed while tracing, if all the inputs are known.
     fold = not graph.static.isdisjoint(operation.outputs) and all(
         isinstance(tensor.value, np.ndarray | None) for tensor in tensors
     )
     operator = functools.partial(
         with_policy(operation.operator, policy), outputs, *tensors, **options
     )
-    # Only what is small is worth folding, and only then is it safe to allocate.
+    # Only a small result is worth folding, and a large one might not be safe to allocate.
     fold = fold and all(r.size <= 2**16 for r in jax.tree.leaves(jax.eval_shape(operator)))
     with jax.ensure_compile_time_eval() if fold else contextlib.nullcontext():
         results = operator()
     written = {}
     results = results if isinstance(results, tuple) else (results,)
     for index, operand, result in zip(operation.outputs, outputs, results, strict=False):
-        if is_quantized(result):  # weights that a loop hands back
+        if is_quantized(result):  # hybrid weights that a subgraph passes through
             written[index] = result
             continue
         if math.prod(result.shape) * operand.dtype.itemsize > MAX_TENSOR_BYTES:
@@ -126,8 +140,10 @@ def _apply(graph: Graph, operation: Operation, values: Values) -> dict[int, Any]
     return written
 
 
-def _read(name: str, read: Read, graph: Graph, values: Values) -> Any:
-    value, label = values[read.operand], f"{name} ({graph.operands[read.operand].name})"
+def _read(name: str, read: Read, graph: Graph, values: Values) -> object:
+    """Returns the value of an option that comes from an operand."""
+    value = values[read.operand]
+    label = f"{name} ({graph.operands[read.operand].name})"
     if value is None:
         if read.optional:
             return None

@@ -1,6 +1,7 @@
-"""The order of the fused operators' tensors, which NNAPI and TFLite share.
+"""The order of the fused recurrent operators' input tensors, which NNAPI and TFLite share.
 
-A name is that of a parameter's field, with its gate.
+A weight is named after its field in the parameter class. An LSTM's has its gate as a suffix, and a
+bidirectional operator's has its direction as a prefix, as in "fw/input_weights_i".
 """
 
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ GATES = {
 
 
 def by_gate(field: str) -> list[str]:
+    """Returns the names of an LSTM field's tensors, such as "bias_i" to "bias_o" for "bias"."""
     return [f"{field}_{gate}" for gate in GATES[field]] if field in GATES else [field]
 
 
@@ -43,11 +45,12 @@ BIDIRECTIONAL_LSTM = (
 
 
 def named(order: Sequence[str], operands: Sequence[T], omitted: T) -> dict[str, T]:
-    """Operands that are left off the end count as omitted."""
+    """Returns the operands by their names in `order`. Missing trailing ones become `omitted`."""
     if len(operands) > len(order):
         raise ValueError(f"it has {len(operands)} tensors, but takes at most {len(order)}.")
     return dict.fromkeys(order, omitted) | dict(zip(order, operands, strict=False))
 
 
 def states(order: Sequence[str]) -> tuple[int, ...]:
+    """Returns the positions of the state tensors in `order`."""
     return tuple(i for i, name in enumerate(order) if name.split("/")[-1] in ("h", "c", "state"))

@@ -1,19 +1,25 @@
-"""An operator's input, which knows its name and so can refuse by it."""
+"""The inputs that operators receive, and checks whose errors name the input at fault."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias, cast
 
 import numpy as np
 from jax import Array
 
+from nnjax._base.types import AnyArray
 from nnjax._graph.graph import Operand, Quantization
-from nnjax._numerics.quantized import is_quantized, shape_of, to_float
+from nnjax._numerics.quantized import QuantizedWeights, Weights, is_quantized, shape_of, to_float
 
-Outputs = tuple[Operand, ...]
+Outputs = tuple[Operand, ...]  # the operands that an operator writes
+# An operand's value. A NumPy array is known while tracing, `QuantizedWeights` are the weights of a
+# hybrid operator (int8 weights, float inputs), and None marks an omitted operand.
+Value: TypeAlias = AnyArray | QuantizedWeights | None
 
 
 class Tensor(NamedTuple):
+    """One input of an operator: its name for error messages, its value and its quantization."""
+
     name: str
-    value: Any = None  # an array, the `QuantizedWeights` of a hybrid operator, or None if omitted
+    value: Value = None
     quantization: Quantization | None = None
 
     @property
@@ -22,9 +28,10 @@ class Tensor(NamedTuple):
 
     @property
     def array(self) -> Array:
+        """The value, which must be present. Hybrid weights become floats, but codes stay codes."""
         if self.value is None:
             raise ValueError(f"{self.name} is omitted, but is required.")
-        return to_float(self.value)
+        return to_float(cast(Weights, self.value))
 
     @property
     def dtype(self) -> np.dtype:
@@ -32,7 +39,7 @@ class Tensor(NamedTuple):
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return shape_of(self.value if self.present else self.array)
+        return shape_of(self.value if isinstance(self.value, QuantizedWeights) else self.array)
 
     @property
     def scale(self) -> float:
@@ -44,11 +51,14 @@ class Tensor(NamedTuple):
 
     @property
     def shared_zero_point(self) -> int:
-        """The one zero point of weights that may have a scale for each channel."""
+        """The zero point, or 0 if none. Unlike `zero_point`, this allows per-channel scales."""
         return self.quantization.zero_point if self.quantization else 0
 
     def sizes(self, *needed: int | str) -> tuple[int, ...]:
-        """Returns the shape, which must be `needed`. A string names a size that is free."""
+        """Checks the shape against `needed`, and returns it.
+
+        A string matches any size and labels it in the error, as in `x.sizes("batch", 4)`.
+        """
         if len(needed) != len(self.shape) or any(
             not isinstance(n, str) and n != size for n, size in zip(needed, self.shape, strict=True)
         ):
@@ -57,17 +67,20 @@ class Tensor(NamedTuple):
         return self.shape
 
     def shaped(self, *needed: int | str) -> Array:
+        """Checks the shape as `sizes` does, and returns the array."""
         self.sizes(*needed)
         return self.array
 
 
 def per_tensor(holder: Tensor | Operand) -> Quantization:
+    """Returns the holder's quantization, which must exist and have a single scale."""
     if holder.quantization is None or holder.quantization.axis is not None:
         raise ValueError(f"{holder.name} must be quantized, with a single scale.")
     return holder.quantization
 
 
 def same_quantization(holder: Tensor | Operand, like: Tensor | Operand) -> None:
+    """Raises ValueError unless `holder` is quantized exactly as `like` is."""
     if holder.quantization != like.quantization:
         raise ValueError(
             f"{holder.name} has {describe(holder.quantization)}, but must have "
@@ -84,7 +97,7 @@ def describe(quantization: Quantization | None) -> str:
 
 
 def all_or_none(*tensors: Tensor, why: str) -> bool:
-    """Returns whether the tensors are present, which must be so of all or of none."""
+    """Returns True if all the tensors are present and False if none is. Otherwise it raises."""
     absent = [tensor for tensor in tensors if not tensor.present]
     if 0 < len(absent) < len(tensors):
         given = next(tensor for tensor in tensors if tensor.present)

@@ -1,11 +1,12 @@
-"""Computing at once the arithmetic that JAX traces on integer constants, such as an index of -1."""
+"""Constant folding of single integers, such as the arithmetic that JAX traces for `x[-1]`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
 
-from nnjax._jaxpr.parameters import unhandled
+from nnjax._jaxpr.parameters import JaxEquation, unhandled
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("broadcast_in_dim", "convert_element_type", "reshape", "slice"), np.asarray),
@@ -17,11 +18,15 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
     "select_n": lambda which, *cases: cases[min(max(which.item(), 0), len(cases) - 1)],
 }
-_LAYOUT = {"broadcast_dimensions", "dimensions", "start_indices", "strides"}  # of one element
+# These parameters make no difference to an array of one element.
+_LAYOUT = {"broadcast_dimensions", "dimensions", "start_indices", "strides"}
 
 
-def folded(equation: Any, operands: Sequence[Any]) -> np.ndarray | None:
-    """The result of one of JAX's own equations, if it and the operands are one integer or bool."""
+def folded(equation: JaxEquation, operands: Sequence[Any]) -> np.ndarray | None:
+    """Returns the constant result of one of JAX's equations, or None if it cannot be folded.
+
+    The operands must be constants, and they and the result must each be a single integer or bool.
+    """
     f = _FUNCTIONS.get(equation.primitive.name)
     if f is None or not all(isinstance(a, np.ndarray) and _is_single(a) for a in operands):
         return None
@@ -31,6 +36,6 @@ def folded(equation: Any, operands: Sequence[Any]) -> np.ndarray | None:
     return np.asarray(f(*(a.reshape(1) for a in operands))).astype(aval.dtype).reshape(aval.shape)
 
 
-def _is_single(a: Any) -> bool:
+def _is_single(a: ShapedArray | np.ndarray) -> bool:
     is_integer = isinstance(a.dtype, np.dtype) and a.dtype.kind in "iub"
     return is_integer and all(isinstance(size, int) and size == 1 for size in a.shape)

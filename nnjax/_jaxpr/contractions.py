@@ -1,6 +1,7 @@
-"""Finding the matrix products that a cell writes as sums, such as `(W * h).sum(1)`.
+"""Rewriting as matrix products the sums that a cell spells out, such as `(W * h).sum(1)`.
 
-As a product, the rows share each pass over the matrix, and its gradient leaves the loop.
+In a real product the rows share each pass over the matrix, and the matrix's gradient can be
+computed outside the loop.
 """
 
 import functools
@@ -15,12 +16,17 @@ from nnjax._jaxpr.equations import Equation, Variable, in_place_of, pruned, type
 from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.step import Step
 
-_SMALL_MATRIX = 2**8  # elements, which a product would not multiply any faster
+_SMALL_MATRIX = 2**8  # elements; up to this size, a product would be no faster
 
 
 def with_sums_as_products(step: Step) -> list[Equation]:
-    """Returns the step's own list if it has no such sum."""
-    per_row, found = step.per_row(), list[Equation]()
+    """Returns the step's equations, with each such `mul` and `reduce_sum` as one product.
+
+    If there is none, the result is `step.equations` itself, so a caller can test for that with
+    `is`.
+    """
+    per_row = step.per_row()
+    found: list[Equation] = []
     reads = Counter(
         variables(step.results) + [v for e in step.equations for v in variables(e.inputs)]
     )
@@ -40,11 +46,16 @@ def with_sums_as_products(step: Step) -> list[Equation]:
 
 
 def _is_product(mul: Equation, total: Equation, per_row: set[Variable]) -> bool:
-    """Whether it multiplies a row's vectors by weights that have an axis of their own."""
-    vector, matrix = sorted(mul.inputs, key=lambda v: not per_row.intersection(variables([v])))
-    if per_row.intersection(variables(mul.inputs)) != set(variables([vector])[:1]):
+    """Whether `total`, a sum over `mul`, is the product of a row's value with a large matrix.
+
+    The matrix must be shared by all rows, and have an axis along which the row's value is
+    broadcast.
+    """
+    operands = sorted(mul.inputs, key=lambda v: not per_row.intersection(variables([v])))
+    if per_row.intersection(variables(mul.inputs)) != set(variables(operands[:1])):
         return False
-    vector, matrix, summed = type_of(vector), type_of(matrix), total.original.params["axes"]
+    vector, matrix = map(type_of, operands)
+    summed = total.original.params["axes"]
     is_fixed = all(isinstance(size, int) for size in (*vector.shape, *matrix.shape))
     if not is_fixed or vector.ndim != matrix.ndim or matrix.size <= _SMALL_MATRIX:
         return False
@@ -60,6 +71,7 @@ def _is_product(mul: Equation, total: Equation, per_row: set[Variable]) -> bool:
 
 
 def _product(summed: Sequence[int], a: Array, b: Array) -> Array:
+    """Computes `(a * b).sum(summed)` as an `einsum`."""
     shape = np.broadcast_shapes(a.shape, b.shape)
     kept = [axis for axis in range(len(shape)) if axis not in summed]
     a_axes, b_axes = ([axis for axis, n in enumerate(x.shape) if n != 1] for x in (a, b))

@@ -1,4 +1,4 @@
-"""The pass that drops dead code, for any list of nodes that read and write values."""
+"""Dead code elimination, for any list of nodes that read and write values."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
@@ -14,10 +14,10 @@ def live_nodes(
     reads: Callable[[Node], Iterable[Value]],
     has_effects: Callable[[Node], bool] = lambda _: False,
 ) -> list[Node]:
-    """The nodes, in their running order, that have side effects or lead to a `live` value.
+    """Returns the nodes that have side effects or lead to a `live` value, in their order.
 
-    What they read is added to `live`. The walk starts at the last node, so when `reads` is asked
-    about a node, `live` already tells which of that node's results are needed.
+    The values that they read are added to `live`. The walk starts at the last node, so when `reads`
+    is called on a node, `live` already tells which of that node's results are needed.
     """
     kept = []
     for node in reversed(nodes):

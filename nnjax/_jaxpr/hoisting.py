@@ -1,4 +1,8 @@
-"""Taking out of the loop what does not depend on the carry, and what the carry does not need."""
+"""Moving work out of a loop, so that it is done for all steps at once.
+
+Work that does not depend on the carry can come before the loop. Work that the next carry does not
+need can come after it.
+"""
 
 import dataclasses
 from collections.abc import Callable
@@ -8,10 +12,12 @@ from nnjax._jaxpr.step import Step
 
 
 def remainder(step: Step, early: Callable[[Equation], bool]) -> Step:
-    """What is left of a step once parts of it are computed ahead, as more inputs.
+    """Returns the step that is left once work is hoisted ahead of the loop.
 
-    What depends on the carry stays, and what all rows share leaves. Any other equation leaves
-    if it is `early`.
+    The hoisted values become inputs of the new step, and the inputs that it does not read are
+    dropped, except for the carry. An equation stays if it depends on the carry or has side effects.
+    It is hoisted if its results are the same for all rows and steps, and otherwise if
+    `early(equation)`.
     """
     per_row, per_step = step.per_row(), step.per_step()
     staying = step.dependents(step.carry)
@@ -36,10 +42,11 @@ def remainder(step: Step, early: Callable[[Equation], bool]) -> Step:
 
 
 def without_tail(step: Step, late: Callable[[Equation], bool]) -> Step:
-    """What is left of a step once parts of it are computed after the loop, from other ys.
+    """Returns the step that is left once work on the ys is moved behind the loop.
 
-    What leads to the next carry stays. Any other equation leaves if it is `late`, and so does all
-    that follows from it. A y that does not depend on the carry leaves too.
+    An equation that the next carry needs always stays. Any other is moved if `late(equation)`, and
+    so is everything computed from it, and any y that does not depend on the carry. The new step's
+    ys are the values that the original ys need from inside the loop.
     """
     carry = step.results[: len(step.carry)]
     recurrent = {v for equation in step.needed(carry) for v in variables(equation.outputs)}

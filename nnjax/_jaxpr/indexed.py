@@ -1,17 +1,27 @@
-"""Gathers and scatters, as slices at computed places and as look-ups in a vector."""
+"""`gather` and `scatter` in terms of simpler primitives.
+
+Both work on windows: the slices of the operand that the indices point at. Each window becomes a
+`dynamic_slice` or a `dynamic_update_slice`, in a scan if there are several. A gather of narrow
+windows instead becomes a look-up, which reads single elements of the flattened operand.
+"""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr
+from jax.typing import ArrayLike
 
-Combine = Callable[[Array, Array], Array]  # takes what is there, and the update
-Starts = dict[int, Array]  # by the operand's axis. A window starts at zero on any other.
+from nnjax._base.types import PyTree
+from nnjax._jaxpr.equations import Shaped
+
+Combine = Callable[[Array, Array], Array]  # (old value, update) -> new value
+# Where the windows start along each indexed axis of the operand. On other axes they start at zero.
+Starts = dict[int, Array]
 
 MODES = {"CLIP", "FILL_OR_DROP", "PROMISE_IN_BOUNDS"}
 COMBINERS: dict[str, Combine] = {
@@ -26,23 +36,23 @@ _LOOK_UP = lax.GatherDimensionNumbers((), (0,), (0,))
 _NARROW = 4  # a window of fewer elements is quicker to read one element at a time
 
 
-def is_look_up(dimension_numbers: Any, slice_sizes: Sequence[int]) -> bool:
+def is_look_up(dimension_numbers: lax.GatherDimensionNumbers, slice_sizes: Sequence[int]) -> bool:
     """Whether a `gather` takes single entries of a vector."""
     indexed = dimension_numbers.collapsed_slice_dims, dimension_numbers.start_index_map
     return slice_sizes == (1,) and indexed == ((0,), (0,))
 
 
 def gather(
-    result: Any,
+    result: Shaped,
     x: Array,
     indices: Array,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Sequence[int],
     mode: lax.GatherScatterMode,
-    fill_value: Any,
+    fill_value: ArrayLike | None,
 ) -> Array:
-    """`result` has the shape of the result."""
+    """Computes `lax.gather` by slices or by a look-up. `result` gives the result's shape."""
     if not result.size:
         return jnp.zeros(result.shape, x.dtype)
     numbers = dimension_numbers
@@ -69,12 +79,12 @@ def scatter(
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
 ) -> Array:
-    """Writes the windows in their order, as XLA does on a CPU."""
+    """Computes a scatter one window at a time, in the order of the indices, as XLA's CPU does."""
     if not updates.size or not x.size:
         return x
     starts, inside, windows = scattered(x.shape, indices, updates, dimension_numbers)
 
-    def write(x: Array, entry: tuple[Starts, Array, Array]) -> tuple[Array, Any]:
+    def write(x: Array, entry: tuple[Starts, Array, Array]) -> tuple[Array, tuple[()]]:
         at, inside, update = entry
         old = _window(x, at, update.shape)
         new = combine(old, update)
@@ -88,7 +98,11 @@ def scatter(
 def scattered(
     shape: Sequence[int], indices: Array, updates: Array, numbers: lax.ScatterDimensionNumbers
 ) -> tuple[Starts, Array, Array]:
-    """For each window of a scatter: its clamped starts, whether it is in range, and its update."""
+    """Splits a scatter into its windows, for an operand of this `shape`.
+
+    Returns their clamped starts, whether each was in bounds, and their updates. All three have one
+    entry for each window along their first axis.
+    """
     window = window_of(len(shape), updates.shape, numbers)
     last_axes = range(indices.ndim - 1, updates.ndim)
     windows = jnp.moveaxis(updates, numbers.update_window_dims, last_axes).reshape(-1, *window)
@@ -97,14 +111,17 @@ def scattered(
 
 
 def window_of(rank: int, updates: Sequence[int], numbers: lax.ScatterDimensionNumbers) -> list[int]:
-    """The shape of a scatter's windows, from its operand's rank and its updates' shape."""
+    """Returns the shape of a scatter's windows, given the operand's rank and the updates' shape."""
     single = *numbers.inserted_window_dims, *numbers.operand_batching_dims
     sizes = (updates[axis] for axis in numbers.update_window_dims)
     return [1 if axis in single else next(sizes) for axis in range(rank)]
 
 
-def combiner(update_jaxpr: Any) -> Combine:
-    """`x.at[i].apply(f)` gives f as a jaxpr of two scalars, and `x.at[i].set(y)` gives None."""
+def combiner(update_jaxpr: Jaxpr | None) -> Combine:
+    """Returns the `Combine` for the `update_jaxpr` of a plain `scatter`.
+
+    For `x.at[i].apply(f)` that is a jaxpr of two scalars, and for `x.at[i].set(y)` it is None.
+    """
 
     def combine(old: Array, update: Array) -> Array:
         if update_jaxpr is None:
@@ -118,7 +135,7 @@ def combiner(update_jaxpr: Any) -> Combine:
 
 def _set_or_apply(
     *operands: Array,
-    update_jaxpr: Any,
+    update_jaxpr: Jaxpr | None,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
 ) -> Array:
@@ -139,9 +156,10 @@ def _starts(
     indexed: Sequence[int],
     batching: Sequence[tuple[int, int]],
 ) -> tuple[Starts, Array]:
-    """Where each window starts once it is moved inside the operand, and whether it was inside.
+    """Returns each window's start, clamped to the operand, and whether it needed no clamping.
 
-    `batching` pairs axes of the operand with axes of the indices.
+    `indexed` lists the operand's axes that the indices refer to. `batching` pairs the operand's
+    batch axes with those of the indices.
     """
     batch, starts, flags = indices.shape[:-1], {}, []
     for i, axis in enumerate(indexed):
@@ -155,14 +173,16 @@ def _starts(
     return starts, functools.reduce(lax.bitwise_and, flags or [jnp.ones(math.prod(batch), bool)])
 
 
-def _in_turn(f: Callable[..., Any], carry: Any, xs: Any, count: int) -> tuple[Any, Any]:
-    """As `lax.scan`, but the ys of a single turn are not stacked."""
+def _in_turn(
+    f: Callable[[PyTree, PyTree], tuple[PyTree, PyTree]], carry: PyTree, xs: PyTree, count: int
+) -> tuple[PyTree, PyTree]:
+    """Like `lax.scan`, but a single iteration needs no loop, and its ys are not stacked."""
     if count == 1:
         return f(carry, jax.tree.map(lambda a: a[0], xs))
     return lax.scan(f, carry, xs, count)
 
 
-def _corner(x: Array, starts: Starts) -> list[Any]:
+def _corner(x: Array, starts: Starts) -> list[ArrayLike]:
     return [starts.get(axis, np.int32(0)) for axis in range(x.ndim)]
 
 
@@ -171,10 +191,10 @@ def _window(x: Array, starts: Starts, sizes: Sequence[int]) -> Array:
 
 
 def _looked_up(x: Array, starts: Starts, count: int, window: Sequence[int]) -> Array:
-    """The windows, as `[count, elements]`."""
+    """Reads the windows by one look-up in the flattened x, as `[count, elements per window]`."""
     strides = [math.prod(x.shape[axis + 1 :]) for axis in range(x.ndim)]
     corners = sum((starts[a] * np.int32(strides[a]) for a in starts), jnp.zeros(count, np.int32))
     offsets = np.ravel_multi_index(tuple(np.indices(window)), x.shape).astype(np.int32).ravel()
-    # With the windows on the last axis, a kernel's lanes run along them.
+    # With the windows on the last axis, a kernel vectorizes across them.
     places = corners[None] + offsets[:, None] if len(offsets) > 1 else corners[None]
     return lax.gather(x.ravel(), places[..., None], _LOOK_UP, (1,), mode="clip").T

@@ -1,4 +1,4 @@
-"""The interpreter of flat equations. Its values may be JAX's arrays, or anything else."""
+"""An interpreter for flat equations, on JAX's arrays or on any abstract values."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -7,17 +7,21 @@ from jax.extend import source_info_util
 
 from nnjax._base.placement import varying_axes
 from nnjax._base.source import traceback_of
-from nnjax._jaxpr.equations import Equation, Variable
+from nnjax._jaxpr.equations import Atom, Equation, Variable
 
+# The value of each variable: an array, or whatever else an `Apply` works on.
 Known = dict[Variable, Any]
 # Takes an equation and its inputs' values, and returns one value for each of its outputs.
 Apply = Callable[..., Sequence[Any]]
 
 
 def bind(equation: Equation, *operands: Any, **changed: Any) -> Sequence[Any]:
-    """Applies an equation in JAX, with some parameters `changed`. It keeps its source line."""
+    """Applies an equation's primitive in JAX, and returns its results as a sequence.
+
+    `changed` overrides some of its parameters. The new equation keeps the original's source line.
+    """
     original, traceback = equation.original, traceback_of(equation.source)
-    if equation.name == "pvary":  # a value that a loop has recorded varies already
+    if equation.name == "pvary":  # a residual that a loop has stored may already vary over the axes
         axes = tuple(a for a in original.params["axes"] if a not in varying_axes(operands))
         if not axes:
             return operands
@@ -30,14 +34,18 @@ def bind(equation: Equation, *operands: Any, **changed: Any) -> Sequence[Any]:
 
 def interpret(
     equations: Iterable[Equation],
-    wanted: Sequence[Any],
+    wanted: Sequence[Atom],
     known: Mapping[Variable, Any],
     apply: Apply = bind,
 ) -> list[Any]:
-    """Applies the equations in order. Constants stay as they are, and so does what is known."""
+    """Applies the equations in order, and returns the values of `wanted`.
+
+    A constant is its own value. An equation never overwrites a value that is `known`. With no
+    equations, this simply looks up `wanted`.
+    """
     values = dict(known)
 
-    def read(value: Any) -> Any:
+    def read(value: Atom) -> Any:
         return values[value] if isinstance(value, Variable) else value
 
     for equation in equations:
@@ -47,5 +55,5 @@ def interpret(
     return [*map(read, wanted)]
 
 
-def assign(names: Sequence[Variable], values: Iterable[Any]) -> Known:
+def assign(names: Sequence[Variable], values: Iterable[object]) -> Known:
     return dict(zip(names, values, strict=True))

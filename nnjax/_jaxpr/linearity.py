@@ -1,15 +1,19 @@
-"""Whether a `custom_vjp` is linear in its cotangent.
+"""Deciding whether the backward rule of a `custom_vjp` is linear in its cotangent.
 
-Only a linear rule can be applied to the sum of many steps' cotangents in place of each one's.
+A loop's derivative sums a weight's cotangents over all steps, and applies the weight's rule once,
+to the sum. That is right only for a linear rule, and wrong for one that clips, for example. The
+check traces the backward rule and interprets it abstractly, with a `_Kind` in place of each value.
+It is conservative: what it cannot prove linear counts as nonlinear.
 """
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.extend.core import ClosedJaxpr
 
 from nnjax._jaxpr.equations import ALL_CALLS, Equation, nested
 from nnjax._jaxpr.interpreter import assign, bind, interpret
@@ -21,8 +25,8 @@ class _Kind(IntEnum):
 
     ZERO = 0
     LINEAR = 1
-    CONSTANT = 2
-    OTHER = 3
+    CONSTANT = 2  # independent of the cotangents, and perhaps not zero
+    OTHER = 3  # perhaps nonlinear
 
 
 # Primitives that are linear in all their operands at once.
@@ -36,7 +40,7 @@ _FACTORS = {"mul": (0, 1), "dot_general": (0, 1), "conv_general_dilated": (0, 1)
 
 
 def has_nonlinear_rule(equation: Equation) -> bool:
-    """Whether it is or holds a `custom_vjp` that cannot be shown to be linear."""
+    """Whether the equation is or contains a `custom_vjp` that cannot be proved linear."""
     calls = (e for e in nested([equation.original]) if e.primitive.name == "custom_vjp_call")
     return any(_is_nonlinear(equation._replace(original=call)) for call in calls)
 
@@ -44,11 +48,11 @@ def has_nonlinear_rule(equation: Equation) -> bool:
 def _is_nonlinear(equation: Equation) -> bool:
     types = [v.aval for v in equation.original.invars]
 
-    def pulled_back(*operands: Any) -> Any:
+    def pulled_back(*operands: Array) -> None:
         results, pullback = jax.vjp(lambda *a: _floats(bind(equation, *a)), *operands)
         rules.append(jax.make_jaxpr(lambda results: _floats(pullback(results)))(results))
 
-    rules: list[Any] = []
+    rules: list[ClosedJaxpr] = []
     try:
         jax.make_jaxpr(pulled_back)(*types)
     except Exception:  # the user's rule may fail, and the caller may never ask for a gradient
@@ -58,28 +62,34 @@ def _is_nonlinear(equation: Equation) -> bool:
     known = assign(step.inputs, [_Kind.CONSTANT] * count + [_Kind.LINEAR] * len(step.xs))
     narrowest = min((v.aval.dtype.itemsize for v in step.xs), default=0)
 
-    def apply(equation: Equation, *operands: Any) -> list[_Kind]:
+    def apply(equation: Equation, *operands: object) -> list[_Kind]:
         return [_result(equation, [*map(_kind, operands)], narrowest)] * len(equation.outputs)
 
     results = interpret(step.equations, step.results, known, apply)
     return any(_kind(result) > _Kind.LINEAR for result in results)
 
 
-def _floats(values: Sequence[Any]) -> list[Any]:
+def _floats(values: Sequence[Array]) -> list[Array]:
     return [a for a in values if jnp.issubdtype(a.dtype, jnp.inexact)]
 
 
-def _kind(value: Any) -> _Kind:
+def _kind(value: object) -> _Kind:
     if isinstance(value, _Kind):
         return value
     return _Kind.ZERO if isinstance(value, np.ndarray) and not value.any() else _Kind.CONSTANT
 
 
 def _result(equation: Equation, kinds: list[_Kind], narrowest: int) -> _Kind:
-    """Rounding a cotangent to a type of fewer bytes than `narrowest` is not linear."""
-    name, moving = equation.name, [i for i, kind in enumerate(kinds) if kind is _Kind.LINEAR]
+    """Returns the kind of an equation's outputs, given the kinds of its operands.
+
+    `narrowest` is the item size of the narrowest cotangent. Rounding to a still narrower type, or
+    to an integer, counts as nonlinear.
+    """
+    name = equation.name
+    moving = [i for i, kind in enumerate(kinds) if kind is _Kind.LINEAR]
     if _Kind.OTHER in kinds:
         return _Kind.OTHER
+    # A select is linear in its cases, like a sum, if its predicate does not depend on a cotangent.
     terms = kinds[1:] if name == "select_n" and 0 not in moving else kinds if name in _SUMS else []
     if not moving:
         return max(terms, default=_Kind.CONSTANT)

@@ -1,23 +1,25 @@
-"""The forms that arithmetic takes when a function is traced to be written as C.
+"""Native 64-bit arithmetic for functions that are traced to be written as C.
 
-JAX has no 64-bit integers by default, and memory to spare for large tables. A microcontroller has
-native 64-bit products and little memory. Both forms of a function give the same integers.
+JAX has no 64-bit integers by default, but has memory to spare for large tables. A microcontroller
+has native 64-bit products and little memory. So integer code checks `writing_c` and chooses the
+form that suits its target. Both forms give the same integers.
 """
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from nnjax._jaxpr.primitives import element_wise
 
-# It is part of jit's cache key, so setting it retraces a function that was called before.
+# True while a function is traced for C. It is part of jit's cache key, so setting it retraces a
+# function that was called before.
 writing_c = jax.make_user_context(default_value=False)
 
 
-def natively(f: Callable[..., Array], *operands: Any, **options: Any) -> Array:
+def natively(f: Callable[..., Array], *operands: ArrayLike, **options: Hashable) -> Array:
     """Applies an element-wise function that may use int64 inside, as a single equation.
 
     Its operands and its result are int32. The `options` are static keyword arguments.
@@ -28,7 +30,9 @@ def natively(f: Callable[..., Array], *operands: Any, **options: Any) -> Array:
     return _native_p.bind(*arrays, f=f, options=tuple(options.items()))
 
 
-def with_int64(*operands: Array, f: Callable[..., Array], options: Any) -> Array:
+def with_int64(
+    *operands: Array, f: Callable[..., Array], options: Iterable[tuple[str, Hashable]]
+) -> Array:
     with jax.enable_x64(True):
         return f(*operands, **dict(options)).astype(jnp.int32)
 

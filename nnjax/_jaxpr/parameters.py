@@ -1,19 +1,25 @@
-"""The parameters of JAX's primitives that a rule need not read.
+"""Checking that a rule accounts for every parameter of the equation that it replaces.
 
 Export and the kernel replace primitives by rules of their own. A rule honours the parameters that
-it names, and the tables here list those that ask nothing of it. An equation with any other
-parameter is refused, even if its value is None, so one that a newer JAX adds is never ignored.
+it takes as keyword-only arguments, and the tables here list those that it may safely ignore. An
+equation with any other parameter is refused, even if its value is None, so a parameter that a newer
+JAX adds is never silently dropped.
 """
 
 import enum
 import functools
 import inspect
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
+
+# A `jax.extend.core.JaxprEqn`. JAX types the avals in it as `AbstractValue`, which has no shape or
+# dtype, so with the real class nearly every use would need a cast.
+JaxEquation: TypeAlias = Any
 
 # These algorithms for a product compute in float32, or imitate it with several narrower products.
 FLOAT32_PRESETS = frozenset(
@@ -27,7 +33,7 @@ _HINTS = {"indices_are_sorted", "out_sharding", "sharding", "unique_indices", "u
 
 # For each primitive, the parameters that a rule may ignore whatever their values.
 _IGNORED = {
-    # The types of the operands and results say the same.
+    # These follow from the types of the operands and results.
     **dict.fromkeys(("argmax", "argmin"), "index_dtype"),
     **dict.fromkeys(("bitcast_convert_type", "convert_element_type"), "new_dtype"),
     "broadcast_in_dim": "shape",
@@ -37,10 +43,10 @@ _IGNORED = {
     "scan": "ft_in ft_out num_carry num_consts",
     "slice": "limit_indices",
     "squeeze": "dimensions",
-    # The primitive's name says the same, or the branch's index does.
+    # These follow from the primitive's name, or from the index that selects the branch.
     **{f"scatter-{name}": "update_jaxpr" for name in ("add", "max", "min", "mul", "sub")},
     "cond": "branches_platforms",
-    # The rules are always stable.
+    # Our sorts are always stable.
     **dict.fromkeys(("sort", "top_k"), "is_stable"),
     # These label or place a value.
     "device_put": "copy_semantics devices srcs",
@@ -60,7 +66,7 @@ _IGNORED = {
 }
 
 
-def _float32_satisfies(precision: Any, equation: Any) -> bool:
+def _float32_satisfies(precision: object, equation: JaxEquation) -> bool:
     """Whether multiplying and adding in float32 is what a product's precision asks for."""
     if not isinstance(precision, lax.DotAlgorithmPreset):
         levels = precision if isinstance(precision, tuple) else (precision,)
@@ -74,17 +80,20 @@ def _float32_satisfies(precision: Any, equation: Any) -> bool:
     return floats and precision.name in FLOAT32_PRESETS
 
 
-def _holds_the_operands(dtype: Any, equation: Any) -> bool:
-    """A product may be summed in its result's type, unless that is a lower kind of number."""
+def _holds_the_operands(dtype: DTypeLike | None, equation: JaxEquation) -> bool:
+    """Whether a product's `preferred_element_type` is as general a kind of number as its operands.
+
+    If so, the product can be summed in that type. An integer type cannot hold floats, for example.
+    """
     kinds = jnp.number, jnp.inexact, jnp.complexfloating
     needed = (k for k in kinds for v in equation.invars if jnp.issubdtype(v.aval.dtype, k))
     return dtype is None or all(jnp.issubdtype(dtype, kind) for kind in needed)
 
 
 # The parameters that a rule may ignore for some values. Each test takes the value and the equation.
-_IGNORED_IF: dict[str, Callable[[Any, Any], bool]] = {
-    # A mode chooses among a function's implementations, and a rule has only one.
-    # No rule can promise a `Tolerance`.
+_IGNORED_IF: dict[str, Callable[[Any, JaxEquation], bool]] = {
+    # An `AccuracyMode` chooses among a function's implementations, and a rule has only one.
+    # A `Tolerance` is refused, since no rule can promise it.
     "accuracy": lambda value, _: isinstance(value, lax.AccuracyMode | None),
     "out_dtype": lambda value, _: value is None,
     "precision": _float32_satisfies,
@@ -94,10 +103,11 @@ _IGNORED_IF: dict[str, Callable[[Any, Any], bool]] = {
 }
 
 
-def unhandled(equation: Any, read: Collection[str] = ()) -> str:
-    """Lists what would be lost on a rule that reads only these parameters, as `name=value`.
+def unhandled(equation: JaxEquation, read: Collection[str] = ()) -> str:
+    """Describes the parameters of one of JAX's equations that a rule would wrongly ignore.
 
-    It takes one of JAX's own equations. The text is empty if the rule can stand in for it.
+    `read` names the parameters that the rule honours. The result is text for an error message, such
+    as `"out_dtype=int32"`. It is empty if the rule can replace the equation.
     """
     known = {*read, *_HINTS, *_IGNORED.get(equation.primitive.name, "").split()}
     return " and ".join(
@@ -108,18 +118,18 @@ def unhandled(equation: Any, read: Collection[str] = ()) -> str:
 
 
 @functools.cache
-def named_by(rule: Callable[..., Any]) -> frozenset[str]:
-    """The parameters that a function reads, which are its keyword-only arguments."""
+def named_by(rule: Callable[..., object]) -> frozenset[str]:
+    """Returns the names of a rule's keyword-only arguments: the parameters that it honours."""
     arguments = inspect.signature(rule).parameters.values()
     return frozenset(a.name for a in arguments if a.kind == a.KEYWORD_ONLY)
 
 
-def taken_by(rule: Callable[..., Any], equation: Any) -> dict[str, Any]:
-    """The keyword arguments to call a rule with."""
+def taken_by(rule: Callable[..., object], equation: JaxEquation) -> dict[str, Any]:
+    """Returns those of the equation's parameters that `rule` takes as keyword arguments."""
     return {name: value for name, value in equation.params.items() if name in named_by(rule)}
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     if isinstance(value, enum.Enum):
         return value.name
     if isinstance(value, int | float | str | np.dtype | None):

@@ -1,26 +1,32 @@
-"""Primitives that stand for a JAX function, so that a CPU can have a kernel for it."""
+"""Primitives that are defined by a JAX function.
+
+Such a primitive stays one equation in a jaxpr, so a back end can recognize it and run its own code
+for it. Everything else uses the definition.
+"""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax import Array
+from jax.core import AbstractValue, ShapedArray
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 
-# By the primitive's name. Whatever interprets a jaxpr can put the function in its place.
+# The function that defines each primitive, by name. An interpreter of jaxprs can call it instead.
 DEFINITIONS: dict[str, Callable[..., Any]] = {}
 
 
 def defined_by(name: str, f: Callable[..., Array]) -> Primitive:
-    """A primitive that is lowered and batched as `f(*operands, **params)` is."""
-    primitive, DEFINITIONS[name] = Primitive(name), f
+    """Returns a primitive that is evaluated, lowered and batched as `f(*operands, **params)`."""
+    primitive = Primitive(name)
+    DEFINITIONS[name] = f
 
     @functools.cache
     def jitted(**params: Any) -> Callable[..., Array]:
         def call(*operands: Array) -> Array:
-            # To find a NaN, JAX calls a jitted function again with values. Binding would recurse.
+            # `jax_debug_nans` reruns this function on concrete values. `bind` would recurse.
             traced = isinstance(operands[0], jax.core.Tracer)
             return (primitive.bind if traced else f)(*operands, **params)
 
@@ -30,10 +36,12 @@ def defined_by(name: str, f: Callable[..., Array]) -> Primitive:
         with jax.disable_jit(False):
             return jitted(**params)(*operands)
 
-    def result_type(*avals: Any, **params: Any) -> Any:
+    def result_type(*avals: ShapedArray, **params: Any) -> AbstractValue:
         return jax.make_jaxpr(functools.partial(f, **params))(*avals).out_avals[0]
 
-    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+    def batch(
+        operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+    ) -> tuple[Array, int]:
         return jax.vmap(functools.partial(f, **params), tuple(axes))(*operands), 0
 
     primitive.def_impl(run)
@@ -44,10 +52,15 @@ def defined_by(name: str, f: Callable[..., Array]) -> Primitive:
 
 
 def element_wise(name: str, f: Callable[..., Array]) -> Primitive:
-    """Likewise, but it stays one primitive under `vmap`. Its operands have the same rank."""
+    """Like `defined_by`, for an element-wise `f`. The primitive stays one equation under `vmap`.
+
+    All its operands must have the same rank.
+    """
     primitive = defined_by(name, f)
 
-    def batch(operands: Any, axes: Any, **params: Any) -> tuple[Array, int]:
+    def batch(
+        operands: Sequence[Array], axes: Sequence[int | None], **params: Any
+    ) -> tuple[Array, int]:
         batched = jax.vmap(lambda *same: same, tuple(axes))(*operands)
         return primitive.bind(*batched, **params), 0
 

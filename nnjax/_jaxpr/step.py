@@ -9,15 +9,25 @@ import numpy as np
 from jax import Array
 from jax.extend.core import ClosedJaxpr, Jaxpr
 
-from nnjax._jaxpr.equations import PLAIN_CALLS, Equation, Variable, dependents, flatten, needed
+from nnjax._jaxpr.equations import (
+    PLAIN_CALLS,
+    AnyJaxpr,
+    Atom,
+    Equation,
+    Variable,
+    dependents,
+    flatten,
+    needed,
+)
 from nnjax._jaxpr.interpreter import Known, interpret
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Step:
-    """(consts, row_consts, carry, xs) -> (new carry, ys).
+    """What one row computes at one time: `(consts, row_consts, carry, xs) -> (new carry, ys)`.
 
-    All rows share the `consts`. Each row has `row_consts` of its own. Neither changes in time.
+    A row is one sequence of the batch. All rows share the `consts`, such as weights, and each row
+    has its own `row_consts`. Both are loop-invariant.
     """
 
     consts: list[Variable]
@@ -25,20 +35,25 @@ class Step:
     carry: list[Variable]
     xs: list[Variable]
     equations: list[Equation]
-    results: list[Any]
+    results: list[Any]  # an `Atom` for each part of the new carry, then for each of the ys
 
     @classmethod
     def read(
         cls,
-        jaxpr: Any,
+        jaxpr: AnyJaxpr,
         *,
         consts: int = 0,
         row_consts: int = 0,
         carry: int = 0,
         calls: Set[str] = PLAIN_CALLS,
     ) -> Self:
-        """Takes a jaxpr that has so many inputs of each kind, in this order, and then the xs."""
-        inputs = [Variable(variable.aval) for variable in getattr(jaxpr, "jaxpr", jaxpr).invars]
+        """Flattens a jaxpr into a step, with the `calls` inlined.
+
+        `consts`, `row_consts` and `carry` count the jaxpr's leading inputs of each kind, in that
+        order. The remaining inputs are the xs.
+        """
+        invars: list[Any] = getattr(jaxpr, "jaxpr", jaxpr).invars
+        inputs = [Variable(variable.aval) for variable in invars]
         a, b, c = itertools.accumulate([consts, row_consts, carry])
         groups = inputs[:a], inputs[a:b], inputs[b:c], inputs[c:]
         return cls(*groups, *flatten(jaxpr, inputs, calls=calls))
@@ -52,11 +67,14 @@ class Step:
         return self.results[len(self.carry) :]
 
     def dependents(self, sources: Iterable[Variable]) -> set[Variable]:
-        """The sources, and all that is computed from any of them or has side effects."""
+        """Returns the `sources`, and all that one step computes from them or by side effects."""
         return dependents(self.equations, sources)
 
     def reached(self, sources: Iterable[Variable]) -> set[Variable]:
-        """The `dependents` at any step, since the carry hands them on."""
+        """Returns the variables that depend on `sources` at this step or at any later one.
+
+        This is the fixed point of `dependents`, as a dependence passes through the carry.
+        """
         found = set(sources)
         while True:
             found = self.dependents(found)
@@ -67,42 +85,45 @@ class Step:
             found |= carried
 
     def per_row(self) -> set[Variable]:
-        """All that may differ between rows."""
+        """Returns the variables that may differ between rows."""
         return self.dependents(self.row_consts + self.carry + self.xs)
 
     def per_step(self) -> set[Variable]:
-        """All that may differ between a row's steps."""
+        """Returns the variables that may differ between a row's steps: all but the invariants."""
         return self.dependents(self.carry + self.xs)
 
-    def needed(self, wanted: Iterable[Any], known: Iterable[Variable] = ()) -> list[Equation]:
-        """The equations that lead from what is known to what is wanted."""
+    def needed(
+        self, wanted: Iterable[Atom | None], known: Iterable[Variable] = ()
+    ) -> list[Equation]:
+        """Returns the equations needed to compute `wanted` from `known` and the inputs."""
         return needed(self.equations, wanted, known)
 
-    def evaluate(self, wanted: Sequence[Any], known: Known) -> list[Array]:
-        """Computes the wanted values in JAX, and nothing else."""
+    def evaluate(self, wanted: Sequence[Atom], known: Known) -> list[Array]:
+        """Computes the `wanted` values in JAX from the `known` ones, and skips all other work."""
         return interpret(self.needed(wanted, known), wanted, known)
 
 
-def fingerprint(jaxpr: Any, calls: Set[str]) -> Hashable:
-    """Two jaxprs with equal fingerprints compute the same from inputs of the same types.
+def fingerprint(jaxpr: AnyJaxpr, calls: Set[str]) -> Hashable:
+    """Returns a key that is equal for jaxprs with the same equations and constants.
 
-    The `calls` are inlined at every depth, so the rules that those carry may differ.
+    Two such jaxprs compute the same results from inputs of the same types. The `calls` are inlined
+    at every depth, so any custom rules on those calls may differ.
     """
     step = Step.read(jaxpr, calls=calls)
     made = (v for equation in step.equations for v in equation.outputs)
     numbers = {v: i for i, v in enumerate([*step.inputs, *made])}
 
-    def operand(value: Any) -> Hashable:
+    def operand(value: Atom) -> Hashable:
         if isinstance(value, np.ndarray):
             return _bits(value)
         return numbers[value] if isinstance(value, Variable) else ("object", id(value))
 
-    def parameter(value: Any) -> Hashable:
-        if isinstance(value, tuple):  # as of a cond's branches
+    def parameter(value: Hashable) -> Hashable:
+        if isinstance(value, tuple):  # such as the branches of a `cond`
             return type(value), *map(parameter, value)
         if isinstance(value, Jaxpr | ClosedJaxpr):
             return fingerprint(value, calls)
-        if isinstance(value, float | complex | np.generic):  # -0.0 equals 0.0, and NaN nothing
+        if isinstance(value, float | complex | np.generic):  # `==` gets -0.0 and NaN wrong
             return _bits(np.asarray(value))
         return value
 
@@ -121,7 +142,7 @@ def _bits(value: np.ndarray) -> Hashable:
     return value.dtype, value.shape, value.tobytes()
 
 
-def open_closure(closed: Any) -> Any:
-    """The jaxpr, with what it closed over as its first inputs."""
+def open_closure(closed: ClosedJaxpr) -> Jaxpr:
+    """Returns the jaxpr with the consts that it closed over as its first inputs."""
     jaxpr = closed.jaxpr
     return jaxpr.replace(constvars=[], invars=[*jaxpr.constvars, *jaxpr.invars])

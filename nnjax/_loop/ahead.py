@@ -1,24 +1,23 @@
 """Computing parts of a step ahead of its loop, for as many steps at a time as memory allows."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import Array
 
-from nnjax._jaxpr.equations import Equation, bytes_in, nested, type_of, variables
+from nnjax._jaxpr.equations import Equation, Shaped, bytes_in, nested, type_of, variables
 from nnjax._jaxpr.interpreter import assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program.indexing import VIEWS
 from nnjax._kernel.program.support import Support
 from nnjax._loop import chunks, stopping
-from nnjax._loop.loop import Loop, Operands
+from nnjax._loop.loop import CarryAndYs, Loop, Operands
 from nnjax._loop.outcomes import record_chunks
 from nnjax._loop.rows import over_rows, over_steps
 
 # The temporaries that a loop may take beyond those of a plain `lax.scan`, in bytes.
 ALLOWANCE = 30 * 10**6
-# The part of that which may hold what is computed ahead.
+# The part of the allowance that hoisted values may take.
 _AHEAD = ALLOWANCE // 2
 SHORTEST_CHUNK = 8  # fewer steps at a time would not repay the copies
 # Computing one of these for each row ahead of the loop would only copy its operand.
@@ -26,7 +25,10 @@ FREE = VIEWS | {"convert_element_type", "dynamic_slice", "split"}
 
 
 def is_left_to_xla(step: Step, support: Support) -> Callable[[Equation], bool]:
-    """Tells the equations that no kernel should run: those it lacks, and those constant in time."""
+    """Returns a test for the equations that XLA should compute outside the kernel.
+
+    They are the ones that the kernel lacks, and the loop-invariant ones that are not `FREE`.
+    """
     per_step = step.per_step()
 
     def is_left(equation: Equation) -> bool:
@@ -37,7 +39,7 @@ def is_left_to_xla(step: Step, support: Support) -> Callable[[Equation], bool]:
 
 
 def hoisted(step: Step, rest: Step, loop: Loop, operands: Operands) -> Operands:
-    """The operands of `rest`, a `remainder` of the step. JAX computes them for all steps."""
+    """Computes the operands of `rest`, a `remainder` of the step, in JAX for all steps at once."""
     mask, axis = operands.mask, loop.time_axis(operands.mask)
     shared = assign(step.consts, operands.consts)
 
@@ -57,13 +59,16 @@ def hoisted(step: Step, rest: Step, loop: Loop, operands: Operands) -> Operands:
 
 
 def bytes_ahead(step: Step, rest: Step) -> int:
-    """At most what `hoisted` holds in memory for one row at one step."""
+    """Returns an upper bound on the bytes that `hoisted` holds for one row at one step."""
     per_step = step.per_step()
     return sum(_bytes(e) for e in step.needed(rest.xs) if not per_step.isdisjoint(e.outputs))
 
 
 def bytes_after(step: Step, head: Step) -> int:
-    """At most what one row holds at one step, on the way from its `head`'s ys to the step's."""
+    """Returns an upper bound on the temporary bytes between `head`'s ys and the step's.
+
+    It counts one row at one step.
+    """
     per_step, ys = step.per_step(), set(variables(step.ys))
     tail = [e for e in step.needed(step.ys, head.ys) if not per_step.isdisjoint(e.outputs)]
     finished = ys.intersection(v for equation in tail for v in equation.outputs)
@@ -81,19 +86,21 @@ def _bytes(equation: Equation) -> int:
 
 
 def exceeds(total: int, limit: int | None = None) -> bool:
-    """The limit is the `ALLOWANCE` by default. A symbolic size exceeds none."""
+    """Whether `total` bytes exceed `limit`, or else `ALLOWANCE`. A symbolic total never does."""
     return not jax.export.is_symbolic_dim(total) and total > (limit or ALLOWANCE)
 
 
-def fits(size: int, mask: Array, room: int | None = None) -> bool:
-    """Whether there is room for `size` bytes at every step of every row."""
+def fits(size: int, mask: Shaped, room: int | None = None) -> bool:
+    """Whether `size` bytes for every step of every row fit in `room`, or else in `_AHEAD`."""
     return not exceeds(size * mask.size, room or _AHEAD)
 
 
-def steps_at_a_time(size: int, step: Step, loop: Loop, mask: Array, room: int | None = None) -> int:
-    """For how many steps there is room, at `size` bytes for each row. It is at least one."""
+def steps_at_a_time(
+    size: int, step: Step, loop: Loop, mask: Shaped, room: int | None = None
+) -> int:
+    """Returns how many steps fit in one chunk, at `size` bytes a row and step. It is at least 1."""
     steps = mask.shape[loop.time_axis(mask)]
-    # What is computed for steps after the end would be wasted.
+    # In a loop that stops, work that is hoisted for steps after the end would be wasted.
     most = min(steps, stopping.CHUNK) if loop.stops and size else steps
     if fits(size, mask, room):
         return most
@@ -109,9 +116,9 @@ def in_chunks(
     operands: Operands,
     size: int,
 ) -> list[Array]:
-    """Has the results of `run(loop, operands)`, but gives it at most `size` steps at a time."""
+    """Returns the results of `run(loop, operands)`, computed at most `size` steps at a time."""
 
-    def chunk(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
+    def chunk(loop: Loop, mask: Array, carry: list[Array], xs: list[Array]) -> CarryAndYs:
         results = run(loop, operands._replace(mask=mask, carry=carry, xs=xs))
         return results[: loop.carry], results[loop.carry :]
 

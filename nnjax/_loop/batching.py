@@ -1,4 +1,11 @@
-"""`vmap` of a `row_scan`. The new axis joins the batch axes, unless that would copy too much."""
+"""The batching rule of `row_scan`, which `vmap` calls.
+
+The mapped axis can go one of three ways:
+
+- It joins the batch axes, as more rows. That is best, since rows share each pass over the weights.
+- It becomes a member axis, with a loop for each index, if joining would copy large consts.
+- If a `row_scan` would copy too much either way, the loop runs in chunks, or as JAX's own scan.
+"""
 
 import dataclasses
 import functools
@@ -8,6 +15,7 @@ from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import Jaxpr
 from jax.interpreters import batching
 
 from nnjax._jaxpr.equations import bytes_in, holds, variables
@@ -22,14 +30,16 @@ from nnjax._loop.rows import over_rows
 
 Axes = Sequence[int | None]
 
-_SMALL = 1024  # elements, of which a copy for each row costs little
-# A row's consts may be copied if they are at most so many times its carry, as a bias's tangent is.
+_SMALL = 1024  # elements; an array of this size is cheap to copy for each row
+# Row consts may be copied if they are at most this many times the carry, as a bias's tangent is.
 _COPIED_CARRIES = 8
-# A gradient stores at least about so many carries at each step, whoever computes it.
+# Any gradient, ours or JAX's, stores at least about this many times the carry at each step.
 _STORED_CARRIES = 2
 
 
-def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> tuple[Any, Any]:
+def _batch(
+    operands: Sequence[Array], axes: Axes, *, body: Jaxpr, loop: Loop
+) -> tuple[list[Array], list[Any]]:
     mapped = loop.split(axes)
     has_axis = [axis is not None for axis in mapped.consts + mapped.row_consts]
     size = next(a.shape[axis] for a, axis in zip(operands, axes, strict=True) if axis is not None)
@@ -49,12 +59,12 @@ def _batch(operands: Sequence[Array], axes: Axes, *, body: Any, loop: Loop) -> t
 
 
 def _without_large_copies(
-    step: Step, loop: Loop, axes: Operands, size: int, mask: Any
+    step: Step, loop: Loop, axes: Operands, size: int, mask: jax.ShapeDtypeStruct
 ) -> Run | None:
-    """Another way to run the loop, if a `row_scan` would copy too much along an axis of this size.
+    """Returns another way to run the loop if a batched `row_scan` would copy too much, or None.
 
-    A `row_scan` holds every value for each position, even one that is the same for all of them.
-    JAX's own scan holds that once.
+    `size` is the length of the mapped axis. A `row_scan` holds every value once for each index
+    along it, even a value that is the same for all of them. JAX's own scan holds such a value once.
     """
     if loop.is_chunk or jax.export.is_symbolic_dim(size * mask.size):
         return None
@@ -80,9 +90,13 @@ def _without_large_copies(
     return functools.partial(bind_chunks, most=most, recomputed=False)
 
 
-def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:
-    """If not, each position along the axis becomes a member, which is a loop of its own."""
-    sizes = loop.split([0, *(v.aval.size for v in body.invars)])
+def _can_join(body: Jaxpr, loop: Loop, has_axis: list[bool], rows: int) -> bool:
+    """Whether the mapped axis can become more rows. If not, it becomes a member axis.
+
+    `has_axis` tells which of the consts and row consts are mapped.
+    """
+    invars: list[Any] = body.invars
+    sizes = loop.split([0, *(v.aval.size for v in invars)])
     flags = loop.split([False, *has_axis])
     mapped = sum(itertools.compress(sizes.consts, flags.consts))
     if loop.members and any(flags.consts):
@@ -93,19 +107,29 @@ def _can_join(body: Any, loop: Loop, has_axis: list[bool], rows: int) -> bool:
         # Nothing is copied. Rows share the weights, but each member would read them all.
         return mapped <= sum(sizes.consts) - mapped + _SMALL
     if mapped and holds(body.eqns, {"custom_vjp_call"}):
-        return False  # a rule on a weight must see the gradient summed over the rows
-    # A mapped const is copied for each row, and an unmapped row const for each position.
+        return False  # a rule on a weight must see the cotangent summed over the rows
+    # A mapped const is copied for each row, and an unmapped row const for each mapped index.
     unmapped = sum(sizes.row_consts) - sum(itertools.compress(sizes.row_consts, flags.row_consts))
     carry = sum(sizes.carry)
     return mapped <= carry and unmapped <= max(_COPIED_CARRIES * carry, _SMALL)
 
 
 def _as_rows(
-    operands: Sequence[Array], axes: Axes, body: Any, loop: Loop, has_axis: list[bool], mask: Any
-) -> tuple[Any, Loop, Operands, Operands]:
-    """Returns the new body and loop, the operands, and where each kind of them has the new axis."""
+    operands: Sequence[Array],
+    axes: Axes,
+    body: Jaxpr,
+    loop: Loop,
+    has_axis: list[bool],
+    mask: jax.ShapeDtypeStruct,
+) -> tuple[Jaxpr, Loop, Operands, Operands]:
+    """Makes the mapped axis one more batch axis.
+
+    Returns the new body, the new loop, the new operands, and the position of the new axis in each
+    group of operands.
+    """
     members, time_axis = len(loop.members), loop.time_axis(mask)
-    # A const that differs along the axis becomes a row's own. A lone row's other consts are shared.
+    # A mapped const becomes a row const. If there was only one row, its unmapped row consts become
+    # consts, which all the new rows share.
     alone = not members and loop.counts(mask)[1] == 1
     own = [has or (i >= loop.consts and not alone) for i, has in enumerate(has_axis)]
 
@@ -115,7 +139,7 @@ def _as_rows(
         return operands._replace(consts=shared, row_consts=[*itertools.compress(fixed, own)])
 
     def reshaped(*operands: Array) -> Operands:
-        """Gives the batch axes to a const that changes its kind, or takes them away."""
+        """Adds batch axes to a const that becomes a row const, and drops them in the other case."""
         given = loop.split(operands)
         consts = [
             over_rows(lambda a=a: a, given.mask.any(time_axis)) if is_own else a

@@ -1,19 +1,24 @@
-"""A `row_scan` for each chunk of steps, of which reverse mode may keep only the first carry."""
+"""Running a loop as one `row_scan` for each chunk of steps, perhaps under `jax.checkpoint`.
+
+With checkpoints, reverse mode keeps only the carry at the start of each chunk, and recomputes the
+chunk's residuals from it during the backward pass.
+"""
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 from jax import Array
+from jax.extend.core import Jaxpr
 
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.rewrites import widened
 from nnjax._loop import chunks, stopping
-from nnjax._loop.loop import Loop, Operands, for_each_member
+from nnjax._loop.loop import CarryAndYs, Loop, Operands, for_each_member
 from nnjax._loop.primitive import bind_loop
 
 
-def with_checkpoints(size: int, body: Any, loop: Loop, operands: Operands) -> list[Array]:
+def with_checkpoints(size: int, body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
     """Like `bind_loop`, with a checkpoint every `size` steps."""
     if not isinstance(time := loop.counts(operands.mask)[0], int):
         raise ValueError(f"checkpoint needs a known number of steps, but T is the symbol {time}.")
@@ -24,32 +29,34 @@ def with_checkpoints(size: int, body: Any, loop: Loop, operands: Operands) -> li
 
 @for_each_member
 def bind_chunks(
-    body: Any, loop: Loop, operands: Operands, *, most: int, recomputed: bool
+    body: Jaxpr, loop: Loop, operands: Operands, *, most: int, recomputed: bool
 ) -> list[Array]:
-    """Like `bind_loop`, for at most `most` steps at a time."""
-    given, y_types = (operands.mask, operands.carry, operands.xs), body.outvars[loop.carry :]
+    """Like `bind_loop`, in chunks of at most `most` steps. `recomputed` checkpoints each chunk."""
+    given = operands.mask, operands.carry, operands.xs
     chunk = _binding(body, operands, recomputed)
-    carry, ys = chunks.in_either_way(chunk, most, loop, *given, [y.aval for y in y_types])
+    carry, ys = chunks.in_either_way(chunk, most, loop, *given, loop.y_types(body))
     return [*carry, *ys]
 
 
-def _binding(body: Any, operands: Operands, recomputed: bool) -> chunks.Chunk:
-    # The chunks' gradients are summed in the dtype of what `run` closes over.
+def _binding(body: Jaxpr, operands: Operands, recomputed: bool) -> chunks.Chunk:
+    """Returns the function that runs one chunk as a `row_scan`."""
+    # JAX sums the chunks' cotangents in the dtype of the arrays that `run` closes over, so narrow
+    # floats are widened out here, and narrowed again inside.
     fixed = operands.consts, operands.row_consts
     wide = jax.tree.map(widened, fixed)
 
-    def run(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
+    def run(loop: Loop, mask: Array, carry: list[Array], xs: list[Array]) -> CarryAndYs:
         consts, row_consts = jax.tree.map(
             lambda w, a: a if w is a else w.astype(a.dtype), wide, fixed
         )
         results = bind_loop(body, loop, Operands(mask, consts, row_consts, carry, xs))
         return results[: loop.carry], results[loop.carry :]
 
-    def run_again(loop: Loop, *arguments: Any) -> tuple[Any, list[Array]]:
+    def run_again(loop: Loop, *arguments: PyTree) -> CarryAndYs:
         return _recomputed(unless_ended if loop.stops else run, loop)(*arguments)
 
-    def unless_ended(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
-        # With this second checkpoint, a chunk that is left out has no records to fill with zeros.
+    def unless_ended(loop: Loop, mask: Array, carry: list[Array], xs: list[Array]) -> CarryAndYs:
+        # Without this inner checkpoint, the `cond` would fill a skipped chunk's residuals with 0.
         chunk = functools.partial(_recomputed(run, loop), mask, carry, xs)
         running = stopping.not_yet_excluded(loop, mask, carry)
         return stopping.unless_ended(chunk, body, loop, running, carry)
@@ -57,6 +64,6 @@ def _binding(body: Any, operands: Operands, recomputed: bool) -> chunks.Chunk:
     return run_again if recomputed else run
 
 
-def _recomputed(f: chunks.Chunk, loop: Loop) -> Callable[..., Any]:
+def _recomputed(f: chunks.Chunk, loop: Loop) -> Callable[..., CarryAndYs]:
     policy = jax.checkpoint_policies.save_only_these_names(stopping.RAN) if loop.stops else None
     return jax.checkpoint(functools.partial(f, loop), prevent_cse=False, policy=policy)

@@ -1,25 +1,31 @@
-"""Two ways to run a loop over time a chunk of steps at a time."""
+"""Two ways to run a loop a chunk of steps at a time: by reshaping its xs, or by slicing them."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from nnjax._base.types import PyTree
+from nnjax._jaxpr.equations import Shaped
 from nnjax._loop import stopping
 from nnjax._loop.loop import Loop
 from nnjax._loop.rows import zeros_for_rows
 
-# (loop, mask, carry, xs) -> (carry, ys). The carry and the xs are pytrees, and the ys a list.
-Chunk = Callable[[Loop, Array, Any, Any], tuple[Any, list[Array]]]
+# Runs one chunk: (loop, mask, carry, xs) -> (carry, ys).
+Chunk = Callable[[Loop, Array, PyTree, PyTree], tuple[PyTree, list[Array]]]
 
-_SMALLEST_SHARE = 8  # a chunk may shrink to this fraction of its room, in order to divide T
+_SMALLEST_SHARE = 8  # a chunk may shrink by up to this factor, so that its size divides T
 
 
-def by_reshaping(f: Chunk, size: int, loop: Loop, mask: Array, carry: Any, xs: Any) -> Any:
-    """Scans the xs as `[chunks, size, ...]`. If the size does not divide T, it pads a copy."""
+def by_reshaping(
+    f: Chunk, size: int, loop: Loop, mask: Array, carry: PyTree, xs: PyTree
+) -> tuple[PyTree, list[Array]]:
+    """Scans `f` over the xs as `[chunks, size, ...]`, and returns the last carry and the ys.
+
+    If the size does not divide T, it pads a copy of the xs, and masks the extra steps.
+    """
     axis = loop.time_axis(mask)
     steps = mask.shape[axis]
     size = max(1, min(size, steps))
@@ -37,7 +43,7 @@ def by_reshaping(f: Chunk, size: int, loop: Loop, mask: Array, carry: Any, xs: A
     def join(y: Array) -> Array:
         return jnp.moveaxis(y.reshape(chunks * size, *y.shape[2:])[:steps], 0, axis)
 
-    def advance(carry: Any, chunk: tuple[Array, Any]) -> tuple[Any, Any]:
+    def advance(carry: PyTree, chunk: tuple[Array, PyTree]) -> tuple[PyTree, list[Array]]:
         return f(inner, chunk[0], carry, chunk[1])
 
     carry, ys = lax.scan(advance, carry, jax.tree.map(cut, (mask, xs)), reverse=loop.reverse)
@@ -49,16 +55,17 @@ def in_place(
     size: int,
     loop: Loop,
     mask: Array,
-    carry: Any,
-    xs: Any,
-    y_types: Sequence[Any],
+    carry: PyTree,
+    xs: PyTree,
+    y_types: Sequence[Shaped],
     *,
     ends_early: bool = False,
-) -> Any:
-    """Slices the xs and updates the ys, so that it never copies all of either.
+) -> tuple[PyTree, list[Array]]:
+    """Runs `f` on slices of the xs and updates the ys in place, so that it copies neither whole.
 
-    The gradient of the xs takes a pass over all of them for each chunk. With `ends_early`, a loop
-    that stops leaves out the chunks after its end, and then has no gradient.
+    In reverse mode, the cotangent of the xs takes a pass over all of them for each chunk. With
+    `ends_early`, a loop that stops skips the chunks after its end. That takes a `while_loop`, which
+    has no gradient.
     """
     axis = loop.time_axis(mask)
     steps = mask.shape[axis]
@@ -66,14 +73,14 @@ def in_place(
         return f(loop, mask, carry, xs)
     chunks = -(-steps // size)
     size = -(-steps // chunks)
-    # The first chunk excludes the last few of its steps, which the second chunk takes.
+    # All chunks have one size, so the first two may overlap. The first masks the steps they share.
     overlap = chunks * size - steps
     inner = dataclasses.replace(loop, is_chunk=True, masked=loop.masked or overlap > 0)
 
     def steps_before(number: Array) -> Array:
         return jnp.maximum(number * size - overlap, 0) if overlap else number * size
 
-    def advance(number: Array, carried: tuple[Any, Any]) -> tuple[Any, Any]:
+    def advance(number: Array, carried: tuple[PyTree, list[Array]]) -> tuple[PyTree, list[Array]]:
         done = steps_before(number)
         start = steps - size - done if loop.reverse else done
         included, part = jax.tree.map(
@@ -99,9 +106,15 @@ def in_place(
 
 
 def in_either_way(
-    f: Chunk, most: int, loop: Loop, mask: Array, carry: Any, xs: Any, y_types: Sequence[Any]
-) -> Any:
-    """Takes at most `most` steps at a time, by reshaping if that needs no padding."""
+    f: Chunk,
+    most: int,
+    loop: Loop,
+    mask: Array,
+    carry: PyTree,
+    xs: PyTree,
+    y_types: Sequence[Shaped],
+) -> tuple[PyTree, list[Array]]:
+    """Runs chunks of at most `most` steps: `by_reshaping` if a size divides T, else `in_place`."""
     steps = loop.counts(mask)[0]
     for size in range(most, most // _SMALLEST_SHARE, -1):
         if steps % size == 0:

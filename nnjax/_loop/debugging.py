@@ -1,20 +1,21 @@
 """Letting `disable_jit`, `jax_debug_nans` and `checkify` see into a loop."""
 
 import contextlib
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr
 
 from nnjax._base.placement import runs_on_cpu
 from nnjax._base.source import user_line
+from nnjax._base.types import AnyArray, PyTree
 from nnjax._jaxpr.equations import Equation, holds
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._loop.definition import differentiable_definition
-from nnjax._loop.loop import Loop, Operands
+from nnjax._loop.loop import CarryAndYs, Loop, Operands
 
 Row = tuple[int, ...]  # an index along the batch axes
 
@@ -23,12 +24,22 @@ def is_jit_disabled() -> bool:
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 
-def step_by_step(
-    step: Callable[[Row, Any, Any], tuple[Any, Any]], loop: Loop, mask: Any, carry: Any, xs: Any
-) -> tuple[Any, Any] | None:
-    """A Python loop that calls `step(row, carry, x)` for each step that is taken.
+def is_looking_for_nan() -> bool:
+    """Whether `jax_debug_nans` checks each primitive as it runs, which it cannot do in a scan."""
+    return jax.config.jax_debug_nans and runs_on_cpu() is not None  # type: ignore[attr-defined]
 
-    It returns None if no step is taken, or if traced values decide which ones are.
+
+def step_by_step(
+    step: Callable[[Row, PyTree, PyTree], tuple[PyTree, PyTree]],
+    loop: Loop,
+    mask: AnyArray,
+    carry: PyTree,
+    xs: PyTree,
+) -> tuple[PyTree, PyTree] | None:
+    """Runs the loop in Python, with a call of `step(row, carry, x)` for each step of each row.
+
+    Excluded steps are skipped. Returns the last carry and the ys, or None if no step is taken, or
+    if traced values decide which ones are.
     """
     if isinstance(mask, jax.core.Tracer):
         return None
@@ -57,11 +68,12 @@ def step_by_step(
     return _stacked([*states.values()], tuple(batch)), _stacked(ys, mask.shape)
 
 
-def find_nan(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+def find_nan(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
     """Runs a loop so that `jax_debug_nans` stops at the primitive that makes the first NaN."""
-    step, (mask, consts, row_consts, carry, xs) = loop.read(body), operands
+    mask, consts, row_consts, carry, xs = operands
+    step = loop.read(body)
 
-    def apply(equation: Equation, *operands: Array) -> Any:
+    def apply(equation: Equation, *operands: Array) -> Sequence[Array]:
         try:
             return bind(equation, *operands)
         except FloatingPointError as error:
@@ -73,7 +85,7 @@ def find_nan(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     def run(*inputs: Array) -> list[Array]:
         return interpret(step.equations, step.results, assign(step.inputs, inputs), apply)
 
-    def one_step(row: Row, carry: list[Array], xs: list[Array]) -> tuple[Any, Any]:
+    def one_step(row: Row, carry: list[Array], xs: list[Array]) -> CarryAndYs:
         fixed = []
         for i, a in enumerate(consts + row_consts):
             member = tuple(at for at, flags in zip(row, loop.members, strict=False) if flags[i])
@@ -87,11 +99,12 @@ def find_nan(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     return jax.tree.leaves(found) if found else differentiable_definition(body, loop, operands)
 
 
-def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
+def show_to_checkify(body: Jaxpr, loop: Loop, operands: Operands) -> None:
     """Adds the loop to the jaxpr once more, as a `lax.scan` whose results nothing reads.
 
-    JAX has no public way to give a primitive a rule for `checkify`. But that checks dead code
-    too, and so finds the errors here. Otherwise JAX drops the copy before it compiles.
+    JAX has no public way to give a primitive a rule for `checkify`. But `checkify` instruments dead
+    code too, and so finds the errors in this copy. Without it, JAX drops the copy before it
+    compiles.
     """
     # With side effects the loop is a scan already, and `checkify` refuses a `while` over rows.
     is_staging = runs_on_cpu() is None
@@ -101,18 +114,19 @@ def show_to_checkify(body: Any, loop: Loop, operands: Operands) -> None:
         def for_checkify(operands: Operands) -> None:
             differentiable_definition(body, loop, operands)
 
-        # The kernel may run a step that JAX cannot map over rows. If not, lowering raises again.
+        # The kernel can run some steps that JAX cannot vmap, so an error here is not fatal. If it
+        # is a real one, lowering raises it again.
         with contextlib.suppress(Exception):
             for_checkify(lax.stop_gradient(operands))
 
 
-def _on_host(a: Array) -> Any:
+def _on_host(a: Array) -> AnyArray:
     return np.asarray(a) if isinstance(a.dtype, np.dtype) else a
 
 
-def _at(tree: Any, index: Row) -> Any:
+def _at(tree: PyTree, index: Row) -> PyTree:
     return jax.tree.map(lambda a: a[index], tree) if index else tree
 
 
-def _stacked(trees: list[Any], shape: Row) -> Any:
+def _stacked(trees: list[PyTree], shape: Row) -> PyTree:
     return jax.tree.map(lambda *a: jnp.stack(a).reshape(*shape, *a[0].shape), *trees)

@@ -1,36 +1,40 @@
-"""The `lax.scan` that defines a loop."""
+"""The `lax.scan` that defines what a loop computes, and runs it wherever no kernel does.
+
+`definition` and its variants are for lowering, after all transformations. They hoist work out of
+the scan. `differentiable_definition` is for a loop that JAX itself has yet to transform.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.extend.core import Jaxpr
 
-from nnjax._jaxpr.equations import BARE_CALLS, Equation, holds, nested, type_of
+from nnjax._jaxpr.equations import BARE_CALLS, AnyJaxpr, Equation, holds, nested, type_of
 from nnjax._jaxpr.hoisting import remainder
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.products import contracts, has_product
 from nnjax._jaxpr.step import Step
 from nnjax._loop import ahead, chunks, stopping
-from nnjax._loop.loop import Loop, Operands, Run, for_each_member
+from nnjax._loop.loop import CarryAndYs, Loop, Operands, for_each_member
 from nnjax._loop.rows import over_rows, where_rows, zeros_for_rows
 from nnjax._loop.stand_ins import StandIn, with_stand_ins
 
 # One step of all rows: (carry, (the rows that it includes, xs)) -> (carry, ys).
-_Advance = Callable[[list[Array], tuple[Array, list[Array]]], tuple[Any, Any]]
+_Advance = Callable[[list[Array], tuple[Array, list[Array]]], CarryAndYs]
 
-_UNROLL = 4  # steps
-_MOST_UNROLLED = 400  # equations in one step
+_UNROLL = 4  # steps in each iteration on an accelerator
+_MOST_UNROLLED = 400  # a step with more equations is not unrolled
 
 
-def _time_major(f: Run) -> Run:
-    """Lets `f` take the time axis for the first."""
+def _time_major(f: Callable[..., list[Array]]) -> Callable[..., list[Array]]:
+    """Wraps a `Run` so that it always gets a time-major loop, whatever the caller's layout."""
 
     @functools.wraps(f)
-    def run(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run(body: object, loop: Loop, operands: Operands) -> list[Array]:
         axis = loop.time_axis(operands.mask)
         mask, xs = jax.tree.map(lambda a: jnp.moveaxis(a, axis, 0), (operands.mask, operands.xs))
         inner = dataclasses.replace(loop, time_major=True)
@@ -41,12 +45,13 @@ def _time_major(f: Run) -> Run:
 
 
 def definition(
-    body: Any, loop: Loop, operands: Operands, room: int | None = None, unroll: int = 1
+    body: Jaxpr, loop: Loop, operands: Operands, room: int | None = None, unroll: int = 1
 ) -> list[Array]:
-    """Returns the last carry, then the ys. It is not meant to be differentiated.
+    """Runs the loop as a scan, and returns the last carry, then the ys.
 
-    The inputs' products come before the scan if there is `room` for them, since on an accelerator
-    each kernel inside it costs a launch at every step.
+    The products of the inputs are hoisted ahead of the scan if they fit in `room` bytes, since on
+    an accelerator each kernel inside the scan costs a launch at every step. This function is not
+    meant to be differentiated.
     """
     step = loop.read(body)
     if loop.stops:
@@ -57,7 +62,7 @@ def definition(
 
     @for_each_member
     @_time_major
-    def run(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run(_: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
         operands = ahead.hoisted(step, rest, loop, operands)
         return _scan(_advancing(rest, loop, operands), loop, operands, unroll)
 
@@ -65,9 +70,9 @@ def definition(
 
 
 def definition_in_chunks(
-    body: Any, loop: Loop, operands: Operands, room: int | None = None, unroll: int = 1
+    body: Jaxpr, loop: Loop, operands: Operands, room: int | None = None, unroll: int = 1
 ) -> list[Array]:
-    """`definition`, for as many steps at a time as leave room for the inputs' products."""
+    """Runs `definition` on chunks of steps that are short enough to hoist the inputs' products."""
     step, mask = loop.read(body), operands.mask
     run = functools.partial(definition, body, room=room, unroll=unroll)
     size = ahead.bytes_ahead(step, remainder(step, _is_worth_hoisting))
@@ -80,9 +85,9 @@ def definition_in_chunks(
 
 
 def definition_on_accelerator(
-    body: Any, loop: Loop, operands: Operands, room: int | None = None
+    body: Jaxpr, loop: Loop, operands: Operands, room: int | None = None
 ) -> list[Array]:
-    """Takes several steps in each turn, so that they share the launches that slice and count.
+    """Unrolls `definition_in_chunks`, so that steps share the launches that slice and count.
 
     A long step gains little from that, and would take several times as long to compile.
     """
@@ -94,17 +99,21 @@ def definition_on_accelerator(
 
 @for_each_member
 def _until_all_stop(step: Step, loop: Loop, operands: Operands, *, unroll: int) -> list[Array]:
-    """A `while_loop` that fills the ys. It computes nothing ahead for steps that may not run."""
+    """Runs a loop that stops as a `while_loop`, which writes the ys in place.
+
+    It hoists only loop-invariant work, since the later steps may never run.
+    """
     per_step = step.per_step()
     rest = remainder(step, lambda equation: per_step.isdisjoint(equation.outputs))
 
-    operands, steps = ahead.hoisted(step, rest, loop, operands), loop.counts(operands.mask)[0]
+    operands = ahead.hoisted(step, rest, loop, operands)
+    steps = loop.counts(operands.mask)[0]
 
     @_time_major
-    def run(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run(_: None, loop: Loop, operands: Operands) -> list[Array]:
         return _scan(_advancing(rest, loop, operands), loop, operands, unroll)
 
-    def turn(loop: Loop, mask: Array, carry: Any, xs: Any) -> tuple[Any, list[Array]]:
+    def turn(loop: Loop, mask: Array, carry: list[Array], xs: list[Array]) -> CarryAndYs:
         results = run(None, loop, operands._replace(mask=mask, carry=carry, xs=xs))
         return results[: loop.carry], results[loop.carry :]
 
@@ -116,8 +125,8 @@ def _until_all_stop(step: Step, loop: Loop, operands: Operands, *, unroll: int) 
 
 @for_each_member
 @_time_major
-def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """`definition` as a user would write it, for JAX to transform in its ordinary way."""
+def differentiable_definition(body: AnyJaxpr, loop: Loop, operands: Operands) -> list[Array]:
+    """Runs the loop as the plain scan that a user would write, for JAX to transform as usual."""
     step, stand_in = loop.read(body, BARE_CALLS), None
     if loop.stops:
         operands = operands._replace(
@@ -131,7 +140,7 @@ def differentiable_definition(body: Any, loop: Loop, operands: Operands) -> list
 
 
 def _must_skip(step: Step, mask: Array) -> bool:
-    """Whether a lone row may write to a `jax.Ref`, so that an excluded step must not run at all."""
+    """Whether an excluded step must not run at all: a lone row's, if it may write a `jax.Ref`."""
     return mask.ndim == 1 and any(not isinstance(v.aval, jax.core.ShapedArray) for v in step.consts)
 
 
@@ -142,13 +151,14 @@ def _is_worth_hoisting(equation: Equation) -> bool:
 def _advancing(
     step: Step, loop: Loop, operands: Operands, stand_in: StandIn | None = None
 ) -> _Advance:
+    """Returns the scan's body, which takes one step of all rows and applies the mask."""
     mask, consts, row_consts, *_ = operands
     excludes = loop.masked or loop.stops
 
     def one_row(*row: Array) -> list[Array]:
         return interpret(step.equations, step.results, assign(step.inputs, [*consts, *row]))
 
-    def advance(carry: list[Array], now: tuple[Array, list[Array]]) -> tuple[Any, Any]:
+    def advance(carry: list[Array], now: tuple[Array, list[Array]]) -> CarryAndYs:
         included, xs = now
         if loop.stops:
             included = included & ~carry[0] if loop.masked else ~carry[0]
@@ -166,15 +176,16 @@ def _advancing(
     return advance
 
 
-def _skipping(advance: _Advance, body: Any, loop: Loop) -> _Advance:
-    """Leaves out the steps that no row takes."""
+def _skipping(advance: _Advance, body: AnyJaxpr, loop: Loop) -> _Advance:
+    """Wraps `advance` in a `cond` that skips the steps that no row takes."""
 
-    def skipping(carry: list[Array], now: tuple[Array, list[Array]]) -> tuple[Any, Any]:
+    def skipping(carry: list[Array], now: tuple[Array, list[Array]]) -> CarryAndYs:
         run = functools.partial(advance, carry, now)
         return stopping.unless_ended(run, body, loop, now[0] & ~carry[0], carry)
 
-    # The gradient of a bare `cond` may store the weights at every step. A collective's effect has
-    # the name of its axis, and only that kind may happen twice.
+    # Without a checkpoint, the gradient of a `cond` may store the weights at every step. But a
+    # checkpoint repeats side effects, which is harmless only for a collective's. Such an effect
+    # is recognized by the `name` of its axis.
     may_repeat = all(hasattr(effect, "name") for effect in body.effects)
     return jax.checkpoint(skipping, prevent_cse=False) if may_repeat else skipping
 

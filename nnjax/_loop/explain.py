@@ -1,4 +1,8 @@
-"""`explain`: it lowers a function, and finds in its jaxpr the loops whose outcomes it observed."""
+"""`nnjax.explain`, which reports where each loop runs.
+
+It lowers the function while `outcomes.py` records the real decision for each loop. It then walks
+the function's jaxpr, and matches each loop that it finds with its outcome.
+"""
 
 import math
 from collections.abc import Callable, Hashable, Iterator, Mapping
@@ -6,11 +10,13 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 from jax.interpreters import partial_eval
 
 from nnjax._base import checks
 from nnjax._base.source import Origin, Source, calling_line, user_line
+from nnjax._base.types import PyTree
+from nnjax._jaxpr.equations import JaxEquation
 from nnjax._loop.explanation import ExplainedLoop, Explanation, Place
 from nnjax._loop.loop import Loop
 from nnjax._loop.marks import mark_p
@@ -20,24 +26,25 @@ from nnjax._loop.primitive import row_scan_p
 _ARRAYS = jax.Array, np.ndarray, jax.ShapeDtypeStruct
 
 
-def explain(f: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
-    """Tells where each of nnjax's loops in `f(*args, **kwargs)` runs, and why.
+def explain(f: Callable[..., Any], /, *args: PyTree, **kwargs: PyTree) -> Explanation:
+    """Reports whether each nnjax loop in `f(*args, **kwargs)` runs on a kernel, and if not, why.
 
-    It traces and lowers `f` as `jax.jit` would, under the `implementation` that is in force, and
-    runs nothing. Under `"kernel"` it reports what would raise. To see a gradient's loops, pass
-    `jax.grad(f)`. A loop whose results `f` does not return is left out, as jit leaves it out.
+    It traces and lowers `f` as `jax.jit` would, under the current `nnjax.implementation`, and
+    runs nothing. Under `"kernel"`, a loop that would raise an error is reported instead. To see
+    a gradient's loops, pass `jax.grad(f)`. A loop that the results of `f` do not depend on is
+    left out, since jit removes it as dead code.
 
     Args:
         f: Any function that can be jitted. It may be jitted already.
         *args: Its arguments. The arrays among their leaves are traced, and a
             `jax.ShapeDtypeStruct` can stand for one. Other leaves, such as numbers, strings and
             functions, reach `f` as they are.
-        **kwargs: Its keyword arguments, likewise.
+        **kwargs: Its keyword arguments, which are treated in the same way.
 
     Returns:
         A report to print. Its `on_kernel` is True if there are loops and all run on a kernel.
-            Each of its `loops` has an `on_kernel` too, and a `line`, a `role`, `steps`, `rows`,
-            `runs_on`, `notes`, and `reasons` with a `cause` and a `line` each.
+            Each of its `loops` has the attributes `on_kernel`, `line`, `role`, `steps`, `rows`,
+            `runs_on`, `notes` and `reasons`. Each reason has a `cause` and a `line`.
     """
     if not callable(f):
         raise TypeError(
@@ -63,21 +70,26 @@ class _Around(NamedTuple):
     """The calls and loops around an equation."""
 
     source: Source = ()
-    lengths: tuple[int, ...] = ()  # of the scans
+    lengths: tuple[int, ...] = ()  # of the enclosing scans, outermost first
 
 
 class _Finder(NamedTuple):
-    """A loop with no outcome was not lowered. It is in a kernel, or for another platform."""
+    """Finds the loops in a jaxpr, and pairs each with its recorded outcome.
+
+    A loop with no outcome was never lowered, and is skipped. It is either inside another loop's
+    kernel, or in a branch for another platform.
+    """
 
     outcomes: Mapping[Hashable, Outcome]
     caller: str | None  # the line to give where `f` is itself one of our operators
 
-    def loops(self, jaxpr: Any, around: _Around) -> Iterator[ExplainedLoop]:
-        marks: dict[Hashable, list[Any]] = {}
+    def loops(self, jaxpr: Jaxpr, around: _Around) -> Iterator[ExplainedLoop]:
+        marks: dict[Hashable, list[JaxEquation]] = {}
         for equation in jaxpr.eqns:
             fallback: Any = equation.params["fallback"] if equation.primitive is mark_p else None
             if fallback in self.outcomes and _is_a_loop(fallback.loop, fallback.steps):
-                # A scan runs one way. Only a loop of one step has both ways in one jaxpr.
+                # A loop of one step has no scan around it, so its forward and backward marks can
+                # be in one jaxpr. They are reported as two loops.
                 is_backward = equation.params["role"].count("backward") % 2
                 marks.setdefault((fallback, is_backward), []).append(equation)
         for group in marks.values():
@@ -92,7 +104,7 @@ class _Finder(NamedTuple):
             for inner in jaxprs_in_params(equation.params):
                 yield from self.loops(inner, here)
 
-    def _row_scan(self, equation: Any, around: _Around) -> Iterator[ExplainedLoop]:
+    def _row_scan(self, equation: JaxEquation, around: _Around) -> Iterator[ExplainedLoop]:
         body, loop = equation.params["body"], equation.params["loop"]
         types = [v.aval for v in equation.invars]
         if not (outcome := self.outcomes.get(key_of(body, loop, types))):
@@ -100,7 +112,7 @@ class _Finder(NamedTuple):
         steps, rows = loop.counts(types[0])
         rows *= math.prod(types[0].shape[: len(loop.members)])
         notes = _repeats(loop, around.lengths)
-        # A scan that stops takes every step as a chunk, in order to ask between them.
+        # A scan that stops always runs in chunks, to test for its end, so that needs no note.
         if (outcome.chunk or steps) < steps and (outcome.kernel or not loop.stops):
             notes.append(f"It runs in chunks of at most {outcome.chunk:,} steps.")
         inner = [*self.loops(outcome.jaxpr, around)] if outcome.jaxpr else []
@@ -110,7 +122,8 @@ class _Finder(NamedTuple):
             yield self._explained(loop, loop.role, steps, rows, outcome, around.source, notes)
         yield from inner
 
-    def _plain_scan(self, marks: list[Any], around: _Around) -> ExplainedLoop:
+    def _plain_scan(self, marks: list[JaxEquation], around: _Around) -> ExplainedLoop:
+        """Describes a loop that fell back to a `lax.scan`, from the marks in the scan's body."""
         fallback = marks[0].params["fallback"]
         role = " and ".join(sorted({mark.params["role"] for mark in marks}, key=_order_of_role))
         rows, outcome = max(mark.params["rows"] for mark in marks), self.outcomes[fallback]
@@ -147,11 +160,11 @@ class _Finder(NamedTuple):
 
 
 def _is_a_loop(loop: Loop, steps: int) -> bool:
-    """One step under "scan" is ordinary code. We use it for its mask, as in `nnjax.step`."""
+    """Whether to report the loop. One step under "scan" is only masked code, as in `nnjax.step`."""
     return steps != 1 or loop.implementation != "scan"
 
 
-def _within(around: _Around, equation: Any, jaxpr: Any) -> Source:
+def _within(around: _Around, equation: JaxEquation, jaxpr: Jaxpr) -> Source:
     return Origin.of(equation, jaxpr), *around.source
 
 

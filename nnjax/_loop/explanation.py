@@ -1,4 +1,4 @@
-"""What `explain` returns, and how that prints."""
+"""The report that `explain` returns, and how it prints."""
 
 import dataclasses
 import linecache
@@ -18,7 +18,7 @@ _PLACES = {
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ExplainedLoop:
-    """One loop over time."""
+    """One loop over time: where it runs, and why."""
 
     line: str | None  # the user's `file:line` that started it
     role: str  # "forward", "tangent" or "backward", or for example "tangent of backward"

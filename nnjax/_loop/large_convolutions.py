@@ -1,17 +1,19 @@
 """The convolution of all steps' inputs with a kernel's tangent, and its transpose.
 
-The transpose is the kernel's gradient. XLA takes it as a convolution with a window as large as
-the image, which on a CPU is several times slower than one matrix product for each tap.
+The transpose is the kernel's gradient. XLA computes it as a convolution with a window as large as
+the image. On a CPU that is several times slower than one matrix product for each tap, which is one
+spatial position of the kernel.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.core import ShapedArray
 
 from nnjax._jaxpr.equations import Equation
 from nnjax._jaxpr.parameters import unhandled
@@ -27,7 +29,7 @@ _OPTIONS = (
 
 
 def is_plain(equation: Equation) -> bool:
-    """Whether it is a convolution in float32 on one device, with no groups in its batch."""
+    """Whether the equation is a non-empty, unsharded float32 convolution with no batch groups."""
     original = equation.original
     if equation.name != "conv_general_dilated" or original.params["batch_group_count"] > 1:
         return False
@@ -42,15 +44,22 @@ def options_of(equation: Equation) -> Options:
 
 
 def convolve(images: Array, kernel: Array, options: Options) -> Array:
-    """The images may have any axes in front of those that the convolution takes."""
+    """Convolves `images`, which may have extra leading axes, with one kernel."""
     one = functools.partial(lax.conv_general_dilated, rhs=kernel, **dict(options))
     return over_leading_axes(one, kernel.ndim, images)
 
 
 def kernel_gradient(
-    images: Array, cotangent: Array, kernel: Any, options: Options, outer_sum: Callable[..., Array]
+    images: Array,
+    cotangent: Array,
+    kernel: ShapedArray,
+    options: Options,
+    outer_sum: Callable[..., Array],
 ) -> Array:
-    """`kernel` is only a type. `outer_sum(a, b)` sums the outer products along their last axes."""
+    """Returns the cotangent of a kernel of this aval, given the cotangent of the convolution.
+
+    `outer_sum(a, b)` sums the outer products of the last axes of a and b over their other axes.
+    """
 
     def by_xla(images: Array, cotangent: Array) -> Array:
         return jax.linear_transpose(lambda k: convolve(images, k, options), kernel)(cotangent)[0]
@@ -60,14 +69,19 @@ def kernel_gradient(
 
 
 def _by_taps(
-    shape: Any, options: Any, outer_sum: Callable[..., Array], images: Array, cotangent: Array
+    shape: Sequence[int],
+    options: dict[str, Any],
+    outer_sum: Callable[..., Array],
+    images: Array,
+    cotangent: Array,
 ) -> Array:
-    """A loop over the taps holds one shifted copy of the images at a time."""
+    """Computes the gradient one tap at a time, so it holds only one shifted copy of the images."""
     x_axes, (out_axis, in_axis, *tap_axes), y_axes = options["dimension_numbers"]
-    sizes, groups = [shape[axis] for axis in tap_axes], options["feature_group_count"]
+    sizes = [shape[axis] for axis in tap_axes]
+    groups = options["feature_group_count"]
     front = images.ndim - len(shape) + 1
 
-    def channels_last(a: Array, axes: Any) -> Array:
+    def channels_last(a: Array, axes: Sequence[int]) -> Array:
         batch, channels, *space = (front - 1 + axis for axis in axes)
         return a.transpose([*range(front - 1), batch, *space, channels])
 

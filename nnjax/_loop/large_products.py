@@ -1,14 +1,16 @@
-"""The product of all steps' vectors with a matrix's tangent, and its transpose, as primitives.
+"""Primitives for the hoisted product `dW @ h` over all steps, and for its transpose.
 
-The transpose is the matrix's gradient, and a third of a training step's arithmetic. On a CPU it
-has a kernel, because XLA would first make a transposed copy of the cotangents. Everywhere else,
-and under any further transformation, both primitives give way to `dot_general`.
-A convolution counts as a product here, with its kernel as the matrix.
-Their parameter `implementation` is the loop's, and only the lowering reads it.
+The transpose is the gradient of W: the sum, over all rows and steps, of the outer product of a
+cotangent and h. That is a third of a training step's arithmetic. On a CPU it has a kernel, because
+XLA would first make a transposed copy of the cotangents. Everywhere else, and under any further
+transformation, both primitives become a `dot_general`.
+
+A convolution counts as a product here, with its kernel as the matrix. The primitives' parameter
+`implementation` is the loop's, and only the lowering reads it.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -22,13 +24,15 @@ from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.primitives import defined_by
 from nnjax._kernel.cpu import outer_sum
 from nnjax._loop import large_convolutions, lowering
+from nnjax._loop.loop import MaybeZero
 from nnjax._loop.plain_types import x64_for
 
 
 def plain_side(equation: Equation) -> int | None:
-    """Which operand is the matrix, if it multiplies a matrix and a vector on one device.
+    """Returns which operand of a plain product is the matrix, or None for any other equation.
 
-    They are real or complex, and all in single precision or all in double.
+    A plain product multiplies a matrix and a vector that are not sharded. They are real or complex,
+    and all in single precision or all in double. A plain convolution counts too.
     """
     if large_convolutions.is_plain(equation):
         return 1
@@ -49,7 +53,7 @@ def plain_side(equation: Equation) -> int | None:
 
 
 def multiply(equation: Equation, vectors: Array, matrix: Array, implementation: str) -> Array:
-    """Applies a plain product to vectors with any axes in front."""
+    """Applies the plain product `equation` to `vectors`, which may have any leading axes."""
     if large_convolutions.is_plain(equation):
         options = large_convolutions.options_of(equation)
         return _convolution_p.bind(vectors, matrix, options=options, implementation=implementation)
@@ -61,30 +65,35 @@ def multiply(equation: Equation, vectors: Array, matrix: Array, implementation: 
 
 
 def _product(
-    vectors: Array, matrix: Array, *, axis: int, precision: Any, implementation: str
+    vectors: Array, matrix: Array, *, axis: int, precision: lax.PrecisionLike, implementation: str
 ) -> Array:
     return _contracted(vectors, matrix, ((vectors.ndim - 1,), (axis,)), precision)
 
 
-def _outer_sum(a: Array, b: Array, *, precision: Any, implementation: str) -> Array:
+def _outer_sum(a: Array, b: Array, *, precision: lax.PrecisionLike, implementation: str) -> Array:
+    """Sums the outer products of a's and b's last axes over all their leading axes."""
     rows = tuple(range(a.ndim - 1))
     return _contracted(a, b, (rows, rows), precision)
 
 
-def _contracted(a: Array, b: Array, axes: Any, precision: Any) -> Array:
+def _contracted(
+    a: Array, b: Array, axes: tuple[Sequence[int], Sequence[int]], precision: lax.PrecisionLike
+) -> Array:
     dtype = np.result_type(a.dtype, b.dtype)
     with x64_for([dtype]):
         return lax.dot_general(a, b, (axes, ((), ())), precision, dtype)
 
 
-def _convolution(images: Array, kernel: Array, *, options: Any, implementation: str) -> Array:
+def _convolution(
+    images: Array, kernel: Array, *, options: large_convolutions.Options, implementation: str
+) -> Array:
     return large_convolutions.convolve(images, kernel, options)
 
 
 def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
-    """A primitive of two operands whose derivative rules are those of its definition."""
+    """Returns a primitive that is linear in each of two operands, and is differentiated as f is."""
 
-    def transpose(cotangent: Any, *operands: Any, **params: Any) -> list[Any]:
+    def transpose(cotangent: MaybeZero, *operands: Any, **params: Any) -> list[Array | None]:
         a, b = operands
         cotangent = ad.instantiate_zeros(cotangent)
         if ad.is_undefined_primal(a):
@@ -98,8 +107,9 @@ def _bilinear(name: str, f: Callable[..., Array]) -> Primitive:
 
 
 def _gradient(
-    cotangent: Any, vectors: Array, matrix: Any, *, axis: int, **params: Any
-) -> list[Any]:
+    cotangent: MaybeZero, vectors: Array, matrix: ad.UndefinedPrimal, *, axis: int, **params: Any
+) -> list[Array | None]:
+    """Transposes the large product with respect to its matrix."""
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     sides = vectors, cotangent
@@ -113,8 +123,14 @@ def _on_kernel(a: Array, b: Array) -> Array:
 
 
 def _kernel_gradient(
-    cotangent: Any, images: Array, kernel: Any, *, options: Any, implementation: str
-) -> list[Any]:
+    cotangent: MaybeZero,
+    images: Array,
+    kernel: ad.UndefinedPrimal,
+    *,
+    options: large_convolutions.Options,
+    implementation: str,
+) -> list[Array | None]:
+    """Transposes the large convolution with respect to its kernel."""
     if isinstance(cotangent, ad.Zero):
         return [None, None]
     sums = functools.partial(_outer_sum_p.bind, implementation=implementation)
@@ -123,6 +139,7 @@ def _kernel_gradient(
 
 _convolution_p = _bilinear("large_convolution", _convolution)
 ad.primitive_transposes[_convolution_p] = _kernel_gradient
-_product_p, _outer_sum_p = _bilinear("large_product", _product), _bilinear("outer_sum", _outer_sum)
+_product_p = _bilinear("large_product", _product)
+_outer_sum_p = _bilinear("outer_sum", _outer_sum)
 ad.primitive_transposes[_product_p] = _gradient
 lowering.offer_kernel(_outer_sum_p, _on_kernel)

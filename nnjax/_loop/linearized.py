@@ -1,16 +1,20 @@
-"""A step's derivative, sorted into what is recorded, what leaves the loop and what stays."""
+"""The plan for a loop's derivative: what to record, what to hoist and what to leave in the loop.
+
+`linear/` gives one list of equations for a step's primal results and their tangents. This module
+assigns those equations to the three parts that `derivative.py` describes, and estimates the memory
+that each way of running them would take.
+"""
 
 import functools
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence, Set
-from typing import Any
 
 import jax
-from jax.extend.core import jaxprs_in_params
+from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from nnjax._base.source import Source, called_function
-from nnjax._jaxpr.equations import Equation, Variable, bytes_in, holds, inputs_of, variables
+from nnjax._jaxpr.equations import Atom, Equation, Variable, bytes_in, holds, inputs_of, variables
 from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.products import contracts
 from nnjax._kernel.program.support import Obstacle
@@ -22,28 +26,31 @@ from nnjax._loop.linear.tangents import ON_THE_WAY, READS, is_inexact
 from nnjax._loop.linear.writes import small_writes
 from nnjax._loop.loop import Loop
 
-_LARGE_MATRIX = 256  # elements
+_LARGE_MATRIX = 256  # elements; a smaller matrix never counts as `_picked`
 
 
 class Linearized:
-    """A step together with its derivative.
+    """A linearized step, and how its equations are shared among the parts of the derivative.
 
-    The inputs of `step` are the original's, and `d_consts`, `d_row_consts`, `d_carry` and `d_xs`
-    hold the tangents of those that have one. `d_results` has those of the moving results.
-    `stored_steps` is for how many steps records are sure to be held at once, or else zero.
+    `step` has the original's inputs and results, and the tangents' equations too. `d_consts`,
+    `d_row_consts`, `d_carry` and `d_xs` are the tangents of the moving inputs, and `d_results`
+    those of the moving results. `stored_steps` is the number of steps whose records are sure to be
+    in memory together, or zero if that is not known.
     """
 
     def __init__(
         self,
-        body: Any,
+        body: Jaxpr,
         loop: Loop,
         moving_inputs: Sequence[bool],
         moving_results: Sequence[bool],
         stored_steps: int,
     ) -> None:
         original = loop.read(body)
-        # A chunk of the loop may have a mask even without this, but it then hides real inputs.
-        self.has_padding, self._stored_steps = loop.masked, stored_steps
+        # Whether excluded steps may hold NaN. Cutting an unmasked loop into chunks can add a mask
+        # too, but that one hides only real inputs.
+        self.has_padding = loop.masked
+        self._stored_steps = stored_steps
         self._has_checkpoint = holds(body.eqns, {"remat2"})
         moving = [*itertools.compress(original.inputs, moving_inputs)]
         self._derivative = derivative = linearize(original, moving, moving_results)
@@ -53,9 +60,11 @@ class Linearized:
             derivative.tangents_of,
             (original.consts, original.row_consts, original.carry, original.xs),
         )
-        self._per_step, self._shared = derivative.per_step, derivative.tangents - derivative.per_row
+        self._per_step = derivative.per_step
+        self._shared = derivative.tangents - derivative.per_row  # the weights' tangents
 
-        # The equations in which a `custom_vjp` may act on weights alone.
+        # The equations in which a `custom_vjp` may act on loop-invariant values alone. Its rule
+        # would get the sum of all steps' cotangents, in place of each step's.
         weights = original.dependents(moving) - original.per_step()
         self._on_weights = [
             e
@@ -65,7 +74,7 @@ class Linearized:
         ]
 
     def obstacles(self) -> Iterator[Obstacle]:
-        """What keeps the weights' gradients from being formed outside the loop."""
+        """Yields the reasons why the weights' gradients cannot be formed outside the loop."""
         for equation in filter(has_nonlinear_rule, self._on_weights):
             cause = "a custom_vjp must see a weight's gradient at each step"
             yield Obstacle(cause, equation.source)
@@ -73,12 +82,15 @@ class Linearized:
 
     @functools.cached_property
     def hoisted(self) -> list[Variable]:
-        """The tangents that are computed for all steps at once, and that the linear loop reads."""
+        """The tangents that the linear loop reads as xs: hoisted results, and the xs' tangents."""
         return self._derivative.hoistable(self._per_step, self.d_xs, self._picked)
 
     @functools.cached_property
-    def plain_products(self) -> dict[Variable, tuple[Equation, Any, Any]]:
-        """The hoisted products of a row's vector and a matrix's tangent, with their operands."""
+    def plain_products(self) -> dict[Variable, tuple[Equation, Atom, Atom]]:
+        """The hoisted tangents that `large_products` can compute, such as `dW @ h`.
+
+        Each maps to its equation, the row's vector and the matrix's tangent.
+        """
         found = {}
         for equation in self.step.needed(self.hoisted):
             if (side := plain_side(equation)) is not None and equation.outputs[0] in self.hoisted:
@@ -89,32 +101,35 @@ class Linearized:
 
     @functools.cached_property
     def shared_tangents(self) -> list[Variable]:
-        """The weights' tangents that a `while_loop` reads. All rows share them.
+        """The weights' tangents that a `while_loop` reads. They are consts of the linear loop.
 
-        Nothing can leave a loop whose length is unknown, but only forward mode gets through one.
+        No product can be hoisted out of a loop of unknown length. But only forward mode can
+        differentiate one, so these never need a cotangent, and all rows can share them.
         """
         loops = (e for e in self._in_linear_loop if holds([e.original], {"while"}))
         return [v for v in inputs_of(loops) if v in self._shared and v in self._fixed]
 
     @functools.cached_property
     def fixed_tangents(self) -> list[Variable]:
-        """The other tangents that the linear loop reads unchanged at every step, such as a bias's.
+        """The other loop-invariant tangents that the linear loop reads, such as a bias's.
 
-        Each row has a copy. In reverse mode their gradients add up for each row, and are summed
-        over the batch once, so a sharded batch needs no collective at each step.
+        They are row consts, so each row has a copy. In reverse mode their cotangents accumulate for
+        each row and are summed over the batch once, so a sharded batch needs no collective at each
+        step.
         """
         return [v for v in self._fixed if v not in self.shared_tangents]
 
     @functools.cached_property
     def records(self) -> list[Variable]:
-        """What the first loop keeps of each step. The rest is computed again from it."""
+        """The values that the primal loop stores at each step. Other residuals are recomputed."""
         return self._records_given(self.replayed)
 
     @functools.cached_property
     def replayed(self) -> list[Variable]:
-        """The parts of the carry that the linear loop carries too, such as a cache of keys.
+        """The parts of the primal carry that the linear loop carries too, in place of records.
 
-        A step reads much of each, but changes only a few elements, and those are recorded.
+        Think of a cache of attention keys. A step reads much of it but writes only a few elements,
+        so it is cheaper to record the writes and replay them than to record the whole array.
         """
         found: list[Variable] = []
         for v in self.step.carry:
@@ -125,54 +140,56 @@ class Linearized:
 
     @functools.cached_property
     def inputs_outside(self) -> list[Variable]:
-        """The xs and their tangents that the hoisted tangents are computed from."""
+        """The xs, and tangents of xs, from which the hoisted tangents are computed."""
         read = inputs_of(self.step.needed(self.hoisted, self.records))
         return [v for v in read if v in {*self.step.xs, *self.d_xs}]
 
     @functools.cached_property
     def copied_bytes(self) -> int:
-        """What the weights' `fixed_tangents` take for each row, beyond the size of its carry."""
+        """The bytes of each row's copy of the weights' `fixed_tangents`, beyond its carry's."""
         shared = [v for v in self.fixed_tangents if v in self._shared - {*self._picked.values()}]
         return 2 * (_bytes(shared) - _bytes(self.step.carry))  # going into a loop, and coming out
 
     @functools.cached_property
     def forward_bytes(self) -> int:
-        """What forward mode stores for a row at a step. A `lax.scan` would store nothing."""
+        """The bytes that forward mode stores for one row at one step. A `lax.scan` stores none."""
         return _bytes(
             [*self.records, *self._picked, *(v for v in self.hoisted if v not in self.d_xs)]
         )
 
     @functools.cached_property
     def recorded_bytes(self) -> int:
-        """For a row at a step."""
+        """The bytes of the records for one row at one step."""
         return _bytes(self.records)
 
     @functools.cached_property
     def excess_bytes(self) -> int:
-        """What reverse mode stores for a row at a step, beyond twice what a `lax.scan` stores."""
-        # Terms of one sum have the same cotangent, which is stored once.
-        sums: dict[Variable, Any] = {}
+        """The bytes that reverse mode stores for a row at a step, minus twice a `lax.scan`'s."""
+        # The backward loop stores a cotangent for each hoisted tangent. The terms of one sum have
+        # the same cotangent, which is stored once.
+        sums: dict[Variable, Variable] = {}
         readers = Counter(v for e in self.step.equations for v in variables(e.inputs))
         for e in reversed(self.step.equations):
             if e.name in ("add", "add_any"):
                 total = sums.get(e.outputs[0], e.outputs[0])
                 sums |= {v: total for v in variables(e.inputs) if readers[v] == 1}
         cotangents = {sums.get(v, v) for v in self.hoisted if v not in self.d_xs}
+        residuals = self._derivative.residuals(self.step.needed(self.d_results))
+        stacked = [v for v in residuals if v in self._per_step and v not in self.step.xs]
         # With a `jax.checkpoint` in the step, a scan may store no more than the carry.
-        factors = self._derivative.factors(self.step.needed(self.d_results))
-        residuals = [v for v in factors if v in self._per_step and v not in self.step.xs]
-        theirs = self.step.carry if self._has_checkpoint else residuals
+        stored_by_scan = self.step.carry if self._has_checkpoint else stacked
         tables = 2 * _bytes(variables(self._picked.values())) // max(self._stored_steps, 1)
-        return _bytes([*self.records, *cotangents]) + tables - 2 * _bytes(theirs)
+        return _bytes([*self.records, *cotangents]) + tables - 2 * _bytes(stored_by_scan)
 
     @functools.cached_property
     def is_quicker_to_repeat(self) -> bool:
-        """Whether running a step again, with copies of its xs and ys, costs less than records."""
+        """Whether rerunning a step, and copying its xs and ys, costs less than its records."""
         step = self.step
         work = cost_of(e for e in step.needed(step.results) if self._per_step & {*e.outputs})
         return work + 4 * _bytes(step.xs + variables(step.ys)) < self.recorded_bytes
 
     def _records_given(self, replayed: list[Variable]) -> list[Variable]:
+        """Returns the records that are needed if these parts of the carry are `replayed`."""
         step, derivative = self.step, self._derivative
         given = {v: 0 if v in replayed else price(v) for v in step.carry}
         written = [a for v in replayed for write in small_writes(step, v) for a in write.inputs[1:]]
@@ -182,29 +199,36 @@ class Linearized:
 
     @functools.cached_property
     def _kept(self) -> list[Variable]:
-        """What the hoisted tangents read, unless it is quick to compute from the xs again."""
+        """The values that must be records, because the work outside the loops reads them.
+
+        They are the gates' flags, and the hoisted tangents' residuals, except those that are cheap
+        to recompute from the xs.
+        """
         step = self.step
-        if self.has_padding:  # outside the loop, arithmetic on it would reach the gradients
+        if self.has_padding:  # arithmetic on padding, outside the loop, could put NaN in a gradient
             inside = (e for e in step.equations if e.name not in ON_THE_WAY)
         else:
             inside = (e for e in step.equations if is_costly(e))
         remembered = step.dependents(
             [*step.carry, *self._per_step & {v for e in inside for v in e.outputs}]
         )
-        operands = self._derivative.operands(self.hoisted)
+        operands = self._derivative.hoisted_residuals(self.hoisted)
         return [*(v for v in operands if v in remembered), *self.gates.values()]
 
     @functools.cached_property
     def _picked(self) -> dict[Variable, Variable]:
-        """The tangents of matrices that a step picks by index, as in `w[i] @ h`, with their tables.
+        """Maps the tangent of each matrix picked by index, as in `w[i] @ h`, to its table's.
 
-        Hoisting one would store a matrix at every step. These stay in the loop, because a copy of
-        the table for each row takes less, and its gradient adds up there in place.
+        Hoisting such a tangent would store a matrix at every step. These stay in the loop, because
+        a copy of the table for each row takes less memory, and its cotangent accumulates there in
+        place.
         """
         found = {}
         for equation in self.step.equations:
             if equation.name in READS and equation.outputs[0] in self._derivative.tangents:
                 (table, *_), (picked,) = equation.inputs, equation.outputs
+                if not isinstance(table, Variable):
+                    continue
                 sizes = equation.original.params["slice_sizes"]
                 is_matrix = sum(n != 1 for n in sizes) > 1 and elements(sizes) >= _LARGE_MATRIX
                 saves = 0 < 2 * _bytes([table]) < self._stored_steps * _bytes([picked])
@@ -218,6 +242,7 @@ class Linearized:
 
     @functools.cached_property
     def _in_linear_loop(self) -> list[Equation]:
+        """The tangent equations that are left for the linear loop."""
         equations = self.step.needed(self.d_results, self.hoisted + self._fixed)
         return [e for e in equations if not self._derivative.tangents.isdisjoint(e.outputs)]
 
@@ -225,7 +250,11 @@ class Linearized:
 def _hidden_products(
     equations: Iterable[Equation], weights: Set[Variable], around: Source = ()
 ) -> Iterator[Obstacle]:
-    """The calls, such as a `custom_vjp`, that may hide a product with one of these tangents."""
+    """Yields an obstacle for each call that may hide a product with the tangent of a weight.
+
+    `weights` holds those tangents. A product inside an opaque call, such as a `custom_vjp`, cannot
+    be hoisted.
+    """
     for equation in equations:
         source = (*equation.source, *around)
         if regions.is_region(equation):
@@ -246,12 +275,16 @@ def _is_call(equation: Equation) -> bool:
 
 
 def _bytes(values: Sequence[Variable]) -> int:
-    """A symbolic size counts for nothing."""
+    """Returns the total size of the values. One with a symbolic size counts as zero."""
     return bytes_in(v for v in values if not jax.export.is_symbolic_dim(v.aval.size))
 
 
-def find_moving_results(body: Any, loop: Loop, moving_inputs: Sequence[bool]) -> list[bool]:
-    """Which results get a tangent. A zero one is not safe, since 0 * inf is NaN."""
+def find_moving_results(body: Jaxpr, loop: Loop, moving_inputs: Sequence[bool]) -> list[bool]:
+    """Returns, for each part of the carry and each y, whether it has a tangent at any step.
+
+    It iterates to a fixed point, since tangents spread through the carry. Giving every other result
+    a tangent of real zeros would not be safe, because 0 * inf is NaN.
+    """
     step = loop.read(body)
     moving = set(itertools.compress(step.inputs, moving_inputs))
     while True:

@@ -1,14 +1,18 @@
-"""Which of the two implementations runs a loop: the kernel, or the scan that defines it."""
+"""Choosing what runs a loop, the kernel or the scan that defines it, and lowering it so.
+
+An `Obstacle` is a reason why the kernel cannot be used. Under `"kernel"` the obstacles become an
+error, and otherwise the loop runs as the scan, and `explain` reports them.
+"""
 
 import contextlib
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeAlias
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
+from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import mlir
 
 from nnjax._base.implementation import current_implementation
@@ -29,9 +33,12 @@ from nnjax._loop.marks import Fallback, mark_p, marked
 from nnjax._loop.outcomes import Outcome, is_explaining, reasons, record, recording
 from nnjax._loop.plain_types import with_plain_types, x64_for_loop
 
+# An operand or a result of a lowering rule. `mlir.Value` is generic only to the type checker.
+_Value: TypeAlias = "mlir.Value[Any]"
+
 
 def new_loop(*, masked: bool, reverse: bool, time_major: bool) -> Loop:
-    """A loop with the implementation that is in force."""
+    """Returns a `Loop` with the current `nnjax.implementation`, and no operands counted yet."""
     chosen = current_implementation()
     return Loop(
         masked=masked,
@@ -48,21 +55,21 @@ def is_tested(platform: str) -> bool:
 
 
 def tries_kernel(implementation: str, is_tested: bool) -> bool:
-    """Whether this choice asks for a kernel, on hardware where it is or is not tested."""
+    """Whether `implementation` asks for a kernel. "auto" does so only on tested hardware."""
     return is_tested if implementation == "auto" else implementation != "scan"
 
 
 def fall_back(*obstacles: Obstacle) -> Run:
-    """A way to run a loop that these obstacles keep from being a `row_scan`.
+    """Returns a `Run` for a loop that these obstacles keep from being a `row_scan`.
 
-    It is a plain `lax.scan`, for JAX to transform. If the kernel is demanded, it raises instead.
-    The step's own obstacles, such as its side effects, need not be given.
+    It runs the loop as a plain `lax.scan`, for JAX to transform, or raises if the kernel is
+    demanded. The step's own obstacles, such as its side effects, need not be given.
     """
 
-    def run(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
         types = [*map(jax.typeof, operands.flat())]
 
-        def outcome(platform: str, module: Any) -> Outcome:
+        def outcome(platform: str, module: mlir.ModuleContext | None) -> Outcome:
             found = _obstacles_around(platform, module, loop)
             if loop.implementation != "scan":
                 found += [*obstacles, *_obstacles_inside(platform, body, loop, types)]
@@ -79,29 +86,37 @@ def fall_back(*obstacles: Obstacle) -> Run:
     return run
 
 
-def lower_on_cpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+def lower_on_cpu(
+    ctx: mlir.LoweringRuleContext, *operands: _Value, body: Jaxpr, loop: Loop
+) -> Sequence[_Value]:
     return _lower_either("cpu", definition_in_chunks, ctx, operands, body, loop)
 
 
-def lower_on_gpu(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+def lower_on_gpu(
+    ctx: mlir.LoweringRuleContext, *operands: _Value, body: Jaxpr, loop: Loop
+) -> Sequence[_Value]:
     scan = definition_on_accelerator
     with contextlib.suppress(Unsupported):
-        if not ctx.module_context.lowering_parameters.for_export:  # which may run on another GPU
+        if not ctx.module_context.lowering_parameters.for_export:  # it may run on another GPU
             scan = functools.partial(scan, room=device.current().allowance // 2)
     return _lower_either("gpu", scan, ctx, operands, body, loop)
 
 
-def lower_elsewhere(ctx: Any, *operands: Any, body: Any, loop: Loop) -> Any:
+def lower_elsewhere(
+    ctx: mlir.LoweringRuleContext, *operands: _Value, body: Jaxpr, loop: Loop
+) -> Sequence[_Value]:
     return _lower_either("", definition_on_accelerator, ctx, operands, body, loop)
 
 
-def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
-    """On a CPU, `call(*operands)` replaces the definition, unless it is `Unsupported`.
+def offer_kernel(primitive: Primitive, call: Callable[..., Array]) -> None:
+    """Registers a CPU lowering that runs `call(*operands)` in place of a primitive's definition.
 
-    The primitive has a parameter `implementation`: the choice in force when it was traced.
+    The definition is still used if no kernel is wanted or possible, or if `call` raises
+    `Unsupported`. The primitive must have a parameter `implementation`: the choice in force when it
+    was traced.
     """
 
-    def lower(ctx: Any, *operands: Any, **params: Any) -> Any:
+    def lower(ctx: mlir.LoweringRuleContext, *operands: _Value, **params: Any) -> Sequence[_Value]:
         is_wanted = tries_kernel(params["implementation"], is_tested("cpu"))
         if is_wanted and not _obstacles_of_module(ctx.module_context):
             with contextlib.suppress(Unsupported):
@@ -112,10 +127,20 @@ def offer_kernel(primitive: Primitive, call: Callable[..., Any]) -> None:
     mlir.register_lowering(primitive, lower, platform="cpu")
 
 
-def _lower_either(platform: str, scan: Run, ctx: Any, operands: Any, body: Any, loop: Loop) -> Any:
-    """The platform is "cpu", "gpu", or "" for one that has no kernel."""
+def _lower_either(
+    platform: str,
+    scan: Run,
+    ctx: mlir.LoweringRuleContext,
+    operands: Sequence[_Value],
+    body: Jaxpr,
+    loop: Loop,
+) -> Sequence[_Value]:
+    """Lowers a loop as the platform's kernel if it can, and otherwise as `scan`.
 
-    def lower(f: Run) -> Any:
+    `platform` is "cpu", "gpu", or "" for a platform that has no kernel.
+    """
+
+    def lower(f: Run) -> Sequence[_Value]:
         def run(*operands: Array) -> list[Array]:
             return f(body, loop, loop.split(operands))
 
@@ -146,8 +171,10 @@ def _kernel(platform: str) -> Run:
     return with_plain_types(on_cpu.call_kernel if platform == "cpu" else on_gpu.call_kernel)
 
 
-def _obstacles_around(platform: str, module: Any, loop: Loop) -> list[Obstacle]:
-    """Those that hold whatever the step is. The module is None before lowering."""
+def _obstacles_around(
+    platform: str, module: mlir.ModuleContext | None, loop: Loop
+) -> list[Obstacle]:
+    """Returns the obstacles that do not depend on the step. `module` is None before lowering."""
     if loop.implementation == "scan":
         return [Obstacle('the implementation is "scan"')]
     if not platform:
@@ -158,7 +185,7 @@ def _obstacles_around(platform: str, module: Any, loop: Loop) -> list[Obstacle]:
     return found
 
 
-def _obstacles_of_module(module: Any) -> list[Obstacle]:
+def _obstacles_of_module(module: mlir.ModuleContext) -> list[Obstacle]:
     if module.lowering_parameters.for_export:
         return [Obstacle("jax.export cannot store a kernel, which lives in this process only")]
     axes = module.axis_context
@@ -171,8 +198,13 @@ def _obstacles_of_module(module: Any) -> list[Obstacle]:
     return []
 
 
-def _obstacles_inside(platform: str, body: Any, loop: Loop, types: Sequence[Any]) -> list[Obstacle]:
-    """What the kernel would refuse next, in a loop that is kept off it already."""
+def _obstacles_inside(
+    platform: str, body: Jaxpr, loop: Loop, types: Sequence[Any]
+) -> list[Obstacle]:
+    """Returns the step's own obstacles, by tracing the kernel for a loop that will not use it.
+
+    A report can then list all the obstacles at once, and not only the first.
+    """
     sizes = (size for aval in types for size in aval.shape)
     if not platform or any(map(jax.export.is_symbolic_dim, sizes)):
         return []
@@ -196,7 +228,15 @@ def _refuse(loop: Loop, obstacles: Iterable[Obstacle]) -> NoReturn:
     ) from None
 
 
-def _lower_mark(platform: str, ctx: Any, operand: Any, *, fallback: Fallback, **_: Any) -> Any:
+def _lower_mark(
+    platform: str,
+    ctx: mlir.LoweringRuleContext,
+    operand: _Value,
+    *,
+    fallback: Fallback,
+    **_: object,
+) -> Sequence[_Value]:
+    """Lowers a mark as the identity, and records the outcome of the loop that it is in."""
     record(fallback, lambda: fallback.outcome(platform, ctx.module_context))
     return [operand]
 

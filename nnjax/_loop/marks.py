@@ -1,23 +1,23 @@
-"""Marks by which `explain` finds a loop that has become a plain `lax.scan`.
+"""Marks by which `explain` finds a loop that has fallen back to a plain `lax.scan`.
 
-JAX transforms such a scan without any rule of ours, and may make several of it. So under `explain`
-the step's values pass through an identity, which goes wherever they go and follows what is done
-to them.
+JAX transforms such a scan without calling any rule of ours, and may turn it into several scans. So
+under `explain`, the step's values pass through a mark: an identity primitive that ends up in each
+of those scans. Its JVP, transpose and batching rules keep track of the scan's role and its number
+of rows.
 """
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching
+from jax.extend.core import ClosedJaxpr, Jaxpr, Primitive
+from jax.interpreters import ad, batching, mlir
 
-from nnjax._jaxpr.equations import BARE_CALLS, Equation, Variable
+from nnjax._jaxpr.equations import BARE_CALLS, Atom, Equation, Variable
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.primitives import DEFINITIONS
-from nnjax._loop.loop import Loop
+from nnjax._loop.loop import Loop, MaybeZero
 from nnjax._loop.outcomes import Outcome
 from nnjax._loop.roles import tangent_of, transpose_of
 
@@ -28,19 +28,22 @@ class Fallback:
 
     loop: Loop
     steps: int
-    outcome: Callable[[str, Any], Outcome]  # from the platform and the module that is lowered
+    outcome: Callable[[str, mlir.ModuleContext], Outcome]  # takes the platform and module
 
 
 # Its parameters are the `fallback`, the value's `role`, and for how many `rows` it is computed.
 mark_p = Primitive("nnjax_mark")
 
 
-def marked(body: Any, loop: Loop, mask: Array, outcome: Callable[[str, Any], Outcome]) -> Any:
-    """The body, with a mark on each changing value that it returns or gives to a side effect."""
+def marked(
+    body: Jaxpr, loop: Loop, mask: Array, outcome: Callable[[str, mlir.ModuleContext], Outcome]
+) -> ClosedJaxpr:
+    """Returns the body with a mark on each per-step result, or operand of a side effect."""
     step = loop.read(body, BARE_CALLS)
-    changing, fallback = step.per_step(), Fallback(loop, loop.counts(mask)[0], outcome)
+    changing = step.per_step()
+    fallback = Fallback(loop, loop.counts(mask)[0], outcome)
 
-    def mark(names: Sequence[Any], values: Sequence[Array]) -> list[Array]:
+    def mark(names: Sequence[Atom], values: Sequence[Array]) -> list[Array]:
         return [
             mark_p.bind(a, fallback=fallback, role=loop.role, rows=1)
             if isinstance(v, Variable) and v in changing
@@ -59,20 +62,26 @@ def marked(body: Any, loop: Loop, mask: Array, outcome: Callable[[str, Any], Out
     return jax.make_jaxpr(run)(*(v.aval for v in step.inputs))
 
 
-def _jvp(primals: Any, tangents: Any, *, role: str, **params: Any) -> tuple[Array, Array]:
+def _jvp(
+    primals: Sequence[Array], tangents: Sequence[Array], *, role: str, **params: object
+) -> tuple[Array, Array]:
     return (
         mark_p.bind(*primals, role=role, **params),
         mark_p.bind(*tangents, role=tangent_of(role), **params),
     )
 
 
-def _transpose(cotangent: Any, _: Any, *, role: str, **params: Any) -> list[Any]:
+def _transpose(
+    cotangent: MaybeZero, _: ad.UndefinedPrimal, *, role: str, **params: object
+) -> list[MaybeZero]:
     if isinstance(cotangent, ad.Zero):
         return [cotangent]
     return [mark_p.bind(cotangent, role=transpose_of(role), **params)]
 
 
-def _batch(operands: Any, axes: Any, *, rows: int, **params: Any) -> tuple[Array, int]:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int], *, rows: int, **params: object
+) -> tuple[Array, int]:
     (a,), (axis,) = operands, axes
     return mark_p.bind(a, rows=rows * a.shape[axis], **params), axis
 

@@ -1,10 +1,10 @@
-"""A loop as a call of its CPU kernel, with what is computed ahead of it."""
+"""Running a loop as a call of its CPU kernel, after the work that is hoisted ahead of it."""
 
 import dataclasses
 import functools
-from typing import Any
 
 from jax import Array
+from jax.extend.core import Jaxpr
 
 from nnjax._jaxpr.equations import ALL_CALLS, bytes_in
 from nnjax._jaxpr.hoisting import remainder
@@ -18,20 +18,22 @@ from nnjax._loop import ahead
 from nnjax._loop.loop import Loop, Operands, for_each_member
 
 
-def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """Has the results of `definition`, or raises `Unsupported`.
+def call_kernel(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
+    """Returns the same results as `definition`, or raises `Unsupported`.
 
-    XLA computes ahead what the kernel lacks. With a few rows, a first kernel then takes the
-    inputs' products for many steps at once. The last kernel runs the loop.
+    XLA first computes the loop-invariant work, and the equations that the kernel lacks. If there
+    are few rows, a first kernel then computes the inputs' products for many steps at once. The last
+    kernel runs the loop.
     """
-    mask, demanded = operands.mask, loop.implementation == "kernel"
+    mask = operands.mask
+    demanded = loop.implementation == "kernel"
     steps, rows = loop.counts(mask)
-    step = simplify(loop.read(body, ALL_CALLS), any_product=demanded)
-    support = Support(step, INSTRUCTIONS)
+    step = simplify(loop.read(body, ALL_CALLS), any_size=demanded)
+    support = Support(INSTRUCTIONS)
     inside = remainder(step, ahead.is_left_to_xla(step, support))
     support.check(inside)
-    # The first kernel takes the steps for rows, so it cannot read a row's consts. It would also
-    # take those after the end of a loop that stops.
+    # The first kernel treats each step as a row, so it cannot read row consts. In a loop that
+    # stops, it would also compute the steps after the end.
     with_row_consts = inside.dependents(inside.row_consts)
     rest = remainder(
         inside,
@@ -51,7 +53,7 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     kernel = functools.partial(call, room=None if demanded else room)
 
     @for_each_member
-    def run(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run(_: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
         mask = operands.mask
         known = assign(inside.inputs, ahead.hoisted(step, inside, loop, operands).inputs())
         if early:

@@ -1,14 +1,18 @@
-"""A loop as one launch on a GPU, with what XLA computes before it and after it."""
+"""Running a loop as one launch on a GPU, with XLA's work before it and after it.
+
+Three steps appear here. `step` is the whole step, `head` is `step` without the work that follows
+the kernel, and `inside` is `head` without the work that precedes it.
+"""
 
 import dataclasses
 import functools
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Jaxpr
 
 from nnjax._base.placement import sharded_as
 from nnjax._jaxpr.equations import (
@@ -38,20 +42,23 @@ from nnjax._numerics.integer_matrix import in_floats
 _FEWEST_STEPS = 4  # fewer would not repay packing the weights and loading them
 
 
-def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """Has the results of `definition`, or raises `Unsupported`.
+def call_kernel(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
+    """Returns the same results as `definition`, or raises `Unsupported`.
 
-    Only the products between one carry and the next stay in the kernel. XLA takes the others for
-    all steps at once, on the tensor cores, and also whatever the kernel lacks there.
+    Only the products between one carry and the next stay in the kernel. XLA computes the others for
+    all steps at once, on the tensor cores. It also takes any equation off that path that the kernel
+    lacks.
     """
-    gpu, mask, demanded = device.current(), operands.mask, loop.implementation == "kernel"
+    gpu = device.current()
+    mask = operands.mask
+    demanded = loop.implementation == "kernel"
     launch.check_launching(gpu)
     if loop.stops:
         raise Unsupported("it has no until on a GPU")
     if not mask.size:
         return definition(body, loop, operands)
-    step = simplify(loop.read(body, ALL_CALLS), any_product=True, platform="cuda")
-    support = Support(step, INSTRUCTIONS)
+    step = simplify(loop.read(body, ALL_CALLS), any_size=True, platform="cuda")
+    support = Support(INSTRUCTIONS)
     is_left = ahead.is_left_to_xla(step, support)
 
     def is_for_xla(equation: Equation) -> bool:
@@ -76,13 +83,14 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     step, head = _with_float_products(step), _with_float_products(head)
 
     def run(loop: Loop, operands: Operands) -> list[Array]:
-        mask, (steps, rows) = operands.mask, loop.counts(operands.mask)
+        mask = operands.mask
+        steps, rows = loop.counts(mask)
         members = math.prod(mask.shape[: len(loop.members)])
         extent = Extent(members, rows, steps, loop.time_major, loop.reverse)
         call = Call(inside, extent, gpu, masked=loop.masked, demanded=demanded)
 
         @for_each_member
-        def prepared(_: Any, loop: Loop, operands: Operands) -> list[Array]:
+        def prepared(_: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
             hoisted = ahead.hoisted(head, inside, loop, operands)
             return call.operands(operands.mask, assign(inside.inputs, hoisted.inputs()))
 
@@ -96,7 +104,11 @@ def call_kernel(body: Any, loop: Loop, operands: Operands) -> list[Array]:
 
 
 def _with_float_products(step: Step) -> Step:
-    """The same variables, for XLA to compute. It cannot be trusted with a product of int8."""
+    """Returns the step with its int8 products computed in floats, and with the same variables.
+
+    This is for the parts that XLA computes, since it cannot be trusted with an int8 product on a
+    GPU.
+    """
     found: list[Equation] = []
     for equation in step.equations:
         original = equation.original
@@ -111,20 +123,23 @@ def _with_float_products(step: Step) -> Step:
 
 
 def _up_to_whiles(step: Step) -> set[Variable]:
-    """The results of the step's `while` loops, and all that leads to them."""
+    """Returns the results of the step's `while` loops, and all the values that they need."""
     ends = [v for e in step.equations if may_not_end(e) for v in e.outputs]
     return {v for equation in step.needed(ends) for v in variables(equation.outputs)}
 
 
 def _after_products(step: Step) -> set[Variable]:
-    """What follows from the inputs' products without growing, such as a bias and an activation.
+    """Returns the inputs' products, and the values that follow from them without growing.
 
-    XLA has to write the products out anyway, and each stage that it takes shortens every step.
+    A bias and an activation are examples. XLA has to write the products out anyway, and each stage
+    that it takes over shortens every step of the kernel.
     """
-    per_step, found, views = step.per_step(), set[Variable](), set[Variable]()
+    per_step = step.per_step()
+    found, views = set[Variable](), set[Variable]()
     ready = set(step.xs)
     for equation in step.equations:
-        given, made = per_step.intersection(variables(equation.inputs)), variables(equation.outputs)
+        given = per_step.intersection(variables(equation.inputs))
+        made = variables(equation.outputs)
         is_product = equation.name == "dot_general"
         if not given or not given <= ready or equation.bodies:
             continue
@@ -136,7 +151,7 @@ def _after_products(step: Step) -> set[Variable]:
 
 
 def _ys(head: Step, step: Step, loop: Loop, operands: Operands, found: list[Array]) -> list[Array]:
-    """The step's ys, from those of its `head`."""
+    """Computes the step's ys for all steps, from the ys of its `head`, which are `found`."""
     mask, given = operands.mask, assign(head.ys, found)
     shared = assign(step.consts, operands.consts)
     missing = [y for y in step.ys if not (isinstance(y, Variable) and y in given)]

@@ -1,22 +1,25 @@
-"""What becomes of each loop when a function is lowered, as `explain` observes it."""
+"""Recording how each loop is lowered, for `explain` to report."""
 
 import contextlib
 import contextvars
 import dataclasses
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
+from jax.extend.core import Jaxpr
 
 from nnjax._base.source import user_line
-from nnjax._jaxpr.equations import ALL_CALLS
+from nnjax._jaxpr.equations import ALL_CALLS, Shaped
 from nnjax._jaxpr.step import fingerprint
 from nnjax._kernel.program.support import Obstacle
 from nnjax._loop.loop import Loop
 
+_T = TypeVar("_T")
+
 
 class Reason(NamedTuple):
-    """Why a loop is not on the kernel, and the `file:line` to blame, if one is."""
+    """Why a loop is not on the kernel, with the `file:line` that causes it, if there is one."""
 
     cause: str
     line: str | None
@@ -26,7 +29,7 @@ class Reason(NamedTuple):
 
 
 def reasons(obstacles: Iterable[Obstacle]) -> list[Reason]:
-    """Leaves out repeats."""
+    """Returns the distinct reasons for these obstacles, each with its line in the user's code."""
     return [*dict.fromkeys(Reason(cause, user_line(source)) for cause, source in obstacles)]
 
 
@@ -37,7 +40,7 @@ class Outcome:
     kernel: str | None = None  # "cpu" or "gpu", or None for the scan
     obstacles: list[Obstacle] = dataclasses.field(default_factory=list)
     chunk: int | None = None  # the most steps that it takes at a time, if not all
-    jaxpr: Any = None  # what it was lowered as, if its step holds other loops
+    jaxpr: Jaxpr | None = None  # what it was lowered as, if its step holds other loops
 
 
 # This is part of jit's cache key, so `explain` shares no trace with an ordinary call.
@@ -57,14 +60,14 @@ def explaining() -> Iterator[dict[Hashable, Outcome]]:
         yield _outcomes.get()
 
 
-def key_of(body: Any, loop: Loop, types: Sequence[Any]) -> Hashable:
-    """Loops with equal keys have the same outcome. JAX may lower only the first of them."""
+def key_of(body: Jaxpr, loop: Loop, types: Sequence[Shaped]) -> Hashable:
+    """Returns the key for a loop's outcome. Of loops with equal keys, JAX may lower only one."""
     return fingerprint(body, ALL_CALLS), loop, *((aval.shape, aval.dtype) for aval in types)
 
 
 @contextlib.contextmanager
-def recording(body: Any, loop: Loop, types: Sequence[Any]) -> Iterator[Outcome]:
-    """Gives the outcome to fill in while this `row_scan` is lowered."""
+def recording(body: Jaxpr, loop: Loop, types: Sequence[Any]) -> Iterator[Outcome]:
+    """Yields the outcome to fill in while this `row_scan` is lowered."""
     outcome = Outcome()
     if is_explaining():
         _outcomes.get().setdefault(key_of(body, loop, types), outcome)
@@ -73,20 +76,20 @@ def recording(body: Any, loop: Loop, types: Sequence[Any]) -> Iterator[Outcome]:
 
 
 def record(key: Hashable, outcome: Callable[[], Outcome]) -> None:
-    """Finds the outcome only for a key that has none yet."""
+    """Under `explain`, stores `outcome()` for the key, unless the key already has an outcome."""
     if is_explaining() and key not in _outcomes.get():
         with _set(_current, None):
             _outcomes.get()[key] = outcome()
 
 
 def record_chunks(size: int) -> None:
-    """Says that the loop which is being lowered takes at most so many steps at a time."""
+    """Notes that the loop being lowered runs in chunks of at most `size` steps."""
     if outcome := _current.get():
         outcome.chunk = min(size, outcome.chunk or size)
 
 
 @contextlib.contextmanager
-def _set(variable: contextvars.ContextVar[Any], value: Any) -> Iterator[None]:
+def _set(variable: contextvars.ContextVar[_T], value: _T) -> Iterator[None]:
     token = variable.set(value)
     try:
         yield

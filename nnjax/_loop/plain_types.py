@@ -1,16 +1,23 @@
-"""A loop of complex numbers or PRNG keys as one of the types that a kernel has."""
+"""Adapting a loop's dtypes to a kernel, which has no complex numbers and no PRNG keys.
+
+An array of either type becomes a `Pair` of plain arrays, its parts. This module also keeps 64-bit
+types enabled while a loop that has them is lowered.
+"""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.extend.core import Jaxpr
 from jax.interpreters import partial_eval
 
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.equations import bytes_in, nested, type_of
 from nnjax._jaxpr.step import open_closure
 from nnjax._kernel.program.pairs.parts import Pair, is_paired, join, part_type, split
@@ -22,9 +29,9 @@ _WIDE = {np.dtype(name) for name in ("float64", "complex128", "int64", "uint64")
 
 
 def with_plain_types(run: Run) -> Run:
-    """Gives `run` the two parts of each such array, and joins those of its results."""
+    """Wraps `run` so that it gets each complex or key array as two parts, and joins its results."""
 
-    def run_any(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run_any(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
         with x64_for_loop(body):
             if any(map(is_paired, dtypes_of(body))) or has_pairs(body.eqns):
                 return _run_on_pairs(run, body, loop, operands)
@@ -33,16 +40,21 @@ def with_plain_types(run: Run) -> Run:
     return run_any
 
 
-def with_parts_stored(scan: Callable[..., Any]) -> Callable[..., Any]:
-    """Lets `row_scan` take and return complex xs and ys as their parts.
+def with_parts_stored(
+    scan: Callable[..., tuple[PyTree, PyTree]],
+) -> Callable[..., tuple[PyTree, PyTree]]:
+    """Wraps `row_scan` so that its primitive takes and returns complex xs and ys as their parts.
 
-    What one loop of a derivative records for another then stays in parts between them, since XLA
-    cancels the joining against the splitting. It could not if each went by chunks.
+    The residuals that one loop of a derivative stores for another then stay in parts between the
+    two, since XLA cancels the join against the split. It could not if each loop did so chunk by
+    chunk.
     """
 
     @functools.wraps(scan)
-    def run(step: Callable[..., Any], loop: Loop, mask: Array, rows: Any) -> tuple[Any, Any]:
-        def on_parts(row_consts: Any, carry: Any, xs: Any) -> tuple[Any, Any]:
+    def run(
+        step: Callable[..., tuple[PyTree, PyTree]], loop: Loop, mask: Array, rows: PyTree
+    ) -> tuple[PyTree, PyTree]:
+        def on_parts(row_consts: PyTree, carry: PyTree, xs: PyTree) -> tuple[PyTree, PyTree]:
             carry, ys = step(row_consts, carry, _joined(xs))
             return carry, _in_parts(ys)
 
@@ -52,31 +64,36 @@ def with_parts_stored(scan: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def _in_parts(tree: Any) -> Any:
-    """An array that is there twice is split once, so that it is still stored once."""
+def _in_parts(tree: PyTree) -> PyTree:
+    """Splits each complex leaf. One that occurs twice is split once, so it is stored only once."""
     parts = {id(a): split(a) for a in jax.tree.leaves(tree) if jnp.iscomplexobj(a)}
     return jax.tree.map(lambda a: parts.get(id(a), a), tree)
 
 
-def _joined(tree: Any) -> Any:
+def _joined(tree: PyTree) -> PyTree:
     return jax.tree.map(join, tree, is_leaf=lambda node: isinstance(node, Pair))
 
 
-def x64_for_loop(body: Any) -> Any:
-    """`x64_for` all the types in a step."""
+def x64_for_loop(body: Jaxpr) -> AbstractContextManager[object]:
+    """Returns `x64_for` all the dtypes in a loop's body, at any depth."""
     return x64_for(dtype for part in (body, *nested(body.eqns)) for dtype in dtypes_of(part))
 
 
-def x64_for(dtypes: Iterable[Any]) -> Any:
-    """A context that keeps these types. x64 may have been on for tracing, and be off by now."""
+def x64_for(dtypes: Iterable[np.dtype]) -> AbstractContextManager[object]:
+    """Returns a context that enables x64 if one of `dtypes` needs it.
+
+    x64 may have been on when the function was traced, and be off when it is lowered.
+    """
     is_on = jax.dtypes.canonicalize_dtype(np.float64) == np.float64
     return jax.enable_x64(is_on or not _WIDE.isdisjoint(dtypes))
 
 
-def _run_on_pairs(run: Run, body: Any, loop: Loop, operands: Operands) -> list[Array]:
+def _run_on_pairs(run: Run, body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
+    """Rewrites the body to work on parts, and runs it on the parts of the operands."""
     types = [_split_type(v.aval) for v in body.invars]
     closed, results = jax.make_jaxpr(functools.partial(evaluate, body), return_shape=True)(types)
-    opened, constants = open_closure(closed), list(closed.consts)
+    opened = open_closure(closed)
+    constants = list(closed.consts)
     plain, _ = partial_eval.dce_jaxpr(opened, [True] * len(opened.outvars), instantiate=True)
 
     def for_parts(flags: Sequence[bool]) -> tuple[bool, ...]:

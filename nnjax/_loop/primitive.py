@@ -6,17 +6,20 @@
 import dataclasses
 import functools
 import itertools
+from collections.abc import Hashable
 from typing import Any
 
 import jax
 from jax import Array
-from jax.extend.core import Primitive
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, Primitive
 from jax.interpreters import mlir, partial_eval
 
 from nnjax._base.placement import retyped
-from nnjax._jaxpr.equations import ALL_CALLS
+from nnjax._jaxpr.equations import ALL_CALLS, JaxEquation
 from nnjax._jaxpr.native import writing_c
 from nnjax._jaxpr.primitives import DEFINITIONS
+from nnjax._jaxpr.rewrites.calls import lowered
 from nnjax._jaxpr.step import fingerprint
 from nnjax._kernel.cpu import integer_product
 from nnjax._loop import debugging, lowering
@@ -28,8 +31,11 @@ row_scan_p = Primitive("row_scan")
 row_scan_p.multiple_results = True
 
 
-def bind_loop(body: Any, loop: Loop, operands: Operands) -> list[Array]:
-    """Returns the last carry, then the ys."""
+def bind_loop(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
+    """Binds a loop as a `row_scan`, and returns the last carry, then the ys.
+
+    A step with side effects falls back to a plain `lax.scan`.
+    """
     body, loop, used = _pruned(body, loop, [True] * len(body.outvars))
     kept = [*itertools.compress(operands.flat(), used)]
     if not body.effects:
@@ -37,8 +43,11 @@ def bind_loop(body: Any, loop: Loop, operands: Operands) -> list[Array]:
     return lowering.fall_back()(body, loop, loop.split(kept))
 
 
-def _pruned(body: Any, loop: Loop, outputs: list[bool]) -> tuple[Any, Loop, list[bool]]:
-    """Keeps the carry and what the outputs need. Also tells which operands those are."""
+def _pruned(body: Jaxpr, loop: Loop, outputs: list[bool]) -> tuple[Jaxpr, Loop, list[bool]]:
+    """Drops the code and the inputs that the flagged `outputs` do not need, but keeps the carry.
+
+    Returns the new body, the new loop, and a flag for each old operand that tells if it is kept.
+    """
     fixed = loop.consts + loop.row_consts
     is_carry = [0 <= i - fixed < loop.carry for i in range(len(body.invars))]
     body, used = partial_eval.dce_jaxpr(body, outputs, instantiate=is_carry)
@@ -51,7 +60,9 @@ def _pruned(body: Any, loop: Loop, outputs: list[bool]) -> tuple[Any, Loop, list
     return body, loop, [True, *used]
 
 
-def _eliminate_dead_code(outputs: list[bool], *others: Any) -> tuple[list[bool], Any]:
+def _eliminate_dead_code(
+    outputs: list[bool], *others: Any
+) -> tuple[list[bool], JaxEquation | None]:
     equation = others[-1]  # newer versions of JAX pass more before it
     if not any(outputs):
         return [False] * len(equation.invars), None
@@ -65,21 +76,21 @@ def _eliminate_dead_code(outputs: list[bool], *others: Any) -> tuple[list[bool],
     )
 
 
-def _result_types(*avals: Any, body: Any, loop: Loop) -> list[Any]:
+def _result_types(*avals: ShapedArray, body: Jaxpr, loop: Loop) -> list[ShapedArray]:
     operands = loop.split(avals)
-    mask, ys = operands.mask, (y.aval for y in body.outvars[loop.carry :])
+    mask, ys = operands.mask, loop.y_types(body)
     return [*operands.carry, *(retyped(mask, mask.ndim, y.shape, y.dtype) for y in ys)]
 
 
 @dataclasses.dataclass(frozen=True)
 class _Body:
-    """Equal to any body with the same equations, so that an eager call compiles only once."""
+    """A body that compares by its fingerprint, so that repeated eager calls compile only once."""
 
-    jaxpr: Any = dataclasses.field(compare=False)
-    fingerprint: Any
+    jaxpr: Jaxpr = dataclasses.field(compare=False)
+    fingerprint: Hashable
 
 
-def _run_eagerly(*operands: Array, body: Any, loop: Loop) -> list[Array]:
+def _run_eagerly(*operands: Array, body: Jaxpr, loop: Loop) -> list[Array]:
     with jax.disable_jit(False):
         return _jitted(_Body(body, fingerprint(body, ALL_CALLS)), loop, *operands)
 
@@ -88,19 +99,19 @@ def _run_eagerly(*operands: Array, body: Any, loop: Loop) -> list[Array]:
 def _jitted(body: _Body, loop: Loop, *operands: Array) -> list[Array]:
     if isinstance(operands[0], jax.core.Tracer):
         return row_scan_p.bind(*operands, body=body.jaxpr, loop=loop)
-    # To find a NaN, JAX calls a jitted function again with values.
+    # After it sees a NaN, `jax_debug_nans` reruns a jitted function on concrete values.
     return debugging.find_nan(body.jaxpr, loop, loop.split(operands))
 
 
-def _defined(*operands: Array, body: Any, loop: Loop) -> list[Array]:
-    if writing_c.value:  # a device has no room for what could be computed ahead for all steps
+def _defined(*operands: Array, body: Jaxpr, loop: Loop) -> list[Array]:
+    if writing_c.value:  # a microcontroller has no memory for work that is hoisted for all steps
         return definition(body, loop, loop.split(operands), room=1)
     return definition(body, loop, loop.split(operands))
 
 
-def _expanded(*operands: Array, body: Any, loop: Loop) -> list[Array]:
-    """Newer versions of JAX keep functions such as `searchsorted` whole until they lower them."""
-    return row_scan_p.bind(*operands, body=partial_eval.lower_jaxpr2(body), loop=loop)  # type: ignore[attr-defined]
+def _expanded(*operands: Array, body: Jaxpr, loop: Loop) -> list[Array]:
+    """The `to_lojax` rule, which JAX calls when the body has high-level primitives to expand."""
+    return row_scan_p.bind(*operands, body=lowered(body), loop=loop)
 
 
 DEFINITIONS[row_scan_p.name] = _defined

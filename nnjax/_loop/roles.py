@@ -1,4 +1,4 @@
-"""Which part a loop plays in a derivative. Only `explain` reads that."""
+"""The role of a loop in a derivative, such as "tangent of backward". Only `explain` shows it."""
 
 import dataclasses
 
@@ -15,10 +15,10 @@ def transpose_of(role: str) -> str:
 
 
 def as_tangent(loop: Loop) -> Loop:
-    """The loop that carries this one's tangents."""
+    """Returns the settings of the linear loop that carries this loop's tangents."""
     return dataclasses.replace(loop, role=tangent_of(loop.role))
 
 
 def as_backward(loop: Loop) -> Loop:
-    """The transpose of a linear loop, which runs the other way."""
+    """Returns the settings of a linear loop's transpose, which runs in the other direction."""
     return dataclasses.replace(loop, reverse=not loop.reverse, role=transpose_of(loop.role))

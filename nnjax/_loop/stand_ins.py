@@ -1,14 +1,15 @@
-"""What an excluded step reads in place of its own inputs, when JAX differentiates the scan.
+"""Safe inputs for excluded steps, when JAX differentiates the plain `lax.scan`.
 
-The scan computes excluded steps too, and then drops their results. If such a step's derivative is
-not finite, 0 * NaN spoils the weights' gradients. Padding may hold anything, and no fixed value
-is safe for every step. So an excluded step repeats one that is really taken: its row's first, or
-another row's if it has none. A row's first step is known ahead, since it reads the first carry.
+The scan computes the steps that the mask excludes, and then drops their results. Their cotangents
+are zero, but if such a step's derivative is not finite, 0 * NaN spoils the weights' gradients.
+Padding may hold anything, and no fixed value is safe for every cell. So an excluded step reads a
+stand-in: the inputs of a step that is really taken. That is its row's first step, or another row's
+if it has none. A first step's inputs are known before the loop, since it reads the initial carry.
 """
 
 import functools
 import itertools
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,7 @@ from jax import Array, lax
 from jax.custom_batching import custom_vmap
 
 from nnjax._base.placement import varying_axes
+from nnjax._base.types import PyTree
 from nnjax._loop.loop import Loop, Operands
 from nnjax._loop.rows import over_rows, where_rows
 
@@ -23,9 +25,14 @@ StandIn = list[Array]  # a carry and xs for each row
 
 
 def with_stand_ins(loop: Loop, operands: Operands) -> tuple[Operands, StandIn]:
-    """For a time-major loop of at least one step."""
+    """Returns operands that are safe to differentiate, and each row's stand-in.
+
+    In the new operands, a row that takes no step has another row's row consts. The loop must be
+    time-major, and have at least one step.
+    """
     mask, consts, row_consts, carry, xs = operands
-    runs, times = mask.any(0), lax.broadcasted_iota(jnp.int32, mask.shape, 0)
+    runs = mask.any(0)
+    times = lax.broadcasted_iota(jnp.int32, mask.shape, 0)
     if loop.reverse:
         first = jnp.where(mask, times, 0).max(0)
     else:
@@ -34,8 +41,8 @@ def with_stand_ins(loop: Loop, operands: Operands) -> tuple[Operands, StandIn]:
     any_runs, example = _example(runs, [*lax.stop_gradient(row_consts), *own])
     filled = where_rows(runs, row_consts + own, over_rows(lambda: example, runs))
 
-    def guarded(weight: Any) -> Any:
-        """If no step at all is taken, there is none to repeat, but no gradient either."""
+    def guarded(weight: Array) -> Array:
+        """Stops a weight's gradient if no row takes any step, since there is then no stand-in."""
         aval = jax.typeof(weight)
         if not isinstance(aval, jax.core.ShapedArray) or not jnp.issubdtype(
             aval.dtype, jnp.inexact
@@ -49,8 +56,8 @@ def with_stand_ins(loop: Loop, operands: Operands) -> tuple[Operands, StandIn]:
 
 
 def _at_step(x: Array, steps: Array) -> Array:
-    """Each row's x at its own step."""
-    pick: Any = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
+    """Returns `x[steps[row], row]` for each row."""
+    pick: Callable[..., Array] = functools.partial(lax.dynamic_index_in_dim, keepdims=False)
     for _ in range(steps.ndim):
         pick = jax.vmap(pick, (1, 0))
     return pick(x, steps)
@@ -58,9 +65,10 @@ def _at_step(x: Array, steps: Array) -> Array:
 
 @custom_vmap
 def _example(runs: Array, rows: list[Array]) -> tuple[Array, list[Array]]:
-    """Whether any row runs, and the values of the first that does and holds no NaN, or else ones.
+    """Returns whether any row runs, and the values of the first row that runs and has no NaN.
 
-    Under `vmap` the row may be another example's, whose NaN must stay its own.
+    If there is no such row, floats are one and other values are zero. Rows with NaN are passed over
+    because under `vmap` the row may belong to another example, whose NaN must not spread.
     """
     usable, is_float = runs, [jnp.issubdtype(a.dtype, jnp.inexact) for a in rows]
     for a in itertools.compress(rows, is_float):
@@ -71,15 +79,15 @@ def _example(runs: Array, rows: list[Array]) -> tuple[Array, list[Array]]:
 
 
 @_example.def_vmap
-def _(size: int, batched: Any, *arguments: Any) -> Any:
-    """The mapped axis holds more rows. With a result for each, the weights would be copied."""
+def _(size: int, batched: Sequence[PyTree], *arguments: PyTree) -> tuple[PyTree, PyTree]:
+    """Treats the mapped axis as more rows. A mapped result would make JAX copy the weights."""
     axes = jax.tree.map(lambda mapped: 0 if mapped else None, tuple(batched))
     results = _example(*jax.vmap(lambda *a: a, axes)(*arguments))
     return results, jax.tree.map(lambda _: False, results)
 
 
 def _first(flags: Array) -> Array:
-    """Keeps only the first True."""
+    """Returns `flags` with only the first True left, in row-major order."""
     order, highest = jnp.zeros_like(flags, jnp.int32), jnp.iinfo(jnp.int32).max
     for axis, size in enumerate(flags.shape):
         order = order * size + lax.broadcasted_iota(jnp.int32, flags.shape, axis)
@@ -87,7 +95,7 @@ def _first(flags: Array) -> Array:
 
 
 def _picked(chosen: Array, a: Array) -> Array:
-    """The one row that is chosen, or zeros. It sums, since JAX cannot index a sharded axis."""
+    """Returns the `chosen` row of `a`, or zeros. It sums, since JAX cannot index a sharded axis."""
     if jnp.issubdtype(a.dtype, jax.dtypes.prng_key):
         data = _picked(chosen, jax.random.key_data(a))
         return jax.random.wrap_key_data(data, impl=jax.random.key_impl(a))

@@ -1,15 +1,17 @@
-"""From a Python function of pytrees to the body and the operands of a `row_scan`."""
+"""Tracing a step, a Python function of pytrees, into the body and operands of a `row_scan`."""
 
 import dataclasses
 import itertools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 from jax import Array
-from jax.extend.core import mapped_aval
+from jax.core import ShapedArray
+from jax.extend.core import Jaxpr, mapped_aval
 
 from nnjax._base.placement import sharded_as, varying_like
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.contractions import with_sums_as_products
 from nnjax._jaxpr.equations import BARE_CALLS, inputs_of, variables
 from nnjax._jaxpr.interpreter import assign, interpret
@@ -19,33 +21,36 @@ from nnjax._loop.loop import Loop, Operands, Run
 from nnjax._loop.plain_types import with_parts_stored
 from nnjax._loop.primitive import bind_loop
 
-RowStep = Callable[[Any, Any, Any], tuple[Any, Any]]  # (row_consts, carry, xs) -> (carry, ys)
+# One step of one row: (row_consts, carry, xs) -> (carry, ys).
+RowStep = Callable[[PyTree, PyTree, PyTree], tuple[PyTree, PyTree]]
 
 
 class Rows(NamedTuple):
     """The pytrees that a step reads, for all rows."""
 
-    row_consts: Any
-    carry: Any
-    xs: Any
+    row_consts: PyTree
+    carry: PyTree
+    xs: PyTree
 
 
 class Traced(NamedTuple):
-    """A step as a jaxpr, and what it closed over."""
+    """A step as a jaxpr, and the consts that it closed over, which are the jaxpr's first inputs."""
 
-    body: Any
+    body: Jaxpr
     consts: list[Array]
-    results: Any  # the shapes of (carry, ys)
+    results: PyTree  # the shapes of (carry, ys)
 
 
 @with_parts_stored
-def row_scan(step: RowStep, loop: Loop, mask: Array, rows: Rows) -> tuple[Any, Any]:
+def row_scan(step: RowStep, loop: Loop, mask: Array, rows: Rows) -> tuple[PyTree, PyTree]:
     """Scans a step that is written for one row. Returns the last carry and the ys."""
     return scan_traced(trace_step(step, mask, rows), loop, mask, rows)
 
 
 def trace_step(step: RowStep, mask: Array, rows: Rows) -> Traced:
-    def placed_step(*row: Any) -> Any:
+    """Traces `step` on the types of one row at one time."""
+
+    def placed_step(*row: PyTree) -> tuple[PyTree, PyTree]:
         return jax.tree.map(lambda a: varying_like(mask, sharded_as(a, ())), step(*row))
 
     types = map(row_types, rows, (mask.ndim - 1, mask.ndim - 1, mask.ndim))
@@ -54,9 +59,11 @@ def trace_step(step: RowStep, mask: Array, rows: Rows) -> Traced:
 
 
 def with_weights_prepared(traced: Traced, mask: Array, rows: Rows) -> Traced:
-    """Computes here and now what depends on the consts alone, for JAX to transform as usual.
+    """Hoists the work that depends only on the consts out of the step, before the loop is bound.
 
-    A `custom_vjp` that is not linear stays in the step, since it must see each step's gradient.
+    That work, such as normalizing a weight, becomes ordinary JAX code, which JAX transforms as
+    usual. A `custom_vjp` that is not linear stays in the step, since it must see each step's
+    cotangent. Sums that spell out a matrix product are also rewritten as one here.
     """
     step = Step.read(traced.body, consts=len(traced.consts), calls=BARE_CALLS)
     written = step.equations
@@ -71,17 +78,17 @@ def with_weights_prepared(traced: Traced, mask: Array, rows: Rows) -> Traced:
     shared = [v for v in variables([*inputs_of(inside), *step.results]) if v not in staying]
     known = assign(shared, step.evaluate(shared, assign(step.consts, traced.consts)))
 
-    def rest(*row: Any) -> Any:
+    def rest(*row: PyTree) -> tuple[PyTree, PyTree]:
         results = interpret(inside, step.results, known | assign(step.xs, jax.tree.leaves(row)))
         return jax.tree.unflatten(jax.tree.structure(traced.results), results)
 
     return trace_step(rest, mask, rows)
 
 
-def row_types(tree: Any, axes: int) -> Any:
-    """The types of a pytree's leaves, without their leading axes."""
+def row_types(tree: PyTree, axes: int) -> PyTree:
+    """Returns the avals of a pytree's leaves, without their first `axes` axes."""
 
-    def row_type(a: Array) -> Any:
+    def row_type(a: Array) -> ShapedArray:
         aval = jax.typeof(a)
         for size in aval.shape[:axes]:
             aval = mapped_aval(size, 0, aval)
@@ -96,13 +103,14 @@ def scan_traced(
     mask: Array,
     rows: Rows,
     run: Run = bind_loop,
-) -> tuple[Any, Any]:
-    """Returns the last carry and the ys.
+) -> tuple[PyTree, PyTree]:
+    """Runs a traced step as a loop with `run`, and returns the last carry and the ys as pytrees.
 
-    A part of the carry that the step hands on unchanged becomes one of the row's consts, and a
-    value that is several of the ys is stored once.
+    A part of the carry that the step returns unchanged becomes a row const. A value that appears
+    several times among the ys is stored once.
     """
-    body, given = traced.body, Operands(mask, traced.consts, *map(jax.tree.leaves, rows))
+    body = traced.body
+    given = Operands(mask, traced.consts, *map(jax.tree.leaves, rows))
     loop = loop.fitted_to(given)
     step = loop.read(body)
     changes = [after is not before for before, after in zip(step.carry, step.results, strict=False)]

@@ -1,14 +1,23 @@
-"""The transpose of a `row_scan` that is linear in some operands: the same loop, backwards."""
+"""The transpose rule of `row_scan`, which turns a linear loop into a backward loop.
+
+JAX calls the rule for a loop that is linear in some operands, its undefined primals. The backward
+loop runs through time in the other direction, and transposes the step's linear equations at each
+step. It carries the cotangent of the carry, reads the cotangents of the ys as its xs, and puts out
+those of the xs as its ys. The cotangent of a linear const is a sum over all steps, so it is carried
+too, as an accumulator for each row.
+"""
 
 import itertools
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.extend.core import Jaxpr
 from jax.interpreters import ad
 
 from nnjax._base.placement import varying_like
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.equations import Equation, Variable, inputs_of, variables
 from nnjax._jaxpr.interpreter import Known, assign
 from nnjax._jaxpr.rewrites import widened
@@ -16,14 +25,16 @@ from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import writes
 from nnjax._loop.linear.pieces import spread
 from nnjax._loop.linear.pullback import pull_back
-from nnjax._loop.loop import Loop, Operands, for_each_member
+from nnjax._loop.loop import Loop, MaybeZero, Operands, for_each_member
 from nnjax._loop.primitive import row_scan_p
 from nnjax._loop.roles import as_backward
 from nnjax._loop.rows import over_rows
 from nnjax._loop.tracing import Rows, row_scan
 
 
-def _transpose_rule(cotangents: Any, *arguments: Any, body: Any, loop: Loop) -> list[Any]:
+def _transpose_rule(
+    cotangents: Sequence[MaybeZero], *arguments: Array | ad.UndefinedPrimal, body: Jaxpr, loop: Loop
+) -> list[Array | None]:
     given = loop.split([None if ad.is_undefined_primal(a) else a for a in arguments])
     step = loop.read(body)
     linear = _linear_values(step, given)
@@ -38,7 +49,7 @@ def _transpose_rule(cotangents: Any, *arguments: Any, body: Any, loop: Loop) -> 
         [v for v in step.inputs if v in linear], _transpose(step, loop, given, d_last, d_ys)
     )
     for i, v in enumerate(step.consts + step.row_consts):
-        if v in linear:  # its cotangent is still apart for each member and row
+        if v in linear:  # sum its cotangent over the members and rows that share it
             axes = [axis for axis, flags in enumerate(loop.members) if not flags[i]]
             axes += range(len(loop.members), given.mask.ndim - 1) if i < loop.consts else []
             found[v] = found[v].sum(axes).astype(v.aval.dtype)
@@ -47,16 +58,21 @@ def _transpose_rule(cotangents: Any, *arguments: Any, body: Any, loop: Loop) -> 
 
 
 def _linear_values(step: Step, given: Operands) -> set[Variable]:
-    """All that depends on the operands that are None."""
+    """Returns the variables that depend on the linear operands, which are None in `given`."""
     return step.reached(v for v, a in zip(step.inputs, given.inputs(), strict=True) if a is None)
 
 
 @for_each_member
 def _transpose(
-    step: Step, loop: Loop, given: Operands, d_last: list[Array], d_ys: list[Any]
+    step: Step, loop: Loop, given: Operands, d_last: list[Array], d_ys: list[Array | None]
 ) -> list[Array]:
-    """Returns a cotangent for each linear input. That of a const is a sum for each row."""
-    mask, linear = given.mask, _linear_values(step, given)
+    """Runs the backward loop, and returns a cotangent for each linear input, in their order.
+
+    `d_last` has the cotangents of the linear parts of the last carry, and `d_ys` those of the ys,
+    with None for zero. A const's cotangent is summed over the steps, but not yet over the rows.
+    """
+    mask = given.mask
+    linear = _linear_values(step, given)
     fixed, carry, xs = (
         [v for v in group if v in linear]
         for group in (step.consts + step.row_consts, step.carry, step.xs)
@@ -65,12 +81,15 @@ def _transpose(
     weights = assign(step.consts, given.consts)
     history = _History(step, [v for v in step.carry if v not in linear])
 
-    def transposed(row_consts: Any, carried: Any, now: Any) -> tuple[Any, Any]:
-        (sums, d_carry, arrays), (given_xs, d_ys, seen) = carried, now
+    def transposed(
+        row_consts: list[Array], carried: PyTree, now: PyTree
+    ) -> tuple[PyTree, list[Array]]:
+        sums, d_carry, arrays = carried
+        given_xs, d_ys, seen = now
         known, arrays = history.recall(arrays, seen)
         known |= weights | assign(step.row_consts + step.xs, row_consts + given_xs)
         d_results = spread(d_carry + d_ys, moves)
-        # A sum in a wider type than its terms' is taken afterwards.
+        # `pull_back` adds to an accumulator in place, unless that is wider than its terms.
         in_place = {v: a for v, a in zip(fixed, sums, strict=True) if a.dtype == v.aval.dtype}
         inputs = fixed + carry + xs
         found = assign(inputs, pull_back(step, known, inputs, d_results, in_place))
@@ -89,10 +108,11 @@ def _transpose(
 
 
 class _History:
-    """Gives the backward loop the parts of the carry that are not linear, such as a counter.
+    """Gives the backward loop the primal parts of the carry at each step, such as a counter.
 
-    Most are stored at every step. Of a large one that a step changes in a few places, only the
-    elements that it overwrites are stored. The backward loop carries it, and undoes those writes.
+    An extra forward loop stores most of them at every step. For a large array that a step changes
+    in only a few places, it stores just the elements that are overwritten. The backward loop then
+    carries the array, starting from its last value, and undoes the writes one step at a time.
     """
 
     def __init__(self, step: Step, carry: list[Variable]) -> None:
@@ -100,21 +120,27 @@ class _History:
         self._writes = {v: found for v in carry if (found := writes.small_writes(step, v))}
         self._stored = [v for v in carry if v not in self._writes]
 
-    def record(self, loop: Loop, given: Operands) -> tuple[list[Array], Any]:
-        """Returns what the backward loop carries at first, and what it reads at each step."""
+    def record(self, loop: Loop, given: Operands) -> tuple[list[Array], PyTree]:
+        """Runs the forward loop. Returns the large arrays' last values, and each step's log.
+
+        A log has the parts that are stored whole, and the indices and old elements of each write.
+        """
         step, carry = self._step, self._carry
         if not carry:
             return [], ([], [])
-        chosen, weights = [v in carry for v in step.carry], assign(step.consts, given.consts)
+        chosen = [v in carry for v in step.carry]
+        weights = assign(step.consts, given.consts)
         all_writes = [write for found in self._writes.values() for write in found]
 
-        def forward(row_consts: Any, before: Any, xs: Any) -> tuple[Any, Any]:
+        def forward(
+            row_consts: list[Array], before: list[Array], xs: list[Array]
+        ) -> tuple[list[Array], PyTree]:
             known = weights | assign(step.row_consts + carry + step.xs, row_consts + before + xs)
             after = [*itertools.compress(step.results, chosen)]
             wanted = variables([*after, *inputs_of(all_writes)])
             known |= assign(wanted, step.evaluate(wanted, known))
 
-            def entry(write: Equation) -> tuple[Any, Array]:
+            def entry(write: Equation) -> tuple[list[Array], Array]:
                 array, *at = step.evaluate([write.inputs[0], *writes.place(write)], known)
                 return at, writes.overwritten(write, array, at)
 
@@ -125,8 +151,11 @@ class _History:
         last, seen = row_scan(forward, loop, given.mask, Rows(given.row_consts, first, given.xs))
         return [last[carry.index(v)] for v in self._writes], seen
 
-    def recall(self, carried: list[Array], seen: Any) -> tuple[Known, list[Array]]:
-        """Returns the values at one step, and what the backward loop carries on."""
+    def recall(self, carried: list[Array], seen: PyTree) -> tuple[Known, list[Array]]:
+        """Undoes one step's writes to the `carried` arrays, given the log `seen` for that step.
+
+        Returns the primal values within the step, and the large arrays as they were before it.
+        """
         known, entries = assign(self._stored, seen[0]), [*seen[1]]
         for found, array in reversed([*zip(self._writes.values(), carried, strict=True)]):
             known[found[-1].outputs[0]] = array

@@ -1,1 +1,1 @@
-"""Activations, dtype policies and the matrix product."""
+"""Activations, dtype policies, and float, int8 and fixed-point arithmetic."""

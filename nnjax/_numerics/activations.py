@@ -20,7 +20,7 @@ ACTIVATIONS: dict[str, Callable[[Array], Array]] = {
     "sign_bit": lambda x: (x < 0).astype(x.dtype),
 }
 
-# The activations that only clamp.
+# The lower and upper bound of each activation that is only a clamp.
 BOUNDS = {
     "identity": (-math.inf, math.inf),
     "relu": (0, math.inf),

@@ -1,21 +1,23 @@
-"""Activations and layer norm on fixed-point values, which int32 arrays hold.
+"""Activations and layer norm on fixed-point values, bit for bit as NNAPI and TFLite have them.
 
-A 16-bit value in Qk has k integer bits, so it stands for raw / 2**(15 - k). The two activations
-are the devices' own approximations, up to 12 codes away from the true functions. Each is
-worked out once in NumPy, for all 65,536 inputs, and then looked up. C has no room for such tables,
-so it computes them.
+The values are held in int32 arrays. A value in the format Qk has k integer bits, so a 16-bit one
+stands for `raw / 2**(15 - k)`. Q0 covers [-1, 1), and Q3 covers [-8, 8).
+
+Sigmoid and tanh are the devices' own approximations, which differ from the true functions by up to
+12 codes. Each is computed once in NumPy for all 65,536 inputs, and then looked up. Exported C has
+no room for such tables, so it computes each value.
 """
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.types import AnyArray
 from nnjax._jaxpr.native import natively, writing_c
 from nnjax._numerics.fixed_point import (
     Ints,
@@ -31,16 +33,16 @@ from nnjax._numerics.fixed_point import (
 
 
 def sigmoid16(a: Array) -> Array:
-    """From Q3 to Q0."""
-    return _of_16_bits(sigmoid, a, 3)
+    """Returns the sigmoid of 16-bit values in Q3, as 16-bit values in Q0."""
+    return _activate16(sigmoid, a, 3)
 
 
 def tanh16(a: Array, k: int = 3) -> Array:
-    """From Qk, for k in 0..6, to Q0."""
-    return _of_16_bits(tanh, a, k)
+    """Returns the tanh of 16-bit values in Qk, for k in 0..6, as 16-bit values in Q0."""
+    return _activate16(tanh, a, k)
 
 
-def _of_16_bits(f: Callable[..., Any], a: Array, k: int) -> Array:
+def _activate16(f: Callable[..., AnyArray], a: Array, k: int) -> Array:
     if writing_c.value:
         return natively(_computed, a, activation=f, k=k)
     return look_up(_table(f, k), a)
@@ -51,7 +53,7 @@ def _computed(a: Array, *, activation: Callable[..., Array], k: int) -> Array:
 
 
 def look_up(table: np.ndarray, a: Array) -> Array:
-    """Reads a table whose middle entry is for zero."""
+    """Returns `table[a + len(table) // 2]` as int32. The indices must be in bounds."""
     sharding = jax.typeof(a).sharding
     entries = (
         jnp.asarray(table)
@@ -71,32 +73,41 @@ def _table(f: Callable[..., np.ndarray], k: int) -> np.ndarray:
 
 
 def sigmoid(a: Ints, k: int, bits: int) -> Ints:
-    """From Qk to Q0, in numbers of so many bits. The dtype must have twice as many."""
+    """Computes the sigmoid of `bits`-bit values in Qk, and returns it in Q0.
+
+    The dtype of `a` must have twice that many bits, to hold the products.
+    """
     y = saturate(2 * _inverse_of_one_plus_exp(a, k, bits), bits)
     return _where(a == 0, fixed(1 / 2, bits), _where(a > 0, y, fixed(1, bits) - 1 - y))
 
 
 def tanh(a: Ints, k: int, bits: int) -> Ints:
+    """Computes tanh as `2 * sigmoid(2 * a) - 1`, with the formats of `sigmoid`."""
     y = saturate(4 * (_inverse_of_one_plus_exp(a, k + 1, bits) - fixed(1, bits, 2)), bits)
     return _where(a == 0, 0, _where(a > 0, y, -y))
 
 
 def _inverse_of_one_plus_exp(a: Ints, k: int, bits: int) -> Ints:
-    """2 / (1 + exp(-|a|)), in Q2."""
+    """Returns 2 / (1 + exp(-|a|)) in Q2, for `a` in Qk."""
     return _reciprocal(exp(-abs(a), k, bits), functools.partial(multiply, bits=bits), bits)
 
 
-def _where(condition: Ints, yes: Any, no: Ints) -> Ints:
+def _where(condition: Ints, yes: Ints | int, no: Ints) -> Ints:
+    """Calls `jnp.where` on JAX arrays and `np.where` on NumPy arrays."""
     return (jnp if isinstance(no, Array) else np).where(condition, yes, no)
 
 
 def fixed(value: float, bits: int, k: int = 0) -> int:
-    """A constant in Qk."""
+    """Returns the `bits`-bit integer that stands for `value` in Qk."""
     return round(value * 2 ** (bits - 1 - k))
 
 
 def exp(a: Ints, k: int, bits: int) -> Ints:
-    """From a <= 0 in Qk to Q0: a series for the last quarter, times a factor for each bit."""
+    """Returns exp(a) in Q0, for a <= 0 in Qk.
+
+    It splits `a` into a `rest` in [-1/4, 0) and a whole number of quarters. A Taylor series around
+    -1/8 gives exp(rest), and each set bit in the number of quarters multiplies that by a constant.
+    """
     mul = functools.partial(multiply, bits=bits)
     quarter, middle = fixed(1 / 4, bits, k), fixed(math.exp(-1 / 8), bits)
     rest = (a & quarter - 1) - quarter
@@ -110,8 +121,8 @@ def exp(a: Ints, k: int, bits: int) -> Ints:
     return _where(a == 0, fixed(1, bits) - 1, _where(a < -128 * quarter, 0, y))
 
 
-def _reciprocal(e: Any, mul: Callable[[Any, Any], Any], bits: int) -> Any:
-    """2 / (1 + e), from Q0 to Q2, by three of Newton's steps."""
+def _reciprocal(e: Ints, mul: Callable[[Ints, Ints | int], Ints], bits: int) -> Ints:
+    """Returns 2 / (1 + e) in Q2, for e in Q0, by three iterations of Newton's method."""
     half = (e >> 1) + fixed(1 / 2, bits)
     x = fixed(48 / 17, bits, 2) + mul(half, fixed(-32 / 17, bits, 2))
     for _ in range(3):
@@ -120,13 +131,17 @@ def _reciprocal(e: Any, mul: Callable[[Any, Any], Any], bits: int) -> Any:
 
 
 def reciprocal32(x: Array) -> tuple[Array, Array]:
-    """For x > 0, a fraction m and the count n of x's leading zeros: 1 / x = m * 2**(n - 62)."""
+    """Returns (m, n) with 1 / x = m * 2**(n - 62), for x > 0. n counts the leading zeros of x."""
     zeros = leading_zeros(x)
     return shift_left(_reciprocal((x << zeros) & 2**31 - 1, mul32, 32), 1), zeros
 
 
 def hard_swish8(codes: Array, scale: float, output_scale: float) -> Array:
-    """Multiples of one scale to multiples of another, in 16-bit fractions."""
+    """Computes `x * relu6(x + 3) / 6` for 8-bit codes, with TFLite's 16-bit arithmetic.
+
+    `codes` are in units of `scale` and the result in units of `output_scale`. Neither includes a
+    zero point.
+    """
 
     def short(ratio: np.float32) -> tuple[int, int]:
         multiplier = Multiplier.of(ratio)
@@ -142,7 +157,10 @@ def hard_swish8(codes: Array, scale: float, output_scale: float) -> Array:
 
 
 def layer_norm16(z: Array, weights: Array, bias: Array | int, scale: float) -> Array:
-    """Normalizes the last axis to Q3. The unit of weights is scale, and of bias scale / 1024."""
+    """Applies layer norm along the last axis of 16-bit values, and returns 16 bits in Q3.
+
+    `weights` are in units of `scale`, and `bias` in units of `scale / 1024`.
+    """
     mean, variance = _moments(z)
     floor = min(max(1, int(np.float32(10000) * np.float32(scale))), 2**30)
     normalized = inverse_sqrt(jnp.where(variance < 1, floor, variance))(1024 * z - mean)
@@ -152,9 +170,11 @@ def layer_norm16(z: Array, weights: Array, bias: Array | int, scale: float) -> A
 
 
 def _moments(z: Array) -> tuple[Array, Array]:
-    """1024 times the mean, and (sum(z**2) * (2**20 // U) - that**2) >> 20.
+    """Returns 1024 times the mean of the last axis, and the variance as the devices round it.
 
-    The second needs 50 bits on the way, so it is worked in digits of 10 bits.
+    With U units and m for the first result, the variance is
+    `(sum(z**2) * (2**20 // U) - m**2) >> 20`. That needs 50 bits on the way, so it is computed in
+    digits of 10 bits.
     """
     units = z.shape[-1]
 

@@ -1,4 +1,7 @@
-"""The softmax of 8-bit codes and its logarithm, in 32-bit fractions as the runtimes have them."""
+"""Softmax and log-softmax of 8-bit codes, in 32-bit fixed point as the runtimes compute them.
+
+Qk is the format with k integer bits, as in `fixed_activations`.
+"""
 
 import math
 
@@ -19,7 +22,7 @@ from nnjax._numerics.fixed_point import (
 
 
 def softmax8(codes: Array, scale: float, axis: int, output_bits: int) -> Array:
-    """In units of 2**-output_bits."""
+    """Returns the softmax of `scale * codes` along `axis`, in units of 2**-output_bits."""
     _, exps, total = _exponentials(codes, scale, axis)
     inverse, zeros = reciprocal32(total)
     bits = 43 - output_bits - zeros
@@ -27,13 +30,13 @@ def softmax8(codes: Array, scale: float, axis: int, output_bits: int) -> Array:
 
 
 def log_softmax8(codes: Array, scale: float, axis: int) -> Array:
-    """In 16ths."""
+    """Returns the log-softmax of `scale * codes` along `axis`, in units of 1/16."""
     gaps, _, total = _exponentials(codes, scale, axis)
     return shift_right(jnp.maximum(gaps, -16 << 26) - _logarithm(total), 22)
 
 
 def _exponentials(codes: Array, scale: float, axis: int) -> tuple[Array, Array, Array]:
-    """The gaps to the largest value in Q5, their exponentials in Q0, and the sum in Q12."""
+    """Returns x - max(x) in Q5, its exp in Q0 and their sum in Q12, for x = scale * codes."""
     mantissa, shift = map(int, Multiplier.of(min(scale * 2**26, 2**31 - 1)))
     steps = np.arange(-255, 1)
     near = -steps * 2.0**shift <= 31 * 2**26
@@ -45,10 +48,15 @@ def _exponentials(codes: Array, scale: float, axis: int) -> tuple[Array, Array, 
 
 
 def _logarithm(x: Array) -> Array:
-    """From x >= 1 in Q12 to Q5: a count of half octaves, and a rational function for the rest."""
+    """Returns log(x) in Q5, for x >= 1 in Q12.
+
+    It takes powers of sqrt(2) out of x by counting leading zeros, and approximates the logarithm of
+    the remaining factor r with a rational function.
+    """
     root, half = 2**0.25, fixed(math.sqrt(0.5), 32)
     zeros, lower_zeros = leading_zeros(x), leading_zeros(mul32(x, half))
-    # In Q0, and between sqrt(0.5) and 1. A shift that overflows loses to the other form.
+    # r is in Q0, between sqrt(0.5) and 1. It is the smaller of two candidates, and a candidate
+    # whose shift overflows is saturated so that the other one wins.
     lower = jnp.where(lower_zeros > zeros, 2**31 - 1, x << lower_zeros - 1)
     r = jnp.minimum(shift_left(mul32(x << zeros - 1, half), 1), lower)
     quarters = jnp.maximum(4 * (12 - zeros) + 1, 4 * (13 - lower_zeros) - 1)

@@ -1,8 +1,11 @@
-"""The exact product of 8-bit integers, and TFLite's hybrid product on top of it."""
+"""Exact matrix products of 8-bit integers, and TFLite's hybrid product on top of them.
+
+A hybrid product has int8 weights, but takes and returns floats.
+"""
 
 import functools
 import math
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -19,11 +22,15 @@ from nnjax._numerics.policy import Policy
 from nnjax._numerics.quantized import QuantizedWeights, Weights
 from nnjax._numerics.tangents import straight_through
 
-_EXACT_TERMS = 2**10  # products of int8 values, whose sum float32 holds exactly
+_EXACT_TERMS = 2**10  # float32 holds a sum of this many products of int8 values exactly
 
 
 def _product(v: Array, matrix: Array, *, implementation: str = "scan") -> Array:
-    """Only the primitive's lowering reads `implementation`."""
+    """Computes W·v for int8 operands exactly, in the way that suits the platform.
+
+    `implementation` is unused here. It is a parameter of `integer_product_p`, whose lowering reads
+    it to choose between this function and a compiled kernel.
+    """
     on_gpu = functools.partial(in_floats, dimension_numbers=(((v.ndim - 1,), (1,)), ((), ())))
     return lax.platform_dependent(v, matrix, cuda=on_gpu, default=in_integers)
 
@@ -32,10 +39,11 @@ def in_integers(v: Array, matrix: Array) -> Array:
     return contract(v, matrix, jnp.int32, "default")
 
 
-def in_floats(a: Array, b: Array, *, dimension_numbers: Any) -> Array:
-    """The exact `dot_general` of int8 arrays, for NVIDIA GPUs.
+def in_floats(a: Array, b: Array, *, dimension_numbers: lax.DotDimensionNumbers) -> Array:
+    """Computes the `dot_general` of int8 arrays exactly with floats, for NVIDIA GPUs.
 
-    XLA's own comes out doubled there whenever it takes the terms 16 at a time.
+    There, XLA's integer product comes out doubled whenever it takes the terms 16 at a time. A sum
+    with too many terms to be exact in float32 is split in halves.
     """
     summed = list(zip(*dimension_numbers[0], strict=True))
     if math.prod(a.shape[axis] for axis, _ in summed) <= _EXACT_TERMS:
@@ -50,6 +58,7 @@ def in_floats(a: Array, b: Array, *, dimension_numbers: Any) -> Array:
 def _batch(
     operands: tuple[Array, Array], axes: tuple[int | None, int | None], **params: str
 ) -> tuple[Array, int]:
+    """The `vmap` rule. It keeps the primitive if only v is mapped, since that just adds rows."""
     if axes[0] is None or axes[1] is not None:
         return jax.vmap(_product, tuple(axes))(*operands), 0
     return integer_product_p.bind(jnp.moveaxis(operands[0], axes[0], 0), operands[1], **params), 0
@@ -61,17 +70,17 @@ batching.primitive_batchers[integer_product_p] = _batch
 
 @pytree
 class IntegerMatrix:
-    """Computes (W - zero_point)·(v - input_zero_point) in int32."""
+    """8-bit weights for which `matrix @ v` is (W - zero_point)·(v - input_zero_point), in int32."""
 
     values: Array  # int8
     row_sums: Array  # of W - zero_point
     zero_point: int = static()
     input_zero_point: int = static()
-    implementation: str = static()  # pinned, since a derivative rule may be traced later
+    implementation: str = static()  # recorded, since a derivative may be traced outside its block
 
     @classmethod
     def of(cls, values: Array, *, zero_point: int = 0, input_zero_point: int = 0) -> Self:
-        """Takes int8 or uint8 weights, for inputs of the same type."""
+        """Wraps int8 or uint8 weights. The inputs must then have the same dtype."""
         offset = 128 if values.dtype == jnp.uint8 else 0
         return cls(
             values=_signed(values),
@@ -85,7 +94,7 @@ class IntegerMatrix:
         return self.times(v, self.input_zero_point)
 
     def times(self, v: Array, zero_points: Array | int) -> Array:
-        """The product with rows that may each have a zero point of their own, `[..., 1]`."""
+        """Computes the product with a zero point for each row of v, `[..., 1]`, or one for all."""
         v = _signed(v)
         product = _product if self.implementation == "scan" else integer_product_p.bind
         sums = product(v, self.values, implementation=self.implementation)
@@ -96,7 +105,7 @@ class IntegerMatrix:
 
 
 def _signed(codes: Array) -> Array:
-    """Moves uint8 codes down by 128."""
+    """Converts uint8 codes to int8 by subtracting 128. Int8 codes are returned as they are."""
     if codes.dtype == jnp.uint8:
         return lax.bitcast_convert_type(codes ^ 128, jnp.int8)
     return codes
@@ -104,9 +113,10 @@ def _signed(codes: Array) -> Array:
 
 @pytree
 class HybridMatrix:
-    """Quantizes each row of v, multiplies exactly, and scales back to float.
+    """Int8 weights for which `matrix @ v` takes and returns floats.
 
-    Its derivatives are those of the float product of the two rounded operands.
+    The product quantizes each row of v, multiplies exactly in integers, and scales the sums back to
+    float. Its derivatives are those of the float product of the two rounded operands.
     """
 
     codes: IntegerMatrix
@@ -146,7 +156,7 @@ _hybrid_product = interceptable("hybrid product")(
 
 
 def matrix_of(weights: Weights, policy: Policy, dtype: jnp.dtype) -> Matrix | HybridMatrix:
-    """The product that goes with float or quantized weights, with results in `dtype`."""
+    """Wraps float or quantized weights so that `matrix @ v` computes W·v, in `dtype`."""
     if isinstance(weights, QuantizedWeights):
         return HybridMatrix.of(weights, policy, dtype)
     return Matrix(values=weights, policy=policy, dtype=dtype)

@@ -1,6 +1,4 @@
-"""The matrix product."""
-
-from typing import Any
+"""The float matrix product under a dtype policy."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -13,7 +11,7 @@ from nnjax._numerics.tangents import straight_through
 
 @pytree
 class Matrix:
-    """Weights, together with the way that a policy multiplies by them."""
+    """Float weights for which `matrix @ v` follows a dtype policy."""
 
     values: Array
     policy: Policy = static()
@@ -26,8 +24,8 @@ class Matrix:
         return _relaxed_product(self, v)
 
 
-def contract(v: Array, w: Array, dtype: DTypeLike, precision: Any) -> Array:
-    """W·v along the last axis of v, which keeps its other axes in front."""
+def contract(v: Array, w: Array, dtype: DTypeLike, precision: str | None) -> Array:
+    """Computes W·v along the last axis of v: `[..., in]` and `[out, in]` give `[..., out]`."""
     axes = (v.ndim - 1,), (1,)
     return lax.dot_general(v, w, (axes, ((), ())), precision, preferred_element_type=dtype)
 

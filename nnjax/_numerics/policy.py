@@ -4,14 +4,15 @@ import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import Any, Literal, ParamSpec, TypeVar
+from typing import Literal, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 from jax.typing import DTypeLike
 
 from nnjax._base import checks
+from nnjax._base.types import PyTree
 from nnjax._numerics.quantized import is_quantized
 
 P = ParamSpec("P")
@@ -22,7 +23,7 @@ PolicyName = Literal["float32", "relaxed", "float16", "bfloat16"]
 
 @dataclasses.dataclass(frozen=True)
 class Policy:
-    """What a policy overrides. None leaves the choice to the arguments, or to JAX."""
+    """The dtypes and precision that a policy sets. None leaves one to the arguments or to JAX."""
 
     storage: str | None = None  # dtype of parameters, inputs and outputs
     operands: str | None = None  # dtype of a product's operands, forward only
@@ -33,22 +34,33 @@ class Policy:
         if (dtype := self.storage) is None:
             return tree
 
-        def cast(a: Any) -> Any:
+        def cast(a: Array) -> Array:
             return a if is_quantized(a) or not checks.is_float(a) else rounded_to(a, dtype)
 
         return jax.tree.map(cast, tree, is_leaf=is_quantized)
 
-    def state_dtype(self, *trees: Any) -> jnp.dtype:
-        """The dtype of sums, gates and state for a call with these arguments."""
+    def state_dtype(self, *trees: PyTree) -> jnp.dtype:
+        """Returns the dtype of the sums, gates and state in a call with these arguments.
+
+        It is float32, unless an argument is float64 and the policy sets no storage dtype.
+        """
         arguments = jax.tree.leaves(trees) if self.storage is None else []
         wide = any(a.dtype == jnp.float64 for a in arguments)
         return jax.dtypes.canonicalize_dtype(jnp.float64 if wide else jnp.float32)
 
 
-def rounded_to(a: Any, dtype: DTypeLike) -> Any:
-    """As `a.astype(dtype)`. On a GPU, XLA would not round what is widened again."""
+def rounded_to(a: Array, dtype: DTypeLike) -> Array:
+    """Returns `a.astype(dtype)`, and makes sure that a cast to 16 bits really rounds.
+
+    On a GPU, XLA would otherwise drop a narrowing cast whose result is widened again.
+    """
     a = a.astype(dtype)
     return lax.optimization_barrier(a) if a.dtype.itemsize == 2 else a
+
+
+def floats_as(dtype: DTypeLike, tree: PyTree) -> PyTree:
+    """Casts the float leaves of `tree` to `dtype`, and leaves the others alone."""
+    return jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, tree)
 
 
 _POLICIES = {
@@ -63,10 +75,10 @@ _active = jax.make_user_context(default_value=None)
 
 
 def current_policy() -> Policy:
-    """The policy in force, for an operator to read once, on entry.
+    """Returns the policy in force. An operator reads it once, on entry, and passes it down.
 
-    JAX's default precision is pinned here too, because a derivative rule may be traced
-    after the caller has left its `jax.default_matmul_precision` block.
+    JAX's default precision is recorded in it too, because a derivative rule may be traced after the
+    caller has left its `jax.default_matmul_precision` block.
     """
     policy = _POLICIES.get(_active.value, Policy())
     default = jax.default_matmul_precision.value
@@ -80,7 +92,7 @@ def without_policy() -> contextlib.AbstractContextManager[None]:
 
 
 def with_policy(op: Callable[P, T], policy: PolicyName) -> Callable[P, T]:
-    """Returns `op`, with the same signature, running under a dtype policy.
+    """Wraps `op` so that it runs under a dtype policy. The signature stays the same.
 
     | Policy | In and out | Matrix operands | Sums, gates, state |
     |---|---|---|---|
@@ -89,8 +101,8 @@ def with_policy(op: Callable[P, T], policy: PolicyName) -> Callable[P, T]:
     | `"float16"`, `"bfloat16"` | that type | that type | float32 |
 
     Args:
-        op: An nnjax operator, or any function that calls some. The policy applies to
-            each of those calls and to nothing else. The innermost policy wins.
+        op: An nnjax operator, or any function that calls nnjax operators. The policy applies to
+            each of those calls and to nothing else. If policies are nested, the innermost wins.
         policy: The policy's name.
     """
     if not callable(op):

@@ -1,9 +1,10 @@
 """Int8 weights with scales, and TFLite's two ways of rounding floats to int8."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from nnjax._base.pytree import public, pytree, static
 from nnjax._numerics.quotient import exact_quotient
@@ -19,12 +20,13 @@ _NO_GRADIENT = (
 @public
 @pytree
 class QuantizedWeights:
-    """Int8 weights, which stand for `values * scale`, in a float matrix's field.
+    """Int8 weights that stand for `values * scale`. They can replace a float matrix in a layer.
 
     Attributes:
-        values: Int8 codes, of the float weights' shape. From `fake_quantize` they are
-            whole numbers in float32, which can carry a gradient.
-        scale: Float32, `[N]`, for N equal blocks of rows. A scalar serves all rows.
+        values: Int8 codes, with the shape of the float weights. `fake_quantize` stores them as
+            whole numbers in float32, so that they can carry a gradient.
+        scale: Float32, `[N]`: one scale for each of N equal blocks of rows, such as the gates of
+            an LSTM. A scalar applies to all rows.
         asymmetric_inputs: Whether the vectors that these weights multiply are quantized
             with a zero point. Static.
     """
@@ -33,7 +35,9 @@ class QuantizedWeights:
     scale: Array
     asymmetric_inputs: bool = static(default=False)
 
-    def __init__(self, values: Any, scale: Any, *, asymmetric_inputs: bool = False) -> None:
+    def __init__(
+        self, values: ArrayLike, scale: ArrayLike, *, asymmetric_inputs: bool = False
+    ) -> None:
         vars(self).update(values=values, scale=scale, asymmetric_inputs=asymmetric_inputs)
 
 
@@ -49,6 +53,7 @@ def shape_of(weights: Weights) -> tuple[int, ...]:
 
 
 def row_scales(weights: QuantizedWeights) -> Array:
+    """Returns the scale of each row of the weights. Differentiating it raises an error."""
     scale = jnp.ravel(without_tangent(jnp.asarray(weights.scale, jnp.float32), _NO_GRADIENT))
     return jnp.repeat(scale, len(weights.values) // len(scale))
 
@@ -68,7 +73,10 @@ def to_float(weights: Weights) -> Array:
 
 
 class Codes(NamedTuple):
-    """Rows of floats, as `(values - zero_point) * scale`. The last two are `[..., 1]`."""
+    """Quantized rows, which stand for `(values - zero_point) * scale`.
+
+    `scale` and `zero_point` have one entry for each row, and the shape `[..., 1]`.
+    """
 
     values: Array
     scale: Array
@@ -84,7 +92,7 @@ class Codes(NamedTuple):
 def symmetric(v: Array) -> Codes:
     """Quantizes each row to -127..127. Like all rounding here, halves go away from zero."""
     v = v.astype(jnp.float32)
-    reach = _reach(abs(v))
+    reach = _max_or_zero(abs(v))
     reach = jnp.where(reach == 0, 127, reach)
     codes = jnp.clip(lax.round(v * exact_quotient(127, reach)), -127, 127)
     return Codes(codes.astype(jnp.int8), _divide(reach, jnp.zeros_like(reach), 127))
@@ -93,7 +101,7 @@ def symmetric(v: Array) -> Codes:
 def asymmetric(v: Array) -> Codes:
     """Quantizes each row to -128..127, over a range that includes zero."""
     v = v.astype(jnp.float32)
-    below, above = _reach(-v), _reach(v)
+    below, above = _max_or_zero(-v), _max_or_zero(v)
     above = jnp.where(below + above == 0, 255, above)
     scale = _divide(jnp.maximum(below, above), jnp.minimum(below, above), 255)
     zero_point = lax.round(exact_quotient(255 * below, below + above) - 128)
@@ -105,38 +113,41 @@ def asymmetric(v: Array) -> Codes:
 
 
 def rounded(v: Array, asymmetric_inputs: bool) -> Array:
-    """The floats that each row's codes stand for, with the identity's derivative."""
+    """Quantizes and dequantizes each row, with the derivative of the identity."""
     v, constant = v.astype(jnp.float32), lax.stop_gradient(v).astype(jnp.float32)
     return (asymmetric if asymmetric_inputs else symmetric)(constant).to_float() + (v - constant)
 
 
 def float_codes(codes: Array, weights: Array, scale: Array) -> Array:
-    """`codes` in float32, with the derivative of `weights / scale`."""
+    """Returns `codes` in float32, with the derivative of `weights / scale`."""
     return codes.astype(jnp.float32) + (weights - lax.stop_gradient(weights)) / scale
 
 
-def _reach(v: Array) -> Array:
-    """How far each row reaches above zero."""
+def _max_or_zero(v: Array) -> Array:
+    """Returns the maximum of each row, or 0 if that is larger."""
     return v.max(-1, keepdims=True, initial=0)
 
 
 def _divide(large: Array, small: Array, divisor: int) -> Array:
-    """(large + small) / divisor with a single rounding, for a divisor of 2**n - 1.
+    """Returns (large + small) / divisor with a single rounding, for a divisor of 2**n - 1.
 
-    TFLite gets that from float64, and XLA would multiply by a rounded reciprocal.
+    TFLite gets that result by computing in float64. In float32 the sum would be rounded, and XLA
+    would then multiply it by a rounded reciprocal. So this corrects a first guess by its exact
+    remainder.
     """
     total = large + small
-    lost = small - (total - large)
+    lost = small - (total - large)  # the sum's rounding error
     guess = jnp.maximum(total / divisor, 0)  # as in `asymmetric`, this stops a fused rounding
     remainder = (total - guess * (divisor + 1)) + guess  # exact
     return guess + (remainder + lost) / divisor
 
 
 def _balanced_zero_point(reach: Array) -> Array:
-    """The zero point of a row from -reach to reach, which a clip often makes.
+    """Returns TFLite's zero point for a row that spans exactly -reach to reach.
 
-    It is round(-0.5) = -1, unless TFLite's float64 scale was rounded up far enough to
-    move that half. The bits that its division by 255 drops tell whether it was.
+    Clipping often makes such rows. In exact arithmetic the zero point is round(-0.5) = -1. But it
+    is 0 if TFLite's float64 scale was rounded up far enough to move the value off that half. The
+    bits that the division by 255 drops tell whether it was.
     """
     mantissa = lax.bitcast_convert_type(reach, jnp.int32) & (2**23 - 1) | 2**23
     carried = (mantissa >= 255 << 16).astype(jnp.int32)

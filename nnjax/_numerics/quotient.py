@@ -1,7 +1,7 @@
-"""A float32 division that is exactly rounded.
+"""A float32 division that is correctly rounded.
 
-XLA's own may be two units off on a GPU. On a CPU it may multiply by the divisor's reciprocal. Both
-can move an integer code that lies near a half.
+XLA's division can be two units in the last place off on a GPU, and on a CPU it may multiply by the
+divisor's reciprocal. Either can change a quantized code whose value lies near a half.
 """
 
 import jax
@@ -18,9 +18,10 @@ def exact_quotient(a: ArrayLike, b: ArrayLike) -> Array:
 
 
 def _in_float64(a: Array, b: Array) -> Array:
-    """No quotient of two float32s lies so near a half that rounding it twice could matter.
+    """Divides in float64, and rounds the quotient to float32.
 
-    The factors keep LLVM from seeing a plain quotient, which it would narrow to float32 again.
+    Rounding twice is harmless, since no quotient of two float32s lies near enough to a half. The
+    factors of 3 keep LLVM from seeing a plain quotient, which it would narrow to float32 again.
     """
     with jax.enable_x64(True):
         wide_a, wide_b = a.astype(jnp.float64), b.astype(jnp.float64)
@@ -28,7 +29,10 @@ def _in_float64(a: Array, b: Array) -> Array:
 
 
 def _by_hidden_divisor(a: Array, b: Array) -> Array:
-    """XLA takes the reciprocal of a divisor that it knows to be constant or broadcast."""
+    """Divides with the divisor behind an optimization barrier.
+
+    XLA would multiply by the reciprocal of a divisor that it knows to be constant or broadcast.
+    """
     return lax.div(a, lax.optimization_barrier(b))
 
 

@@ -1,7 +1,9 @@
-"""The ratio of a product's scale to its result's, and the integers that a device makes of it.
+"""Ratios of quantization scales, and their conversion to the integers that a device uses.
 
-A device works them out in float64, once, before it runs. NumPy does the same here while tracing.
-Scales that are being trained are not known by then, so they go through the same code in a callback.
+An integer operator rescales its sums by a ratio such as
+`input_scale * weight_scale / output_scale`. A device turns that ratio into an integer multiplier
+once, in float64, before it runs. NumPy does the same here while tracing. Scales that are being
+trained have no values by then, so for them the same NumPy code runs in a callback.
 """
 
 from collections.abc import Callable
@@ -10,40 +12,44 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import numpy as np
 from jax import lax
+from jax.typing import ArrayLike
 
 T = TypeVar("T")
 
 
 class Ratio(NamedTuple):
-    """`factor * scale / over`. Each is a number, or an array with one for each channel."""
+    """The ratio `factor * scale / over`. Each part is a number, or an array of one per channel."""
 
-    scale: Any
-    over: Any
-    factor: Any = 1.0
+    scale: ArrayLike
+    over: ArrayLike
+    factor: ArrayLike = 1.0
 
     def converted(self, f: Callable[[np.ndarray], T]) -> T:
         """Applies a NumPy function to the ratio's float64 value."""
 
-        def of_parts(scale: Any, over: Any, factor: Any) -> T:
+        def of_parts(scale: ArrayLike, over: ArrayLike, factor: ArrayLike) -> T:
             scale, over, factor = (np.asarray(part, np.float64) for part in (scale, over, factor))
             return f(factor * scale / over)
 
         return on_host(of_parts, *self)
 
 
-def is_traced(*scales: Any) -> bool:
-    """Whether any of them is a JAX array, which the scales in a file are not."""
+def is_traced(*scales: object) -> bool:
+    """Returns whether any of the scales is a JAX array. Those read from a file never are."""
     return any(isinstance(scale, jax.Array) for scale in scales)
 
 
 def on_host(f: Callable[..., T], *operands: Any) -> T:
-    """Calls a NumPy function whose results have shapes that do not depend on the values."""
+    """Calls the NumPy function f at once, or in a callback if any operand is a JAX array.
+
+    The shapes of its results must not depend on the operands' values. No gradient flows through it.
+    """
     traced = {i: lax.stop_gradient(a) for i, a in enumerate(operands) if is_traced(a)}
     if not traced:
         return f(*operands)
     known = [None if i in traced else a for i, a in enumerate(operands)]
 
-    def call(values: dict[int, Any]) -> T:
+    def call(values: dict[int, ArrayLike]) -> T:
         return f(*(np.asarray(values[i]) if i in values else a for i, a in enumerate(known)))
 
     example = call({i: np.ones(a.shape, a.dtype) for i, a in traced.items()})

@@ -9,6 +9,7 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad
 
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.primitives import element_wise
 
 
@@ -16,13 +17,15 @@ def is_zero(tangent: object) -> bool:
     return isinstance(tangent, SymbolicZero)
 
 
-def _jvp(f: Callable[..., Any], primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> Any:
-    """`jax.jvp`, which does no work for tangents that are symbolic zeros."""
+def _jvp(
+    f: Callable[..., Array], primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]
+) -> tuple[Array, Array]:
+    """Works like `jax.jvp`, but treats inputs with symbolic zero tangents as constants."""
     treedef: Any
     leaves, treedef = jax.tree.flatten(primals)
     moving = {i: t for i, t in enumerate(treedef.flatten_up_to(tangents)) if not is_zero(t)}
 
-    def of_moving(values: dict[int, Array]) -> Any:
+    def of_moving(values: dict[int, Array]) -> Array:
         return f(*treedef.unflatten(values.get(i, leaf) for i, leaf in enumerate(leaves)))
 
     return jax.jvp(of_moving, ({i: leaves[i] for i in moving},), (moving,))
@@ -35,16 +38,16 @@ ad.defjvp(_moving_as_p, None, lambda tangent, *_: tangent)
 
 
 def moving_as(value: Array, like: Array) -> Array:
-    """The first array, with the derivative of the second, which has its shape and dtype."""
+    """Returns `value` with the derivative of `like`, which must have the same shape and dtype."""
     result: Array = _moving_as_p.bind(value, like)
     return result
 
 
 def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Callable[..., Array]:
-    """A function with the values of `f` and the derivatives of `like`."""
+    """Returns a function that has the values of `f` and the derivatives of `like`."""
     result = jax.custom_jvp(f)
 
-    def rule(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    def rule(primals: tuple[PyTree, ...], tangents: tuple[PyTree, ...]) -> tuple[Array, Array]:
         value, tangent = _jvp(like, primals, tangents)
         return moving_as(result(*primals), value), tangent
 
@@ -54,10 +57,13 @@ def straight_through(f: Callable[..., Array], like: Callable[..., Array]) -> Cal
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def without_tangent(x: Array, message: str) -> Array:
-    """The identity, which raises TypeError where a derivative would otherwise be silent zeros."""
+    """Returns x, and raises `TypeError(message)` if it is differentiated.
+
+    It marks a value whose gradient would otherwise be zeros, with no warning.
+    """
     return x
 
 
 @without_tangent.defjvp
-def _refuse(message: str, primals: Any, tangents: Any) -> NoReturn:
+def _refuse(message: str, primals: tuple[Array], tangents: tuple[Array]) -> NoReturn:
     raise TypeError(message)

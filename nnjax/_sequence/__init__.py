@@ -1,1 +1,1 @@
-"""Running cells over time: the one scan, and the operators built on it."""
+"""The public operators, which run cells over time, and the one driver that they all share."""

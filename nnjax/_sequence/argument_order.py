@@ -1,14 +1,16 @@
-"""Whether a user's cell takes x first, as ours do, or the state first, as Flax's do."""
+"""Detects whether a user's cell takes x first, as nnjax expects, or the state first, like Flax."""
 
 import functools
 import inspect
-from typing import Any
+
+from nnjax._cells.table import OwnCell
 
 
-def takes_state_first(cell: Any, name: str) -> bool:
-    """True for Flax's cells. Refuses any other cell that shows that it has their order.
+def takes_state_first(cell: OwnCell, name: str) -> bool:
+    """Returns True for a Flax cell. Refuses any other cell that appears to take its state first.
 
-    Where x and the state have one shape, a call in the wrong order would raise no error.
+    If x and the state have the same shape, a call in the wrong order would raise no error of its
+    own.
     """
     if _is_flax_cell(cell):
         return True
@@ -22,12 +24,12 @@ def takes_state_first(cell: Any, name: str) -> bool:
     return False
 
 
-def _is_flax_cell(cell: Any) -> bool:
+def _is_flax_cell(cell: object) -> bool:
     return hasattr(cell, "initialize_carry")
 
 
-def _applies_flax_cell(cell: Any) -> bool:
-    """Whether it is `partial(flax_cell.apply, variables)`, whose signature names no carry."""
+def _applies_flax_cell(cell: OwnCell) -> bool:
+    """Recognizes `partial(flax_cell.apply, variables)`, whose signature names no carry."""
     return (
         isinstance(cell, functools.partial)
         and inspect.ismethod(cell.func)
@@ -37,8 +39,12 @@ def _applies_flax_cell(cell: Any) -> bool:
     )
 
 
-def _first_parameter(cell: Any) -> str | None:
-    """A wrapper may reorder the arguments, so its own names count before the wrapped cell's."""
+def _first_parameter(cell: OwnCell) -> str | None:
+    """Returns the name of the cell's first positional parameter, or None if it has no such name.
+
+    A wrapper may reorder the arguments, so its own signature is tried before the wrapped
+    function's.
+    """
     for follow_wrapped in False, True:
         try:
             parameters = inspect.signature(cell, follow_wrapped=follow_wrapped).parameters

@@ -1,23 +1,27 @@
 """Checks of the operators' arguments, so that no error comes from inside a scan."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from nnjax._base import checks
-from nnjax._cells.base import State, VectorSpec
+from nnjax._base.types import PyTree
+from nnjax._cells.base import Parameters, State, VectorSpec
 from nnjax._cells.lstm import LSTMState
 from nnjax._cells.table import cell_of
 from nnjax._sequence import linen
 from nnjax._sequence.driver import SequenceOptions, Until
 
+T = TypeVar("T")
+
 
 class Names(NamedTuple):
-    """What errors call one cell's arguments."""
+    """The names that errors use for one cell's arguments, such as `layers[1]` and `state[1]`."""
 
     params: str = "params"
     x: str = "x"
@@ -29,26 +33,31 @@ class Names(NamedTuple):
 
 
 class CheckedInput(NamedTuple):
-    x: Any
-    leading: tuple[int, ...]  # the batch axes, and the time axis if there is one
+    """A call's x as arrays, with the shapes that were read from it and the checked options."""
+
+    x: PyTree
+    leading: tuple[int, ...]  # the sizes of the batch axes and of any time axis, in x's order
     batch: tuple[int, ...]
-    reading: str  # how these were found in x, for error messages
+    reading: str  # for errors, how x was read: "x (2, 5, 3) is read as [..., time, features]"
     options: SequenceOptions = SequenceOptions()
 
 
 def check_sequence(
-    x: Any,
+    x: PyTree,
     is_tree: bool,
-    lengths: Any,
-    mask: Any,
-    reset: Any,
-    time_major: Any,
-    checkpoint: Any,
+    lengths: ArrayLike | None,
+    mask: ArrayLike | None,
+    reset: ArrayLike | None,
+    time_major: bool,
+    checkpoint: int | None,
     *,
-    batch_ndim: Any = None,
-    length: Any = None,
+    batch_ndim: int | None = None,
+    length: int | None = None,
 ) -> CheckedInput:
-    """x may be any pytree if `is_tree`. Otherwise it is one array of features."""
+    """Checks the input and options of a sequence operator, and finds the batch and time axes.
+
+    If `is_tree`, as for a user's cell, x may be any pytree. Otherwise it must be one array.
+    """
     time_major = checks.flag("time_major", time_major)
     layout = "[time, ..., features]" if time_major else "[..., time, features]"
     x, name, widest = _widest_leaf(x, is_tree)
@@ -62,7 +71,12 @@ def check_sequence(
             raise ValueError(f"batch_ndim is {given}, but must be {count}: {reading}.")
         count, reading = given, f"{name} {widest.shape} is read with batch_ndim={given}"
     elif is_tree:
-        reading += f", so with batch_ndim={count}"
+        reading += f", which means batch_ndim={count}"
+        if _may_be_ids(widest):
+            reading += (
+                f". For token ids without a feature axis, pass batch_ndim={count + 1} to "
+                "nnjax.scan, or x[..., None] to the other operators"
+            )
     if widest.ndim <= count:
         raise ValueError(f"{name} has no time axis after its {count} batch axes: {reading}.")
     leading = widest.shape[: count + 1]
@@ -74,28 +88,53 @@ def check_sequence(
     return _with_options(checked, lengths, mask, reset, time_major, checkpoint)
 
 
+def check_unambiguous(checked: CheckedInput, state: State) -> None:
+    """Refuses a square array of integers that could be `[T, I]` as well as token ids `[B, T]`.
+
+    With other sizes, a wrong reading fails a check of shapes. Here it would give wrong numbers.
+    """
+    _, name, widest = _widest_leaf(checked.x, is_tree=True)
+    if not _may_be_ids(widest) or not widest.shape[-1] == widest.shape[-2] > 1:
+        return
+    batch, leaves = widest.shape[:-1], jax.tree.leaves(arrays("state", state))
+    if leaves and all(a.shape[: len(batch)] == batch for a in leaves):
+        raise ValueError(
+            f"{name} has shape {widest.shape}, and the state fits both ways of reading it. Pass "
+            f"batch_ndim={len(batch)} if it holds one token id for each step, or "
+            f"batch_ndim={len(batch) - 1} if its last axis holds features."
+        )
+
+
+def _may_be_ids(a: Array) -> bool:
+    return a.ndim >= 2 and a.dtype in (jnp.int32, jnp.int64)
+
+
 def check_without_input(
     state: dict[str, Array],
-    length: Any,
-    batch_ndim: Any,
-    lengths: Any,
-    mask: Any,
-    reset: Any,
-    time_major: Any,
-    checkpoint: Any,
+    length: int | None,
+    batch_ndim: int | None,
+    lengths: ArrayLike | None,
+    mask: ArrayLike | None,
+    reset: ArrayLike | None,
+    time_major: bool,
+    checkpoint: int | None,
 ) -> CheckedInput:
-    """`check_sequence` where x is None. `state` has the leaves that start with the batch axes."""
+    """Does the work of `check_sequence` when x is None, and reads the batch shape from the state.
+
+    `state` holds, by name, those leaves of the state that start with the batch axes.
+    """
     time_major = checks.flag("time_major", time_major)
     if length is None:
         raise ValueError("x holds no array, so scan needs length, the number of steps.")
-    length, (batch, reading) = _length(length), _batch_of(state, batch_ndim)
+    length = _length(length)
+    batch, reading = _batch_of(state, batch_ndim)
     leading = (length, *batch) if time_major else (*batch, length)
     checked = CheckedInput(None, leading, batch, f"x is None, length is {length}, and {reading}")
     return _with_options(checked, lengths, mask, reset, time_major, checkpoint)
 
 
-def check_until(until: Any) -> Until:
-    """Returns `until` with a check of its result."""
+def check_until(until: Callable[[State], ArrayLike]) -> Until:
+    """Wraps `until` so that it raises an error unless it returns a single bool."""
     if not callable(until):
         raise TypeError(
             "until must be a function of one row's state, as in `lambda state: state.done`, got "
@@ -106,7 +145,7 @@ def check_until(until: Any) -> Until:
         try:
             result = until(lax.stop_gradient(state))
         except Exception as error:
-            shown = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", state)
+            shown = checks.leaf_types(state)
             error.add_note(f"nnjax called until for one row, with state = {shown}.")
             raise
         flag = jnp.asarray(checks.array("what until returns", result))
@@ -122,12 +161,16 @@ def check_until(until: Any) -> Until:
     return linen.keeping_variables(linen.owner_of(until), checked)
 
 
-def _length(length: Any) -> Any:
+def _length(length: int) -> Any:
+    """Checks a number of steps, which may be a symbolic dimension of `jax.export`."""
     return length if jax.export.is_symbolic_dim(length) else checks.count("length", length, 0)
 
 
-def _batch_of(state: dict[str, Array], batch_ndim: Any) -> tuple[tuple[int, ...], str]:
-    """The batch shape, and how it was found. Only a single row may go without `batch_ndim`."""
+def _batch_of(state: dict[str, Array], batch_ndim: int | None) -> tuple[tuple[int, ...], str]:
+    """Returns the state's batch shape, and a phrase for errors that says how it was found.
+
+    Without `batch_ndim` the state is read as a single row, and is refused if it looks like a batch.
+    """
     name, widest = max(state.items(), key=lambda item: item[1].ndim, default=("state", None))
     if batch_ndim is None:
         if (
@@ -154,11 +197,17 @@ def _batch_of(state: dict[str, Array], batch_ndim: Any) -> tuple[tuple[int, ...]
 
 
 def _with_options(
-    checked: CheckedInput, lengths: Any, mask: Any, reset: Any, time_major: bool, checkpoint: Any
+    checked: CheckedInput,
+    lengths: ArrayLike | None,
+    mask: ArrayLike | None,
+    reset: ArrayLike | None,
+    time_major: bool,
+    checkpoint: int | None,
 ) -> CheckedInput:
+    """Checks the options against the shapes in `checked`, and returns it with them filled in."""
     if lengths is not None:
         if isinstance(lengths, np.ndarray | np.generic) and lengths.dtype.name.endswith("int64"):
-            lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)  # beyond T they mean the same
+            lengths = lengths.clip(0, 2**31 - 1).astype(np.int32)  # all above T act as T
         lengths = checks.array("lengths", lengths)
         if not jnp.issubdtype(lengths.dtype, jnp.integer):
             raise TypeError(f"lengths must be integers, got {lengths.dtype}.")
@@ -173,7 +222,10 @@ def _with_options(
     return checked._replace(options=options)
 
 
-def check_step(x: Any, is_tree: bool, mask: Any = None, reset: Any = None) -> CheckedInput:
+def check_step(
+    x: PyTree, is_tree: bool, mask: ArrayLike | None = None, reset: ArrayLike | None = None
+) -> CheckedInput:
+    """Does the work of `check_sequence` for a single step, whose x has no time axis."""
     x, name, widest = _widest_leaf(x, is_tree)
     if not is_tree and widest.ndim < 1:
         raise ValueError("x has shape (), but must be [..., features].")
@@ -186,22 +238,25 @@ def check_step(x: Any, is_tree: bool, mask: Any = None, reset: Any = None) -> Ch
     return checked._replace(options=options)
 
 
-def leaves_by_name(name: str, tree: Any) -> dict[str, Any]:
+def leaves_by_name(name: str, tree: PyTree) -> dict[str, Array]:
+    """Returns the leaves of `tree` by the names that errors use, such as `state.h`."""
     return {name + jax.tree_util.keystr(path): a for path, a in jax.tree.leaves_with_path(tree)}
 
 
-def arrays(name: str, tree: Any) -> Any:
-    """Checks that each leaf is an array, or a number that can be one."""
+def arrays(name: str, tree: PyTree) -> PyTree:
+    """Returns `tree` with each leaf as an array. Refuses a leaf that cannot be one."""
     return jax.tree.map_with_path(
         lambda path, leaf: checks.array(name + jax.tree_util.keystr(path), leaf), tree
     )
 
 
-def _widest_leaf(x: Any, is_tree: bool) -> tuple[Any, str, Array]:
-    """Returns x as arrays, and the first leaf with the most axes, with its name."""
+def _widest_leaf(x: PyTree, is_tree: bool) -> tuple[PyTree, str, Array]:
+    """Returns x as arrays, the name of the first leaf that has the most axes, and that leaf."""
     if not is_tree:
-        return (x := checks.array("x", x)), "x", x
-    if not (leaves := leaves_by_name("x", x := arrays("x", x))):
+        x = checks.array("x", x)
+        return x, "x", x
+    x = arrays("x", x)
+    if not (leaves := leaves_by_name("x", x)):
         raise ValueError(
             "x holds no array, but the batch and the number of steps are read from it. "
             "For a cell without input, pass None and length to nnjax.scan, or elsewhere an array "
@@ -210,7 +265,7 @@ def _widest_leaf(x: Any, is_tree: bool) -> tuple[Any, str, Array]:
     return x, *max(leaves.items(), key=lambda item: item[1].ndim)
 
 
-def _check_leading(name: str, tree: Any, checked: CheckedInput) -> None:
+def _check_leading(name: str, tree: PyTree, checked: CheckedInput) -> None:
     for leaf_name, a in leaves_by_name(name, tree).items():
         if a.shape[: len(checked.leading)] != checked.leading:
             raise ValueError(
@@ -219,7 +274,7 @@ def _check_leading(name: str, tree: Any, checked: CheckedInput) -> None:
             )
 
 
-def _flags(name: str, value: Any, checked: CheckedInput) -> Array | None:
+def _flags(name: str, value: ArrayLike | None, checked: CheckedInput) -> Array | None:
     if value is None:
         return None
     flags = checks.array(name, value)
@@ -229,8 +284,8 @@ def _flags(name: str, value: Any, checked: CheckedInput) -> Array | None:
     return flags
 
 
-def beside(name: str, value: Any, checked: CheckedInput, is_tree: bool = False) -> Any:
-    """Checks another input, which has the steps of x and a width of its own."""
+def extra_input(name: str, value: PyTree, checked: CheckedInput, is_tree: bool = False) -> PyTree:
+    """Checks an input that must have the batch and time axes of x, such as `aux`. Returns it."""
     if is_tree:
         _check_leading(name, value := arrays(name, value), checked)
         return value
@@ -244,30 +299,36 @@ def beside(name: str, value: Any, checked: CheckedInput, is_tree: bool = False) 
 
 
 def cell_arguments(
-    params: Any, checked: CheckedInput, aux: Any, state: Any, reset_state: Any, names: Names
+    params: Parameters,
+    checked: CheckedInput,
+    aux: ArrayLike | None,
+    state: State,
+    reset_state: State,
+    names: Names,
 ) -> tuple[Array, Array | None, State, State]:
-    """Checks a built-in cell against what it is given. Returns x, aux and the two states."""
+    """Checks a built-in cell and its arguments. Returns (x, aux, state, reset_state) as arrays."""
     specs = cell_of(params, names.params).specs(params, names.params)
-    x = beside(names.x, checked.x, checked)
-    _features(names.x, x, specs.input, f"the weights of {names.params} take")
+    x = extra_input(names.x, checked.x, checked)
+    _check_features(names.x, x, specs.input, f"the weights of {names.params} take")
     if aux is not None and specs.aux is None:
         raise ValueError(f"aux is given, but {names.params} has no aux_weights to multiply it by.")
+    aux_array = None
     if specs.aux is not None:
         if aux is None:
             raise ValueError(
                 f"{names.params} has aux_weights, so it needs aux with {specs.aux.width} "
                 "features, but has none."
             )
-        aux = beside("aux", aux, checked)
-        _features("aux", aux, specs.aux, f"{names.params}.aux_weights takes")
+        aux_array = extra_input("aux", aux, checked)
+        _check_features("aux", aux_array, specs.aux, f"{names.params}.aux_weights takes")
     if state is not None:
         state = _state(names.state, state, specs.state, checked.batch)
     if reset_state is not None:
         reset_state = _state(names.reset_state, reset_state, specs.state, ())
-    return x, aux, state, reset_state
+    return x, aux_array, state, reset_state
 
 
-def _features(name: str, value: Array, spec: VectorSpec, whose: str) -> None:
+def _check_features(name: str, value: Array, spec: VectorSpec, whose: str) -> None:
     checks.dtype(name, value, spec.dtype)
     if value.shape[-1] != spec.width:
         raise ValueError(
@@ -276,7 +337,8 @@ def _features(name: str, value: Array, spec: VectorSpec, whose: str) -> None:
         )
 
 
-def _state(name: str, state: Any, specs: Any, batch: tuple[int, ...]) -> State:
+def _state(name: str, state: State, specs: PyTree, batch: tuple[int, ...]) -> State:
+    """Checks a built-in cell's state. Each array may have the batch axes, or be one row's."""
     if isinstance(specs, LSTMState):
         if not isinstance(state, LSTMState):
             raise TypeError(
@@ -294,8 +356,10 @@ def _state(name: str, state: Any, specs: Any, batch: tuple[int, ...]) -> State:
     return state
 
 
-def same_codes(first: tuple[str, VectorSpec], second: tuple[str, VectorSpec], why: str) -> None:
-    """Refuses two named specs on which one code would stand for two numbers."""
+def check_same_quantization(
+    first: tuple[str, VectorSpec], second: tuple[str, VectorSpec], why: str
+) -> None:
+    """Refuses two (name, spec) pairs that differ in dtype, scale or zero point."""
     codes = [(spec.dtype, np.float32(spec.scale), spec.zero_point) for _, spec in (first, second)]
     if codes[0] != codes[1]:
         a, b = (
@@ -305,8 +369,8 @@ def same_codes(first: tuple[str, VectorSpec], second: tuple[str, VectorSpec], wh
         raise ValueError(f"{first[0]} is {a}, but {second[0]} is {b}. {why}")
 
 
-def items(name: str, value: Any, count: int, needed: str) -> Sequence[Any]:
-    """Checks a tuple or list of `count` items, which `needed` describes."""
+def items(name: str, value: Sequence[T], count: int, needed: str) -> Sequence[T]:
+    """Checks that `value` is a tuple or list of `count` items. `needed` describes it in errors."""
     if not isinstance(value, tuple | list):
         raise TypeError(f"{name} must be {needed}, got {checks.describe(value)}.")
     if len(value) != count:

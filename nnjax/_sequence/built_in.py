@@ -1,23 +1,22 @@
-"""The built-in cells on the driver.
+"""Runs the built-in cells on the driver, once their arguments have been checked.
 
-`run_step` and `run_sequence` are jitted, so that eager calls compile once, and they are where
-`tflite.export` finds the operators.
+`run_step` and `run_sequence` are jitted, so that eager calls compile only once. They are also the
+calls that `tflite.export` intercepts, to see each operator whole.
 """
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
-from nnjax._base import checks
 from nnjax._base.interception import interceptable
 from nnjax._base.placement import sharded_as
-from nnjax._cells.base import Arithmetic, State
-from nnjax._cells.table import Params, cell_of
+from nnjax._cells.base import Arithmetic, Parameters, State
+from nnjax._cells.table import cell_of
 from nnjax._loop.rows import where_rows
-from nnjax._numerics.policy import Policy
+from nnjax._numerics.policy import Policy, floats_as
 from nnjax._sequence.driver import (
     Reset,
     RowCell,
@@ -29,7 +28,7 @@ from nnjax._sequence.driver import (
 
 
 class Inputs(NamedTuple):
-    """What a step reads, all laid out like x."""
+    """The inputs of a built-in cell. All have the batch and time axes of x."""
 
     x: Array
     aux: Array | None = None
@@ -39,7 +38,7 @@ class Inputs(NamedTuple):
 @interceptable("step")
 @functools.partial(jax.jit, static_argnames="policy")
 def run_step(
-    params: Params,
+    params: Parameters,
     reset_state: State,
     inputs: Inputs,
     state: State,
@@ -57,7 +56,7 @@ def run_step(
 @interceptable("sequence")
 @functools.partial(jax.jit, static_argnames=("reverse", "policy"))
 def run_sequence(
-    params: Params,
+    params: Parameters,
     reset_state: State,
     inputs: Inputs,
     state: State,
@@ -67,14 +66,14 @@ def run_sequence(
     policy: Policy,
 ) -> tuple[Array, State]:
     leading = inputs.x.shape[:-1]
-    batch = leading[1:] if options.time_major else leading[:-1]
+    batch = options.batch_shape(leading)
     prepared = _prepare(params, reset_state, inputs, state, batch, policy)
     y, state = drive_sequence(*prepared, options, leading, options.loop(reverse=reverse))
     return _with_zero_point(params, y, options.included(leading)), state
 
 
 def run_until(
-    params: Params,
+    params: Parameters,
     reset_state: State,
     inputs: Inputs,
     state: State,
@@ -84,13 +83,14 @@ def run_until(
     policy: Policy,
     until: Until,
 ) -> tuple[Array, State]:
-    """`run_sequence` with an `until`. That may close over traced values, so this is not jitted."""
+    """Works like `run_sequence`, but is not jitted, since `until` may close over traced values."""
     leading = inputs.x.shape[:-1]
-    batch = leading[1:] if options.time_major else leading[:-1]
+    batch = options.batch_shape(leading)
     params, reset_state, inputs = jax.tree.map(jnp.asarray, (params, reset_state, inputs))
     cell, fresh, inputs, state = _prepare(params, reset_state, inputs, state, batch, policy)
 
-    def marking(inputs: Inputs, state: State) -> tuple[Any, State]:
+    def marking(inputs: Inputs, state: State) -> tuple[tuple[Array, Array], State]:
+        """Adds an output of True. The loop zeroes it at skipped steps, so it tells which ran."""
         y, state = cell(inputs, state)
         return (y, jnp.asarray(True)), state
 
@@ -102,24 +102,29 @@ def run_until(
 
 
 def _prepare(
-    params: Params,
+    params: Parameters,
     reset_state: State,
     inputs: Inputs,
     state: State,
     batch: tuple[int, ...],
     policy: Policy,
 ) -> tuple[RowCell, Reset, Inputs, State]:
-    """Settles the dtypes. Weights are gathered once, since every step needs all of them."""
+    """Returns the driver's first four arguments, cast to the dtypes that the policy asks for.
+
+    A state of None becomes zeros. Sharded weights are gathered here, once, since every step needs
+    all of them.
+    """
     dtype = policy.state_dtype(params, reset_state, state, inputs.x, inputs.aux)
     kind = cell_of(params)
     specs = kind.specs(params, "params").state
     params, reset_state = jax.tree.map(lambda a: sharded_as(a, ()), (params, reset_state))
-    params, inputs = policy.cast(params), policy.cast(inputs)._replace(dropout=inputs.dropout)
+    params = policy.cast(params)
+    inputs = policy.cast(inputs)._replace(dropout=inputs.dropout)
 
     def filled(given: State, batch: tuple[int, ...]) -> State:
         if given is None:
             return jax.tree.map(lambda spec: spec.zeros(batch, dtype), specs)
-        given = jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, given)
+        given = floats_as(dtype, given)
         return jax.tree.map(lambda a: jnp.broadcast_to(a, (*batch, a.shape[-1])), given)
 
     def cell(inputs: Inputs, state: State) -> tuple[Array, State]:
@@ -130,8 +135,8 @@ def _prepare(
     return cell, lambda _: filled(reset_state, ()), inputs, filled(state, batch)
 
 
-def _with_zero_point(params: Params, y: Array, included: Array | None) -> Array:
-    """An integer cell puts out the code for zero at an excluded step."""
+def _with_zero_point(params: Parameters, y: Array, included: Array | None) -> Array:
+    """Sets an integer cell's y to its zero point at excluded steps, where the loop left 0."""
     zero_point = cell_of(params).specs(params, "params").output.zero_point
     if included is None or not zero_point:
         return y

@@ -1,16 +1,25 @@
-"""The driver: it takes any cell of one row to the loop, with padding, resets and placement."""
+"""The driver, which runs a cell that is written for one row over a batch and over time.
+
+Built-in cells and users' cells both come here. The driver adds what they have in common: padding,
+resets, early stopping and sharding. It then hands the step to the loop in `_loop`.
+
+Throughout, `leading` is the shape of the batch and time axes, with which each leaf of x starts.
+"""
 
 import dataclasses
-from collections.abc import Callable
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import Self
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr
+from jax.typing import DTypeLike
 
 from nnjax._base.placement import sharded_as, varying_axes, varying_like
 from nnjax._base.pytree import pytree, static
+from nnjax._base.types import PyTree
 from nnjax._cells.base import State
 from nnjax._loop import debugging
 from nnjax._loop.checkpoints import with_checkpoints
@@ -20,9 +29,10 @@ from nnjax._loop.primitive import bind_loop
 from nnjax._loop.rows import over_rows, where_rows
 from nnjax._loop.tracing import Rows, RowStep, scan_traced, trace_step, with_weights_prepared
 
-RowCell = Callable[[Any, State], tuple[Any, State]]  # (x, state) -> (y, state)
-Reset = Callable[[State], State]  # one row's state, to what a reset makes of it
-Until = Callable[[State], Array]  # one row's state, to whether the row has ended
+# Each of these is a function of one row.
+RowCell = Callable[[PyTree, State], tuple[PyTree, State]]  # (x, state) -> (y, state)
+Reset = Callable[[State], State]  # state -> the state that a reset replaces it with
+Until = Callable[[State], Array]  # state -> whether the row has ended
 
 
 @pytree
@@ -38,27 +48,34 @@ class SequenceOptions:
     def time_axis(self, leading: tuple[int, ...]) -> int:
         return 0 if self.time_major else len(leading) - 1
 
+    def batch_shape(self, leading: tuple[int, ...]) -> tuple[int, ...]:
+        return leading[1:] if self.time_major else leading[:-1]
+
     def loop(self, *, reverse: bool) -> Loop:
         masked = self.lengths is not None or self.mask is not None
         return new_loop(masked=masked, reverse=reverse, time_major=self.time_major)
 
     def included(self, leading: tuple[int, ...]) -> Array | None:
-        """The steps that pass both `lengths` and `mask`. None stands for all."""
+        """Combines `lengths` and `mask` into one mask. Returns None if neither is given."""
         if self.lengths is None:
             return self.mask
         axis, lengths = self.time_axis(leading), self.lengths
         if lengths.dtype.itemsize < 4:
             lengths = lengths.astype(jnp.int32)
-        within = _times(leading, axis, lengths.dtype) < jnp.expand_dims(lengths, axis)
+        within = _time_indices(leading, axis, lengths.dtype) < jnp.expand_dims(lengths, axis)
         return within if self.mask is None else within & self.mask
 
     def in_order_of_steps(self, leading: tuple[int, ...], reverse: bool) -> Self:
-        """The same for a forward loop over the steps in the order in which they are taken."""
-        axis, mask, reset = self.time_axis(leading), self.included(leading), self.reset
+        """Returns equivalent options for a loop that runs forward, with `lengths` in the mask.
+
+        If `reverse`, they are for an input that has been flipped in time.
+        """
+        axis = self.time_axis(leading)
+        mask, reset = self.included(leading), self.reset
         if reverse and mask is not None:
             mask = jnp.flip(mask, axis)
         if reverse and reset is not None:
-            # reset[t] cuts between t - 1 and t, which is just before step t - 1.
+            # reset[t] cuts between t - 1 and t. Going backward, that is just before step t - 1.
             reset, _ = _delayed(jnp.flip(reset, axis), axis)
         return dataclasses.replace(self, lengths=None, mask=mask, reset=reset)
 
@@ -66,14 +83,20 @@ class SequenceOptions:
 def drive_step(
     cell: RowCell,
     fresh: Reset,
-    x: Any,
+    x: PyTree,
     state: State,
     options: SequenceOptions,
     batch: tuple[int, ...],
-) -> tuple[Any, State]:
-    """One step for each row, with no loop. With a mask, the cell must be smooth at zero."""
+) -> tuple[PyTree, State]:
+    """Takes one step for each row, with no loop. Returns y and the new state.
 
-    def step(state: State, x: Any, mask: Array | None, reset: Array | None) -> tuple[Any, State]:
+    A row that the mask excludes is run on zeros, so the cell and its derivative must be finite
+    there.
+    """
+
+    def step(
+        state: State, x: PyTree, mask: Array | None, reset: Array | None
+    ) -> tuple[PyTree, State]:
         state = _after_reset(fresh, reset, state)
         if mask is None:
             return cell(x, state)
@@ -87,12 +110,16 @@ def drive_step(
 def drive_own_step(
     cell: RowCell,
     fresh: Reset,
-    x: Any,
+    x: PyTree,
     state: State,
     options: SequenceOptions,
     batch: tuple[int, ...],
-) -> tuple[Any, State]:
-    """`drive_step` for a user's cell, which may be singular anywhere, or want to see values."""
+) -> tuple[PyTree, State]:
+    """Takes one step of a user's cell for each row. Returns y and the new state.
+
+    Such a cell may give NaN on zeros, and under `disable_jit` it expects concrete values.
+    `drive_step` allows neither, so with a mask or without jit this runs a sequence of one step.
+    """
     if options.mask is None and not debugging.is_jit_disabled():
         return drive_step(cell, fresh, x, state, options, batch)
     x, options = jax.tree.map(lambda a: a[None], (x, options))
@@ -105,7 +132,7 @@ def drive_own_step(
 def drive_sequence(
     cell: RowCell,
     fresh: Reset,
-    x: Any,
+    x: PyTree,
     state: State,
     options: SequenceOptions,
     leading: tuple[int, ...],
@@ -113,19 +140,20 @@ def drive_sequence(
     *,
     is_own_cell: bool = False,
     until: Until | None = None,
-) -> tuple[Any, State]:
-    """`leading` is the shape of the batch and time axes, with which each leaf of x starts.
+) -> tuple[PyTree, State]:
+    """Runs `cell` over the batch and time axes of x. Returns the ys and the last state.
 
-    A user's own cell is called with values under `disable_jit`.
+    If `is_own_cell`, then under `disable_jit` the cell is called with concrete values, for
+    debugging.
     """
     included = options.included(leading)
     reset, late_reset = _resets(options, leading, loop.reverse)
 
-    def step(_: Any, state: State, inputs: tuple[Any, Array | None]) -> tuple[State, Any]:
+    def step(_: object, state: State, inputs: tuple[PyTree, Array | None]) -> tuple[State, PyTree]:
         x, reset = inputs
         return cell(x, _after_reset(fresh, reset, state))[::-1]
 
-    def run(step: RowStep, loop: Loop, carry: Any) -> tuple[Any, Any]:
+    def run(step: RowStep, loop: Loop, carry: PyTree) -> tuple[PyTree, PyTree]:
         if is_own_cell and debugging.is_jit_disabled() and all(isinstance(n, int) for n in leading):
             taken = np.ones(leading, bool) if included is None else included
             if found := debugging.step_by_step(step, loop, taken, carry, (x, reset)):
@@ -136,8 +164,7 @@ def drive_sequence(
     if until is None:
         state, y = run(step, loop, state)
     else:
-        axis = options.time_axis(leading)
-        first = _have_ended(until, state, leading[:axis] + leading[axis + 1 :]), state
+        first = _have_ended(until, state, options.batch_shape(leading)), state
         flagged = _stopping(step, until, marks=reset is not None)
         (_, state), (y, ran) = run(flagged, dataclasses.replace(loop, stops=True), first)
         _, late_reset = _resets(dataclasses.replace(options, mask=ran), leading, loop.reverse)
@@ -153,9 +180,15 @@ def _have_ended(until: Until, state: State, batch: tuple[int, ...]) -> Array:
 
 
 def _stopping(step: RowStep, until: Until, *, marks: bool) -> RowStep:
-    """The step with a flag in front of its carry. If it `marks`, a second y is always True."""
+    """Wraps a step so that its carry is `(has_ended, state)`, as a loop that stops needs.
 
-    def flagged(row_consts: Any, carry: tuple[Array, State], inputs: Any) -> tuple[Any, Any]:
+    Its output becomes `(y, ran)`. If `marks`, `ran` is True, and since the loop zeroes the outputs
+    of the steps that it skips, that tells which steps ran. Otherwise `ran` is None.
+    """
+
+    def flagged(
+        row_consts: PyTree, carry: tuple[Array, State], inputs: PyTree
+    ) -> tuple[tuple[Array, State], PyTree]:
         state, y = step(row_consts, carry[1], inputs)
         return (until(state), state), (y, np.True_ if marks else None)
 
@@ -163,8 +196,9 @@ def _stopping(step: RowStep, until: Until, *, marks: bool) -> RowStep:
 
 
 def _scan(
-    step: RowStep, loop: Loop, mask: Array, state: State, inputs: Any, checkpoint: int | None
-) -> tuple[State, Any]:
+    step: RowStep, loop: Loop, mask: Array, state: State, inputs: PyTree, checkpoint: int | None
+) -> tuple[State, PyTree]:
+    """Traces the step and binds the loop. Returns the last state and the ys."""
     axis = loop.time_axis(mask)
     mask, state, inputs = _placed(mask, state, inputs, axis)
     traced = trace_step(step, mask, Rows((), state, inputs))
@@ -172,9 +206,9 @@ def _scan(
         mask, state, inputs = _placed(varying_like(traced.consts, mask), state, inputs, axis)
         traced = trace_step(step, mask, Rows((), state, inputs))
 
-    def run(body: Any, loop: Loop, operands: Operands) -> list[Array]:
+    def run(body: Jaxpr, loop: Loop, operands: Operands) -> list[Array]:
         debugging.show_to_checkify(body, loop, operands)
-        if checkpoint is None:
+        if checkpoint is None or debugging.is_looking_for_nan():
             return bind_loop(body, loop, operands)
         return with_checkpoints(checkpoint, body, loop, operands)
 
@@ -189,17 +223,21 @@ def _after_reset(fresh: Reset, reset: Array | None, state: State) -> State:
 def _resets(
     options: SequenceOptions, leading: tuple[int, ...], reverse: bool
 ) -> tuple[Array | None, Array | None]:
-    """The steps that start from a reset state, and the rows whose last state is reset.
+    """Returns flags for the steps that start with a reset, and for the rows that end with one.
 
-    The loop skips excluded steps, so a reset on one waits for the next step that is taken.
+    The loop skips excluded steps, so a reset on such a step is moved to the next step that is
+    taken. If there is none, the row's final state is reset. Either result is None if it cannot be
+    needed.
     """
     if options.reset is None:
         return None, None
-    axis, ordered = options.time_axis(leading), options.in_order_of_steps(leading, reverse)
+    axis = options.time_axis(leading)
+    ordered = options.in_order_of_steps(leading, reverse)
     reset, late = jnp.asarray(ordered.reset), None
 
     def latest(flags: Array) -> Array:
-        return lax.cummax(jnp.where(flags, _times(flags.shape, axis, jnp.int32), -1), axis)
+        """Returns for each step the time of the latest True so far, or -1."""
+        return lax.cummax(jnp.where(flags, _time_indices(flags.shape, axis, jnp.int32), -1), axis)
 
     if ordered.mask is not None:
         waiting, late = _delayed(latest(reset) > latest(ordered.mask), axis)
@@ -208,23 +246,25 @@ def _resets(
 
 
 def _delayed(flags: Array, axis: int) -> tuple[Array, Array]:
-    """The flags one step later, and the last of them."""
+    """Shifts the flags one step later. Returns them, and the last step's flags, which fall off."""
     padded = jnp.pad(flags, [(int(i == axis), 0) for i in range(flags.ndim)])
     return lax.slice_in_dim(padded, 0, -1, axis=axis), lax.index_in_dim(padded, -1, axis, False)
 
 
-def _times(leading: tuple[int, ...], axis: int, dtype: Any) -> Array:
+def _time_indices(leading: tuple[int, ...], axis: int, dtype: DTypeLike) -> Array:
+    """Returns 0, 1, 2, ... along `axis`, in a shape that broadcasts against `leading`."""
     shape = [size if i == axis else 1 for i, size in enumerate(leading)]
     return lax.broadcasted_iota(dtype, shape, axis)
 
 
 def _placed(
-    mask: Array, state: State, inputs: Any, time_axis: int | None = None
-) -> tuple[Array, State, Any]:
-    """Splits the batch of all three between devices as that of any one of them is split.
+    mask: Array, state: State, inputs: PyTree, time_axis: int | None = None
+) -> tuple[Array, State, PyTree]:
+    """Returns the mask, state and inputs with their batch axes all sharded in the same way.
 
-    A carry must come into a loop with the type that it goes out with, and under explicit
-    sharding and `shard_map` the placement is part of the type.
+    If the batch of any leaf is split between devices, that of every leaf is split like it. A carry
+    must enter a loop with the type that it leaves with, and under explicit sharding and `shard_map`
+    the placement is part of the type.
     """
     leading = range(mask.ndim)
     batch = [axis for axis in leading if axis != time_axis]
@@ -235,8 +275,9 @@ def _placed(
             if any(split.values()):
                 spec, mesh = dict.fromkeys(leading) | split, sharding.mesh
 
-    def place(tree: Any, axes: Any) -> Any:
-        split, everything = [spec[axis] for axis in axes], (mask, state, inputs)
+    def place(tree: PyTree, axes: Sequence[int]) -> PyTree:
+        split = [spec[axis] for axis in axes]
+        everything = mask, state, inputs
         return jax.tree.map(lambda a: varying_like(everything, sharded_as(a, split, mesh)), tree)
 
     return place(mask, leading), place(state, batch), place(inputs, leading)

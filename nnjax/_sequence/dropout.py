@@ -1,31 +1,30 @@
 """Dropout between a stack's layers, and on the h that enters a recurrent product."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from nnjax._base import checks
+from nnjax._base.types import PyTree
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
-from nnjax._cells.table import cell_of
+from nnjax._cells.table import AnyCell, cell_of
 from nnjax._sequence.arguments import CheckedInput
 
 
-def is_active(name: str, rate: Any, key: Any) -> bool:
-    """Checks a rate, and that there is a key if anything is to be dropped."""
+def is_active(name: str, rate: float | Array, key: Array | None) -> bool:
+    """Checks a dropout rate, and returns whether it may drop anything. If so, it needs a key."""
     if isinstance(rate, jax.Array) and rate.shape == () and not isinstance(rate, jax.core.Tracer):
         rate = rate.item()
-    traced = isinstance(rate, jax.core.Tracer)
-    if traced:
+    if isinstance(rate, jax.core.Tracer):
         checks.shape(name, rate, (), "it is one rate")
     elif not 0 <= checks.number(name, rate) < 1:
         raise ValueError(f"{name} must be in [0, 1), got {rate}.")
     elif rate == 0:
         return False
     if key is None:
+        traced = isinstance(rate, jax.core.Tracer)
         hint = f" To turn {name} off under jit, leave it out or make it static." if traced else ""
         raise ValueError(
             f"{name} is {checks.describe(rate)}, which needs a PRNG key, but key is None.{hint}"
@@ -33,8 +32,8 @@ def is_active(name: str, rate: Any, key: Any) -> bool:
     return True
 
 
-def dropped(x: Any, rate: float | Array, key: Array) -> Any:
-    """Each float leaf gets a mask of its own."""
+def dropped(x: PyTree, rate: float | Array, key: Array) -> PyTree:
+    """Applies dropout to each float leaf of x, with an independent mask for each."""
     leaves = jax.tree.leaves(x)
     if not any(map(checks.is_float, leaves)):
         types = ", ".join(str(a.dtype) for a in leaves)
@@ -44,9 +43,9 @@ def dropped(x: Any, rate: float | Array, key: Array) -> Any:
 
 
 def recurrent_factors(
-    cell: Any, name: str, checked: CheckedInput, rate: float | Array, key: Array
+    cell: AnyCell, name: str, checked: CheckedInput, rate: float | Array, key: Array
 ) -> Array:
-    """One mask for each row, repeated at every step."""
+    """Returns the dropout factors for h, laid out like x. Each row has one mask for all steps."""
     if not isinstance(cell, RNNParams | GRUParams | LSTMParams):
         raise ValueError(
             f"recurrent_dropout needs float RNN, GRU or LSTM layers, but {name} is "

@@ -1,8 +1,8 @@
-"""Operators of several cells: two directions, and stacks of layers."""
+"""The operators that run several cells: both directions of a layer, and stacks of layers."""
 
 import warnings
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -11,45 +11,57 @@ from jax.typing import ArrayLike
 
 from nnjax._base import checks
 from nnjax._base.pytree import same_structure
+from nnjax._base.types import PyTree
 from nnjax._cells.base import State, VectorSpec
-from nnjax._cells.table import cell_of, is_own_cell
+from nnjax._cells.table import AnyCell, cell_of, is_own_cell
 from nnjax._cells.weights import split_key
 from nnjax._numerics.policy import current_policy
 from nnjax._sequence.arguments import (
     CheckedInput,
     Names,
-    beside,
+    check_same_quantization,
     check_sequence,
     check_step,
+    extra_input,
     items,
-    same_codes,
 )
 from nnjax._sequence.directions import Direction, run_both
 from nnjax._sequence.dropout import dropped, is_active, recurrent_factors
 from nnjax._sequence.operators import one_step, over_sequence
 from nnjax._sequence.own_cell import create_variables, zero_state_of
 
+if TYPE_CHECKING:
+    from typing_extensions import TypeIs
+
+# One layer of a stack: a cell, or a pair `(fw, bw)` of cells.
+AnyLayer = AnyCell | Sequence[AnyCell]
+
 
 class _Member(NamedTuple):
-    """One direction of a layer."""
+    """One direction of a layer: its cell, its states, and the names that errors use for them."""
 
-    cell: Any
+    cell: AnyCell
     state: State
     reset_state: State
     names: Names
 
-    def run(self, checked: CheckedInput, **options: Any) -> tuple[Any, State]:
+    def run(self, checked: CheckedInput, **options: Any) -> tuple[PyTree, State]:
         return over_sequence(
             self.cell, checked, self.state, self.reset_state, self.names, **options
         )
 
-    def direction(self, checked: CheckedInput, aux: Any, dropout: Array | None = None) -> Direction:
-        # Not in `run`, which `run_both` may call inside a trace of its own.
+    def direction(
+        self, checked: CheckedInput, aux: ArrayLike | None, dropout: Array | None = None
+    ) -> Direction:
+        # This cannot wait until `run`, which `run_both` may call inside a trace of its own.
         create_variables(self.cell, checked, self.state, self.reset_state, self.names)
         return Direction(self.run, checked, aux, dropout)
 
     def spec(self, side: str) -> tuple[str, VectorSpec]:
-        """Its named "input" or "output". A user's cell has no scale, like a float one."""
+        """Returns a name and the spec for the cell's `side`, which is "input" or "output".
+
+        A user's cell gets the spec of a float cell, since it has no scale either.
+        """
         name, spec = self.names.params, VectorSpec(0)
         if not is_own_cell(self.cell, name):
             spec = getattr(cell_of(self.cell).specs(self.cell, name), side)
@@ -57,13 +69,13 @@ class _Member(NamedTuple):
 
 
 def bidirectional(
-    fw: Any,
-    bw: Any,
-    x: Any,
+    fw: AnyCell,
+    bw: AnyCell,
+    x: PyTree,
     state: tuple[State, State] | None = None,
     *,
     aux: ArrayLike | None = None,
-    backward_x: Any = None,
+    backward_x: PyTree = None,
     merge_outputs: bool = True,
     lengths: ArrayLike | None = None,
     mask: ArrayLike | None = None,
@@ -71,21 +83,23 @@ def bidirectional(
     reset_state: tuple[State, State] | None = None,
     time_major: bool = False,
     checkpoint: int | None = None,
-) -> tuple[Any, tuple[State, State]]:
-    """Runs `fw` forward and `bw` in reverse. The two may be any cells, of any widths.
+) -> tuple[PyTree, tuple[State, State]]:
+    """Runs `fw` forward and `bw` in reverse over a batch of sequences.
+
+    The two may be cells of different kinds and widths.
 
     Args:
-        fw: The forward layer: a cell as `scan` takes it.
+        fw: The forward layer, which is any cell that `scan` takes.
         bw: The backward layer. It starts at each row's last included step.
         x: The input, as for `scan`, which also describes the options not listed here.
         state: `(fw_state, bw_state)`. None, for the pair or for either, means zeros.
-        aux: A second input for both layers, which need `aux_weights` (cross-linking).
-        backward_x: An input for `bw` to read in place of x (parallel linking).
-        merge_outputs: Join the outputs on the last axis, forward first.
-        reset_state: A pair, like `state`.
+        aux: A second input for both layers, which need `aux_weights` (NNAPI's cross-linking).
+        backward_x: An input for `bw` to read in place of x (NNAPI's parallel linking).
+        merge_outputs: Concatenate the two outputs along the last axis, forward first.
+        reset_state: A pair with one row's state for each direction. None means zeros.
 
     Returns:
-        y, or `(fw_y, bw_y)` if not merged, and `(fw_state, bw_state)`.
+        `(y, (fw_state, bw_state))`. With `merge_outputs=False`, y is the pair `(fw_y, bw_y)`.
     """
     merge_outputs = checks.flag("merge_outputs", merge_outputs)
     checked = checked_backward = check_sequence(
@@ -93,23 +107,27 @@ def bidirectional(
     )
     forward, backward = _pair({"fw": fw, "bw": bw}, state, reset_state, Names())
     if backward_x is not None:
-        second = beside("backward_x", backward_x, checked, is_own_cell(bw, "bw"))
+        second = extra_input("backward_x", backward_x, checked, is_own_cell(bw, "bw"))
         checked_backward = checked._replace(x=second)
         backward = backward._replace(names=backward.names._replace(x="backward_x"))
     (fw_y, fw_state), (bw_y, bw_state) = run_both(
         forward.direction(checked, aux), backward.direction(checked_backward, aux)
     )
     if backward_x is None:
-        same_codes(forward.spec("input"), backward.spec("input"), "Give bw its own backward_x.")
+        check_same_quantization(
+            forward.spec("input"), backward.spec("input"), "Give bw its own backward_x."
+        )
     if not merge_outputs:
         return (fw_y, bw_y), (fw_state, bw_state)
-    same_codes(forward.spec("output"), backward.spec("output"), "Use merge_outputs=False.")
+    check_same_quantization(
+        forward.spec("output"), backward.spec("output"), "Use merge_outputs=False."
+    )
     return _merged(fw_y, bw_y, len(checked.leading)), (fw_state, bw_state)
 
 
 def stack(
-    layers: Sequence[Any],
-    x: Any,
+    layers: Sequence[AnyLayer],
+    x: PyTree,
     state: Sequence[State] | None = None,
     *,
     dropout: float | Array = 0.0,
@@ -123,19 +141,19 @@ def stack(
     reset_state: Sequence[State] | None = None,
     time_major: bool = False,
     checkpoint: int | None = None,
-) -> tuple[Any, list[State]]:
+) -> tuple[PyTree, list[State]]:
     """Runs layers over a sequence, each on the output of the one before.
 
     Args:
-        layers: A list or tuple. Each entry is a cell as `scan` takes it, or a pair `(fw, bw)`
+        layers: A list or tuple. Each entry is a cell that `scan` takes, or a pair `(fw, bw)`
             for a bidirectional layer with merged outputs.
         x: The input, as for `scan`, which also describes the options not listed here.
         state: An entry for each layer. None, for the list or an entry, means zeros.
         dropout: The rate, in [0, 1), at which to drop values between layers. The rest
-            are scaled by 1 / (1 - dropout). The last layer's output is left whole.
+            are scaled by 1 / (1 - dropout). The last layer's output has no dropout.
             A traced rate cannot be checked, and is clamped to [0, 1].
-        recurrent_dropout: The rate for the h that enters each recurrent product. Each row and
-            cell draws one mask, and keeps it for all steps.
+        recurrent_dropout: The dropout rate for the h that enters each recurrent product. Each
+            cell draws one mask for each row, and keeps it for all steps.
         key: A PRNG key, which both kinds of dropout need.
         aux: A second input, for each layer that has `aux_weights`.
         reverse: Run every cell in the other direction. Outputs stay in time order.
@@ -147,7 +165,8 @@ def stack(
     Warns:
         UserWarning: `dropout` is given for a single layer, where it does nothing.
     """
-    entries, reverse = list(_entries(layers, state, reset_state)), checks.flag("reverse", reverse)
+    entries = list(_entries(layers, state, reset_state))
+    reverse = checks.flag("reverse", reverse)
     checked = check_sequence(
         x, _starts_with_own_cell(entries), lengths, mask, reset, time_major, checkpoint
     )
@@ -168,7 +187,8 @@ def stack(
         for j, member in enumerate(members):
             factors = None
             if within:
-                name, own_key = member.names.params, jax.random.fold_in(keys[i], j)
+                name = member.names.params
+                own_key = jax.random.fold_in(keys[i], j)
                 factors = recurrent_factors(member.cell, name, checked, recurrent_dropout, own_key)
             second = aux if _takes_aux(member.cell) else None
             directions.append(member.direction(checked, second, factors))
@@ -183,22 +203,23 @@ def stack(
 
 
 def step(
-    layers: Sequence[Any],
-    x: Any,
+    layers: Sequence[AnyCell],
+    x: PyTree,
     state: Sequence[State] | None = None,
     *,
     mask: ArrayLike | None = None,
     reset: ArrayLike | None = None,
     reset_state: Sequence[State] | None = None,
-) -> tuple[Any, list[State]]:
-    """Takes one step of a stack, for decoding, streaming and acting.
+) -> tuple[PyTree, list[State]]:
+    """Advances a stack of layers by one time step, as in decoding or streaming.
 
     Args:
         layers: A list or tuple of cells. No layer can be bidirectional.
-        x: `[..., I]`. For a pytree, that is the leaf with the most axes.
+        x: One step's input, `[..., I]`. If it is a pytree, the batch's shape is read from the leaf
+            with the most axes.
         state: An entry for each layer. None, for the list or an entry, means zeros.
-        mask: Bools of the batch's shape. A False row holds its state and outputs zero.
-        reset: Bools of the batch's shape. A True row starts again from `reset_state`.
+        mask: Bools of the batch's shape. Where False, a row holds its state and outputs zero.
+        reset: Bools of the batch's shape. Where True, a row starts again from `reset_state`.
         reset_state: One row's state for each layer. None means zeros.
 
     Returns:
@@ -219,14 +240,21 @@ def step(
     return checked.x, states
 
 
-def zero_state(params: Any, batch_shape: int | Sequence[int] = ()) -> State:
-    """The state that None stands for, of a cell, a pair `(fw, bw)` or a list of layers.
+def zero_state(
+    params: AnyCell | Sequence[AnyLayer], batch_shape: int | Sequence[int] = ()
+) -> State:
+    """Returns the initial state that `state=None` stands for.
 
-    Pass it to the first of several jitted calls, so that all of them share one trace.
+    Pass it to the first of several jitted calls in place of None, so that they all share one trace.
+
+    Args:
+        params: A cell, a pair `(fw, bw)` or a list of layers. A cell of your own must have a
+            `zero_state()` method that returns one row's state.
+        batch_shape: The sizes of the batch axes. An int means one batch axis.
     """
     batch = _batch_shape(batch_shape)
 
-    def of(params: Any, name: str) -> State:
+    def of(params: AnyCell | Sequence[AnyLayer], name: str) -> State:
         if _is_group(params):
             states = [of(part, f"{name}[{i}]") for i, part in enumerate(params)]
             return states if name == "params" and isinstance(params, list) else tuple(states)
@@ -241,7 +269,7 @@ def zero_state(params: Any, batch_shape: int | Sequence[int] = ()) -> State:
     return of(params, "params")
 
 
-def _batch_shape(value: Any) -> tuple[Any, ...]:
+def _batch_shape(value: int | Sequence[int]) -> tuple[int, ...]:
     sizes = tuple(value) if isinstance(value, tuple | list) else (value,)
     for size in sizes:
         if not jax.export.is_symbolic_dim(size):
@@ -249,8 +277,10 @@ def _batch_shape(value: Any) -> tuple[Any, ...]:
     return sizes
 
 
-def _merged(fw_y: Any, bw_y: Any, leading: int) -> Any:
-    def shapes(y: Any) -> Any:
+def _merged(fw_y: PyTree, bw_y: PyTree, leading: int) -> PyTree:
+    """Concatenates the directions' outputs, whose first `leading` axes are batch and time."""
+
+    def shapes(y: PyTree) -> PyTree:
         return jax.tree.map(lambda a: a.shape[leading:], y)
 
     pairs = zip(jax.tree.leaves(fw_y), jax.tree.leaves(bw_y), strict=False)
@@ -264,12 +294,12 @@ def _merged(fw_y: Any, bw_y: Any, leading: int) -> Any:
     return jax.tree.map(lambda a, b: jnp.concatenate([a, b], -1, a.dtype), fw_y, bw_y)
 
 
-def _is_group(value: Any) -> bool:
-    """A named tuple that can be called is a cell."""
+def _is_group(value: object) -> "TypeIs[Sequence[AnyLayer]]":
+    """Recognizes a list or tuple of cells. A named tuple that is callable is itself a cell."""
     return isinstance(value, tuple | list) and not callable(value)
 
 
-def _takes_aux(cell: Any) -> bool:
+def _takes_aux(cell: AnyCell) -> bool:
     return not callable(cell) and getattr(cell, "aux_weights", None) is not None
 
 
@@ -277,8 +307,13 @@ def _starts_with_own_cell(entries: list[list[_Member]]) -> bool:
     return callable(entries[0][0].cell)
 
 
-def _pair(cells: dict[str, Any], state: Any, reset_state: Any, names: Names) -> list[_Member]:
-    """`cells` holds the two cells by name."""
+def _pair(
+    cells: dict[str, AnyCell],
+    state: Sequence[State] | None,
+    reset_state: Sequence[State] | None,
+    names: Names,
+) -> list[_Member]:
+    """Returns the two members of a bidirectional layer. `cells` holds its cells by name."""
     states, resets = (
         (None, None) if given is None else items(name, given, 2, "a pair (fw_state, bw_state)")
         for name, given in ((names.state, state), (names.reset_state, reset_state))
@@ -289,8 +324,10 @@ def _pair(cells: dict[str, Any], state: Any, reset_state: Any, names: Names) -> 
     ]
 
 
-def _entries(layers: Any, state: Any, reset_state: Any) -> Iterator[list[_Member]]:
-    """Yields the one or two members of each layer."""
+def _entries(
+    layers: Sequence[AnyLayer], state: Sequence[State] | None, reset_state: Sequence[State] | None
+) -> Iterator[list[_Member]]:
+    """Checks a stack's layers and states, and yields the one or two members of each layer."""
     if not _is_group(layers):
         raise TypeError(
             f"layers must be a list, got {checks.describe(layers)}. Write [a, b] for two "
@@ -303,20 +340,22 @@ def _entries(layers: Any, state: Any, reset_state: Any) -> Iterator[list[_Member
         [None] * len(layers) if given is None else items(name, given, len(layers), needed)
         for name, given in (("state", state), ("reset_state", reset_state))
     )
-    joint: list[tuple[str, VectorSpec]] = []  # the specs that meet between two layers
+    outputs: list[tuple[str, VectorSpec]] = []  # the output specs of the layer before
     for i, layer in enumerate(layers):
         names = Names(f"layers[{i}]", f"the output of layers[{i - 1}]" if i else "x", f"state[{i}]")
-        members = [_Member(layer, states[i], resets[i], names)]
         if _is_group(layer):
             pair = items(names.params, layer, 2, "a cell or a pair (fw, bw)")
             cells = {f"{names.params}[{j}]": cell for j, cell in enumerate(pair)}
             members = _pair(cells, states[i], resets[i], names)
-        _check_joint(joint + [member.spec("input") for member in members])
-        joint = [member.spec("output") for member in members]
+        else:
+            members = [_Member(layer, states[i], resets[i], names)]
+        _check_joint(outputs + [member.spec("input") for member in members])
+        outputs = [member.spec("output") for member in members]
         yield members
-    _check_joint(joint)
+    _check_joint(outputs)
 
 
 def _check_joint(specs: list[tuple[str, VectorSpec]]) -> None:
+    """Checks that the outputs and inputs that meet between two layers are quantized alike."""
     for other in specs[1:]:
-        same_codes(specs[0], other, "A stack converts nothing between its layers.")
+        check_same_quantization(specs[0], other, "A stack converts nothing between its layers.")

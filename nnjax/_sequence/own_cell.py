@@ -1,21 +1,22 @@
-"""A user's own cell on the driver: its state, the checks of what it returns, and the policy."""
+"""Prepares a user's own cell for the driver: its state, checks of its results, and the policy."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.typing import DTypeLike
+from jax.tree_util import KeyPath
 
 from nnjax._base import checks
 from nnjax._base.pytree import same_structure
+from nnjax._base.types import PyTree
 from nnjax._cells.base import State
-from nnjax._jaxpr.equations import Equation
+from nnjax._cells.table import AnyCell, OwnCell
+from nnjax._jaxpr.equations import Equation, holds
 from nnjax._jaxpr.interpreter import assign, bind, interpret
 from nnjax._jaxpr.products import PRODUCTS
 from nnjax._jaxpr.step import Step, open_closure
-from nnjax._numerics.policy import Policy, current_policy, rounded_to, without_policy
+from nnjax._numerics.policy import Policy, current_policy, floats_as, rounded_to, without_policy
 from nnjax._numerics.tangents import straight_through
 from nnjax._sequence import linen
 from nnjax._sequence.argument_order import takes_state_first
@@ -23,15 +24,18 @@ from nnjax._sequence.arguments import CheckedInput, Names, arrays, leaves_by_nam
 from nnjax._sequence.driver import Reset, RowCell
 
 
-def zero_state_of(cell: Any, name: str) -> State:
-    """One row's first state, or None if the cell has no `zero_state` method."""
-    if not callable(getattr(cell, "zero_state", None)):
+def zero_state_of(cell: OwnCell, name: str) -> State:
+    """Returns one row's state from `cell.zero_state()`, or None if there is no such method."""
+    zero_state = getattr(cell, "zero_state", None)
+    if not callable(zero_state):
         return None
-    return _state_arrays(f"{name}.zero_state()", cell.zero_state())
+    return _state_arrays(f"{name}.zero_state()", zero_state())
 
 
-def batched_leaves(cell: Any, state: State, reset_state: State, names: Names) -> dict[str, Array]:
-    """The state's leaves by name, without those that are known to be one row's."""
+def batched_leaves(
+    cell: OwnCell, state: State, reset_state: State, names: Names
+) -> dict[str, Array]:
+    """Returns the state's leaves by name, except those known to have no batch axes."""
     leaves = leaves_by_name(names.state, arrays(names.state, state))
     row = zero_state_of(cell, names.params) if reset_state is None else reset_state
     ones = leaves_by_name(names.state, arrays(names.reset_state, row))
@@ -39,47 +43,75 @@ def batched_leaves(cell: Any, state: State, reset_state: State, names: Names) ->
 
 
 def prepare(
-    cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
-) -> tuple[RowCell, Reset, Any, State]:
-    """Returns the driver's first arguments."""
+    cell: OwnCell, checked: CheckedInput, state: State, reset_state: State, names: Names
+) -> tuple[RowCell, Reset, PyTree, State]:
+    """Returns the driver's first four arguments: the cell, its reset, x and the batched state."""
     state, row = _first_state(cell, checked, state, reset_state, names)
+    module = linen.outermost_module(cell)
+    call = linen.keeping_variables(module, _with_checks(cell, checked, names))
+    if any(size != 1 for size in checked.leading):  # one step of one row repeats nothing
+        call = linen.refusing_linens_keys(module, call, names.params)
+    call = _under_policy(current_policy(), call)
+    has_raw_keys = row is None and _has_raw_keys(call, checked, state)
+
+    def zeros_or_key(a: Array) -> Array:
+        # A PRNG key has no zero that would serve: every row would then draw the same numbers.
+        return a if _is_key(a) or (has_raw_keys and _is_like_raw_key(a)) else jnp.zeros_like(a)
 
     def fresh(state: State) -> State:
-        if row is not None:
-            return row
-        # A PRNG key has no zero that would serve: every row would then draw the same numbers.
-        return jax.tree.map(lambda a: a if _is_key(a) else jnp.zeros_like(a), state)
+        return jax.tree.map(zeros_or_key, state) if row is None else row
 
-    call = linen.keeping_variables(linen.owner_of(cell), _checked(cell, checked, names))
-    return _under(current_policy(), call), fresh, checked.x, state
+    return call, fresh, checked.x, state
+
+
+def _has_raw_keys(call: RowCell, checked: CheckedInput, state: State) -> bool:
+    """Whether a reset would meet keys in the form of `jax.random.PRNGKey`, which are plain uint32.
+
+    Pairs of uint32 in the state are taken for keys if the cell uses any array as a key.
+    """
+    if checked.options.reset is None or not any(map(_is_like_raw_key, jax.tree.leaves(state))):
+        return False
+
+    def one_row(tree: PyTree, axes: tuple[int, ...]) -> PyTree:
+        return jax.tree.map(lambda a: jax.ShapeDtypeStruct(a.shape[len(axes) :], a.dtype), tree)
+
+    jaxpr = jax.make_jaxpr(call)(one_row(checked.x, checked.leading), one_row(state, checked.batch))
+    return holds(jaxpr.eqns, {"random_wrap"})
+
+
+def _is_like_raw_key(a: Array) -> bool:
+    return a.dtype == jnp.uint32 and a.shape[-1:] == (2,)
 
 
 def create_variables(
-    cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
+    cell: AnyCell, checked: CheckedInput, state: State, reset_state: State, names: Names
 ) -> None:
     """Lets the linen modules in a cell create their variables. Call it before tracing the cell."""
     if not callable(cell) or (module := linen.owner_of(cell)) is None:
         return
 
-    def no_rows(tree: Any, axes: tuple[int, ...]) -> Any:
+    def no_rows(tree: PyTree, axes: tuple[int, ...]) -> PyTree:
         return jax.tree.map(
             lambda a: jnp.zeros((0, *a.shape[len(axes) :]), jax.typeof(a).dtype), tree
         )
 
     state, _ = _first_state(cell, checked, state, reset_state, names)
     x, state = no_rows(checked.x, checked.leading), no_rows(state, checked.batch)
-    call = _checked(cell, checked, names)
+    call = _with_checks(cell, checked, names)
     if current_policy().storage is None:
         linen.call_on_no_rows(module, call, names.params, x, state)
         return
     with without_policy():
-        linen.call_on_no_rows(module, call, names.params, _floats_as(jnp.float32, x), state)
+        linen.call_on_no_rows(module, call, names.params, floats_as(jnp.float32, x), state)
 
 
 def _first_state(
-    cell: Any, checked: CheckedInput, state: State, reset_state: State, names: Names
+    cell: OwnCell, checked: CheckedInput, state: State, reset_state: State, names: Names
 ) -> tuple[State, State]:
-    """The state with its batch axes, and one row's state after a reset if that is known."""
+    """Returns the initial state with its batch axes, and one row's state after a reset.
+
+    The second is None if there is neither a `reset_state` nor a `zero_state` method.
+    """
     zeros = zero_state_of(cell, names.params)
     if state is None and zeros is None:
         raise ValueError(
@@ -97,25 +129,31 @@ def _first_state(
 
 
 def _state_arrays(name: str, state: State) -> State:
+    """Converts a state's leaves to JAX arrays. Under a policy, its floats become float32."""
     state = jax.tree.map(_strong, arrays(name, state))
-    return state if current_policy().storage is None else _floats_as(jnp.float32, state)
+    return state if current_policy().storage is None else floats_as(jnp.float32, state)
 
 
 def _batched(name: str, state: State, source: str, row: State, checked: CheckedInput) -> State:
-    """Checks the first state, and broadcasts the leaves that are one row's."""
+    """Checks the initial state, and broadcasts the leaves that have no batch axes.
+
+    `row` is one row's state to compare it with, or None. Errors call that `source`.
+    """
     batch = checked.batch
     if row is None:
         for leaf_name, a in leaves_by_name(name, state).items():
             if a.shape[: len(batch)] != batch:
+                remedy = "To broadcast one row's state, give the cell a zero_state() method."
+                if _is_key(a):
+                    remedy = f"Give each row its own key, with jax.random.split(key, {batch})."
                 raise ValueError(
                     f"{leaf_name} has shape {a.shape}, but must start with the batch shape "
-                    f"{batch}: {checked.reading}. To broadcast one row's state, give the cell a "
-                    "zero_state() method."
+                    f"{batch}: {checked.reading}. {remedy}"
                 )
         return state
     _check_structure(name, state, source, row)
 
-    def spread(path: Any, a: Array, one: Array) -> Array:
+    def spread(path: KeyPath[object], a: Array, one: Array) -> Array:
         leaf_name = name + jax.tree_util.keystr(path)
         if a.dtype != one.dtype:
             raise TypeError(f"{leaf_name} must be {one.dtype}, as in {source}, got {a.dtype}.")
@@ -127,14 +165,15 @@ def _batched(name: str, state: State, source: str, row: State, checked: CheckedI
     return jax.tree.map_with_path(spread, state, row)
 
 
-def _checked(cell: Any, checked: CheckedInput, names: Names) -> RowCell:
+def _with_checks(cell: OwnCell, checked: CheckedInput, names: Names) -> RowCell:
+    """Wraps a cell so that it takes x first, and so that what it returns is checked."""
     order = slice(None, None, -1 if takes_state_first(cell, names.params) else 1)
 
-    def call(x: Any, state: State) -> tuple[Any, State]:
+    def call(x: PyTree, state: State) -> tuple[PyTree, State]:
         try:
             result = cell(*(x, state)[order])
         except Exception as error:
-            shown = jax.tree.map(lambda a: f"{a.dtype}{list(a.shape)}", (x, state))
+            shown = checks.leaf_types((x, state))
             error.add_note(
                 f"nnjax called {names.params} for one row and one step, with x = {shown[0]} and "
                 f"state = {shown[1]}: {checked.reading}."
@@ -153,7 +192,7 @@ def _checked(cell: Any, checked: CheckedInput, names: Names) -> RowCell:
     return call
 
 
-def _check_structure(name: str, tree: Any, source: str, expected: Any) -> None:
+def _check_structure(name: str, tree: PyTree, source: str, expected: PyTree) -> None:
     if not same_structure(tree, expected):
         has, needs = (list(leaves_by_name("", t)) for t in (tree, expected))
         odd = [path for path in (*has, *needs) if (path in has) != (path in needs) and path]
@@ -164,8 +203,11 @@ def _check_structure(name: str, tree: Any, source: str, expected: Any) -> None:
         )
 
 
-def _check_alike(name: str, tree: Any, source: str, expected: Any, whole: str = "") -> None:
-    """Refuses another structure, or the first leaf of another shape or dtype."""
+def _check_alike(name: str, tree: PyTree, source: str, expected: PyTree, whole: str = "") -> None:
+    """Refuses a tree that differs from `expected` in structure, or in a leaf's shape or dtype.
+
+    Errors call the two `name` and `source`. `whole` is a longer description of the first, if any.
+    """
     _check_structure(whole or name, tree, source, expected)
     pairs = zip(leaves_by_name(name, tree).items(), jax.tree.leaves(expected), strict=True)
     for (leaf_name, a), b in pairs:
@@ -177,35 +219,40 @@ def _check_alike(name: str, tree: Any, source: str, expected: Any, whole: str = 
             )
 
 
-def _under(policy: Policy, cell: RowCell) -> RowCell:
-    """Gives a cell the roundings that the policy gives a built-in one."""
+def _under_policy(policy: Policy, cell: RowCell) -> RowCell:
+    """Wraps a cell so that it rounds as a built-in cell does under the policy.
+
+    The cell is traced in float32 and then interpreted. Its x, its y, the weights that it closes
+    over and the operands of its products are rounded on the way.
+    """
     if policy.storage is None:
         return cell
 
-    def call(x: Any, state: State) -> tuple[Any, State]:
-        x = _floats_as(jnp.float32, policy.cast(x))
+    def call(x: PyTree, state: State) -> tuple[PyTree, State]:
+        x = floats_as(jnp.float32, policy.cast(x))
         with without_policy(), jax.default_matmul_precision(policy.precision):
             closed, shapes = jax.make_jaxpr(cell, return_shape=True)(x, state)
         step = Step.read(open_closure(closed), consts=len(closed.consts))
-        weights = [_floats_as(a.dtype, policy.cast(jnp.asarray(a))) for a in closed.consts]
+        weights = [floats_as(a.dtype, policy.cast(jnp.asarray(a))) for a in closed.consts]
         known = assign(step.consts + step.xs, jax.tree.leaves((weights, x, state)))
-        results = interpret(step.equations, step.results, known, _with_operands(policy))
+        results = interpret(step.equations, step.results, known, _rounding_products(policy))
         y, state = jax.tree.unflatten(jax.tree.structure(shapes), results)
         return policy.cast(y), state
 
     return call
 
 
-def _with_operands(policy: Policy) -> Callable[..., Any]:
-    """Applies equations, with the operands of float products in the policy's type."""
+def _rounding_products(policy: Policy) -> Callable[..., Sequence[Array]]:
+    """Returns a rule for `interpret` that rounds the operands of float products by the policy."""
 
-    def apply(equation: Equation, *operands: Array) -> Any:
-        original, dtype = equation.original, policy.operands or policy.storage or "float32"
+    def apply(equation: Equation, *operands: Array) -> Sequence[Array]:
+        dtype = policy.operands or policy.storage or "float32"
         if equation.name not in PRODUCTS or dtype == "float32" or not checks.is_float(operands[0]):
             return bind(equation, *operands)
 
         def product(*operands: Array) -> Array:
-            narrow, wide = (rounded_to(a, dtype) for a in operands), original.outvars[0].aval.dtype
+            narrow = [rounded_to(a, dtype) for a in operands]
+            wide = equation.original.outvars[0].aval.dtype
             return bind(equation, *narrow, preferred_element_type=wide)[0]
 
         if policy.operands is None:
@@ -219,10 +266,6 @@ def _is_key(a: Array) -> bool:
     return bool(jnp.issubdtype(a.dtype, jax.dtypes.prng_key))
 
 
-def _floats_as(dtype: DTypeLike, tree: Any) -> Any:
-    return jax.tree.map(lambda a: a.astype(dtype) if checks.is_float(a) else a, tree)
-
-
 def _strong(a: Array) -> Array:
-    """As a JAX array with no weak type, since a carry's type may not change."""
+    """Returns `a` as a JAX array that is not weakly typed, since a carry's type may not change."""
     return a if _is_key(a) else jnp.asarray(a, jax.typeof(a).dtype)

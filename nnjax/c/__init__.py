@@ -1,4 +1,4 @@
-"""From a JAX function or a loaded model to C that needs no runtime."""
+"""Exports a JAX function or a loaded model as C that needs no runtime."""
 
 from nnjax.c._export import export
 

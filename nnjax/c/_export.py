@@ -1,14 +1,15 @@
-"""Writing the two files."""
+"""`nnjax.c.export`, which assembles and writes the source file and its header."""
 
 import math
 import os
 from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nnjax._base import checks, exporting, files
 from nnjax._base.interface import LoadedModel
 from nnjax._base.source import user_line
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.native import writing_c
 from nnjax._kernel.c.codegen import Signature, generate
 from nnjax._kernel.c.layout import Array
@@ -19,27 +20,35 @@ from nnjax.c._function import Function, Port
 
 
 def export(
-    path: str | os.PathLike[str], fn: Callable[..., Any], *example_inputs: Any, state: Any = None
+    path: str | os.PathLike[str],
+    fn: Callable[..., PyTree],
+    *example_inputs: PyTree,
+    state: PyTree = None,
 ) -> None:
     """Writes a JAX function or a loaded model as `NAME.c` and `NAME.h`, in C99.
 
-    They declare the struct `NAME_state` and the functions `NAME_reset` and `NAME_run`. The code
-    needs no heap and no library but C's own.
+    The header declares the struct `NAME_state`, the function `NAME_reset`, which initializes it,
+    and the function `NAME_run`, which runs one invocation. The code allocates no memory, and needs
+    only the standard C library. Compiling with `-DNAME_SELF_TEST` adds `NAME_self_test`, which
+    compares the outputs on a few stored inputs with those that JAX computed.
 
     Args:
         path: The `.c` file. NAME is its stem. Both files are written atomically.
-        fn: A function of the inputs alone, whose weights are the arrays that it closes over.
-            It may also be a model from `nnjax.tflite.load` or `nnjax.onnx.load`, with its `params`.
-            The C then keeps the model's state, and has its names, types and scales.
+        fn: A function of the inputs. The arrays that it closes over become constant weights.
+            It may also be a model from `nnjax.tflite.load` or `nnjax.onnx.load`, whose `params`
+            are the weights. The C then keeps the model's state, and uses the names, dtypes and
+            scales of the model's inputs and outputs.
         *example_inputs: Pytrees of arrays or `jax.ShapeDtypeStruct`s, which fix the shapes.
-            Inputs and outputs are in pytree order. The self-test uses the values, unless they are
-            all zero. A model needs no examples if it has no open sizes.
+            `NAME_run` takes the inputs and outputs in pytree order. The self-test uses an example's
+            values, or random ones if it is all zeros. An example of 32-bit or 64-bit integers is
+            always used, since it may hold indices. A model with fixed shapes needs no examples.
         state: A pytree of initial values. With it, `fn(*inputs, state)` returns
             `(outputs, state)`, and `NAME_state` keeps the state between invocations.
 
     Raises:
-        ValueError: `fn` uses what cannot be written as C, all of which is listed with its
-            source lines. No file is written.
+        ValueError: `fn` uses operations that cannot be written as C. The message lists them all,
+            with their source lines if `fn` is a function. No file is written.
+        TypeError: `state` is given with a loaded model, which has its own.
     """
     exporting.check_arguments(path, fn)
     _names.prefix_for(Path(path))
@@ -56,18 +65,24 @@ def export(
 
 
 class NoForm(ValueError):
-    """Its message lists what has no form in C."""
+    """The function uses operations that have no form in C. The message lists them."""
 
 
 class Sizes(NamedTuple):
-    constants: int  # bytes
-    state: int
+    """What the written code needs from a device."""
+
+    constants: int  # bytes of flash
+    state: int  # bytes of RAM, including the scratch
     has_floats: bool
 
 
 def write(path: Path, function: Function, *, has_lines: bool = False) -> Sizes:
-    """With `has_lines`, an error names the lines of the user's code."""
-    name, count = _names.prefix_for(path), len(function.inputs)
+    """Writes both files, or raises `NoForm`.
+
+    With `has_lines`, that names the user's source lines.
+    """
+    name = _names.prefix_for(path)
+    count = len(function.inputs)
     ports = [*function.inputs, *function.outputs]
     parameters = _names.identifiers((port.name for port in ports), "tensor")
     signature = Signature(
@@ -90,9 +105,7 @@ def write(path: Path, function: Function, *, has_lines: bool = False) -> Sizes:
 
     with x64_for_loop(function.jaxpr.jaxpr):
         self_test = _self_test.source(name, function, signature, code.has_floats)
-    sizes = Sizes(
-        code.constant_bytes, _header.state_bytes([*signature.state, *code.work]), code.has_floats
-    )
+    state_bytes = _header.state_bytes([*signature.state, *code.work])
     header = _header.text(name, function, signature, parameters, code)
     source = "\n\n".join(
         [
@@ -107,7 +120,7 @@ def write(path: Path, function: Function, *, has_lines: bool = False) -> Sizes:
         ]
     )
     files.write_together({path: source.encode(), path.with_suffix(".h"): header.encode()})
-    return sizes
+    return Sizes(code.constant_bytes, state_bytes, code.has_floats)
 
 
 def _arrays(ports: Sequence[Port], names: Sequence[str]) -> list[Array]:

@@ -1,20 +1,27 @@
-"""What is exported, as a function of plain arrays with a name and a type for each."""
+"""Brings a JAX function or a loaded model to one form: a function of flat, named arrays."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr
+from jax.typing import ArrayLike
 
 from nnjax._base import checks, exporting
 from nnjax._base.interface import LoadedModel, TensorInfo, fit, shape_fits
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.native import writing_c
 from nnjax._jaxpr.rewrites import calls
 from nnjax._kernel.program.pairs import parts, rewriting
 from nnjax._loop.plain_types import x64_for, x64_for_loop
+
+# An example of a model's input, or None if there is none.
+Example: TypeAlias = ArrayLike | jax.ShapeDtypeStruct | None
 
 
 class Port(NamedTuple):
@@ -22,26 +29,28 @@ class Port(NamedTuple):
 
     name: str
     info: TensorInfo
-    value: Any = None  # a NumPy array: the initial value, or the example if there is one
+    value: Any = None  # a NumPy array: the state's initial value, or an input's example if any
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return tuple(size for size in self.info.shape if size is not None)  # none is open
+        return tuple(size for size in self.info.shape if size is not None)  # every size is fixed
 
 
 class Function(NamedTuple):
     """`call(*state, *inputs)` returns a list of the next state and then the outputs."""
 
     call: Callable[..., list[Array]]
-    jaxpr: Any  # the same, in the forms that suit C
+    jaxpr: ClosedJaxpr  # `call`, traced under `writing_c`, with no complex numbers or keys inside
     state: list[Port]
     inputs: list[Port]
     outputs: list[Port]
 
 
-def of_function(fn: Callable[..., Any], examples: Sequence[Any], state: Any) -> Function:
+def of_function(fn: Callable[..., PyTree], examples: Sequence[PyTree], state: PyTree) -> Function:
+    """Traces `fn(*examples)`, or `fn(*examples, state)` if there is a state."""
     arguments = tuple(examples) if state is None else (*examples, state)
-    names, count = exporting.input_names(fn, arguments), len(jax.tree.leaves(examples))
+    names = exporting.input_names(fn, arguments)
+    count = len(jax.tree.leaves(examples))
     leaves, structure = jax.tree.flatten(arguments)
     types = [*map(exporting.example_type, names, leaves)]
     output_names: list[str] = []
@@ -56,7 +65,8 @@ def of_function(fn: Callable[..., Any], examples: Sequence[Any], state: Any) -> 
         return [_packed(jnp.asarray(a)) for a in jax.tree.leaves((after, results))]
 
     def port(i: int) -> Port:
-        name, leaf, info = names[i], leaves[i], _info(jax.eval_shape(_packed, types[i]))
+        name, leaf = names[i], leaves[i]
+        info = _info(jax.eval_shape(_packed, types[i]))
         if i < count and isinstance(leaf, jax.ShapeDtypeStruct | jax.core.Tracer):
             return Port(name, info)
         value = _packed(checks.array(f"The initial {name}", leaf))
@@ -70,15 +80,16 @@ def of_function(fn: Callable[..., Any], examples: Sequence[Any], state: Any) -> 
         _check_fixed(name, example.shape)
         if not (isinstance(example.dtype, np.dtype) or parts.is_paired(example.dtype)):
             raise ValueError(f"{name} is {example.dtype}, which has no form in C.")
-    inputs, kept = [*map(port, range(count))], [*map(port, range(count, len(leaves)))]
+    inputs = [*map(port, range(count))]
+    kept = [*map(port, range(count, len(leaves)))]
     jaxpr = _traced(call, [*kept, *inputs])
     exporting.check_counts(count, len(output_names))
     outputs = [*map(Port, output_names, map(_info, jaxpr.out_avals[len(kept) :]))]
     return Function(call, jaxpr, kept, inputs, outputs)
 
 
-def of_model(model: LoadedModel, examples: Sequence[Any]) -> Function:
-    """The examples fix the open sizes. There may be none, if no size is open.
+def of_model(model: LoadedModel, examples: Sequence[Example]) -> Function:
+    """Traces a loaded model. The examples fix its open input sizes, and are optional otherwise.
 
     A model that has a 64-bit input or output computes with 64 bits, whatever mode JAX is in.
     """
@@ -91,14 +102,11 @@ def of_model(model: LoadedModel, examples: Sequence[Any]) -> Function:
         return _of_model(model, examples or [None] * len(model.inputs))
 
 
-def _of_model(model: LoadedModel, given: Sequence[Any]) -> Function:
+def _of_model(model: LoadedModel, given: Sequence[Example]) -> Function:
     inputs = [*map(_model_input, model.inputs, model.inputs.values(), given)]
     first = jax.device_get(model._initial_state([*map(_type_of, inputs)]))
-    kept = [
-        Port(name, _info(a), a)
-        for name in first
-        for a in [exporting.initial_value(name, first[name])]
-    ]
+    initial = {name: exporting.initial_value(name, a) for name, a in first.items()}
+    kept = [Port(name, _info(a), a) for name, a in initial.items()]
 
     def call(*plain: Array) -> list[Array]:
         state = dict(zip(first, plain, strict=False))
@@ -115,7 +123,7 @@ def _of_model(model: LoadedModel, given: Sequence[Any]) -> Function:
     return Function(call, jaxpr, kept, inputs, outputs)
 
 
-def _model_input(name: str, info: TensorInfo, example: Any) -> Port:
+def _model_input(name: str, info: TensorInfo, example: Example) -> Port:
     if example is None and None in info.shape:
         raise ValueError(
             f"The model's input {name!r} has open sizes, {info.shape}. "
@@ -131,13 +139,13 @@ def _model_input(name: str, info: TensorInfo, example: Any) -> Port:
     return Port(name, dataclasses.replace(info, shape=shape), value)
 
 
-def _check_fixed(name: str, shape: Sequence[Any]) -> None:
+def _check_fixed(name: str, shape: Sequence[object]) -> None:
     if not all(isinstance(size, int) for size in shape):
         raise ValueError(f"{name} has the shape {shape}, but C needs fixed sizes.")
 
 
-def _traced(call: Callable[..., list[Array]], ports: Sequence[Port]) -> Any:
-    """Complex numbers and PRNG keys become two plain arrays each."""
+def _traced(call: Callable[..., list[Array]], ports: Sequence[Port]) -> ClosedJaxpr:
+    """Traces `call` for C. Complex numbers and PRNG keys become two plain arrays each."""
     types = [*map(_type_of, ports)]
     with writing_c(True):
         jaxpr = jax.make_jaxpr(call)(*types)
@@ -153,12 +161,12 @@ def _type_of(port: Port) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(port.shape, port.info.dtype)
 
 
-def _info(a: Any) -> TensorInfo:
+def _info(a: np.ndarray | ShapedArray | jax.ShapeDtypeStruct) -> TensorInfo:
     return TensorInfo(shape=a.shape, dtype=a.dtype, scale=None, zero_point=0)
 
 
 def _packed(a: Array) -> Array:
-    """The two parts of a complex number or a key lie side by side, on a new last axis."""
+    """Stacks the two parts of complex numbers or keys on a new last axis. Other arrays stay."""
     return jnp.stack(parts.split(a), -1) if parts.is_paired(a.dtype) else a
 
 

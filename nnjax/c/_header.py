@@ -1,4 +1,4 @@
-"""The header, which says all that a caller needs to know."""
+"""The generated header, which declares and documents everything that a caller needs."""
 
 from collections.abc import Sequence
 
@@ -64,7 +64,9 @@ int {name}_self_test({name}_test *memory);
 def text(
     name: str, function: Function, signature: Signature, parameters: Sequence[str], code: Code
 ) -> str:
-    ports, arrays = [*function.inputs, *function.outputs], [*signature.inputs, *signature.outputs]
+    """Returns the header. `parameters` names the inputs and outputs of `NAME_run`."""
+    ports = [*function.inputs, *function.outputs]
+    arrays = [*signature.inputs, *signature.outputs]
     roles = ["Input"] * len(function.inputs) + ["Output"] * len(function.outputs)
     notes = {a: _described(p) for a, p in zip(signature.state, function.state, strict=True)}
     fields = [_field(a, notes.get(a, "scratch")) for a in _in_order([*signature.state, *code.work])]
@@ -86,7 +88,7 @@ def text(
 
 
 def prototype(name: str, signature: Signature, parameters: Sequence[str] = ()) -> str:
-    """Without `parameters`, the arrays have the names that they have in the source."""
+    """Returns the prototype of `NAME_run`. The `parameters` default to the names in the .c file."""
     kinds = [f"const {NAMES[array.dtype]}" for array in signature.inputs]
     kinds += [NAMES[array.dtype] for array in signature.outputs]
     names = parameters or [array.name for array in (*signature.inputs, *signature.outputs)]
@@ -97,29 +99,26 @@ def prototype(name: str, signature: Signature, parameters: Sequence[str] = ()) -
 
 
 def state_bytes(fields: Sequence[Array]) -> int:
-    """The size of their struct, where each type is aligned to its own size."""
+    """Returns the size of a struct with these fields, if each type is aligned to its own size."""
     alignment = max((array.dtype.itemsize for array in _in_order(fields)), default=1)
     return max(-(-sum(array.bytes for array in fields) // alignment) * alignment, 1)
 
 
 def _in_order(fields: Sequence[Array]) -> list[Array]:
-    """The widest types come first, so that there are no gaps."""
+    """Returns the non-empty fields, widest type first, so that the struct has no gaps."""
     return sorted(
         (array for array in fields if array.size), key=lambda array: -array.dtype.itemsize
     )
 
 
 def _field(array: Array, note: str = "") -> str:
-    return (
-        f"    {NAMES[array.dtype]} {array.name}[{max(array.size, 1)}];"
-        + f" /* {note} */" * bool(note)
-    )
+    comment = f" /* {note} */" if note else ""
+    return f"    {NAMES[array.dtype]} {array.name}[{max(array.size, 1)}];{comment}"
 
 
 def _described(port: Port) -> str:
-    return f"{quoted(port.name)}, {port.info.dtype}{list(port.shape)}" + ", as bits" * (
-        port.info.dtype in HALVES
-    )
+    as_bits = ", as bits" if port.info.dtype in HALVES else ""
+    return f"{quoted(port.name)}, {port.info.dtype}{list(port.shape)}{as_bits}"
 
 
 def _macros(role: str, prefix: str, port: Port, array: Array) -> str:
@@ -131,8 +130,7 @@ def _macros(role: str, prefix: str, port: Port, array: Array) -> str:
             f"#define {prefix}_ZERO_POINT {f'({zero_point})' if zero_point < 0 else zero_point}"
         )
     elif port.info.scale is not None:
-        lines.insert(
-            1, f"/* Its scales, along one axis: {', '.join(f'{s:.8g}' for s in port.info.scale)} */"
-        )
+        scales = ", ".join(f"{scale:.8g}" for scale in port.info.scale)
+        lines.insert(1, f"/* Its scales, along one axis: {scales} */")
         lines.append(f"#define {prefix}_ZERO_POINT ({port.info.zero_point})")
     return "\n".join(lines)

@@ -1,4 +1,4 @@
-"""Names from a model, made safe to stand in identifiers and comments."""
+"""Makes the names from a model safe to use in C identifiers and comments."""
 
 import json
 import re
@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from pathlib import Path
 
 _LONGEST = 40  # characters
-_HEADERS = "limits", "math", "stdbool", "stdint", "string"  # those that the files include
-# Keywords of C and C++, and what compilers and standard headers define in lower case.
+_HEADERS = "limits", "math", "stdbool", "stdint", "string"  # the headers that the files include
+# Keywords of C and C++, what compilers and standard headers define in lower case, and the names
+# that the generated code itself uses.
 _RESERVED = re.compile(
     r"""alignas|alignof|and|and_eq|asm|auto|bitand|bitor|bool|break|case|catch|char|class|compl
     |complex|concept|const|const_cast|consteval|constexpr|constinit|continue|co_await|co_return
@@ -23,7 +24,7 @@ _RESERVED = re.compile(
 
 
 def prefix_for(path: Path) -> str:
-    """What the public names in a file start with."""
+    """Checks the file's name, and returns the prefix of its public C names."""
     if path.suffix != ".c" or not re.fullmatch(r"[\w .+-]+", path.stem):
         raise ValueError(
             f"The file's name must end in .c, and hold only letters, digits, spaces and _ . + -, "
@@ -35,7 +36,11 @@ def prefix_for(path: Path) -> str:
 
 
 def identifiers(names: Iterable[str], fallback: str) -> list[str]:
-    """Distinct ones, in lower case, since a name in capitals could be a macro."""
+    """Returns a distinct C identifier for each name, in lower case so that it is not a macro.
+
+    Leading punctuation is dropped. If the rest is empty or starts with a digit, `fallback` goes in
+    front.
+    """
     found: dict[str, None] = {}
     counts: dict[str, int] = {}
     for name in names:
@@ -53,5 +58,8 @@ def _identifier(name: str, fallback: str) -> str:
 
 
 def quoted(name: str) -> str:
-    """As a JSON string in ASCII, with no * that could end a comment, and no ? for a trigraph."""
+    """Returns the name as an ASCII JSON string that is safe inside a C comment.
+
+    It escapes *, which could end the comment, and ?, which could start a trigraph.
+    """
     return re.sub(r"[*?]", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(name))

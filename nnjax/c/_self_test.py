@@ -3,7 +3,6 @@
 import functools
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,16 +14,17 @@ from nnjax._kernel.c.codegen import Signature, array_definition
 from nnjax._kernel.c.layout import Array
 from nnjax._kernel.c.types import FLOATS, HALVES, NAMES
 from nnjax.c._function import Function, Port
-from nnjax.c._trial import MOST_TURNS, trial
+from nnjax.c._trial import MOST_ITERATIONS, Counted, trial
 
-_INVOCATIONS = 3  # of a function with a state
-_TOLERANCE = 1e-5  # of an output's largest value, or of 1 if that is smaller
-_NUDGES = 1.3e-6, 1.7e-6, 2.1e-6, 2.9e-6  # each is about ten rounding errors
+_INVOCATIONS = 3  # if the function has a state, and otherwise one
+_TOLERANCE = 1e-5  # relative to an output's largest magnitude, or to 1 if that is smaller
+_NUDGES = 1.3e-6, 1.7e-6, 2.1e-6, 2.9e-6  # relative errors, each about ten roundings
 
 
 def source(name: str, function: Function, signature: Signature, has_floats: bool) -> str:
-    """The vectors, and the function `NAME_self_test`."""
-    rng, count = np.random.default_rng(0), _INVOCATIONS if function.state else 1
+    """Returns the C for the stored inputs and expected outputs, and for `NAME_self_test`."""
+    rng = np.random.default_rng(0)
+    count = _INVOCATIONS if function.state else 1
     inputs = [_inputs(port, count, rng) for port in function.inputs]
     # XLA would otherwise skip some roundings to float16 and bfloat16, which the C makes.
     options = {"xla_allow_excess_precision": False}
@@ -35,12 +35,14 @@ def source(name: str, function: Function, signature: Signature, has_floats: bool
             for nudge in (0, *_NUDGES * has_floats)
         )
     except TimeoutError:
-        cause = f"its loops took over {MOST_TURNS:,} turns. Export it with typical examples."
+        cause = f"its loops took over {MOST_ITERATIONS:,} turns. Export it with typical examples."
         warnings.warn(f"{name} has no self-test, since {cause}", stacklevel=4)
         return f'#error "There is no self-test, since {cause}"'
 
     halves = {array.dtype for array in signature.outputs if array.size} & {*HALVES}
-    definitions, arguments, checks = sorted(map(_half_value, halves)), ["&memory->state"], []
+    definitions = sorted(map(_half_value, halves))
+    arguments = ["&memory->state"]
+    checks = []
     for i, (array, values) in enumerate(zip(signature.inputs, inputs, strict=True)):
         definitions += _stored(f"test_input_{i}", array, values)
         arguments.append(f"test_input_{i} + n * {array.size}" if array.size else "NULL")
@@ -64,23 +66,29 @@ def source(name: str, function: Function, signature: Signature, has_floats: bool
 
 
 def _inputs(port: Port, count: int, rng: np.random.Generator) -> np.ndarray:
-    """For each invocation. An example is taken if it says more than its shape, as zeros do not."""
+    """Returns one input's values for `count` invocations, stacked.
+
+    They are the example, rolled by one more element each time. If there is none, or it is all
+    zeros, they are random. Integers of 32 bits or more may be indices, so for those an example is
+    always used, and random values are 0 or 1.
+    """
     example, shape, dtype = port.value, (count, *port.shape), port.info.dtype
-    is_float, is_index = (
-        jnp.issubdtype(dtype, jnp.floating),
-        dtype.kind in "iu" and dtype.itemsize > 2,
-    )
+    is_index = dtype.kind in "iu" and dtype.itemsize > 2
     if example is not None and (example.any() or is_index):
         return np.stack([np.roll(example, n) for n in range(count)])
-    if is_float:
+    if jnp.issubdtype(dtype, jnp.floating):
         return rng.random(shape).astype(dtype)
     low, high = (0, 1) if is_index else types.Bounds.of(dtype)
     return rng.integers(low, high, shape, endpoint=True).astype(dtype)
 
 
 def _streamed(
-    call: Callable[..., Any], ports: Sequence[Port], inputs: Sequence[np.ndarray]
+    call: Callable[..., Counted], ports: Sequence[Port], inputs: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
+    """Runs the invocations in order, carrying the state. Returns each output, stacked.
+
+    Raises `TimeoutError` if the loops of one invocation reach their limit.
+    """
     state, outputs = [port.value for port in ports], []
     with (
         implementation("scan"),
@@ -89,8 +97,8 @@ def _streamed(
         jax.default_matmul_precision("highest"),
     ):
         for given in zip(*inputs, strict=True):
-            results, turns = jax.device_get(call(*state, *given))
-            if turns >= MOST_TURNS:
+            results, iterations = jax.device_get(call(*state, *given))
+            if iterations >= MOST_ITERATIONS:
                 raise TimeoutError
             state = results[: len(ports)]
             outputs.append(results[len(ports) :])
@@ -98,9 +106,10 @@ def _streamed(
 
 
 def _tolerance(values: np.ndarray, nudged: Sequence[np.ndarray], has_floats: bool) -> float:
-    """It grows where a change of the size of a rounding error moves the output, as near a tie.
+    """Returns the absolute tolerance for one output, whose expected `values` are given.
 
-    If the function `has_floats`, an integer may have been rounded from one, and be off by 1.
+    It grows by twice the distance that nudging moved the output, which is large near a tie. If the
+    function `has_floats`, an integer may have been rounded from a float, and be off by 1.
     """
     with np.errstate(all="ignore"):
         wide = values.astype(np.float64)
@@ -117,6 +126,7 @@ def _stored(name: str, array: Array, values: np.ndarray) -> list[str]:
 
 
 def _comparison(output: Array, expected: str, tolerance: float) -> list[str]:
+    """Returns C lines that count in `wrong` the output's elements that are out of tolerance."""
     if output.dtype in HALVES:
         value = f"value_of_{types.suffix(output.dtype)}"
         differ = f"fabs({value}(a) - {value}(b)) > {tolerance:.2e}"
@@ -136,6 +146,7 @@ def _comparison(output: Array, expected: str, tolerance: float) -> list[str]:
 
 
 def _half_value(dtype: np.dtype) -> str:
+    """Returns a C function that converts the bits of a float16 or a bfloat16 to a double."""
     info = jnp.finfo(dtype)
     one, lowest = 2**info.nmant, info.minexp - info.nmant
     return f"""\

@@ -1,4 +1,8 @@
-"""Where an operation of NNAPI orders, or refuses, more than the graph's operator does."""
+"""Adapters between NNAPI's operations and the graph's operators.
+
+An operation needs one if it orders its operands or results differently from the graph's operator,
+or if NNAPI refuses cases that the operator would accept.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,6 +29,7 @@ def svdf(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, Arr
 def lstm(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, ...]:
     y, h, c = OPERATORS["LSTM"](outputs, *tensors, **options)
     gates = 4 if tensors[operands.LSTM.index("input_weights_i")].present else 3
+    # NNAPI's first output is a scratch buffer, of which only the shape is specified.
     scratch = jnp.zeros((len(c), gates * c.shape[1]), y.dtype)
     return scratch, h, c, y
 
@@ -32,6 +37,7 @@ def lstm(outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Array, ...
 def bidirectional(
     name: str, states: int, outputs: Outputs, *tensors: Tensor, merge_outputs: bool, **options: Any
 ) -> tuple[Array, ...]:
+    """Runs the bidirectional operator `name`, whose `states` state outputs are optional."""
     sequences = 1 if merge_outputs else 2
     if len(outputs) not in (sequences, sequences + states):
         raise ValueError(
@@ -42,16 +48,19 @@ def bidirectional(
 
 
 def uint8_lstm(outputs: Outputs, x: Tensor, *tensors: Tensor) -> tuple[Array, Array]:
-    """NNAPI joins each gate's weights as [R|W], and multiplies that by [x|h].
+    """Runs QUANTIZED_16BIT_LSTM.
 
-    So the operands do not play the parts that their names suggest. The golden data agrees.
+    NNAPI concatenates each gate's recurrent and input weights as [R|W], but multiplies that by
+    [x|h]. So the operands do not play the roles that their names suggest. AOSP's test data confirms
+    this.
     """
-    w, r, bias, (c, h) = tensors[:4], tensors[4:8], tensors[8:12], tensors[12:]
+    w, r, bias = tensors[:4], tensors[4:8], tensors[8:12]
+    c, h = tensors[12:]
     for group in (*w, *r), bias, (c, outputs[0]), (h, outputs[1]):
         for holder in group[1:]:
             same_quantization(holder, group[0])
     units, width = w[0].sizes("units", x.sizes("batch", "inputs")[1])
-    order = 0, 2, 1, 3
+    order = 0, 2, 1, 3  # from NNAPI's gates i, f, g, o to BASIC_LSTM's i, g, f, o
     matrix = jnp.block([[r[k].shaped(units, units), w[k].shaped(units, width)] for k in order])
     biases = jnp.concatenate([bias[k].shaped(units) for k in order])
     h.sizes(x.shape[0], units)
@@ -77,7 +86,12 @@ def top_k(outputs: Outputs, x: Tensor, *, k: int) -> tuple[Array, Array]:
 def plain(
     name: str, *, max_rank: int = 32, moves: bool = False, **fixed: Any
 ) -> Callable[..., Any]:
-    """The graph's operator `name`. One that only `moves` codes must keep their quantization."""
+    """Returns an adapter that adds NNAPI's usual checks to the graph's operator `name`.
+
+    No input may have more than `max_rank` axes. If the operator only `moves` elements, a quantized
+    output must have the input's scale and zero point. `fixed` holds further options for the
+    operator.
+    """
 
     def adapter(outputs: Outputs, *tensors: Tensor, **options: Any) -> Any:
         for tensor in tensors:
@@ -104,7 +118,7 @@ def binary(name: str, outputs: Outputs, a: Tensor, b: Tensor, *, activation: str
 def fully_connected(
     outputs: Outputs, x: Tensor, weights: Tensor, bias: Tensor, *, activation: str
 ) -> Array:
-    """The bias is added to the integer sums as it is."""
+    """Checks the scale of a quantized bias, which is added to the integer sums unscaled."""
     if is_coded(x) and weights.present and bias.present and bias.quantization is not None:
         needed = x.scale * weights.scale
         if abs(bias.scale / needed - 1) > 1e-4:  # files write scales with few digits
@@ -116,7 +130,7 @@ def fully_connected(
 
 
 def cast(outputs: Outputs, x: Tensor) -> Array:
-    """Codes are taken as plain integers, and a result in uint8 is clamped."""
+    """Casts, treating codes as plain integers. A uint8 result is clamped to its range."""
     values = plain("CAST")(outputs, x)
     return values.clip(0, 255) if outputs[0].dtype == jnp.uint8 else values
 
@@ -128,12 +142,13 @@ def slice_(outputs: Outputs, x: Tensor, *, begin: list[int], size: list[int]) ->
 def strided_slice(
     outputs: Outputs, x: Tensor, *, begin: list[int], end: list[int], **options: Any
 ) -> Array:
-    """An axis shrinks after it is sliced, and must then hold one element."""
+    """Slices, and then drops the axes in `shrink_axis_mask`, which must have one element left."""
     if not len(x.shape) == len(begin) == len(end) == len(options["strides"]):
         raise ValueError(
             f"begin, end and strides must each have an entry for each axis of {x.name}."
         )
-    mask, bounds = options.pop("shrink_axis_mask"), (Tensor("", np.array(v)) for v in (begin, end))
+    mask = options.pop("shrink_axis_mask")
+    bounds = (Tensor("", np.array(v)) for v in (begin, end))
     sliced = plain("STRIDED_SLICE", max_rank=4, moves=True)(outputs, x, *bounds, **options)
     axes = [axis for axis in range(sliced.ndim) if mask >> axis & 1]
     if any(sliced.shape[axis] != 1 or options["strides"][axis] < 0 for axis in axes):

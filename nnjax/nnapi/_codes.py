@@ -1,4 +1,4 @@
-"""NNAPI's enums, without their `ANEURALNETWORKS_` prefix, and the exception."""
+"""NNAPI's enums, without their `ANEURALNETWORKS_` prefix, and `NNAPIError`."""
 
 import enum
 from typing import Any, TypeVar
@@ -9,7 +9,7 @@ E = TypeVar("E", bound=enum.IntEnum)
 
 
 class ResultCode(enum.IntEnum):
-    """How a call ended."""
+    """The status that a call to NNAPI returns. `NNAPIError.code` is one of these."""
 
     NO_ERROR = 0
     OUT_OF_MEMORY = 1
@@ -127,7 +127,7 @@ class FuseCode(enum.IntEnum):
 
 
 class NNAPIError(Exception):
-    """A refused call.
+    """Raised where NNAPI's C API would return an error code.
 
     Attributes:
         code: The `ResultCode` that NNAPI would return.
@@ -150,7 +150,7 @@ def bad_state(message: str) -> NNAPIError:
 
 
 def member(codes: type[E], value: Any) -> E:
-    """Looks up a member of `codes`, or its number."""
+    """Returns the member of `codes` for `value`, which is that member or its number."""
     try:
         if isinstance(value, codes) or not isinstance(value, enum.Enum):
             return codes(value)

@@ -1,7 +1,7 @@
 """Building a model."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
@@ -13,14 +13,14 @@ from nnjax._base import checks
 from nnjax._graph import graph
 from nnjax.nnapi import _operands, _slots
 from nnjax.nnapi._codes import OperandCode, OperationCode, bad_data, bad_state, member
-from nnjax.nnapi._program import Program
+from nnjax.nnapi._runner import Runner
 from nnjax.nnapi._signatures import SIGNATURES
 
 
 class Model:
-    """A graph of operands and operations, built step by step and then finished.
+    """A graph of operands and operations, which is built call by call and then finished.
 
-    Every refusal is an `NNAPIError`, and leaves the model as it was.
+    An invalid call raises `NNAPIError`, and leaves the model unchanged.
     """
 
     def __init__(self) -> None:
@@ -31,7 +31,7 @@ class Model:
         self._inputs: dict[int, None] = {}  # these two are ordered sets
         self._outputs: dict[int, None] = {}
         self._relaxed = False
-        self._program: Program | None = None
+        self._runner: Runner | None = None
 
     def add_operand(
         self,
@@ -42,7 +42,8 @@ class Model:
     ) -> int:
         """Adds an operand, and returns its index.
 
-        A dimension of 0 is unknown, and so is the rank of a tensor with no dimensions.
+        A dimension of 0 means an unknown size. A tensor with empty `dimensions` has an unknown
+        rank.
         """
         self._check_open()
         index = len(self._types)
@@ -53,13 +54,16 @@ class Model:
     def set_operand_symm_per_channel_quant_params(
         self, index: int, channel_dim: int, scales: ArrayLike | Iterable[float]
     ) -> None:
-        """Gives a per-channel operand a scale for each index of one dimension."""
+        """Sets the scales of a per-channel operand, one for each index along `channel_dim`."""
         self._check_open()
         kind = self._types[self._index(index)]
         self._types[index] = _operands.per_channel(f"operand {index}", kind, channel_dim, scales)
 
-    def set_operand_value(self, index: int, value: Any) -> None:
-        """Makes an operand a constant, with a copy of `value`. None or no data omits it."""
+    def set_operand_value(self, index: int, value: ArrayLike | Sequence[Any] | None) -> None:
+        """Makes an operand a constant that holds a copy of `value`.
+
+        None or an empty array marks an optional operand as omitted.
+        """
         self._check_open()
         index = self._index(index)
         kind, name = self._types[index], f"operand {index}"
@@ -69,15 +73,18 @@ class Model:
             raise bad_data(f"{self._writers[index]} writes {name}, so it cannot be set.")
         if isinstance(value, jax.core.Tracer):
             raise bad_data(f"The value of {name} is traced. Make it an input of the model.")
-        value = _operands.fit(name, kind, value)
-        if value is not None and not kind.known:
+        array = _operands.fit(name, kind, value)
+        if array is not None and not kind.known:
             raise bad_data(f"{name} has unknown dimensions, so it cannot be a constant.")
-        self._constants[index] = None if value is None else np.array(value)
+        self._constants[index] = None if array is None else np.array(array)
 
     def add_operation(
         self, type: OperationCode | int, inputs: Iterable[int], outputs: Iterable[int]
     ) -> None:
-        """Adds an operation on the operands with these indices. Any order will do."""
+        """Adds an operation on the operands with these indices.
+
+        Operations may be added in any order, since `finish` sorts them.
+        """
         self._check_open()
         code = member(OperationCode, type)
         name = f"{code.name} (operation {len(self._operations)})"
@@ -96,7 +103,7 @@ class Model:
         self._writers.update(dict.fromkeys(outputs, name))
 
     def identify_inputs_and_outputs(self, inputs: Iterable[int], outputs: Iterable[int]) -> None:
-        """Says which operands an execution gives and gets, in place of any earlier choice."""
+        """Declares the model's input and output operands, replacing any earlier declaration."""
         self._check_open()
         inputs, outputs = self._indices("inputs", inputs), self._indices("outputs", outputs)
         seen = set()
@@ -112,7 +119,7 @@ class Model:
         self._inputs, self._outputs = dict.fromkeys(inputs), dict.fromkeys(outputs)
 
     def relax_computation_float32_to_float16(self, allow: bool = True) -> None:
-        """Runs the float32 operations under the `"relaxed"` policy, not `"float32"`."""
+        """Runs the float32 operations under the `"relaxed"` policy instead of `"float32"`."""
         self._check_open()
         self._relaxed = bool(allow)
 
@@ -134,33 +141,33 @@ class Model:
                 raise bad_data(f"operand {index} has no value, is no input and is never written.")
             if kind.code == _operands.PER_CHANNEL and kind.quantization is None:
                 raise bad_data(f"operand {index} is per-channel, but was given no scales.")
-        self._program = Program(built, tuple(self._types), tuple(self._inputs), self._constants)
+        self._runner = Runner(built, tuple(self._types), tuple(self._inputs), self._constants)
 
     def as_function(self) -> Callable[..., tuple[Array, ...]]:
-        """The finished model as a pure function from its inputs to a tuple of its outputs.
+        """Returns the finished model as a pure function from its inputs to a tuple of outputs.
 
-        It works under `jit`, `vmap` and `grad`. Pass None for an omitted input. Scalars and
-        tensors that decide a shape must be concrete: close over them, or make them static.
+        The function works under `jit`, `vmap` and `grad`. Pass None for an omitted input. An input
+        that is an option or decides a shape must be concrete: close over it, or make it static.
         """
-        program = self._finished("as_function")
+        runner = self._finished("as_function")
 
-        def nnapi_model(*inputs: Any) -> tuple[Array, ...]:
-            if len(inputs) != len(program.inputs):
-                raise bad_data(f"The model takes {len(program.inputs)} inputs, got {len(inputs)}.")
-            return program([program.fit(*pair) for pair in enumerate(inputs)])
+        def nnapi_model(*inputs: object) -> tuple[Array, ...]:
+            if len(inputs) != len(runner.inputs):
+                raise bad_data(f"The model takes {len(runner.inputs)} inputs, got {len(inputs)}.")
+            return runner([runner.fit(*pair) for pair in enumerate(inputs)])
 
         return nnapi_model
 
-    def _finished(self, user: str) -> Program:
-        if self._program is None:
+    def _finished(self, user: str) -> Runner:
+        if self._runner is None:
             raise bad_state(f"{user} needs a finished model. Call finish() first.")
-        return self._program
+        return self._runner
 
     def _check_open(self) -> None:
-        if self._program is not None:
+        if self._runner is not None:
             raise bad_state("The model is finished, and cannot be changed or finished again.")
 
-    def _index(self, index: Any, among: str = "") -> int:
+    def _index(self, index: object, among: str = "") -> int:
         if not isinstance(index, numbers.Integral) or not 0 <= int(index) < len(self._types):
             raise bad_data(
                 f"There is no operand {checks.describe(index)}{among}: "
@@ -168,5 +175,5 @@ class Model:
             )
         return int(index)
 
-    def _indices(self, name: str, indices: Any) -> tuple[int, ...]:
+    def _indices(self, name: str, indices: Iterable[int]) -> tuple[int, ...]:
         return tuple(self._index(i, f", in {name}") for i in _operands.integers(name, indices))

@@ -1,4 +1,4 @@
-"""Operand types, and the values that fit them."""
+"""Operand types, and the checks and conversions that fit a user's value to one."""
 
 import math
 import numbers
@@ -10,6 +10,7 @@ import jax
 import numpy as np
 
 from nnjax._base import checks
+from nnjax._base.types import AnyArray
 from nnjax._graph.graph import Operand, Quantization
 from nnjax._graph.lowering import MAX_TENSOR_BYTES
 from nnjax.nnapi._codes import OperandCode, bad_data, member
@@ -42,9 +43,11 @@ class OperandType(NamedTuple):
 
     @property
     def known(self) -> bool:
+        """Whether the shape is fully specified."""
         return self.shape is not None and 0 not in self.shape
 
     def admits(self, shape: tuple[int, ...]) -> bool:
+        """Whether `shape` matches the declared rank and sizes, as far as those are known."""
         if self.shape is None or self.shape == shape:
             return True
         return len(shape) == len(self.shape) and all(
@@ -52,7 +55,7 @@ class OperandType(NamedTuple):
         )
 
 
-def integers(name: str, values: Any) -> tuple[int, ...]:
+def integers(name: str, values: Iterable[int]) -> tuple[int, ...]:
     try:
         return tuple(map(operator.index, values))
     except TypeError:
@@ -60,10 +63,12 @@ def integers(name: str, values: Any) -> tuple[int, ...]:
 
 
 def operand_type(
-    name: str, code: Any, dimensions: Iterable[int], scale: Any, zero_point: Any
+    name: str, code: OperandCode | int, dimensions: Iterable[int], scale: object, zero_point: object
 ) -> OperandType:
     code = member(OperandCode, code)
-    name, dtype, shape = f"{name}, a {code.name},", DTYPES[code], integers("dimensions", dimensions)
+    name = f"{name}, a {code.name},"
+    dtype = DTYPES[code]
+    shape = integers("dimensions", dimensions)
     tensor = code.name.startswith("TENSOR")
     if shape and not tensor:
         raise bad_data(f"{name} is a scalar, but has the dimensions {list(shape)}.")
@@ -93,7 +98,7 @@ def operand_type(
     return OperandType(code, shape or None if tensor else (), quantization)
 
 
-def per_channel(name: str, kind: OperandType, axis: Any, scales: Any) -> OperandType:
+def per_channel(name: str, kind: OperandType, axis: object, scales: object) -> OperandType:
     if kind.code != PER_CHANNEL:
         raise bad_data(f"{name} is a {kind.code.name}, but must be a {PER_CHANNEL.name}.")
     shape = kind.shape or ()
@@ -105,22 +110,27 @@ def per_channel(name: str, kind: OperandType, axis: Any, scales: Any) -> Operand
     return kind._replace(quantization=Quantization(tuple(values.tolist()), 0, int(axis)))
 
 
-def fit(name: str, kind: OperandType, value: Any) -> Any:
+def fit(name: str, kind: OperandType, value: object) -> AnyArray | None:
     """Returns `value` with the operand's dtype and shape, or None if it has no data."""
     if value is None:
         return None
-    value = convert(name, DTYPES[kind.code], value)
-    if value.size == 0:
+    array = convert(name, DTYPES[kind.code], value)
+    if array.size == 0:
         return None
-    if kind.admits(value.shape):
-        return value
-    if kind.known and value.ndim <= 1 and value.size == math.prod(kind.shape or ()):
-        return value.reshape(kind.shape)
-    raise bad_data(f"{name} has the dimensions {list(kind.shape or ())}, got {list(value.shape)}.")
+    if kind.admits(array.shape):
+        return array
+    declared = kind.shape or ()
+    if kind.known and array.ndim <= 1 and array.size == math.prod(declared):
+        return array.reshape(declared)
+    raise bad_data(f"{name} has the dimensions {list(declared)}, got {list(array.shape)}.")
 
 
-def convert(name: str, dtype: np.dtype, value: Any) -> Any:
-    """Python's numbers and NumPy's 64-bit ones are converted. Other arrays must match."""
+def convert(name: str, dtype: np.dtype, value: Any) -> AnyArray:
+    """Returns `value` as an array of `dtype`.
+
+    Python numbers, weakly typed arrays and 64-bit arrays are converted, since their dtype is
+    usually just a default. Any other array must already have `dtype`.
+    """
     if not isinstance(value, jax.Array | np.ndarray):
         try:
             value = np.asarray(value)

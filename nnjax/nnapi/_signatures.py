@@ -1,7 +1,7 @@
 """The operands of each operation, and how they map onto the graph's operators."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from nnjax.nnapi import _adapters
@@ -11,7 +11,7 @@ from nnjax.nnapi._operands import PER_CHANNEL
 from nnjax.nnapi._slots import Signature, Slot
 
 
-def _among(choices: dict[int, Any]) -> Callable[[int], Any]:
+def _among(choices: Mapping[int, object]) -> Callable[[int], object]:
     def convert(value: int) -> Any:
         if value not in choices:
             raise ValueError(f"is {value}, but must be one of {list(choices)}.")
@@ -40,7 +40,7 @@ FLOATS = Type.TENSOR_FLOAT32, Type.TENSOR_FLOAT16
 QUANT8 = Type.TENSOR_QUANT8_ASYMM, Type.TENSOR_QUANT8_ASYMM_SIGNED
 NUMBERS = *FLOATS, *QUANT8, Type.TENSOR_INT32
 
-T = Slot(lambda main: main)
+T = Slot(lambda main: main)  # a tensor of the same type as the main input
 INTS, SYMM8, SYMM16 = map(
     Slot, (Type.TENSOR_INT32, Type.TENSOR_QUANT8_SYMM, Type.TENSOR_QUANT16_SYMM)
 )
@@ -120,7 +120,10 @@ def _ints(name: str, optional: bool = False) -> Slot:
 def _add(
     names: str, types: tuple[Type, ...], inputs: list[Slot], output: Slot = T, **options: Any
 ) -> None:
-    """Adds rows. In "NAME:OTHER", OTHER is the graph's operator. `options` go to `plain`."""
+    """Adds a signature for each of the space-separated `names`. `options` go to `plain`.
+
+    An entry "NAME:OTHER" means that the graph's operator for NAME is called OTHER.
+    """
     for name, _, other in (entry.partition(":") for entry in names.split()):
         SIGNATURES[name] = Signature(
             types, inputs, [output], adapter=plain(other or name, **options)

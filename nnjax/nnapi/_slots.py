@@ -1,4 +1,4 @@
-"""Checking an operation against its signature, and turning it into the graph's."""
+"""Checks an NNAPI operation against its signature, and converts it to a graph `Operation`."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -10,23 +10,29 @@ from nnjax.nnapi._codes import OperationCode, bad_data
 
 
 class Slot(NamedTuple):
-    """An operand's place. One with a name becomes the option of that name."""
+    """One operand of a signature.
 
-    # Its type or types, or a function to those from the main input's type.
-    type: Type | tuple[Type, ...] | Callable[[Type], Any]
+    A slot without a name is passed to the operator as a tensor. One with a name is passed as the
+    keyword option of that name. `convert` and `optional` are as in `Read`.
+    """
+
+    # The allowed type or types, or a function that derives them from the main input's type.
+    type: Type | tuple[Type, ...] | Callable[[Type], Type | tuple[Type, ...]]
     name: str | None = None
     convert: Callable[[Any], Any] | None = None
     optional: bool = False
 
 
 class Signature(NamedTuple):
-    types: tuple[Type, ...]  # of the main input
+    """The operands of an operation. The type of one *main* input decides those of most others."""
+
+    types: tuple[Type, ...]  # the types that the main input may have
     inputs: Sequence[Slot]
     outputs: Sequence[Slot]
-    input_counts: tuple[int, ...] = ()  # where trailing operands may be left off
+    input_counts: tuple[int, ...] = ()  # the allowed counts, if trailing operands may be left off
     output_counts: tuple[int, ...] = ()
-    adapter: Callable[..., Any] | None = None  # where the graph's operator will not do as it is
-    main: int = 0
+    adapter: Callable[..., Any] | None = None  # None: the graph's operator of the same name
+    main: int = 0  # the position of the main input
     repeats: str | None = None  # "input" or "output": the side whose first slot may be repeated
 
 
@@ -40,13 +46,15 @@ def operation(
 ) -> Operation:
     """Checks the operands' counts and types, and returns the graph's operation."""
 
-    def listed(name: str, indices: Any, slots: Sequence[Slot], counts: tuple[int, ...]) -> Any:
-        extra = len(indices) - len(slots) if signature.repeats == name else 0
-        return name, indices, [*[slots[0]] * extra, *slots], counts
+    def repeated(side: str, slots: Sequence[Slot], count: int) -> list[Slot]:
+        extra = count - len(slots) if signature.repeats == side else 0
+        return [*[slots[0]] * extra, *slots]
 
+    input_slots = repeated("input", signature.inputs, len(inputs))
+    output_slots = repeated("output", signature.outputs, len(outputs))
     sides = [
-        listed("input", inputs, signature.inputs, signature.input_counts),
-        listed("output", outputs, signature.outputs, signature.output_counts),
+        ("input", inputs, input_slots, signature.input_counts),
+        ("output", outputs, output_slots, signature.output_counts),
     ]
     for side, indices, slots, counts in sides:
         if len(indices) not in (counts := counts or (len(slots),)):
@@ -67,7 +75,7 @@ def operation(
             allowed = slot.type(main) if callable(slot.type) else slot.type
             check(side, position, index, allowed if isinstance(allowed, tuple) else [allowed])
 
-    filled = list(zip(inputs, sides[0][2], strict=False))
+    filled = list(zip(inputs, input_slots, strict=False))
     positions = tuple(i for i, (_, slot) in enumerate(filled) if slot.name is None)
     return Operation(
         name=name,

@@ -1,19 +1,22 @@
-"""A model's recurrent operators as parameter classes."""
+"""Finds a model's `LSTM`, `GRU` and `RNN` nodes and converts them to parameter classes.
 
-from collections.abc import Iterator, Mapping, Sequence
+A node's weights need not be stored tensors, since exporters often slice, concatenate or transpose
+them in the graph. So the part of the graph that computes each weight is run on its own.
+"""
+
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import Array
 
 from nnjax._cells.base import Parameters
 from nnjax.onnx._graph import Graph, Node, Stored
 from nnjax.onnx._interpreter import Interpreter
 from nnjax.onnx._operators import recurrent
-from nnjax.onnx._operators.values import narrowed
+from nnjax.onnx._operators.values import Tensor, Value, narrowed
 
-Scopes = Sequence[Graph]  # a graph, and then those around it
+Scopes = Sequence[Graph]  # a graph, followed by the graphs that enclose it, innermost first
 
 
 class _DependsOnInput(Exception):
@@ -24,9 +27,13 @@ class Layers:
     def __init__(self, graph: Graph, opset: int, constants: Mapping[str, np.ndarray]) -> None:
         self._graph, self._opset, self._constants = graph, opset, constants
 
-    def find(self, weights: Mapping[Stored, Array]) -> list[Any]:
-        """A layer that the file repeats, as in the two branches of an If, is listed once."""
-        found: dict[Any, Any] = {}
+    def find(self, weights: Mapping[Stored, Tensor]) -> list[Any]:
+        """Returns the parameters of each recurrent node, with `weights` for the stored tensors.
+
+        A layer that the file repeats, as in the two branches of an If, is listed once. Two nodes
+        are the same layer if their options and values are equal and come from the same weights.
+        """
+        found: dict[Hashable, tuple[Node, Scopes]] = {}
         for node, scopes in self._nodes([self._graph]):
             sources: set[Stored] = set()
             leaves, structure = jax.tree.flatten(self._layer(node, scopes, {}, sources))
@@ -43,7 +50,7 @@ class Layers:
                 yield from self._nodes([graph, *scopes])
 
     def _possible(self, node: Node, scopes: Scopes) -> list[Graph]:
-        """Its subgraphs, less a branch that the constants rule out."""
+        """Returns the subgraphs of `node`, except an If's branch that constants rule out."""
         if node.kind != "If":
             return [*node.subgraphs.values()]
         try:
@@ -53,8 +60,9 @@ class Layers:
         return [node.subgraphs["then_branch" if condition.item() else "else_branch"]]
 
     def _layer(
-        self, node: Node, scopes: Scopes, weights: Mapping[Stored, Array], sources: set[Stored]
-    ) -> Any:
+        self, node: Node, scopes: Scopes, weights: Mapping[Stored, Tensor], sources: set[Stored]
+    ) -> Parameters | tuple[Parameters, ...]:
+        """Returns a node's parameters, or a pair `(fw, bw)` of them if it is bidirectional."""
         names = [*node.inputs, *[""] * 5]
         try:
             w, r, b, peepholes = (
@@ -64,14 +72,15 @@ class Layers:
         except _DependsOnInput:
             raise ValueError(f"The weights of {node} depend on an input.") from None
         cells = recurrent.cells(node.kind, w, r, b, peepholes, **node.attributes)
-        if not all(isinstance(cell, Parameters) for cell in cells):
+        layers = [cell for cell in cells if isinstance(cell, Parameters)]
+        if len(layers) < len(cells):
             raise ValueError(f"No parameter class has the clip or the activations of {node}.")
-        return cells[0] if len(cells) == 1 else tuple(cells)
+        return layers[0] if len(layers) == 1 else tuple(layers)
 
     def _value(
-        self, name: str, scopes: Scopes, weights: Mapping[Stored, Array], sources: set[Stored]
-    ) -> Any:
-        """Adds the tensors that it is computed from to the `sources`."""
+        self, name: str, scopes: Scopes, weights: Mapping[Stored, Tensor], sources: set[Stored]
+    ) -> Value:
+        """Computes the value `name`, and adds the stored tensors that it reads to `sources`."""
         part, is_main = scopes[0].only([name]), len(scopes) == 1
         read = {name, *(n for node in part.nodes for n in node.reads)}
         given = dict(self._constants) if is_main else {}

@@ -1,21 +1,21 @@
-"""Reading a file, with its external data, within the limits of size and nesting."""
+"""Reads an ONNX file and its external data, and enforces the limits on size and nesting."""
 
 import math
 import os
 from pathlib import Path
-from typing import Any
 
 from nnjax._base.checks import printable
-from nnjax.onnx._messages import DTYPES, damaged, package, subgraphs_of, tensors_in
+from nnjax.onnx._messages import DTYPES, Message, damaged, package, subgraphs_of, tensors_in
 
-MAX_BYTES = 2**31 - 1  # protobuf's own limit, here for a file and its external data together
+MAX_BYTES = 2**31 - 1  # protobuf's limit, applied to a file and its external data together
 MAX_NODES = 200_000
 MAX_DEPTH = 16  # of subgraphs and functions
 
 
-def read(path: str | os.PathLike[str]) -> Any:
-    """A `ModelProto` that holds all its data, and whose local functions are inlined."""
-    onnx, path = package(), Path(path)
+def read(path: str | os.PathLike[str]) -> Message:
+    """Returns the file's `ModelProto`, with external data embedded and local functions inlined."""
+    onnx = package()
+    path = Path(path)
     from google.protobuf.message import DecodeError
 
     _check_size(size := path.stat().st_size)
@@ -29,7 +29,7 @@ def read(path: str | os.PathLike[str]) -> Any:
         raise ValueError("it is no ONNX model, or it is truncated or nested too deeply.") from None
     if not model.HasField("graph"):
         raise ValueError("it is no ONNX model." if content else "it is empty.")
-    _Extent(model).of(model.graph, 0)
+    _InlinedSize(model).check(model.graph, 0)
     if model.functions:
         try:
             model = onnx.inliner.inline_local_functions(model)
@@ -44,14 +44,17 @@ def _check_size(size: int) -> None:
         raise ValueError("it takes 2 GiB or more, with its external data. That is nnjax's limit.")
 
 
-class _Extent:
-    """Measures a model as it would be with its functions inlined, and refuses it early."""
+class _InlinedSize:
+    """Checks the size that a model would have with its functions inlined, before inlining them.
 
-    def __init__(self, model: Any) -> None:
+    Functions that call each other can make a small file grow exponentially.
+    """
+
+    def __init__(self, model: Message) -> None:
         self._functions = {(f.domain, f.name, f.overload): f for f in model.functions}
         self._nodes = self._bytes = 0
 
-    def of(self, graph: Any, depth: int) -> None:
+    def check(self, graph: Message, depth: int) -> None:
         if depth > MAX_DEPTH:
             raise ValueError(f"its subgraphs and functions nest more than {MAX_DEPTH} deep.")
         self._nodes += len(graph.node) + len(getattr(graph, "initializer", ()))
@@ -59,17 +62,18 @@ class _Extent:
             raise ValueError(f"it has more than {MAX_NODES:,} nodes and initializers.")
         for node in graph.node:
             for inner in subgraphs_of(node):
-                self.of(inner, depth + 1)
+                self.check(inner, depth + 1)
             if function := self._functions.get((node.domain, node.op_type, node.overload)):
                 self._bytes += function.ByteSize()
                 _check_size(self._bytes)
-                self.of(function, depth + 1)
+                self.check(function, depth + 1)
 
 
-def _embed_external_data(model: Any, folder: Path, size: int) -> None:
+def _embed_external_data(model: Message, folder: Path, size: int) -> None:
+    """Reads each external tensor's data into `model`. `size` is the model file's own size."""
     external = package().TensorProto.EXTERNAL
     found = [t for t in tensors_in(model.graph) if t.data_location == external]
-    # One of another type is left for the list of what nnjax lacks.
+    # A tensor of an unsupported type is skipped here, and reported by `_support.unsupported`.
     lengths = [(t, _length(t)) for t in found if t.data_type in DTYPES]
     _check_size(size + sum(length for _, length in lengths))
     for tensor, length in lengths:
@@ -88,16 +92,20 @@ def _embed_external_data(model: Any, folder: Path, size: int) -> None:
         tensor.ClearField("external_data")
 
 
-def _length(tensor: Any) -> int:
+def _length(tensor: Message) -> int:
+    """Returns the size of a tensor's data in bytes."""
     if min(tensor.dims, default=0) < 0:
         raise damaged(f"the tensor {tensor.name!r} has a negative size")
     return math.prod(tensor.dims) * DTYPES[tensor.data_type].itemsize
 
 
 def _beside(folder: Path, location: str) -> Path:
-    """A model must not be able to name any file that it likes, by a path or through a link."""
+    """Resolves the path of an external data file, which must lie in `folder` or below it.
+
+    Otherwise a model could read any file on the machine, by its path or through a symbolic link.
+    """
     missing = ValueError(f"its external data {location!r} is not beside it.")
-    try:  # without `strict`, the links after one that loops would be left unresolved
+    try:  # without `strict`, a symlink loop would leave the links after it unresolved
         path = Path(os.path.realpath(folder / location, strict=True))
     except OSError:
         raise missing from None

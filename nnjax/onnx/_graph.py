@@ -1,4 +1,4 @@
-"""A graph's messages, decoded once: the nodes that its outputs need, in running order."""
+"""Decodes a `GraphProto` into dataclasses, with dead nodes removed and the rest sorted."""
 
 import dataclasses
 import functools
@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nnjax._jaxpr.dead_code import live_nodes
-from nnjax.onnx._messages import damaged, package
+from nnjax.onnx._messages import Message, damaged, package
 from nnjax.onnx._support import decoded
 
 
@@ -19,7 +19,7 @@ class Stored:
 
     name: str
     array: np.ndarray
-    message: Any  # the `TensorProto`
+    message: Message  # the `TensorProto`, which `Model.save` overwrites in a copy of the model
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -36,13 +36,15 @@ class Node:
 
     @functools.cached_property
     def reads(self) -> list[str]:
-        """Its inputs, and what its subgraphs take from the graphs around them."""
+        """The names of the node's inputs, and of the outer values that its subgraphs capture."""
         captured = (name for graph in self.subgraphs.values() for name in graph.captured)
         return [name for name in (*self.inputs, *captured) if name]
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Graph:
+    """A graph or subgraph. Values are referred to by name, and `nodes` is in execution order."""
+
     inputs: list[str]
     outputs: list[str]
     stored: dict[str, Stored]
@@ -54,21 +56,24 @@ class Graph:
 
     @functools.cached_property
     def captured(self) -> list[str]:
-        """The names that it reads from the graphs around it."""
+        """The names that this graph reads from the graphs that enclose it."""
         own = {*self.inputs, *self.stored, *self.writers}
         read = [*(name for node in self.nodes for name in node.reads), *self.outputs]
         return [name for name in dict.fromkeys(read) if name not in own]
 
     def only(self, outputs: Iterable[str]) -> "Graph":
-        """The part of it that computes these values."""
+        """Returns a graph with these `outputs`, and only the nodes and tensors that they need."""
         live = set(outputs := list(outputs))
         nodes = live_nodes(self.nodes, live, lambda node: node.outputs, lambda node: node.reads)
-        return Graph(
-            self.inputs, outputs, {n: s for n, s in self.stored.items() if n in live}, nodes
-        )
+        stored = {name: tensor for name, tensor in self.stored.items() if name in live}
+        return Graph(self.inputs, outputs, stored, nodes)
 
     def passes_on(self, given: int, returned: int, through: str = "Identity") -> bool:
-        """Whether an output is an input that has gone only through Identity and this operator."""
+        """Whether output number `returned` is input number `given`, passed through unchanged.
+
+        The value may also pass through nodes of the kind `through`, as their first input. With
+        "SequenceInsert", this finds a sequence that a loop's body only adds to.
+        """
         if given >= len(self.inputs) or returned >= len(self.outputs):
             raise damaged("a loop's body has too few inputs or outputs")
         name = self.outputs[returned]
@@ -77,14 +82,14 @@ class Graph:
         return name == self.inputs[given]
 
     def nested(self) -> Iterator["Graph"]:
-        """Itself, and the subgraphs at every depth."""
+        """Yields this graph and its subgraphs at every depth."""
         yield self
         for node in self.nodes:
             for graph in node.subgraphs.values():
                 yield from graph.nested()
 
 
-def main_graph(model: Any) -> Graph:
+def main_graph(model: Message) -> Graph:
     graph = _graph(model.graph)
     if graph.captured:
         raise damaged(f"nothing gives the value {graph.captured[0]!r}")
@@ -93,17 +98,19 @@ def main_graph(model: Any) -> Graph:
     return graph
 
 
-def _graph(message: Any) -> Graph:
+def _graph(message: Message) -> Graph:
     stored = [Stored(t.name, _array(t), t) for t in message.initializer]
     # Older files list their initializers among the inputs too.
     initialized = {tensor.name for tensor in stored}
-    inputs, nodes = [port.name for port in message.input if port.name not in initialized], []
+    inputs = [port.name for port in message.input if port.name not in initialized]
+    nodes = []
     for node in message.node:
         if node.op_type == "Constant" and [a.name for a in node.attribute] == ["value"]:
             stored.append(Stored(node.output[0], _array(node.attribute[0].t), node.attribute[0].t))
         else:
             nodes.append(_node(node))
-    outputs, seen = [port.name for port in message.output], set()
+    outputs = [port.name for port in message.output]
+    seen = set()
     for name in *inputs, *(s.name for s in stored), *(n for e in nodes for n in e.outputs if n):
         if name in seen or not isinstance(name, str):  # protobuf gives bytes for broken UTF-8
             raise damaged(f"the name {name!r} is given twice, or is no text")
@@ -111,7 +118,7 @@ def _graph(message: Any) -> Graph:
     return Graph(inputs, outputs, {s.name: s for s in stored}, _in_order(nodes)).only(outputs)
 
 
-def _node(message: Any) -> Node:
+def _node(message: Message) -> Node:
     attributes, subgraphs = {}, {}
     for a in message.attribute:
         if a.type == a.GRAPH:
@@ -122,7 +129,7 @@ def _node(message: Any) -> Node:
     return Node(message.op_type, name, [*message.input], [*message.output], attributes, subgraphs)
 
 
-def _array(tensor: Any) -> np.ndarray:
+def _array(tensor: Message) -> np.ndarray:
     try:
         array = package().numpy_helper.to_array(tensor)
     except (ValueError, TypeError, OverflowError):
@@ -133,7 +140,10 @@ def _array(tensor: Any) -> np.ndarray:
 
 
 def _in_order(nodes: list[Node]) -> list[Node]:
-    """The format asks for sorted nodes, but ONNX Runtime does not, so some files are not."""
+    """Sorts nodes topologically.
+
+    ONNX requires sorted nodes, but ONNX Runtime does not check that, so some files are unsorted.
+    """
     places = {name: i for i, node in enumerate(nodes) for name in node.outputs}
     before = {i: {places[n] for n in node.reads if n in places} for i, node in enumerate(nodes)}
     if all(j < i for i, earlier in before.items() for j in earlier):

@@ -1,12 +1,17 @@
-"""The `onnx` package, which is imported only when it is needed, and walks over its messages."""
+"""Helpers for ONNX's protobuf messages. The `onnx` package is imported only when needed."""
 
 from collections.abc import Iterator
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 
-# The types of element that nnjax computes with, by ONNX's numbers.
+# A protobuf message of the `onnx` package, such as a `ModelProto`. The package is optional, so the
+# type checker does not see its classes.
+Message: TypeAlias = Any
+
+# The element types that nnjax supports, keyed by their numbers in `TensorProto.DataType`.
 DTYPES = {
     number: np.dtype(dtype)
     for number, dtype in {
@@ -17,7 +22,8 @@ DTYPES = {
 }
 
 
-def package() -> Any:
+def package() -> ModuleType:
+    """Imports and returns `onnx`, or raises an error that says how to install it."""
     try:
         import onnx
         import onnx.inliner
@@ -37,22 +43,23 @@ def damaged(cause: str) -> ValueError:
     return ValueError(f"it is damaged: {cause}.")
 
 
-def subgraphs_of(node: Any) -> Iterator[Any]:
+def subgraphs_of(node: Message) -> Iterator[Message]:
     for attribute in node.attribute:
         if attribute.HasField("g"):
             yield attribute.g
         yield from attribute.graphs
 
 
-def graphs_in(graph: Any) -> Iterator[Any]:
-    """The graph, and all that are nested in it."""
+def graphs_in(graph: Message) -> Iterator[Message]:
+    """Yields `graph` and its subgraphs at every depth."""
     yield graph
     for node in graph.node:
         for inner in subgraphs_of(node):
             yield from graphs_in(inner)
 
 
-def tensors_in(graph: Any) -> Iterator[Any]:
+def tensors_in(graph: Message) -> Iterator[Message]:
+    """Yields the initializers and the tensor attributes of `graph` and its subgraphs."""
     for inner in graphs_in(graph):
         yield from inner.initializer
         yield from (a.t for node in inner.node for a in node.attribute if a.HasField("t"))

@@ -1,38 +1,44 @@
-"""A model's inputs and outputs, once `constants` and `state` have taken theirs."""
+"""A model's ports (its inputs and outputs), and how `state` and `constants` divide them."""
 
 import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
 from nnjax._base import checks
 from nnjax._base.interface import TensorInfo, shape_fits
 from nnjax.onnx._graph import Graph
-from nnjax.onnx._messages import DTYPES
+from nnjax.onnx._messages import DTYPES, Message
 from nnjax.onnx._operators.values import bounded, jax_type
 
 Shape = tuple[int, ...]
 
 
 class Ports:
-    """The file's inputs are divided among three of the attributes.
+    """The ports of a model. Each of the file's inputs is in `inputs`, `states` or `constants`.
 
     Attributes:
-        inputs: Those that a call takes.
-        outputs: Those that it returns.
+        inputs: The inputs that a call takes.
+        outputs: The outputs that a call returns, which leave out those that feed a state.
         states: The inputs that are fed from outputs.
-        fed_by: The output for each of those.
-        constants: The values of the other inputs.
+        fed_by: For each name in `states`, the name of the output that feeds it.
+        constants: The values of the inputs that were fixed when the model was loaded.
     """
 
     def __init__(
-        self, message: Any, graph: Graph, state: Mapping[str, str], constants: Mapping[str, Any]
+        self,
+        message: Message,
+        graph: Graph,
+        state: Mapping[str, str],
+        constants: Mapping[str, ArrayLike],
     ) -> None:
         inputs = {port.name: info_of(port) for port in message.input if port.name in graph.inputs}
         outputs = {port.name: info_of(port) for port in message.output}
-        # The name that the file gives to each open size, or "".
+        # For each axis of each input, the file's symbolic name for its size ("batch"), or "".
         self.size_names = {
             port.name: [size.dim_param for size in port.type.tensor_type.shape.dim]
             for port in message.input
@@ -52,10 +58,11 @@ class Ports:
         self.outputs = {name: info for name, info in outputs.items() if name not in state.values()}
 
     def state_shapes(self, inputs: Sequence[Shape]) -> Iterator[dict[str, Shape]]:
-        """Guesses at the states' shapes for these inputs, the likeliest first.
+        """Yields guesses at the states' shapes, given the inputs' shapes, likeliest first.
 
-        An open size is that of an input which has the same name for it. Any other is taken for the
-        batch, which could be any open size of the inputs.
+        An open size with the same symbolic name as an input's axis takes that axis's size. Any
+        other open size is assumed to be the batch size. The guesses for that are each open size of
+        the inputs, then 1, then each input's first size.
         """
         named, others = dict[str, int](), list[int]()
         for (name, info), shape in zip(self.inputs.items(), inputs, strict=True):
@@ -69,8 +76,12 @@ class Ports:
         sizes = zip(self.size_names[name], self.states[name].shape, strict=True)
         return bounded([named.get(label, batch) if n is None else n for label, n in sizes])
 
-    def next_state(self, name: str, before: Any, outputs: Mapping[str, Any]) -> Any:
-        """An output may differ from the input that it feeds in axes of size 1 and open sizes."""
+    def next_state(self, name: str, before: Array, outputs: Mapping[str, Array]) -> Array:
+        """Returns the next value of the state `name`, from the output that feeds it.
+
+        The output's shape may differ from that of `before` in the sizes that the file leaves open.
+        It may also have more or fewer axes of size 1, and is then reshaped.
+        """
         after, declared = outputs[self.fed_by[name]], self.states[name].shape
         if after.dtype == before.dtype and shape_fits(after.shape, declared):
             return after
@@ -81,15 +92,15 @@ class Ports:
             f"input {name!r}, {before.dtype}{list(before.shape)}."
         )
 
-    def correct_outputs(self, results: Sequence[Any]) -> None:
-        """Files often leave an output's shape open, or declare it wrongly."""
+    def correct_outputs(self, results: Sequence[jax.ShapeDtypeStruct]) -> None:
+        """Updates `outputs` from traced results, since files often declare open or wrong shapes."""
         for (name, info), result in zip(self.outputs.items(), results, strict=True):
             is_same = jax_type(info.dtype) == result.dtype
             dtype = info.dtype if is_same else np.dtype(result.dtype)
             self.outputs[name] = dataclasses.replace(info, shape=result.shape, dtype=dtype)
 
 
-def info_of(port: Any) -> TensorInfo:
+def info_of(port: Message) -> TensorInfo:
     kind = port.type.tensor_type
     # Some exporters write -1 for an open size.
     sizes = (
@@ -100,8 +111,8 @@ def info_of(port: Any) -> TensorInfo:
     return TensorInfo(shape=tuple(sizes), dtype=dtype, scale=None, zero_point=0)
 
 
-def checked_constant(name: str, value: Any, info: TensorInfo) -> np.ndarray:
-    """One number may fill a whole input."""
+def checked_constant(name: str, value: ArrayLike, info: TensorInfo) -> np.ndarray:
+    """Converts `value` to an input's dtype and checks its shape. A scalar is broadcast to it."""
     given = np.asarray(value)
     if not (given.dtype.kind in "biu" or jnp.issubdtype(given.dtype, jnp.floating)):
         raise TypeError(f"constants[{name!r}] must hold numbers, got {checks.describe(value)}.")

@@ -1,4 +1,9 @@
-"""What a model's stored tensors and inputs are for: which are weights, and which decide shapes."""
+"""Works out which stored tensors are trainable weights, and which inputs decide shapes.
+
+ONNX does not mark weights: a matrix, an epsilon and a mask are all just stored tensors. So this
+module judges a tensor by its values and by how it is used. To find the uses, it walks the graph
+backwards from the node inputs that have a certain role, such as a convolution's filter.
+"""
 
 import itertools
 import math
@@ -8,6 +13,7 @@ from nnjax.onnx._graph import Graph, Node, Stored
 from nnjax.onnx._operators import OPERATORS
 from nnjax.onnx._operators.values import is_float
 
+# Operators that only copy, rearrange or cast elements, so a tensor keeps its role through them.
 _MOVING = {
     *("Cast", "Concat", "Expand", "Flatten", "Identity", "Reshape", "Slice", "Split"),
     *("Squeeze", "Tile", "Transpose", "Unsqueeze"),
@@ -16,14 +22,14 @@ _AFFINE = {"Add", "Div", "Mul", "Sub"}
 _PRODUCTS = {"Conv", "ConvTranspose", "Einsum", "Gemm", "MatMul"}
 _RECURRENT = {"GRU", "LSTM", "RNN"}
 
-# By operator, the inputs that are a layer's parameters.
+# For each operator, the positions of the inputs that are a layer's parameters.
 _PARAMETERS = {
     **dict.fromkeys(_PRODUCTS, (1, 2)),
     **dict.fromkeys(_RECURRENT, (1, 2, 3, 7)),
     **{f"{norm}Normalization": (1, 2) for norm in ("Batch", "Group", "Instance", "Layer", "RMS")},
     "PRelu": (1,),
 }
-# Those that gradient descent should leave alone, such as running statistics.
+# The positions of the inputs that must not be trained, such as running statistics.
 _SETTINGS = {
     "BatchNormalization": (3, 4),
     "Clip": (1, 2),
@@ -32,16 +38,18 @@ _SETTINGS = {
     "Pow": (1,),
     "STFT": (2,),
 }
-_MASKED = -1e4  # a mask adds this to a score, or less
+_MASKED = -1e4  # an attention mask adds this value, or a lower one, to the scores that it hides
 
+# Returns the names of a node's inputs that have some role.
 Reads = Callable[[Node, Graph], Iterable[str]]
 
 
 def weights_of(graph: Graph) -> dict[str, Stored]:
-    """The float tensors to train, by name.
+    """Returns the float tensors to train, by name. A repeated name gets "#2", "#3" and so on.
 
-    One whose elements are all equal, or all 0 or 1, is likely a zero state, an epsilon or a mask.
-    So it is a weight only if a layer uses it as one.
+    A tensor whose elements are all equal, or all 0 or 1, is probably a zero state, an epsilon or a
+    mask. So it counts as a weight only if a layer uses it as a parameter, or if it scales or shifts
+    several channels.
     """
     fixed = _sources(graph, _shapes, _computes) | _sources(graph, _at(_SETTINGS), _moves)
     states = _sources(graph, _first_states, _moves)
@@ -71,7 +79,7 @@ def weights_of(graph: Graph) -> dict[str, Stored]:
 
 
 def deciding_inputs(graph: Graph) -> set[str]:
-    """The inputs on whose values a shape, a branch or a loop's count may depend."""
+    """Returns the inputs whose values may decide a shape, a branch or a loop's trip count."""
 
     def decides(node: Node, graph: Graph) -> Iterable[str]:
         return node.inputs[:2] if node.kind in ("If", "Loop") else _shapes(node, graph)
@@ -90,7 +98,10 @@ def _shapes(node: Node, _: Graph) -> Iterable[str]:
 
 
 def _first_states(node: Node, _: Graph) -> Iterable[str]:
-    """tf2onnx hands a loop its weights as values that no step changes."""
+    """Returns the inputs of `node` that are initial states.
+
+    A Loop's carried value that no step changes is not a state: tf2onnx passes weights that way.
+    """
     if node.kind == "Loop":
         body, carried = node.subgraphs["body"], enumerate(node.inputs[2:])
         return [name for i, name in carried if not body.passes_on(2 + i, 1 + i)]
@@ -98,12 +109,14 @@ def _first_states(node: Node, _: Graph) -> Iterable[str]:
 
 
 def _parameters(node: Node, graph: Graph) -> Iterable[str]:
+    """Returns the inputs of `node` that may be parameters, including a bias after a product."""
     writers = (graph.writers[name].kind for name in node.inputs if name in graph.writers)
     is_bias = node.kind == "Add" and not _PRODUCTS.isdisjoint(writers)
     return node.inputs if is_bias else _at(_PARAMETERS)(node, graph)
 
 
 def _computes(node: Node) -> bool:
+    """Whether the node's result depends on the values of its inputs, and not only their shapes."""
     return node.kind not in ("Shape", "Size")
 
 
@@ -112,7 +125,10 @@ def _moves(node: Node) -> bool:
 
 
 def _sources(graph: Graph, reads: Reads, passes: Callable[[Node], bool]) -> set[Stored]:
-    """The stored tensors that get to where a node `reads` them, through nodes that they `pass`."""
+    """Returns the stored tensors that flow into the node inputs which `reads` selects.
+
+    A tensor may flow there directly, or through nodes for which `passes` is true.
+    """
     _upstream(graph, reads, passes, [], found := set[Stored]())
     return found
 
@@ -124,6 +140,11 @@ def _upstream(
     outputs: Iterable[str],
     found: set[Stored],
 ) -> set[str]:
+    """Walks `graph` backwards from `outputs` and from the node inputs that `reads` selects.
+
+    The walk goes through the nodes for which `passes` is true, and into subgraphs. It returns the
+    names of all the values that it reached, and adds the stored tensors among them to `found`.
+    """
     live = set(outputs)
     for node in reversed(graph.nodes):
         wanted = [bool(name) and name in live for name in node.outputs]

@@ -1,4 +1,4 @@
-"""What is in a file, even one that nnjax cannot run."""
+"""Summarizes a file for `nnjax inspect`, even if nnjax cannot run it."""
 
 import collections
 import os
@@ -18,13 +18,14 @@ class Summary(NamedTuple):
     inputs: dict[str, TensorInfo]
     outputs: dict[str, TensorInfo]
     operators: collections.Counter[str]
-    weights: dict[str, np.ndarray]  # only if nothing is unsupported
+    weights: dict[str, np.ndarray]  # empty if anything is unsupported
     unsupported: list[str]
 
 
 def summary(path: str | os.PathLike[str]) -> Summary:
     model = _file.read(path)
-    unsupported, stored = _support.unsupported(model), {t.name for t in model.graph.initializer}
+    unsupported = _support.unsupported(model)
+    stored = {tensor.name for tensor in model.graph.initializer}
     inputs, outputs = (
         {str(p.name): info_of(p) for p in ports if p.type.tensor_type.elem_type in DTYPES}
         for ports in ((p for p in model.graph.input if p.name not in stored), model.graph.output)

@@ -1,27 +1,30 @@
-"""All that a file uses and nnjax lacks. A node that breaks its operator's schema is damage."""
+"""Lists everything in a file that nnjax does not support.
+
+A node that violates its operator's schema is not listed. It raises, as a sign of a damaged file.
+"""
 
 from collections.abc import Iterator
 from typing import Any
 
 from nnjax._base.checks import printable, tallied
-from nnjax.onnx._messages import DTYPES, damaged, graphs_in, package, tensors_in, type_name
+from nnjax.onnx._messages import DTYPES, Message, damaged, graphs_in, package, tensors_in, type_name
 from nnjax.onnx._operators import OPERATORS
 
 OLDEST_OPSET = 9
-NEWEST_OPSET = 29  # a later file loads too, if none of its operators has changed since
+NEWEST_OPSET = 29  # a newer file loads too, if none of its operators has changed since this opset
 
 _OWN_DOMAINS = ("", "ai.onnx")
 _TYPE_ATTRIBUTES = ("to", "dtype", "output_datatype")
 
 
-def opset_of(model: Any) -> int:
+def opset_of(model: Message) -> int:
     versions = [entry.version for entry in model.opset_import if entry.domain in _OWN_DOMAINS]
     if not model.opset_import or min(versions, default=1) < 1:
         raise damaged("it names no opset")
     return max(versions, default=OLDEST_OPSET)
 
 
-def unsupported(model: Any) -> list[str]:
+def unsupported(model: Message) -> list[str]:
     opset, onnx = opset_of(model), package()
     if opset > (known := onnx.defs.onnx_opset_version()):
         return [f"opset {opset}, since onnx {onnx.__version__} ends at {known}: upgrade onnx"]
@@ -40,7 +43,8 @@ def unsupported(model: Any) -> list[str]:
     return [*map(printable, tallied(found))]
 
 
-def _of_type(kind: Any, role: str) -> str | None:
+def _of_type(kind: Message, role: str) -> str | None:
+    """Says what is unsupported about an input's or output's type, or returns None."""
     if (which := kind.WhichOneof("value")) is None and role == "output":
         return None
     if which != "tensor_type":
@@ -50,7 +54,8 @@ def _of_type(kind: Any, role: str) -> str | None:
     return "has no shape" if role == "input" and not kind.tensor_type.HasField("shape") else None
 
 
-def _of_node(node: Any, opset: int) -> Iterator[str]:
+def _of_node(node: Message, opset: int) -> Iterator[str]:
+    """Yields a description of each thing that is unsupported about a node."""
     kind, defs = node.op_type, package().defs
     if node.domain not in _OWN_DOMAINS:
         yield f"{kind}, of the domain {node.domain}"
@@ -61,7 +66,7 @@ def _of_node(node: Any, opset: int) -> Iterator[str]:
     if not defs.has(kind, opset):
         raise damaged(f"opset {opset} has no {kind}")
     schema, operator = defs.get_schema(kind, opset), OPERATORS[kind]
-    # An older file is as good as one of the oldest opset, where an operator has not changed.
+    # An opset before OLDEST_OPSET is fine for an operator that did not change in between.
     is_outdated = (
         opset < OLDEST_OPSET
         and schema.since_version < defs.get_schema(kind, OLDEST_OPSET).since_version
@@ -82,7 +87,7 @@ def _of_node(node: Any, opset: int) -> Iterator[str]:
             yield from (f"{kind} with {name}={v!r}" for v in values if v not in choices)
 
 
-def _check_node(node: Any, schema: Any) -> None:
+def _check_node(node: Message, schema: Any) -> None:
     what = f"the {node.op_type} node {node.name or ', '.join(map(str, node.output))!r}"
     if not schema.min_input <= len(node.input) <= schema.max_input:
         raise damaged(f"{what} has {len(node.input)} inputs")
@@ -99,8 +104,8 @@ def _check_node(node: Any, schema: Any) -> None:
             raise damaged(f"{what} has the wrong type for its attribute {name}")
 
 
-def decoded(attribute: Any) -> Any:
-    """An attribute's value, with text as `str`."""
+def decoded(attribute: Message) -> Any:
+    """Returns an attribute's value, with any bytes decoded to `str`."""
     value = package().helper.get_attribute_value(attribute)
     if attribute.type == attribute.STRINGS:
         return [text.decode(errors="replace") for text in value]

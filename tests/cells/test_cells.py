@@ -124,7 +124,7 @@ def test_lstm_starts_orthogonal_with_an_open_forget_gate(cifg, bias):
 
 @pytest.mark.parametrize("projection", helpers.sweep([2, 6], 2))
 def test_orthogonal_weights_are_jaxs_but_come_from_no_batched_qr(projection):
-    """Several of those at once can deadlock XLA's threads on a CPU."""
+    """Several batched QRs at once can deadlock XLA's threads on a CPU."""
 
     def draw(key):
         return nnjax.init_lstm(key, 3, 4, projection=projection).recurrent_weights

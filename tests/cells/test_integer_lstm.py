@@ -81,7 +81,7 @@ def test_a_calibrated_uint8_cell_tracks_the_float_one():
 
 @pytest.fixture(params=["int8", "uint8"])
 def cell(request):
-    """Parameters, an input and the output's zero point."""
+    """Returns a cell's parameters, an input for it, and its output's zero point."""
     if request.param == "uint8":
         return calibration.to_uint8(layer("lstm")), UINT8_X, 128
     params = calibration.to_int8(layer("lstm_cifg"), X)

@@ -15,7 +15,7 @@ DTYPES = "float32", "float16", "bfloat16", "int32", "int8", "uint8", "uint32"
 
 
 def by_sorting(row, k, ties):
-    """NaN below everything, and the two zeros equal, as Python compares them."""
+    """A reference `top_k` that sorts in Python. NaN ranks last, and 0.0 equals -0.0."""
     values = [float(value) for value in row]
 
     def rank(i):

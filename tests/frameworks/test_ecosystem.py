@@ -1,4 +1,4 @@
-"""The parameters as other libraries, and Python itself, meet them."""
+"""The parameter classes work with other libraries, and with Python's own tools."""
 
 import dataclasses
 import itertools

@@ -28,7 +28,7 @@ STACK = [(layer("gru"), layer("lstm_cifg")), layer("rnn", 8, activation="relu")]
 
 
 def filled(cls):
-    """An instance with a different value in each field, whatever it should hold."""
+    """Returns an instance with a different value in each field, valid or not."""
     fields = enumerate(dataclasses.fields(cls))
     return cls(**{f.name: i if f.metadata.get("static") else normal(i, 2) for i, f in fields})
 

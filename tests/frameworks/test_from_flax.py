@@ -28,7 +28,7 @@ def cell(api, kind="GRUCell", inputs=3, units=5, **options):
 
 
 def weighted(module, *args):
-    """The arguments of `from_flax`, with no zero biases to hide a fault behind."""
+    """Returns arguments for `from_flax` with random biases, since zeros could hide a fault."""
     if isinstance(module, linen.Module):
         return module, randomized(jax.eval_shape(module.init, KEY, *args or (X,)))
     nnx.update(module, randomized(nnx.state(module, nnx.Param)))
@@ -40,7 +40,7 @@ def call(module, variables, *args, **options):
 
 
 def flipped(state):
-    """Flax's LSTM carries (c, h)."""
+    """Converts between our (h, c) and the (c, h) that Flax's LSTM carries."""
     return (state.c, state.h) if isinstance(state, nnjax.LSTMState) else state
 
 

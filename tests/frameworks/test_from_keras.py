@@ -36,12 +36,12 @@ LAYERS = {
 
 
 def arrays(tree):
-    """Run with KERAS_BACKEND=torch, the tests meet another backend's tensors."""
+    """Converts tensors to NumPy, whichever backend `KERAS_BACKEND` selects."""
     return jax.tree.map(keras.ops.convert_to_numpy, tree)
 
 
 def built(layer, shape=X.shape):
-    """Builds a layer, with no zero biases to hide a fault behind."""
+    """Builds a layer with random biases, since zeros could hide a fault."""
     layer.build(shape)
     layer.set_weights(randomized(layer.get_weights()))
     return layer

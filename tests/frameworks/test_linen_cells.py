@@ -208,3 +208,46 @@ def failing(x, h):
 def test_refused(new, message):
     with pytest.raises(ValueError, match=message):
         jax.eval_shape(Compact(lambda x: nnjax.scan(new(), x, H)).init, KEY, X)
+
+
+DRAWS = {
+    "plain": lambda dropout, x: dropout(x),
+    "in a loop": lambda dropout, x: jax.lax.fori_loop(0, 2, lambda _, x: dropout(x), x),
+    "gamma": lambda dropout, x: jax.random.gamma(dropout.make_rng("dropout"), abs(x)),
+}
+
+
+@pytest.mark.parametrize("stream", ["dropout", "params"])
+@pytest.mark.parametrize("draw", helpers.sweep(DRAWS, "plain"))
+def test_linens_keys_cannot_give_every_step_the_same_draw(draw, stream):
+    def body(x):
+        dropout = linen.Dropout(0.5, deterministic=False)
+        return nnjax.scan(lambda x, h: (DRAWS[draw](dropout, x), h), x, H)
+
+    with pytest.raises(ValueError, match=r"cell takes a PRNG key from linen's make_rng.*rng=key"):
+        Compact(body).apply({}, X, rngs={stream: KEY})
+
+
+def test_a_dropout_with_keys_from_x_has_a_mask_for_each_step():
+    def body(x):
+        dropout, decay = linen.Dropout(0.5, deterministic=False), linen.jit(Decay)()
+        keys = jax.random.split(dropout.make_rng("dropout"), x.shape[:2])
+        return nnjax.scan(lambda x, h: (dropout(x[0], rng=x[1]), decay(h)), (x, keys), H)[0]
+
+    y, _ = Compact(body).init_with_output({"params": KEY, "dropout": KEY}, np.ones((2, 5, 64), "f"))
+    assert len(np.unique(np.reshape(y, (10, 64)), axis=0)) == 10
+
+
+@pytest.mark.thorough
+def test_linens_keys_serve_one_step_of_one_row_or_a_folded_index():
+    def body(x):
+        dropout = linen.Dropout(0.5, deterministic=False)
+        steps = [nnjax.step([lambda x, h: (dropout(x), h)], row, [()])[0] for row in x]
+
+        def folding(x, h):
+            return dropout(x[0], rng=jax.random.fold_in(dropout.make_rng("dropout"), x[1])), h
+
+        return jnp.concatenate([jnp.stack(steps), nnjax.scan(folding, (x, np.arange(3)), ())[0]])
+
+    y = Compact(body).apply({}, np.ones((3, 64), "f"), rngs={"dropout": KEY})
+    assert len(np.unique(y, axis=0)) == 6

@@ -344,7 +344,7 @@ def test_with_64_bit_types_enabled(dtype):
 def simplified(f, *arguments):
     """The names of the equations that the kernel would get for f."""
     step = Step.read(jax.make_jaxpr(f)(*arguments), calls=ALL_CALLS)
-    return [equation.name for equation in simplify(step, any_product=False).equations]
+    return [equation.name for equation in simplify(step, any_size=False).equations]
 
 
 def test_equal_equations_are_computed_once():

@@ -36,7 +36,7 @@ class Seeds(NamedTuple):
     mode: str
     first_round: float
     rounds: float  # with `--thorough`
-    plain: int | None = None  # which of its seeds runs without it
+    plain: int | None = None  # the index of the one seed that runs without `--thorough`
 
     def numbers(self, at_least=0):
         in_a_round = seeds_for_every_recipe(self.mode)

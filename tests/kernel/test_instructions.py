@@ -72,7 +72,7 @@ def in_rows(values):
 
 
 def worst_error(f, actual, *operands):
-    """In units of the last place. NaN, infinities and the signs of zeros must be right."""
+    """Returns the largest error in ulp. NaN, infinities and the signs of zeros must be right."""
     with np.errstate(all="ignore"):
         actual = np.asarray(actual).astype(np.float64)
         exact = REFERENCES[f](*(flushed(x).astype(np.float64) for x in operands))

@@ -217,7 +217,7 @@ def test_a_long_chain_added_backwards(request):
 
 @pytest.mark.thorough
 def test_compiled_code_is_bounded_and_goes_with_the_model(monkeypatch):
-    monkeypatch.setattr(nnapi._program, "_KEPT", 3)
+    monkeypatch.setattr(nnapi._runner, "_KEPT", 3)
 
     def executables():
         gc.collect()

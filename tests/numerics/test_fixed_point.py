@@ -14,7 +14,7 @@ from nnjax._numerics import fixed_activations, fixed_point, fixed_softmax
 
 pytestmark = pytest.mark.optimized
 
-# Of AOSP's own code, on all inputs in order, as little-endian int16.
+# Checksums of what AOSP's own code gives for all inputs in order, as little-endian int16.
 SIGMOID_CRC = 0x89B3F38E
 TANH_CRCS = 0xA348DAF8, 0xC979DD1D, 0x742F59B7, 0x70B28DFE, 0x215077B2, 0x3A695108, 0x32E074AE
 ALL_INT16 = np.arange(-(2**15), 2**15, dtype=np.int32)

@@ -55,6 +55,13 @@ def test_pickled_states_are_taken(folder):
     assert_close(nnjax.stack(stack, releases.X, state)[0], twice[:, 5:])
 
 
+def test_pickled_models_give_their_results(folder):
+    if not (path := folder / "models.pickle").exists():
+        pytest.skip("this release could not pickle a model")
+    for model, x, expected in pickle.loads(path.read_bytes()):
+        assert_close(model(model.params, x)[0][0], expected, 1e-5)
+
+
 def test_exported_files_load_with_their_names(folder):
     for name, expected in np.load(folder / "outputs.npz").items():
         model = nnjax.tflite.load(folder / name)

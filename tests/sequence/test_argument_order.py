@@ -109,7 +109,7 @@ def test_accepted(name):
 
 
 def test_flaxs_lstm_cell_refuses_an_lstm_state(standard_promotion):
-    """It would read h as c."""
+    """Flax's carry is (c, h), so it would read our h as c."""
     cell = linen.LSTMCell(3)
     shapes = jax.eval_shape(cell.init, jax.random.key(0), (H, H), H)
     bound = cell.bind(jax.tree.map(lambda a: np.zeros(a.shape, a.dtype), shapes))

@@ -33,6 +33,15 @@ def test_debug_nans_names_the_primitive_the_line_and_the_step(wrap, implementati
     assert "step 2 of row [1]" in notes
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit, lambda f: jax.jit(jax.grad(f))])
+def test_debug_nans_sees_through_checkpoints(wrap):
+    f = wrap(lambda x: nnjax.scan(cell, x, H, checkpoint=2)[0].sum())
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match="in log") as caught:
+        f(BAD)
+    assert "step 2 of row [1]" in " ".join(caught.value.__notes__)
+
+
 INFINITE = np.full((2, 4, 3), np.inf, np.float32)
 OPERATORS = {
     "lstm": lambda: nnjax.lstm(layer("lstm"), INFINITE),

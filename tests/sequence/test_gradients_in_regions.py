@@ -192,7 +192,7 @@ def loss(scan, cell, p, x, h, **options):
 
 
 def row_by_row(step, x, h, *, batch_ndim, lengths=None, **options):
-    """Without `vmap`, a branch that is not taken does not run."""
+    """A reference that avoids `vmap`, which would also run the branches that are not taken."""
 
     def row(given):
         return plain_scan(step, *given[:2], batch_ndim=0, lengths=given[2], **options)

@@ -1,4 +1,4 @@
-"""What a gradient records of a buffer or a matrix in the state, and that it stays right."""
+"""Gradients of a state that holds a buffer or a matrix: their values, and what they store."""
 
 import functools
 from unittest import mock

@@ -27,7 +27,7 @@ RESET = np.array([[0, 1, 0, 0, 0], [0, 0, 0, 1, 1]], bool)
 
 
 def by_hand(cell, x, state, *, mask, reset, fresh, reverse=False):
-    """Row by row and step by step, never reading an excluded input."""
+    """A reference that loops over rows and steps in Python, and reads no excluded input."""
     cell, rows = jax.jit(cell), []
     for row, (included, cuts) in enumerate(zip(mask, reset, strict=True)):
         now, time = jax.tree.map(lambda a, row=row: a[row], state), len(included)
@@ -197,15 +197,34 @@ def test_keys_in_x_keep_a_cell_on_the_kernel(checkpoint):
     assert_same(under(STRICT, with_gradients(ours), w), jax.jit(with_gradients(theirs))(w))
 
 
-def test_a_key_in_the_state_outlives_a_reset():
+@pytest.mark.parametrize("key", [KEY, jax.random.PRNGKey(0)], ids=["typed", "raw"])
+def test_a_key_in_the_state_outlives_a_reset(key):
     def cell(_, state):
         key, draw = jax.random.split(state[0])
         return state[1] + jax.random.normal(draw), (key, state[1] + 1)
 
-    state = jax.random.split(KEY, 2), np.zeros(2, np.float32)
+    state = jax.random.split(key, 2), np.zeros(2, np.float32)
     y, _ = nnjax.scan(cell, X, state)
     cut, _ = nnjax.scan(cell, X, state, reset=np.ones((2, 5), bool), lengths=np.array([5, 5]))
     assert_close(cut, y - np.arange(5))
+
+
+def test_a_pair_of_counters_is_no_key():
+    y, _ = nnjax.scan(lambda _, n: (n, n + 1), X, np.ones((2, 2), np.uint32), reset=RESET)
+    assert y[..., 0].tolist() == [[1, 0, 1, 2, 3], [1, 2, 3, 0, 0]]
+
+
+def test_token_ids_with_as_many_rows_as_steps_need_batch_ndim():
+    table, ids, h = jnp.asarray(normal(0, 9, 5)), np.arange(9).reshape(3, 3), normal(1, 3, 5)
+
+    def cell(i, h):
+        return (h + table[i],) * 2
+
+    with pytest.raises(ValueError, match="batch_ndim=1 if it holds one token id for each step"):
+        nnjax.scan(cell, ids, h)
+    assert_close(nnjax.scan(cell, ids, h, batch_ndim=1)[1], h + np.asarray(table)[ids].sum(1))
+    with pytest.raises(ValueError, match=r"For token ids.*batch_ndim=1.*x\[\.\.\., None\]"):
+        nnjax.scan(cell, ids[:2], h[:2], lengths=np.array([1, 2]))
 
 
 @pytest.mark.thorough

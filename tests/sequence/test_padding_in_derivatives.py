@@ -1,6 +1,6 @@
-"""Whatever an excluded step holds reaches no derivative, on every path and at every order.
+"""The contents of an excluded step reach no derivative, on any path or at any order.
 
-The judge is a Python loop over the included steps alone.
+The reference is a Python loop over only the included steps.
 """
 
 import functools
@@ -26,7 +26,7 @@ def unit(v):
 
 
 def plain(p, x, h):
-    """It is singular at zero in x and in h, and NaN for an id that is out of range."""
+    """A step that is singular where x or h is zero, and NaN for an id that is out of range."""
     features, token = x
     z = p["g"] * unit(features) + jnp.take(p["e"], token, axis=0)
     return jnp.tanh(p["w"] @ z + p["u"] @ unit(h))

@@ -1,4 +1,4 @@
-"""Off the CPU, and under "scan", two directions that are one program share a loop."""
+"""Two directions with the same jaxpr share one loop, off the CPU or under "scan"."""
 
 import functools
 
@@ -17,7 +17,7 @@ PADDED = {"lengths": np.array([5, 3]), "reset": normal(1, 2, 5) > 0.5}
 
 
 def loops_on_cuda(f, *arguments):
-    """Counts in the program after inlining, where two equal loops cannot share a function."""
+    """Counts the loops after inlining, since two equal loops could otherwise share a function."""
     module = jax.export.export(jax.jit(f), platforms=["cuda"])(*arguments).mlir_module()
     bodies = {part.split("(")[0].split("@")[-1]: part for part in module.split("func.func")[1:]}
 

@@ -18,7 +18,7 @@ X, H, W = normal(0, 3, 6, 4), normal(1, 3, 4), normal(2, 4, 4) / 2
 
 
 def both(f, *arguments, implementation="auto"):
-    """`f(scan, *arguments)` with nnjax's scan, and with the plain one."""
+    """Returns the results of `f(scan, *arguments)` with nnjax's scan and with the plain one."""
     ours, plain = (functools.partial(scan, batch_ndim=1) for scan in (nnjax.scan, plain_scan))
     actual = under(implementation, functools.partial(f, ours), *arguments)
     return actual, jax.jit(functools.partial(f, plain))(*arguments)

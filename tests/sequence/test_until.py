@@ -37,7 +37,7 @@ class State(NamedTuple):
 
 
 def step(w, x, state, *, harmless=False):
-    """Unless it is `harmless`, a step after the end gives NaN, and so does its derivative."""
+    """A step that gives NaN past a row's end, as does its derivative, unless `harmless`."""
     left = state.left.astype(jnp.float32)
     root = jnp.sqrt((jnp.maximum(left, 1) if harmless else left) - 0.5 + 0.01 * state.h[0])
     h = jnp.tanh(state.h @ w["h"] + w["b"] * root + (0 if x is None else x @ w["x"]))
@@ -390,7 +390,7 @@ class TestTheLoopEnds:
     @pytest.mark.usefixtures("implementation")
     @pytest.mark.parametrize("mapped", [False, True])
     def test_a_loop_of_two_billion_steps_returns(self, mapped):
-        """To the end, it would take hours."""
+        """Running all the steps would take hours, so the loop must really stop early."""
         w = 0.1 * normal(0, 128, 128)
 
         def cell(_, state):

@@ -20,7 +20,7 @@ needs_a_cortex_m4 = pytest.mark.skipif(
 
 
 def run(source, *frames, flags=SANITIZED, self_test=True, compiler="cc"):
-    """The outputs for each frame. It also runs the self-test, and checks the header's RAM.
+    """Returns the C's outputs for each frame. Also runs its self-test, and checks its stated RAM.
 
     The sanitizers hide what an optimizer would do, so the self-test runs in a plain build too.
     """
@@ -40,7 +40,7 @@ def in_c(fn, *inputs, **options):
 
 
 def assert_agree(actual, expected, tolerance=1e-5):
-    """Integers are equal. Floats are within the tolerance of 1, or of their largest value."""
+    """Integers must be equal. For floats, `tolerance` is relative to max(1, largest magnitude)."""
     pairs = zip(jax.tree.leaves(actual), jax.tree.leaves(jax.device_get(expected)), strict=True)
     for i, (a, e) in enumerate(pairs):
         assert (a.shape, a.dtype) == (e.shape, e.dtype), f"output {i}"

@@ -6,6 +6,7 @@ import nnjax
 
 
 def _blocks(weights, count, dtype):
+    """Quantizes `count` equal blocks of rows, each by its own scale. Returns codes and scales."""
     rows = np.asarray(weights).reshape(count, -1)
     scales = abs(rows).max(1) / np.iinfo(dtype).max
     codes = np.round(rows / scales[:, None]).astype(dtype).reshape(weights.shape)
@@ -17,7 +18,7 @@ def _bias(bias, scales):
 
 
 def to_int8(p, x):
-    """The ranges of h and c come from running the float layer on x."""
+    """Returns `Int8LSTMParams`, with the ranges of h and c from running the float layer on x."""
     y, state = nnjax.lstm(p, x)
     gates = len(p.bias) // state.c.shape[-1]
     low, high = min(float(y.min()), 0), max(float(y.max()), 0)

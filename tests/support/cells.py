@@ -18,6 +18,7 @@ class Case(NamedTuple):
     state: object = ((UNITS,),)
 
     def arguments(self, *leading, batch):
+        """Returns random weights, an x with these `leading` axes, and a state for `batch`."""
         weights = {n: normal(i, *shape) / 2 for i, (n, shape) in enumerate(self.weights.items())}
         state = tuple(abs(normal(20 + i, *batch, *shape)) for i, shape in enumerate(self.state))
         return weights, normal(10, *leading, *self.x), state

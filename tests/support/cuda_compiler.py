@@ -79,7 +79,7 @@ _OPTIONS = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_pas
 
 
 def _installed(package, pattern):
-    """The paths that match in a namespace package, which is not imported."""
+    """Returns the paths in a namespace package that match `pattern`, without importing it."""
     spec = importlib.util.find_spec(package)
     folders = spec.submodule_search_locations if spec else []
     return [path for folder in folders for path in Path(folder).glob(pattern)]
@@ -95,10 +95,11 @@ required = pytest.mark.skipif(
 
 
 def quiet_the_plugin():
-    """For this process and its children. It must be called before JAX starts its backends.
+    """Silences the CUDA plugin on a machine with no GPU, in this process and its children.
 
-    With no GPU, the plugin logs a traceback and stays unregistered, unless JAX is kept to the CPU.
-    JAX also warns on import when the plugin is a release behind it.
+    Call it before JAX starts its backends. With no GPU, the plugin logs a traceback and stays
+    unregistered, unless JAX is kept to the CPU. JAX also warns on import when the plugin is a
+    release behind it.
     """
     if not _HAS_PLUGIN or any(map(os.path.exists, ["/dev/nvidiactl", "/dev/dxg"])):
         return
@@ -124,7 +125,7 @@ def devices(chip, count=1):
 
 
 def lowered(f, arguments, chip):
-    """`f(*arguments)` for one chip. Only the arguments' shapes and dtypes matter."""
+    """Lowers `f(*arguments)` for one chip. Only the arguments' shapes and dtypes matter."""
     single = getattr(jax.sharding, "make_single_device_sharding", None)
     sharding = (single or jax.sharding.SingleDeviceSharding)(devices(chip)[0])
     placed = jax.tree.map(
@@ -147,9 +148,9 @@ _NO_LAUNCH = re.compile(
 
 
 def launches_in_loops(compiled):
-    """For each loop of the module, the kernels, copies and library calls of one iteration.
+    """Counts, for each loop of the module, the kernels, copies and library calls of an iteration.
 
-    That includes what the body calls, such as a command buffer, and the costliest branch of a
+    The count includes what the body calls, such as a command buffer, and the costliest branch of a
     conditional. A loop inside another has its own entry, and adds nothing to the outer one's.
     """
     computations = {
@@ -196,7 +197,7 @@ def kernels_in(module):
 
 
 class Usage(NamedTuple):
-    """What one thread of a kernel takes."""
+    """The resources that one thread of a kernel uses."""
 
     registers: int
     spilled_bytes: int  # of stores and loads together
@@ -205,7 +206,7 @@ class Usage(NamedTuple):
 
 @functools.cache
 def assemble(ptx, chip):
-    """Raises `ValueError`, with the messages of `ptxas`, if that refuses the PTX."""
+    """Runs `ptxas` and returns the `Usage`. Raises `ValueError` with its messages if it fails."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "kernel.ptx").write_text(ptx)
         command = [_PTXAS, "--verbose", f"--gpu-name=sm_{CHIPS[chip].capability}0", "kernel.ptx"]

@@ -52,10 +52,10 @@ class KernelError(Exception):
 
 
 def run(kernel, operands, results, *, backwards):
-    """The kernel's results as NumPy arrays, given the shape and dtype of each.
+    """Runs a kernel, and returns NumPy arrays with the shapes and dtypes of `results`.
 
-    `backwards` reverses the order of lanes, warps and blocks, and moves each buffer from the guard
-    page before it to the one after it.
+    `backwards` reverses the order of lanes, warps and blocks. It also puts each buffer against the
+    guard page after it, and not the one before it.
     """
     if kernel.threads % WARP or not 0 < kernel.threads <= 1024:
         raise ValueError(f"a block has 1 to 32 whole warps, not {kernel.threads} threads")
@@ -117,7 +117,7 @@ _PAGE = 4096  # bytes of the arena that one _BUFFER describes
 
 
 def _addresses(array):
-    """Of each element of a vector."""
+    """Returns the address of each element of a vector."""
     return array.ctypes.data + array.itemsize * np.arange(len(array))
 
 
@@ -257,13 +257,13 @@ class _Cluster:
 
 
 class _Cpu(NamedTuple):
-    """Assembly for what IR cannot say, as lists of instructions."""
+    """One architecture's assembly for switching fibers and float modes, which IR cannot express."""
 
     switch: list[str]  # (ptr where to save the stack pointer, ptr the stack pointer to resume)
     float_mode: list[str]
     set_float_mode: list[str]
     return_address: int  # its offset in the frame that `switch` saves
-    flush_bits: int  # of the float mode
+    flush_bits: int  # the bits of the float mode that flush subnormals
 
 
 _X86_SAVED = ["rbp", "rbx", "r12", "r13", "r14", "r15"]
@@ -330,7 +330,7 @@ _STORE = re.compile(rf"\s*store (?:volatile )?{_TYPE} .*{_POINTER}")
 
 
 def _instrumented(text):
-    """Checks each access first, and tells each @gpu function the line that calls it."""
+    """Adds a check before each load and store, and passes its line number to each @gpu call."""
     lines = []
     for number, line in enumerate(text.splitlines(), 1):
         if access := _LOAD.match(line) or _STORE.match(line):
@@ -352,7 +352,7 @@ def _instrumented(text):
 
 @functools.lru_cache(maxsize=32)
 def _compiled(text, pointers):
-    """A library, whose code is freed when the cache drops it."""
+    """Compiles a kernel for the CPU. The library's code is freed when the cache drops it."""
     arguments = ", ".join(f"ptr %p{i}" for i in range(pointers))
     lines = [_instrumented(text), "define void @enter(ptr %arguments) {"]
     for i in range(pointers):

@@ -1,4 +1,4 @@
-"""Exporting a function, and holding the file to it."""
+"""Exports a function to a .tflite file, and checks that the file computes the same."""
 
 import tempfile
 import warnings
@@ -25,7 +25,7 @@ class Exported(NamedTuple):
 
     @property
     def kinds(self):
-        """The operators of all subgraphs, but for the checks of the inputs' shapes."""
+        """The names of all subgraphs' operators, except for those that check the inputs' shapes."""
         model = schema.ModelT.InitFromPackedBuf(self.content)
         kinds = [_KINDS[code.builtinCode] for code in model.operatorCodes]
         found = []
@@ -46,7 +46,10 @@ def exported(fn, *inputs, **options):
 
 
 def check(fn, *inputs, atol=1e-5, state=None, target="litert"):
-    """Invocations on different inputs equal `fn`, in the target, in LiteRT and loaded back."""
+    """Exports `fn`, checks the file against it on several inputs, and returns the `Exported`.
+
+    The file runs in LiteRT, loaded back into nnjax, and in TFLite Micro if that is the target.
+    """
     file = exported(fn, *inputs, state=state, target=target)
     calls = [inputs, jax.tree.map(lambda a: np.array(np.flip(a)), inputs)]
     jitted, expected = jax.jit(fn), []

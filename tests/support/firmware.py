@@ -1,5 +1,6 @@
-"""The commonest forms that vendors' kernels get wrong, found with nothing but LiteRT's schema.
+"""Finds in a file the commonest operator forms that microcontroller vendors' kernels get wrong.
 
+It uses only LiteRT's schema, so it is independent of nnjax's own check.
 `tests/tflite/test_vendors.py` has all the forms, with their sources.
 """
 

@@ -33,11 +33,11 @@ def is_emulated():
 
 @contextlib.contextmanager
 def as_if_on(chip):
-    """Generates code for a chip. That is not in jit's key, so jit a new function."""
+    """Makes nnjax generate code for `chip`. jit's cache ignores that, so jit a new function."""
     with (
         mock.patch.object(device, "current", return_value=CHIPS[chip]),
         mock.patch.object(launch, "check_launching"),
-        # That rule goes by JAX's default platform, and on a GPU it records every step.
+        # This rule looks at JAX's default platform. Give its answer for a GPU: record every step.
         mock.patch.object(derivative, "_steps_between_records", return_value=None),
     ):
         yield
@@ -45,13 +45,14 @@ def as_if_on(chip):
 
 @contextlib.contextmanager
 def kernels(chip="H100"):
-    """Loops take the GPU's kernel, as they would take the CPU's. Yields the kernels' list.
+    """Runs loops on the GPU's kernel, and yields a list that collects the launched kernels.
 
-    The emulator runs each one in both orders of threads, and their results must be the same.
+    With no GPU, that kernel takes the place of the CPU's. The emulator runs it in both orders of
+    threads, and the two results must be the same.
     """
     found, real = [], launch.launch
     if is_real():
-        launch.check_launching(device.current())  # whose trial kernel is not for the list
+        launch.check_launching(device.current())  # now, so that its trial kernel is not listed
 
     def launched(kernel, operands, results):
         found.append(kernel)

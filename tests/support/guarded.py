@@ -1,4 +1,4 @@
-"""Runs kernels outside XLA, with a page that cannot be touched on each side of every buffer.
+"""Runs CPU kernels outside XLA, with an inaccessible guard page on each side of every buffer.
 
 An access outside a buffer kills the process, so the tests run this file as a program.
 """
@@ -27,7 +27,10 @@ STACK = 2**17  # bytes
 
 
 def guarded(shape, dtype, at_end):
-    """An array of NaNs, or of all ones, that touches the guard page at one of its ends."""
+    """Returns an array that touches a guard page, at its end or else at its start.
+
+    All its bits are set, so floats are NaN.
+    """
     size = int(np.prod(shape)) * np.dtype(dtype).itemsize
     inside = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
     pages = np.frombuffer(mmap.mmap(-1, inside + 2 * mmap.PAGESIZE), np.uint8)
@@ -38,7 +41,7 @@ def guarded(shape, dtype, at_end):
 
 
 def call_handler(name, operands, results):
-    """With a call frame as XLA makes it, on a thread with a small stack."""
+    """Calls a kernel's FFI handler with a call frame like XLA's, on a thread with a small stack."""
 
     def struct(**fields):
         words = np.zeros(32, np.uint64)

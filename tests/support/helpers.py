@@ -1,4 +1,4 @@
-"""Random layers and data for the tests."""
+"""Random layers and data for the tests, and the markers that leave slow cases to `--thorough`."""
 
 import functools
 import itertools
@@ -51,23 +51,23 @@ def thorough(*values):
 
 
 def exhaustive(*values):
-    """Thorough parameters that CI leaves out for time, since others cover their kind."""
+    """Like `thorough`, for parameters that CI leaves out for time, as others cover their kind."""
     marks = [pytest.mark.thorough, pytest.mark.exhaustive]
     return [pytest.param(value, marks=marks) for value in values]
 
 
 def sweep(values, *plain):
-    """All the values with `--thorough`, and only those in `plain` without it."""
+    """Marks a test's parameters: those in `plain` always run, and the rest with `--thorough`."""
     values = list(values)
     assert all(value in values for value in plain), plain
     return [value if value in plain else thorough(value)[0] for value in values]
 
 
 def sweep_product(*axes, plain, every=1):
-    """`sweep` over every combination, for a `parametrize` with several names.
+    """Like `sweep`, over every combination of the axes, for a `parametrize` with several names.
 
-    CI runs one in `every` of those that are not plain, along diagonals so that no axis is stuck
-    on one value. The others are exhaustive.
+    Of the combinations that are not in `plain`, CI runs one in `every`, and the others are marked
+    `exhaustive`. They are picked along diagonals, so that no axis is stuck on one value.
     """
     rows = list(itertools.product(*axes))
     assert all(row in rows for row in plain), plain
@@ -80,7 +80,7 @@ def sweep_product(*axes, plain, every=1):
 
 
 def costly(test):
-    """For a property whose every example compiles much: two examples, unless `--thorough`."""
+    """Limits a property test that compiles much to two examples, except with `--thorough`."""
     return test if is_thorough() else settings(max_examples=2)(test)
 
 
@@ -93,7 +93,7 @@ def normal(seed, *shape):
 
 
 def randomized(tree, seed=0, scale=0.5):
-    """A tree of the same shapes, with no zero biases to hide a fault behind."""
+    """Returns a random tree of the same shapes, so that no zero bias can hide a fault."""
     rng = np.random.default_rng(seed)
     return jax.tree.map(lambda a: (scale * rng.normal(size=a.shape)).astype(a.dtype), tree)
 
@@ -109,7 +109,7 @@ def random_state(params, batch, seed=1):
 
 
 def run(params, x, state=None, **options):
-    """The sequence operator that `params` belongs to."""
+    """Calls the sequence operator that belongs to the class of `params`."""
     return SEQUENCE[type(params)](params, x, state, **options)
 
 
@@ -163,7 +163,7 @@ def aux_for(params, x, seed=2):
 
 
 def codes(rng, dtype, shape):
-    """Integers over a type's whole range, a fifth of them at its ends."""
+    """Draws integers over a type's whole range. A fifth are its lowest or its highest value."""
     info = np.iinfo(dtype)
     values = rng.integers(info.min, info.max + 1, shape)
     ends = rng.choice([info.min, info.max], shape)
@@ -172,7 +172,7 @@ def codes(rng, dtype, shape):
 
 @st.composite
 def int8_lstms(draw, salt=0):
-    """Any variant, with an input and a state. Large scales drive it into saturation."""
+    """Draws any variant of the int8 LSTM, an input and a state. Large scales make it saturate."""
     rng = np.random.default_rng([draw(seeds), salt])
     cifg, peephole, norm, projected, biased = rng.random(5) < [0.4, 0.5, 0.5, 0.5, 0.8]
     gates, units, outputs = 3 if cifg else 4, 5, 4 if projected else 5

@@ -14,6 +14,7 @@ def round_half_away(x):
 
 
 def symmetric(v):
+    """Quantizes v to int8 around zero. Returns the codes, the scale and the zero point."""
     reach = np.abs(v).max()
     if reach == 0:
         return np.zeros(v.shape), f32(1), 0
@@ -42,7 +43,10 @@ def product(w, v):
 
 
 def quantized(p, asymmetric_inputs=False):
-    """The float parameters p, with matrices for `product` and other weights dequantized."""
+    """Quantizes float parameters. Matrices become `Rounded`, for use with `product`.
+
+    Peephole and time weights are quantized and then dequantized.
+    """
     gates = {"RNNParams": 1, "GRUParams": 3, "SVDFParams": 1}.get(type(p).__name__)
     if gates is None:
         last = p.recurrent_weights if p.projection_weights is None else p.projection_weights

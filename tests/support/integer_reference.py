@@ -24,6 +24,7 @@ def div(a, b):
 
 
 def mul16(a, b):
+    """Multiplies two Q0.15 numbers, with rounding and saturation. `mul32` does so for Q0.31."""
     return sat((a * b + 2**14) >> 15, 16)
 
 
@@ -32,10 +33,12 @@ def mul32(a, b):
 
 
 def rsh(x, n):
+    """Shifts right by n bits, and rounds halves away from zero."""
     return sign(x) * ((abs(x) + 2 ** (n - 1)) >> n) if n else x
 
 
 def split(r):
+    """Returns a real factor as a Q0.31 multiplier and a power of two, which `apply` takes."""
     q, e = math.frexp(r)
     m = math.floor(q * 2**31 + 0.5)
     if m == 2**31:

@@ -1,4 +1,4 @@
-"""Comparing the kernel with the scan, and running it as a plainer CPU would."""
+"""Compares the kernel with the scan, and runs it for an older instruction set or for a GPU."""
 
 import contextlib
 import dataclasses
@@ -46,17 +46,17 @@ TARGETS = [*CPUS, *gpus.CHIPS]
 
 @contextlib.contextmanager
 def target(name):
-    """Generates code for an instruction set or a GPU.
+    """Makes nnjax generate code for one of the `TARGETS`: an instruction set or a GPU.
 
-    That is not in jit's key, so jit a new function.
-    Where there is a real GPU, that stands for all instruction sets.
+    jit's cache ignores the target, so jit a new function. On a machine with a real GPU, every
+    instruction set runs the GPU's kernel instead.
     """
     if name in gpus.CHIPS or gpus.is_real():
         with gpus.kernels(name if name in gpus.CHIPS else "H100"):
             yield
         return
     host = machine.host()
-    if host.architecture != "x86":  # which alone has several widths
+    if host.architecture != "x86":  # only x86 has several vector widths
         name = "host"
     if host.lanes < _LANES.get(name, 0):
         pytest.skip(f"this CPU has no {name}")
@@ -69,18 +69,22 @@ def target(name):
 
 @contextlib.contextmanager
 def threads(count):
-    """Shares even the smallest loop between so many threads."""
+    """Makes the schedule share even the smallest loop among `count` threads."""
     with mock.patch.multiple(schedule, cores=lambda: count, _WORTH_A_THREAD=1, _WORTH_A_SHARE=1):
         yield
 
 
 def under(implementation, f, *arguments):
+    """Jits `f` afresh, and calls it with this implementation."""
     with nnjax.implementation(implementation):
         return jax.jit(lambda *arguments: f(*arguments))(*arguments)
 
 
 def with_gradients(f):
-    """Adds the gradients of a loss on every float result, for every argument."""
+    """Returns a function that gives the gradients for all of f's arguments, and f's results.
+
+    The loss takes in every float result.
+    """
 
     def loss(*arguments):
         results = f(*arguments)
@@ -110,10 +114,10 @@ def assert_agree(f, *arguments, tolerance=1e-5):
 
 
 def mapped(f, *arrays):
-    """Applies f on the kernel to each row of the arrays, `[rows, ...]`, as a step.
+    """Applies f to each row of the arrays, `[rows, ...]`, as the steps of a loop on the kernel.
 
-    The carry's flag is computed anew at each step. That keeps XLA from computing f ahead of the
-    loop, so what the kernel lacks raises an error.
+    f's inputs depend on a flag in the carry, which is computed anew at each step. So f cannot be
+    hoisted out of the loop and left to XLA, and anything that the kernel lacks raises an error.
     """
 
     def cell(x, flag):

@@ -9,10 +9,10 @@ from jax.extend.core import Literal, Primitive
 
 
 def with_a_new_parameter(name, f, value=1):
-    """`f`, in which each outermost equation of this primitive also has `made_up=value`.
+    """Returns `f` with `made_up=value` added to each top-level equation of the primitive `name`.
 
-    Most primitives reject a parameter that they do not know, so another of the same name stands
-    in. It can be traced, but not run.
+    Most primitives reject a parameter that they do not know, so another of the same name stands in.
+    The result can be traced, but not run.
     """
 
     def altered(x):
@@ -48,7 +48,8 @@ def _same(x):
 
 _same.defvjp(lambda x: (x, None), lambda _, cotangent: (cotangent,))
 
-# By primitive, a function of float32[4]. Between them, they reach a rule in every way there is.
+# For each primitive, a function of float32[4] that uses it. Together they cover every way in which
+# an equation reaches its rule.
 IN_BOTH = {
     "tanh": lax.tanh,
     "add": lambda x: x + x,

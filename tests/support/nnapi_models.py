@@ -20,7 +20,7 @@ FLOATS = Typed(Type.TENSOR_FLOAT32)
 
 
 def typed(value):
-    """None is an omitted float tensor."""
+    """Gives a value the NNAPI type that suits it. None becomes an omitted float tensor."""
     if isinstance(value, Typed):
         return value
     scalars = {bool: Type.BOOL, int: Type.INT32, float: Type.FLOAT32}
@@ -30,7 +30,10 @@ def typed(value):
 
 
 def one_operation(name, inputs, outputs, fed=None, relaxed=False):
-    """Returns a finished model and its inputs' values. Those not in `fed` are constants."""
+    """Returns a finished model of one operation, and the values to feed it.
+
+    `fed` lists the positions of the model's inputs, by default all. The others are constants.
+    """
     model, inputs = nnapi.Model(), list(map(typed, inputs))
     fed = range(len(inputs)) if fed is None else fed
     outputs = [FLOATS] * outputs if isinstance(outputs, int) else outputs
@@ -98,7 +101,7 @@ def rnn_block(p, h):
 
 
 def quantized_16bit_lstm():
-    """The inputs and the outputs."""
+    """Returns the inputs and the outputs of a small QUANTIZED_16BIT_LSTM."""
     rng = np.random.default_rng(0)
 
     def codes(scale, zero_point, *shape):
@@ -111,7 +114,7 @@ def quantized_16bit_lstm():
 
 
 def quantized_lstm(p, x, state):
-    """The inputs and the outputs, from `Int8LSTMParams`."""
+    """Returns the inputs and the outputs of a QUANTIZED_LSTM, from `Int8LSTMParams`."""
     gates, symm8, symm16 = gate_count(p), Type.TENSOR_QUANT8_SYMM, Type.TENSOR_QUANT16_SYMM
 
     def group(kind, field, slots):

@@ -1,4 +1,4 @@
-"""Building ONNX files, and holding nnjax to ONNX Runtime on them."""
+"""Builds ONNX models, and checks nnjax against ONNX Runtime on them."""
 
 import tempfile
 from pathlib import Path
@@ -39,7 +39,10 @@ def port(name, array):
 
 
 def one_node(kind, inputs, *, given=(0,), outputs=1, opset=18, **attributes):
-    """Returns a model and its inputs. Those at other places than `given` are initializers."""
+    """Returns a model of one node, and the values to feed it.
+
+    `given` lists the positions of the graph's inputs. The other `inputs` become initializers.
+    """
     names = ["" if value is None else f"in{i}" for i, value in enumerate(inputs)]
     arrays = {name: np.asarray(value) for name, value in zip(names, inputs, strict=True) if name}
     fed = {name: arrays.pop(name) for i, name in enumerate(names) if name and i in given}
@@ -63,7 +66,7 @@ def loaded(message, **options):
 
 
 def session(model):
-    """Of a message or a path."""
+    """Returns an ONNX Runtime session for a `ModelProto` or a path."""
     options = onnxruntime.SessionOptions()
     options.log_severity_level, options.intra_op_num_threads = 4, 1
     source = model.SerializeToString() if isinstance(model, onnx.ModelProto) else str(model)
@@ -83,7 +86,10 @@ def assert_same(actual, expected, atol=1e-5):
 
 
 def check(message, *inputs, atol=1e-5):
-    """The model equals ONNX Runtime, with the weights as loaded and as arguments. Returns it."""
+    """Loads a model, checks it against ONNX Runtime, and returns it.
+
+    It runs with its own `params` and with a copy of them, which makes the weights arguments.
+    """
     model, expected = loaded(message), in_runtime(message, *inputs)
     assert_same(model(model.params, *inputs)[0], expected, atol)
     if model.params:
@@ -98,7 +104,7 @@ def loss_of(model):
 
 
 def check_gradient(model, *inputs, step=1e-3):
-    """Against ONNX Runtime's central differences, on files saved with the weights moved."""
+    """Checks the gradient against central differences along it, computed by ONNX Runtime."""
     gradient = jax.device_get(jax.jit(jax.grad(loss_of(model)))(model.params, *inputs))
     norm = np.sqrt(sum(np.square(g).sum() for g in gradient.values()))
     assert norm > 0
@@ -116,7 +122,7 @@ def check_gradient(model, *inputs, step=1e-3):
 
 
 def assert_on_kernel(model, *inputs):
-    """Forward and backward."""
+    """Checks that all loops of the model and of its gradient run on the kernel."""
     for f in loss_of(model), jax.grad(loss_of(model)):
         with nnjax.implementation("kernel"):
             explanation = nnjax.explain(f, model.params, *inputs)

@@ -1,4 +1,4 @@
-"""The judge of `nnjax.scan`: `jax.vmap` of a plain `lax.scan`, following docs/padding.md.
+"""The reference for `nnjax.scan`: `jax.vmap` of a plain `lax.scan`, following docs/padding.md.
 
 It computes an excluded step and discards the result, so its padding must be harmless.
 """
@@ -38,7 +38,7 @@ def plain_scan(
         if until:
             included = ~ended if included is None else included & ~ended
         if reset is not None:
-            state = _where(reset, _zeros(state) if reset_state is None else reset_state, state)
+            state = _where(reset, _fresh(state) if reset_state is None else reset_state, state)
         y, after = cell(x, state)
         if included is not None:
             y, after = _where(included, y, _zeros(y)), _where(included, after, state)
@@ -51,9 +51,21 @@ def plain_scan(
 
 
 def _where(flag, chosen, other):
-    """Leaves alone what the cell hands on unchanged, so that `lax.scan` stores it only once."""
+    """Selects between two trees.
+
+    A leaf that the cell hands on unchanged is left alone, so that `lax.scan` stores it only once.
+    """
     return jax.tree.map(lambda a, b: a if a is b else jnp.where(flag, a, b), chosen, other)
 
 
 def _zeros(tree):
     return jax.tree.map(jnp.zeros_like, tree)
+
+
+def _fresh(state):
+    """Zeros, except for raw PRNG keys. The tests' cells keep nothing else as a pair of uint32."""
+
+    def is_key(a):
+        return a.dtype == jnp.uint32 and a.shape[-1:] == (2,)
+
+    return jax.tree.map(lambda a: a if is_key(a) else jnp.zeros_like(a), state)

@@ -1,4 +1,4 @@
-"""Quantizing a model, and holding the result to the runtime and to the float model."""
+"""Quantizes a model, and checks the result against the runtime and against the float model."""
 
 import tempfile
 from pathlib import Path
@@ -51,7 +51,11 @@ def run(content, target, *calls):
 
 
 def check_quantized(model, data, mode, target, atol, **options):
-    """On the first of the data it equals the runtime bit for bit, and is near the float model."""
+    """Quantizes a model, checks the result on the first item of `data`, and returns it.
+
+    In nnjax it must equal the target's runtime bit for bit, and be within `atol` of the float
+    model.
+    """
     small = nnjax.tflite.quantize(model, iter(data), mode=mode, target=target, **options)
     content, stream = saved_bytes(small), data[0] if isinstance(data[0], list) else data[:1]
     assert ("float32" in tensor_types(content)) == options.get("float_io", False)

@@ -1,4 +1,4 @@
-"""Random files of one to three operators that LiteRT runs, and holding nnjax to its results."""
+"""Makes random files of one to three operators that LiteRT runs, and checks nnjax against it."""
 
 import copy
 import re
@@ -11,7 +11,7 @@ from tflite_models import Builder, Tensor, given, options, result
 
 class Step(NamedTuple):
     kind: str
-    inputs: list  # a tensor is the same operand wherever the same object stands
+    inputs: list  # `Tensor`s; one object that appears twice is one operand
     results: list  # with the values that LiteRT gave them
     table: object
 
@@ -24,7 +24,7 @@ class Sample(NamedTuple):
 
 
 def sample(kind, seed, runtime, alone=False):
-    """A file that starts with this kind of operator."""
+    """Returns a random file around an operator of this kind. `alone` adds no other operator."""
     d, steps = Draw(np.random.default_rng([seed, *kind.encode()])), []
     for _ in range(500):
         x = d.tensor(d.shape(RECIPES[kind][1]))
@@ -50,7 +50,10 @@ def sample(kind, seed, runtime, alone=False):
 
 
 def _step(d, kind, x, before, runtime):
-    """None, unless LiteRT computes finite results, of a size that int32 holds."""
+    """Draws an operator that reads x and follows the steps `before`, and runs it in LiteRT.
+
+    Returns None unless LiteRT computes results that are finite, and small in size and magnitude.
+    """
     try:
         inputs, results, table = RECIPES[kind][0](d, x)
     except (ValueError, IndexError, TypeError):  # the recipe cannot use this x
@@ -70,7 +73,7 @@ def _step(d, kind, x, before, runtime):
 
 
 def _grown(d, steps, runtime):
-    """With an operator after them, which reads one of their results or shares an operand."""
+    """Tries to append an operator that reads one of the steps' results or shares an operand."""
     step, kind = d.pick(*steps), d.pick(*RECIPES)
     x = d.pick(*step.inputs) if d.chance(0.3) else d.pick(*step.results)
     if x is None or x.role == "variable" or RECIPES[kind][1] not in (None, x.value.ndim):
@@ -83,7 +86,7 @@ def _grown(d, steps, runtime):
 
 
 def _grown_in_front(d, steps, runtime):
-    """With one operand moved through another operator first."""
+    """Tries to make one of the steps' operands the result of a TRANSPOSE in front of them."""
     x = d.pick(*(t for step in steps for t in step.inputs))
     if x is None or x.role not in ("constant", "input") or not x.value.ndim * x.value.size:
         return steps
@@ -98,7 +101,11 @@ def _grown_in_front(d, steps, runtime):
 
 
 def _build(steps, outputs, wrap=None):
-    """With `wrap`, the steps are a subgraph, which takes every other constant as an input."""
+    """Returns a `Builder` that holds the steps.
+
+    With `wrap`, they are the subgraph of an "IF" or a "WHILE". About half of their constants are
+    then passed in as its inputs.
+    """
     operands = {id(t): t for step in steps for t in step.inputs if t is not None}.values()
     passed = [
         t for i, t in enumerate(operands) if t.role == "input" or (t.role == "constant" and i % 2)

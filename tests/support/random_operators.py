@@ -1,4 +1,4 @@
-"""For each operator that nnjax loads, a random use of it.
+"""A recipe for a random use of each .tflite operator that nnjax loads.
 
 A recipe takes a `Draw` and the main operand, and returns the inputs, the results and the options.
 It keeps types and shapes consistent, since LiteRT checks only some, and leaves it to LiteRT to say
@@ -16,7 +16,7 @@ BOOL, FLOAT, INT = result("bool"), result("float32"), result("int32")
 
 
 def recipe(kinds, rank=None):
-    """`rank` is what the main operand must have."""
+    """Registers a recipe for the operators in `kinds`. `rank` fixes the main operand's rank."""
 
     def register(f):
         for kind in kinds.split():
@@ -27,6 +27,8 @@ def recipe(kinds, rank=None):
 
 
 class Draw:
+    """Draws random operands and options."""
+
     def __init__(self, rng):
         self.rng = rng
 
@@ -76,7 +78,7 @@ class Draw:
         return Tensor(np.array(values, dtype), *quantization)._replace(role=self.role())
 
     def like(self, x, shape=None):
-        """Of x's type. Half the time it has x's scale too."""
+        """Draws a tensor of x's type. Half the time it has x's scale too."""
         other = self.tensor(x.value.shape if shape is None else shape, x.value.dtype, x.scale)
         return other._replace(scale=x.scale, zero_point=x.zero_point) if self.same(x) else other
 
@@ -84,7 +86,7 @@ class Draw:
         return np.ndim(x.scale) == 0 and self.chance()
 
     def beside(self, x):
-        """Like x, in a shape that broadcasts against it."""
+        """Draws a tensor like x, in a shape that broadcasts against it."""
         shape = [self.pick(n, n, 1) if n > 1 else self.pick(1, 2) for n in x.value.shape]
         return self.like(x, self.pick(None, shape, shape[self.between(0, len(shape)) :]))
 
@@ -104,7 +106,7 @@ class Draw:
         return self.pick(0, 0, 1, 2, 3)
 
     def weights(self, x, shape, axis=None, hybrid=None):
-        """For a product with x. With an axis, they may have a scale for each channel."""
+        """Draws weights for a product with x. With an `axis`, each channel may have a scale."""
         hybrid = self.chance(0.6) if hybrid is None else hybrid
         if x.scale is None and not (x.value.dtype == np.float32 and hybrid):
             return self.like(x, shape)
@@ -455,7 +457,7 @@ def _pool(kind, d, x):
 
 
 def _recurrent_options(d, name, **fields):
-    """LiteRT's identity is wrong in an LSTM."""
+    """Draws a recurrent operator's options. LiteRT's LSTM gets the identity activation wrong."""
     fields |= {"asymmetricQuantizeInputs": d.chance(), "fusedActivationFunction": d.between(1, 4)}
     return options(name, **fields)
 
@@ -494,7 +496,8 @@ def _rnn(kind, d, x):
 @recipe("UNIDIRECTIONAL_SEQUENCE_LSTM BIDIRECTIONAL_SEQUENCE_LSTM", rank=3)
 def _lstm(kind, d, x):
     cifg, peepholes, outputs = d.chance(), d.chance(), d.pick(3, 2)
-    # Micro's one form has no variant, tanh, constant weights and four empty slots for layer norm.
+    # Sometimes draw the one form that Micro runs: no variants, tanh, constant weights, and four
+    # empty slots for layer norm.
     if plain := kind.startswith("UNI") and d.chance(0.3):
         cifg, peepholes, outputs = False, False, 3
 

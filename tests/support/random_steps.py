@@ -99,7 +99,7 @@ class Step:
         return self._each_argument(draw)
 
     def spoiled(self, arguments, options):
-        """Puts NaN and bad ids at the excluded steps, and a singular state in empty rows."""
+        """Puts NaN and bad ids at the excluded steps, and a singular state in rows with no step."""
         included, taken = self._included(options, np), self._rows_with_steps(options, np)
 
         def spoil(a):
@@ -150,9 +150,10 @@ def _dtype(a):
 
 
 def recipes_for(mode, small=False):
-    """Those that have a mode of derivative: "forward", "reverse", or "values" for all.
+    """Returns the recipes that support a mode of derivative, or all of them for "values".
 
-    A `small` step has many rows of a few numbers each, which all read at the same places.
+    The modes are "forward" and "reverse". A `small` step has many rows of a few numbers each, which
+    must all read at the same places, so it gets no recipe that works by index.
     """
     return {
         name: recipe
@@ -162,11 +163,12 @@ def recipes_for(mode, small=False):
 
 
 def seeds_for_every_recipe(mode, small=False):
-    """Seeds from 0 to below this number draw every recipe, as does each later run of as many."""
+    """Returns n such that the seeds 0 to n - 1 use every recipe, as does each later run of n."""
     return math.ceil(len(recipes_for(mode, small)) / DEALT)
 
 
 def random_step(seed, mode="values", sizes=SIZES):
+    """Returns the `Step` for a seed. Recipes are dealt like cards, so a few seeds cover all."""
     small = sizes == SMALL_SIZES
     recipes, salt = recipes_for(mode, small), zlib.crc32(mode.encode())
     shuffle, hand = divmod(seed, hands := seeds_for_every_recipe(mode, small))

@@ -1,7 +1,6 @@
 """What a release promises to keep: its interface, and what users stored with it.
 
-`python tests/support/releases.py` records the installed nnjax in `tests/data/releases/`. It uses
-only what 0.1.0 had, so that it runs on any release.
+`python tests/support/releases.py` records the installed nnjax in `tests/data/releases/`.
 """
 
 import contextlib
@@ -12,11 +11,13 @@ import io
 import json
 import pickle
 import re
+import tempfile
 import warnings
 from pathlib import Path
 
 import jax
 import numpy as np
+from onnx_models import gru_step
 
 import nnjax
 from nnjax._cli import main
@@ -49,7 +50,7 @@ def _described(name, value):
     if isinstance(value, enum.EnumType):
         return {f"{name}.{member.name}": member.value for member in value}
     found = {name: None}
-    # Only `load` makes these two.
+    # Users get these two classes only from `load`, so their constructors are no promise.
     if callable(value) and name not in ("nnjax.onnx.Model", "nnjax.tflite.Model"):
         found[name] = [
             " ".join([p.kind.name.lower(), p.name, *[repr(p.default)] * (p.default is not p.empty)])
@@ -69,7 +70,7 @@ def paths(tree):
 
 
 def outputs(layer):
-    """Of a cell of any class, on X in the type that it takes."""
+    """Runs a layer of any class on X, converted to the type that the layer takes."""
     x = {nnjax.Int8LSTMParams: np.int8(100 * X), nnjax.Uint8LSTMParams: np.uint8(100 * X + 128)}
     aux = {"aux": -X} if getattr(layer, "aux_weights", None) is not None else {}
     if aux:
@@ -104,6 +105,15 @@ def _layers():
     }
 
 
+def _models(folder):
+    """Returns a loaded model of each format, with an input and its output."""
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch) / "gru.onnx").write_bytes(gru_step().SerializeToString())
+        from_onnx = nnjax.onnx.load(path, state={"h": "h_out"})
+    cases = (nnjax.tflite.load(folder / "gru.tflite"), X), (from_onnx, np.resize(X, (1, 2, 12)))
+    return [(model, x, np.asarray(model(model.params, x)[0][0])) for model, x in cases]
+
+
 def _record():
     folder, layers = FOLDER / nnjax.__version__, _layers()
     folder.mkdir(parents=True, exist_ok=True)
@@ -118,6 +128,7 @@ def _record():
         model = nnjax.tflite.load(path)
         names[path.name] = [*model.inputs, *model.outputs, *sorted(model.params)]
         expected[path.name] = results[name][0]
+    (folder / "models.pickle").write_bytes(pickle.dumps(_models(folder)))
     np.savez(folder / "outputs.npz", **expected)
     for name, record in {"interface": interface(), "paths": names}.items():
         lines = (f"{json.dumps(key)}: {json.dumps(value)}" for key, value in record.items())

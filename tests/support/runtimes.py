@@ -1,4 +1,4 @@
-"""LiteRT's reference kernels or TFLite Micro in a child process, since a file can abort them."""
+"""Runs LiteRT's reference kernels or TFLite Micro in a child process, as a file can crash them."""
 
 import atexit
 import faulthandler
@@ -17,11 +17,11 @@ class Runtime:
         self.name, self.child = name, None
 
     def run(self, content, inputs):
-        """The outputs of one invocation, or None if the runtime refuses the file or dies of it."""
+        """Returns the outputs of one invocation, or None if the runtime refuses it or crashes."""
         return (self.stream(content, inputs) or [None])[0]
 
     def stream(self, content, *invocations):
-        """Likewise, for each invocation of one interpreter. A None among them resets it."""
+        """Like `run`, for several invocations of one interpreter. In Micro, a None resets it."""
         if self.child is None:
             pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
             self.child = subprocess.Popen(
@@ -44,7 +44,7 @@ class Runtime:
 
 @functools.cache
 def micro():
-    """One TFLite Micro for all tests. Without it, the test that asks is skipped."""
+    """Returns the one TFLite Micro that all tests share, or skips the test if it is missing."""
     import pytest
 
     if not importlib.util.find_spec("tflite_micro"):
@@ -91,10 +91,10 @@ def _micro(content, invocations):
 
 if __name__ == "__main__":
     invoke, replies = {"litert": _litert, "micro": _micro}[sys.argv[1]], os.fdopen(os.dup(1), "wb")
-    os.dup2(2, 1)  # the runtimes print
+    os.dup2(2, 1)  # keeps what the runtimes print out of the replies
     while True:
         request = pickle.load(sys.stdin.buffer)
-        faulthandler.dump_traceback_later(20, exit=True)  # or it can loop for ever
+        faulthandler.dump_traceback_later(20, exit=True)  # a runtime may loop for ever
         try:
             reply = list(invoke(*request))
         except (RuntimeError, ValueError):

@@ -14,7 +14,10 @@ ONLY_FOR_MICRO = "keyword_svdf_state8"
 
 
 def moving_inputs(model, path, seed):
-    """Smooth structure and noise, since a trained classifier gives all plain noise one answer."""
+    """Returns inputs with structure as well as noise.
+
+    A trained classifier gives the same answer for all plain noise, which would test little.
+    """
     rng, inputs = np.random.default_rng(seed), []
     graph = schema.ModelT.InitFromPackedBuf(path.read_bytes(), 0).subgraphs[0]
     for index, info in zip(graph.inputs, model.inputs.values(), strict=True):

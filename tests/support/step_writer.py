@@ -32,6 +32,8 @@ class Value:
 
 
 class Writer:
+    """The source of one cell as it is being written, and the random choices that recipes make."""
+
     def __init__(self, rng, recipes, sizes, namespace):
         self.rng, self.recipes, self.sizes, self.namespace = rng, recipes, sizes, namespace
         self.arguments = {"weights": [], "context": [], "x": [], "state": []}
@@ -40,19 +42,19 @@ class Writer:
         self.lines = []
         self.depth = 0  # of functions inside the cell
         self.used = set()  # the names of recipes
-        self.visible = []  # a row's float values
-        self.unread = []  # those that must still reach a result, or they would be dead code
+        self.visible = []  # the row's float values that a recipe may read
+        self.unread = []  # values that must still reach a result, or they would be dead code
         self.loop_indices = []
         self.outputs = []
         self.next_state = {}  # by a leaf's name. `finish` updates the other leaves.
         self.nonzero_state = []  # the names of the leaves that the cell divides by
-        self.needs_padding = False  # whether a recipe is there to meet excluded steps
+        self.needs_padding = False  # whether a recipe needs excluded steps to test anything
 
     def choice(self, *options):
         return options[self.rng.integers(len(options))]
 
     def between(self, low, high):
-        """Includes both ends."""
+        """Draws an integer from `low` to `high`, both included."""
         return int(self.rng.integers(low, high + 1))
 
     def chance(self, probability):
@@ -65,7 +67,7 @@ class Writer:
         return tuple(self.size() for _ in range(self.choice(*ranks)))
 
     def large_matrix(self):
-        """A shape with as many elements as the sizes allow. From 256 on, a kernel uses tiles."""
+        """Draws a shape from the larger sizes. From 256 elements on, a kernel uses tiles."""
         return self.size(max(self.sizes) // 2), self.size(max(self.sizes) // 2)
 
     def permutation(self, count):
@@ -91,7 +93,7 @@ class Writer:
         return value
 
     def weight(self, *shape, terms=None):
-        """`terms` is the length of the sums that it enters. Such a weight may be used twice."""
+        """Adds a weight, scaled for sums of `terms` terms. With `terms`, it may reuse one."""
         scale = 0.5 if terms is None else terms**-0.5
         alike = [w for w in self.arguments["weights"] if (w.shape, w.scale) == (shape, scale)]
         if terms and alike and self.chance(0.3):
@@ -126,7 +128,7 @@ class Writer:
         self.unread.append(value)
 
     def take(self, *ranks):
-        """The latest value as a rule, brought to one of the ranks if any are given."""
+        """Returns a value to work on, usually the latest, reshaped to one of any given `ranks`."""
         a = self.unread.pop() if self.unread and self.chance(0.85) else self.choice(*self.visible)
         if ranks and a.ndim not in ranks:
             rank = self.choice(*ranks)
@@ -164,13 +166,17 @@ class Writer:
         return a
 
     def untied(self, a):
-        """Padding, tiling and resets make equal values, between which rounding would choose."""
+        """Adds a random weight to a value, to break ties.
+
+        Padding, tiling and resets make equal values, between which rounding errors would choose.
+        """
         return self.let(f"{a} + {self.weight(*a.shape)}")
 
     def comparable(self, a):
-        """The derivative of a maximum looks for the element that equals it.
+        """Returns a value that is safe to take the maximum of, and to differentiate.
 
-        XLA may compute a cheap value twice and round it in two ways, which makes the judge NaN.
+        The derivative of a maximum looks for the element that equals it. XLA may compute a cheap
+        value twice and round it in two ways, which makes the reference NaN. A tanh is not cheap.
         """
         return self.let(f"jnp.tanh({self.untied(a)} / 4) * 4")
 
@@ -209,7 +215,7 @@ class Writer:
         self.visible, self.unread, self.loop_indices = outer
 
     def updated(self, old):
-        """The next value of a carry, from all that is unread. It is bounded and changes slowly."""
+        """Returns a carry's next value, from all unread values: bounded, and slow to change."""
         sources, self.unread = self.unread or [self.choice(*self.visible)], []
         total = " + ".join(str(self.fit(a, old.shape)) for a in sources)
         rate = 0.25 if self.depth else 0.4  # an inner loop multiplies its gain many more times

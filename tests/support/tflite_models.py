@@ -74,7 +74,10 @@ class Builder:
         return index
 
     def op(self, kind, inputs, outputs=None, table=None, intermediates=None):
-        """Takes the indices of inputs, and results to add. Returns the results' indices."""
+        """Adds an operator, given its inputs' indices and its result `Tensor`s.
+
+        Returns the results' indices.
+        """
         code = getattr(schema.BuiltinOperator, kind)
         self.model.operatorCodes.append(
             schema.OperatorCodeT(min(code, 127), None, 1 + (kind == "BROADCAST_TO"), code)
@@ -121,6 +124,7 @@ def litert(content, *invocations, kernels=OpResolverType.BUILTIN_REF):
 
 
 def chained(model, *invocations, params=None):
+    """Like `litert`, for a loaded model: each invocation gets the state of the one before."""
     results, state = [], None
     for inputs in invocations:
         outputs, state = model(model.params if params is None else params, *inputs, state=state)

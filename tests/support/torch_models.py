@@ -109,7 +109,7 @@ class Skipping(_OwnCell):
 
 
 def made(name):
-    """With no weight left at a default that could hide a fault."""
+    """Builds the named model, with no weight left at a default that could hide a fault."""
     torch.manual_seed(0)
     module = globals()[name]().eval()
     with torch.no_grad():
@@ -120,7 +120,7 @@ def made(name):
 
 
 def gradients(module, inputs):
-    """Of the sum of the float outputs' squares."""
+    """Returns each weight's gradient, for the sum of the float outputs' squares."""
     outputs = module(*map(torch.from_numpy, inputs))
     sum((y * y).sum() for y in outputs if y.is_floating_point()).backward()
     return {name: weight.grad.numpy() for name, weight in module.named_parameters()}

@@ -1,4 +1,7 @@
-"""Loops at sizes that take each of a GPU kernel's plans. Each gives `f(weights, x)` and weights."""
+"""Loops that are wide enough to reach each of a GPU kernel's plans.
+
+Each builder returns a function `f(weights, x)` and its weights.
+"""
 
 import functools
 
@@ -48,7 +51,7 @@ def diagonal(units):
 
 
 def selective(channels, size=16):
-    """The gradients of b and c are sums over all channels, and the output mixes them."""
+    """Mamba's recurrence. Its output, and the gradients of b and c, sum over all channels."""
 
     def cell(p, x, state):
         dt = jax.nn.softplus(p["dt"] @ x)[:, None]
@@ -71,7 +74,7 @@ def multi_head(heads, units):
 
 
 def delta_rule(heads, size):
-    """Its state is a matrix for each head, which the gradient reads along both axes."""
+    """The delta rule. Each head's state is a matrix, which the gradient reads along both axes."""
 
     def cell(p, x, state):
         q, k, v = p["w"] @ x / 4

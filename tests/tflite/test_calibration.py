@@ -106,6 +106,7 @@ def test_the_reported_error_is_the_streams(form, files, capsys):
     assert main(words.split()) == 0
     output = capsys.readouterr().out
     assert ("Fed the output 'output_1' back to the input 'h'" in output) == (kind != "kept")
+    assert ("unless you convert with --state h=output_1." in output) == (kind != "kept")
     reported = re.search(r"output_0 .* ([\d.]+)% of its RMS +as a stream", output)[1]
     error = streamed_error(Path("new.tflite").read_bytes())
     assert float(reported) == pytest.approx(100 * error, abs=0.006)
@@ -220,7 +221,7 @@ def test_which_output_feeds_which_input(name):
     model = exported(fn, *inputs).model
     states = [name for name in model.inputs if name != "x"]
     expected = {i: list(model.outputs)[o] for i, o in zip(states, positions, strict=True)}
-    assert Pairing(model._program).pairs(states) == expected
+    assert Pairing(model._runner).pairs(states) == expected
 
 
 @pytest.mark.thorough

@@ -147,3 +147,36 @@ def test_run_takes_a_counted_loop_whose_condition_gathers(tmp_path, capsys):
     np.save(tmp_path / "x.npy", np.float32(0))
     assert main(["run", str(tmp_path / "model.tflite"), str(tmp_path / "x.npy")]) == 0
     assert capsys.readouterr().out.endswith("4.5\n")
+
+
+def test_an_int64_constant_is_refused_without_x64_unless_it_is_a_bound(tmp_path):
+    x, huge = given(np.int64([1, 2])), np.int64([2**40, 1])
+    summing = one_operator("ADD", [x, huge], [result("int64")], options("Add"))
+    with pytest.raises(ValueError, match="values beyond int32, which need JAX's x64 mode"):
+        summing.load(tmp_path)
+    with jax.enable_x64():
+        assert chained(summing.load(tmp_path), summing.feeds)[0][0].tolist() == [2**40 + 1, 3]
+    limiting = one_operator("MINIMUM", [x, huge], [result("int64")])
+    assert chained(limiting.load(tmp_path), limiting.feeds)[0][0].tolist() == [1, 1]
+    with pytest.raises(ValueError, match="values beyond int32"):
+        one_operator("MAXIMUM", [x, huge], [result("int64")]).load(tmp_path)
+
+
+@pytest.mark.parametrize("is_limit", [True, False])
+def test_a_huge_int64_may_limit_a_loop_but_not_start_it(is_limit, tmp_path):
+    b, wide, huge = Builder(), result("int64"), np.array(2**40)
+    count = given(np.array(0)) if is_limit else huge
+    table = options("While", condSubgraphIndex=1, bodySubgraphIndex=2)
+    b.graph.outputs = b.op("WHILE", map(b.tensor, [count, huge]), [wide, wide], table)[:1]
+    b.start_subgraph()
+    i, limit = (b.tensor(given(np.array(0))) for _ in range(2))
+    least = b.op("MINIMUM", [limit, b.tensor(np.array(3))], [wide])
+    b.graph.outputs = b.op("LESS", [i, *least], [result("bool")])
+    b.start_subgraph()
+    i, limit = (b.tensor(given(np.array(0))) for _ in range(2))
+    b.graph.outputs = [*b.op("ADD", [i, b.tensor(np.array(1))], [wide], options("Add")), limit]
+    if is_limit:
+        assert chained(b.load(tmp_path), [np.array(0)])[0][0] == 3
+    else:
+        with pytest.raises(ValueError, match="values beyond int32"):
+            b.load(tmp_path)

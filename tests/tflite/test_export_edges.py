@@ -11,7 +11,8 @@ from helpers import layer, normal
 from jax import enable_x64
 
 import nnjax
-from nnjax.tflite._format import reader, versions
+from nnjax.tflite._format import reader
+from nnjax.tflite._targets import versions
 
 FLAGS, FIVE = normal(0, 3, 4) > 0, normal(0, 2, 3, 2, 3, 2)
 

@@ -14,6 +14,7 @@ from exporting import exported
 from helpers import assert_close, layer, normal
 
 import nnjax
+from nnjax._jaxpr.equations import holds
 from nnjax.tflite import export
 
 X, LSTM = normal(0, 2, 5, 3), layer("lstm")
@@ -152,6 +153,20 @@ def test_refusals(path, fn, message):
     with pytest.raises(ValueError, match=message):
         export(path, fn, X)
     assert not path.exists()
+
+
+@pytest.mark.parametrize(
+    ("fn", "name"),
+    [
+        (lambda x: jnp.searchsorted(x, x), "jnp.searchsorted"),
+        (lambda x: jnp.frexp(x), "jnp.frexp"),
+        (jnp.frexp, "Frexp"),
+    ],
+)
+def test_a_refusal_names_the_function_behind_a_generic_primitive(path, fn, name):
+    if not holds(jax.make_jaxpr(fn)(X[0, 0]).eqns, {"call_hi_primitive"}):
+        pytest.skip("This version of JAX writes the function with ordinary primitives.")
+    assert refusal(path, fn, X[0, 0]).splitlines()[1].split()[0] == name
 
 
 @pytest.mark.parametrize(

@@ -151,6 +151,19 @@ def test_a_long_chain_is_cut_for_the_compiler_and_keeps_its_gradient(tmp_path):
     assert_close(jax.grad(lambda x: f(x).sum())(X) / slope, np.ones_like(X), rtol=1e-3)
 
 
+def test_one_row_is_exact_everywhere_and_avoids_the_cpus_slow_product(tmp_path):
+    weights, x = normal(1, 3, 4), X[:1]
+    model = dense(weights).load(tmp_path)
+    assert_close(model(model.params, x)[0][0], x @ weights.T + X[0, :3])
+    check_grads(lambda *a: model(*a)[0], (model.params, x), 1, eps=1e-2)
+    traced = jax.jit(model).trace(model.params, x)
+    on_cpu, on_tpu = (traced.lower(lowering_platforms=(p,)).as_text() for p in ("cpu", "tpu"))
+    assert "HIGHEST" in on_tpu
+    assert "accumulation_type" not in on_tpu
+    assert "accumulation_type = f32" in on_cpu
+    assert "HIGHEST" not in on_cpu
+
+
 def test_a_hybrid_embedding_trains(tmp_path):
     b = Builder()
     inputs = [b.tensor(Tensor(CODES, 0.01), "table"), b.tensor(given([2, 2, 0]))]

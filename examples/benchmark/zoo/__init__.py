@@ -1,4 +1,7 @@
-"""Recurrences from the literature, each as a practitioner would write it, and not to suit nnjax."""
+"""The zoo: recurrences from the literature, on which the benchmark times `nnjax.scan`.
+
+Each is written as a practitioner would write it, and not to suit nnjax.
+"""
 
 from collections.abc import Callable
 
@@ -37,5 +40,5 @@ CELLS = _by_name(
     dynamics.spiking,
     dynamics.esn_float64,
 )
-# Ways of writing a cell that a compiler could easily make slow. They count in none of the means.
+# Ways of writing a cell that a compiler could easily make slow. The zoo's means leave them out.
 PITFALLS = _by_name(gated.product_as_sum, gated.erf_gate)

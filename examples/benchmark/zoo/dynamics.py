@@ -11,7 +11,7 @@ from zoo.parts import BATCH, Cell, Random, Weights, keys, zeros
 
 
 def rssm(random: Random) -> Cell:
-    """Dreamer's world model as it imagines: an actor, a GRU and a categorical latent state."""
+    """Dreamer's imagination rollout: an actor, a GRU and a categorical latent state."""
     time, batch, units, hidden, groups, classes, actions = 15, 32, 256, 128, 16, 16, 6
     weights = {
         "actor": random.matrix(units + groups * classes, hidden),
@@ -103,7 +103,7 @@ def _norm(v: Array) -> Array:
 
 
 def _sample(key: Array, logits: Array) -> Array:
-    """A one-hot draw, which has the gradient of its probabilities."""
+    """Draws a one-hot sample, with the straight-through gradient of its probabilities."""
     classes = logits.shape[-1]
     probabilities = 0.99 * nn.softmax(logits) + 0.01 / classes
     drawn = nn.one_hot(jax.random.categorical(key, jnp.log(probabilities)), classes)

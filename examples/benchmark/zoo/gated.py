@@ -59,7 +59,7 @@ def convlstm(random: Random) -> Cell:
 
 
 def skip_gru(random: Random) -> Cell:
-    """A Skip RNN: a GRU inside a `lax.cond`, which runs only once a row has saved up for it."""
+    """A Skip RNN: a GRU in a `lax.cond`, which runs only when a row's budget is above 0.5."""
     inputs, units = 32, 96
 
     def step(p: Weights, x: Array, state: Any) -> tuple[Array, Any]:

@@ -82,7 +82,7 @@ def _delta_net(random: Random, update: Callable[..., Array]) -> Cell:
 
 
 def _inputs(random: Random, size: int, gates: int) -> tuple[Array, ...]:
-    """Three vectors for each head, and then its gates."""
+    """Returns a step's inputs over time: three vectors for each head, then `gates` scalars."""
     vectors = [random.normal(TIME, BATCH, HEADS, size) for _ in range(3)]
     return *vectors, *(random.normal(TIME, BATCH, HEADS) for _ in range(gates))
 

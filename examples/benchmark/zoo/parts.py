@@ -1,4 +1,4 @@
-"""What the zoo's cells are made of."""
+"""What the zoo's cells share: the `Cell` record, random weights and data, and a GRU."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -21,9 +21,9 @@ class Cell(NamedTuple):
     weights: Any
     x: Any  # [T, B, ...]
     state: Any  # [B, ...]
-    context: tuple[Array, ...] = ()  # each row's own, and the same at every step
+    context: tuple[Array, ...] = ()  # arrays [B, ...] that differ by row but not by step
     has_gradient: bool = True
-    differentiates_x: bool = False  # since layers in front of the cell would have made it
+    differentiates_x: bool = False  # True where x would come from trained layers before the cell
     reverse: bool = False
 
 
@@ -37,14 +37,14 @@ class Random:
         return jnp.asarray(np.asarray(self._rng.normal(size=shape) * scale, dtype))
 
     def matrix(self, *shape: int) -> Array:
-        """`[..., inputs, outputs]`, scaled to keep the variance of what it multiplies."""
+        """Draws `[..., inputs, outputs]`, scaled so that a product keeps its input's variance."""
         return self.normal(*shape, scale=shape[-2] ** -0.5)
 
     def uniform(self, low: float, high: float, *shape: int) -> Array:
         return jnp.asarray(self._rng.uniform(low, high, shape).astype(np.float32))
 
     def flags(self, probability: float, *shape: int) -> Array:
-        """Ones and zeros, as floats."""
+        """Draws floats that are 1 with this probability, and otherwise 0."""
         return (self.uniform(0, 1, *shape) < probability).astype(np.float32)
 
     def integers(self, high: int, *shape: int) -> Array:

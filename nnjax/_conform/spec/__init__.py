@@ -1,6 +1,8 @@
-"""AOSP's `.mod.py` specs. A spec is Python, so reading one runs its code.
+"""Reads AOSP's `.mod.py` test specs. A spec is Python, so reading one runs its code.
 
-The names that specs use are AOSP's, and keep its spelling.
+A spec builds a `Model` from operands, gives it `Example`s of inputs and outputs, and asks for
+*variations* of them, such as a float16 or a quantized copy. Each combination becomes one `Case`.
+The classes and methods that specs call keep AOSP's names and spelling, typos included.
 """
 
 import contextlib
@@ -31,7 +33,7 @@ _PREDEFINED = {
 
 def read(path: Path) -> list[Case]:
     source = json_cases.read_bytes(path)
-    # Its one setting, use_shm_for_weights, changes no result.
+    # Specs may set Configuration.use_shm_for_weights, which does not affect any result.
     configuration = type("Configuration", (), {"use_shm_for_weights": False})
     names = {**_PREDEFINED, "Configuration": configuration, "__file__": str(path)}
     with operands.new_file() as file, contextlib.redirect_stdout(sys.stderr):

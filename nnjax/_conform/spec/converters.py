@@ -16,20 +16,21 @@ LAYOUTS = {"nchw": (0, 3, 1, 2), "nhwc": (0, 2, 3, 1)}
 
 
 class Converter:
-    """A variation. This one changes nothing."""
+    """The base class of variations, which is also the default variation that changes nothing."""
 
     def __init__(self, name: str | None = None) -> None:
         self.name = name
         self.targets: dict[Operand, Any] = {}
 
     def Identify(self, *groups: Any) -> Self:
+        """Selects the operands to change. A group is a list, or a dict from operand to new type."""
         self.targets = {}
         for group in groups:
             self.targets.update(group if isinstance(group, Mapping) else dict.fromkeys(group or ()))
         return self
 
     def label(self) -> str:
-        """Its part of a case's name."""
+        """Returns this variation's part of a case's name."""
         return self.default_name() if self.name is None else self.name
 
     def default_name(self) -> str:
@@ -64,7 +65,7 @@ class RelaxedModeConverter(Converter):
         return True
 
 
-# In the order in which they lend their name to a converter.
+# An unnamed DataTypeConverter is named after the first of these types that it converts to.
 _TARGETS = {
     "channelQuant8": "TENSOR_QUANT8_SYMM_PER_CHANNEL",
     "quant8": "TENSOR_QUANT8_ASYMM",
@@ -110,7 +111,7 @@ class DataTypeConverter(Converter):
         operand.type = new
 
 
-def _channel_scales(kind: Type) -> Any:
+def _channel_scales(kind: Type) -> np.ndarray | int:
     if kind.extraParams is None:
         return 1
     axes = [axis for axis in range(len(kind.dimensions)) if axis != kind.extraParams.channelDim]

@@ -1,23 +1,29 @@
-"""The examples of a spec, and the cases that their variations make of them."""
+"""A spec's examples, and the cases that result from applying their variations."""
 
 import collections
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from nnjax._conform.case import Case, CaseError
 from nnjax._conform.spec import converters, lifetimes
 from nnjax._conform.spec.converters import Converter
-from nnjax._conform.spec.models import Model
+from nnjax._conform.spec.models import Feed, Model
 from nnjax._conform.spec.operands import Operand, current_file
+
+# A converter, the name of one, or a tuple of that name and the groups of operands to change.
+Variation = Converter | str | tuple[Any, ...] | list[Any]
 
 
 class Example:
-    def __init__(self, *feeds: Any, model: Model | None = None, name: str | None = None) -> None:
+    """Data for a model, with groups of variations. A case takes one variation from each group."""
+
+    def __init__(self, *feeds: Feed, model: Model | None = None, name: str | None = None) -> None:
         self.model, self.name = model or current_file.get().latest_model, name or ""
         if self.model is None:
             raise CaseError("an Example needs a Model")
-        # As in AOSP, a single dict is read now, and a pair of them after the file has run.
+        # As in AOSP, a single dict is copied here, but a pair of dicts is only read once the whole
+        # spec has run. That matters to a spec that changes its dicts later.
         self.feeds = [dict(feed) if isinstance(feed, Mapping) else feed for feed in feeds]
         self.groups: list[list[Converter]] = []
         self.expect_failure, self.vary_lifetimes = False, True
@@ -39,7 +45,7 @@ class Example:
         return self.DisableLifeTimeVariation()
 
     def AddVariations(
-        self, *variations: Any, includeDefault: bool = True, defaultName: str | None = None
+        self, *variations: Variation, includeDefault: bool = True, defaultName: str | None = None
     ) -> Self:
         default = [Converter(defaultName)] if includeDefault else []
         self.groups.append([*default, *map(_converter, variations)])
@@ -93,19 +99,23 @@ class Example:
         return self.AddVariations(*each, **default)
 
     def varied(self) -> Iterator[tuple[list[str], Model]]:
-        """Yields each variation of each feed: the parts of its name, and its model."""
+        """Yields the parts of the name, and the model, for each variation of each feed."""
         groups = list(self.groups)
         if self.vary_lifetimes and len(self.model.operations) == 1:
             groups.append([Converter(), lifetimes.AllTensorsAsInputsConverter()])
             groups.append([Converter(), lifetimes.AllInputsAsInternalCoverter()])
-        for feed, *chosen in itertools.product(self.feeds, *groups):
+        for feed, chosen in itertools.product(self.feeds, itertools.product(*groups)):
             model = self.model.fed(feed)
             if all(converter.apply(model) for converter in chosen):
                 yield [model.name, self.name, *(converter.label() for converter in chosen)], model
 
 
 def cases(stem: str, examples: Iterable[Example]) -> list[Case]:
-    merged: dict[Any, Example] = {}
+    """Returns the cases of all the examples, with unique names that start with `stem`.
+
+    Examples without variations are merged if they have the same model and name.
+    """
+    merged: dict[Hashable, Example] = {}
     for example in examples:
         key = example if example.groups else (example.model, example.name)
         if (first := merged.setdefault(key, example)) is not example:
@@ -120,7 +130,7 @@ def cases(stem: str, examples: Iterable[Example]) -> list[Case]:
     return result
 
 
-def _converter(variation: Any) -> Converter:
+def _converter(variation: Variation) -> Converter:
     if isinstance(variation, Converter):
         return variation
     name, *targets = (variation,) if isinstance(variation, str) else variation
@@ -143,7 +153,7 @@ def _several(values: int | Iterable[int]) -> Iterable[int]:
 
 
 def _axes(xs: Sequence[Operand]) -> tuple[int, int, list[int]]:
-    """The tensors' rank, the axis that the operation works on, and the other axes."""
+    """Returns the tensors' rank, the axis that the operation works on, and the other axes."""
     ranks = {len(x.type.dimensions) for x in xs if x.type.type != "INT32"}
     if len(ranks) != 1:
         raise CaseError(f"the tensors among {list(xs)} must have one rank")

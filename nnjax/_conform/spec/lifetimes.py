@@ -1,4 +1,7 @@
-"""The variations that change where the operands of a single operation come from or go."""
+"""The variations that change operands' lifetimes (constant, input, output or internal).
+
+They apply only to a model with a single operation.
+"""
 
 from nnjax._conform.spec.converters import Converter
 from nnjax._conform.spec.models import Model
@@ -41,7 +44,10 @@ class AllOutputsAsInternalCoverter(Converter):
 
 
 def _pass_through_add(model: Model, kind: type[Operand]) -> bool:
-    """Puts an ADD of zero between the operation and each input, or each output."""
+    """Makes each input (or each output) internal, by passing it through an ADD of zero.
+
+    Returns whether any operand could be changed.
+    """
     if len(model.operations) != 1:
         return False
     for old in model.having(kind.role):

@@ -1,14 +1,18 @@
-"""The models of a spec."""
+"""The `Model` class that a spec builds its models with."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnjax._conform.case import Case, CaseError, CaseOperation
 from nnjax._conform.spec import operands
 from nnjax._conform.spec.operands import Operand
+
+# An example's data: one dict for all the operands, or a pair for the inputs and the outputs.
+Feed = Mapping[Operand, ArrayLike] | Sequence[Mapping[Operand, ArrayLike]]
 
 
 class Operation(NamedTuple):
@@ -22,11 +26,12 @@ class Model:
         self.name = name or ""
         self.relaxed = False
         self.operations: list[Operation] = []
-        # In order of first use. Variations change the values, and the keys find them by name.
+        # In order of first use. Each key is the spec's own operand. In a model from `fed`, its
+        # value is a copy that variations may change.
         self.operands: dict[Operand, Operand] = {}
         operands.current_file.get().latest_model = self
 
-    def Operation(self, op_name: str, *inputs: Any) -> Self:
+    def Operation(self, op_name: str, *inputs: object) -> Self:
         if not isinstance(op_name, str):
             raise CaseError(f"Operation() needs the operation's name first, got {op_name!r}")
         self.operations.append(Operation(op_name, self.use(map(_as_operand, inputs))))
@@ -59,8 +64,8 @@ class Model:
     def having(self, role: str) -> list[Operand]:
         return [operand for operand in self.operands.values() if operand.role == role]
 
-    def fed(self, feed: Any) -> Self:
-        """A copy that holds the data of one feed, for variations to change."""
+    def fed(self, feed: Feed) -> Self:
+        """Returns a copy of the model that holds one feed's data, for variations to change."""
         feeds = (feed, feed) if isinstance(feed, Mapping) else feed
         model = copy.copy(self)
         model.operations = list(self.operations)

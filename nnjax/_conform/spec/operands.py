@@ -7,14 +7,17 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnjax._conform.case import CaseError, CaseOperand, check_size, operand_code, typed
 
 
 @dataclasses.dataclass
 class File:
+    """The state of the spec that is being run, which its constructors add to."""
+
     names: set[str] = dataclasses.field(default_factory=set)
-    suffixes: dict[str, int] = dataclasses.field(default_factory=dict)  # the next to try
+    suffixes: dict[str, int] = dataclasses.field(default_factory=dict)  # the last used per stem
     latest_model: Any = None
     examples: list[Any] = dataclasses.field(default_factory=list)
 
@@ -54,7 +57,7 @@ class Type(NamedTuple):
 
     @classmethod
     def of(cls, first: Any, text: str | None = None) -> "Type":
-        """Takes `(name, dimensions, ...)`, or a name and a text such as "{2, 3}, 0.5f, 128"."""
+        """Parses a type from `(name, dimensions, ...)`, or from a name and "{2, 3}, 0.5f, 128"."""
         if not isinstance(first, str):
             name, dimensions, *rest = first
             return cls(name, [int(size) for size in dimensions], *rest)
@@ -64,12 +67,12 @@ class Type(NamedTuple):
         return cls(first, dimensions, float(scale or 0), int(zero_point or 0))
 
 
-def flat(value: Any) -> list[Any]:
+def flat(value: ArrayLike) -> list[Any]:
     return np.asarray(value).ravel().tolist()
 
 
 class Operand:
-    """Operands compare by name, so that a copy of one still finds its data in a feed."""
+    """An operand of a spec. Operands compare by name, so a copy still finds its data in a feed."""
 
     role = "internal"  # or "input", "output" or "constant"
     ignored = False
@@ -79,11 +82,11 @@ class Operand:
     def __init__(
         self,
         name: str,
-        opType: Any,
-        text: Any = None,
+        opType: str | Sequence[Any],
+        text: str | None = None,
         *,
-        value: Any = None,
-        extraParams: Any = None,
+        value: ArrayLike | None = None,
+        extraParams: SymmPerChannelQuantParams | None = None,
     ) -> None:
         self.name, self.type = current_file.get().unique(name), Type.of(opType, text)
         if extraParams is not None:
@@ -149,7 +152,12 @@ class Parameter(Constant):
     may_be_input = True
 
     def __init__(
-        self, name: str, opType: Any, shape: Any = None, value: Any = None, extraParams: Any = None
+        self,
+        name: str,
+        opType: str | Sequence[Any],
+        shape: Any = None,
+        value: ArrayLike | None = None,
+        extraParams: SymmPerChannelQuantParams | None = None,
     ) -> None:
         if not isinstance(opType, str) and value is None:
             shape, value = None, shape
@@ -159,7 +167,7 @@ class Parameter(Constant):
 class _Scalar(Constant):
     kind: str
 
-    def __init__(self, name: str, value: Any) -> None:
+    def __init__(self, name: str, value: float) -> None:
         super().__init__(name, (self.kind, []), value=value)
 
 
@@ -190,7 +198,7 @@ class Float32Vector(Constant):
 
 
 class SubgraphReference(Constant):
-    """Only IF and WHILE take one. Their cases are skipped, so the model is not kept."""
+    """A model as an operand of IF or WHILE. Such cases are skipped, so the model is not kept."""
 
-    def __init__(self, name: str, model: Any) -> None:
+    def __init__(self, name: str, model: object) -> None:
         super().__init__(name, ("SUBGRAPH", []))

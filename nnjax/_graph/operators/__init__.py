@@ -1,12 +1,12 @@
-"""The table of operators.
+"""The graph's operators, by name.
 
-Each is `operator(outputs, *tensors, **options)`: tensors by position, options by keyword.
+Each is called as `operator(outputs, *tensors, **options)`. `outputs` has the `Operand`s that it
+writes, which give the results' types and scales. Inputs go by position, and options by keyword.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
+from nnjax._graph.graph import Operator
 from nnjax._graph.operators import (
     codes,
     control,
@@ -21,7 +21,7 @@ from nnjax._graph.operators import (
     windows,
 )
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Operator] = {
     "RNN": rnn.rnn,
     "UNIDIRECTIONAL_SEQUENCE_RNN": rnn.rnn,
     "BIDIRECTIONAL_SEQUENCE_RNN": rnn.bidirectional_rnn,

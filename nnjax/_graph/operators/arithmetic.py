@@ -1,9 +1,11 @@
-"""How each element-wise operator computes its result, on floats and on codes."""
+"""The arithmetic of each element-wise operator, on floats and on codes.
+
+`COMPUTED` gathers the operators. `element_wise.py` replaces them by lookup tables where it can.
+"""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -39,9 +41,14 @@ def broadcast(*tensors: Tensor) -> list[Tensor]:
     ]
 
 
-def _each(f: Callable[..., Array]) -> Callable[..., Array]:
+def _via_reals(f: Callable[..., Array]) -> Callable[..., Array]:
+    """Makes an operator that applies `f` and a fused activation to the inputs' real values.
+
+    The inputs are broadcast first, and the result is quantized if the output holds codes.
+    """
+
     def operator(
-        outputs: Outputs, *tensors: Tensor, activation: Activation = "identity", **options: Any
+        outputs: Outputs, *tensors: Tensor, activation: Activation = "identity", **options: object
     ) -> Array:
         result = f(*map(real, broadcast(*tensors)), **options)
         if result.dtype.kind == "i" and activation != "identity":
@@ -61,13 +68,16 @@ def _sum(
     activation: Activation = "identity",
 ) -> Array:
     if not is_coded(a):
-        return _each(combine)(outputs, a, b, activation=activation)
+        return _via_reals(combine)(outputs, a, b, activation=activation)
     common, terms = _at_one_scale(a, b, 15 if a.dtype == np.int16 else 20)
     return rescaled(combine(*terms), _ratio(outputs[0], common), outputs[0], activation)
 
 
-def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[Any, list[Array]]:
-    """Both as multiples of a common scale, with so many more bits."""
+def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[float | Array, list[Array]]:
+    """Rescales the codes of a and b to a common scale, with `bits` extra bits of precision.
+
+    Returns that scale, and both inputs as broadcast int32 multiples of it.
+    """
     common = 2 * (jnp.maximum if is_traced(a.scale, b.scale) else max)(a.scale, b.scale)
     terms = [Multiplier.of(Ratio(t.scale, common))(centred(t) << bits) for t in broadcast(a, b)]
     return common / 2**bits, terms
@@ -75,25 +85,27 @@ def _at_one_scale(a: Tensor, b: Tensor, bits: int) -> tuple[Any, list[Array]]:
 
 def _squared_difference(outputs: Outputs, a: Tensor, b: Tensor) -> Array:
     if not is_coded(a):
-        return _each(lambda a, b: jnp.square(a - b))(outputs, a, b)
+        return _via_reals(lambda a, b: jnp.square(a - b))(outputs, a, b)
     common, (left, right) = _at_one_scale(a, b, 0 if a.dtype == np.int16 else 7)
     return rescaled(jnp.square(left - right), _ratio(outputs[0], common, common), outputs[0])
 
 
-def _ratio(output: Operand, scale: Any, factor: Any = 1.0) -> Ratio:
+def _ratio(output: Operand, scale: float | Array, factor: float | Array = 1.0) -> Ratio:
+    """Returns the ratio `factor * scale / the output's scale`."""
     return Ratio(scale, per_tensor(output).scale, factor)
 
 
 def _multiply(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
     if not is_coded(a):
-        return _each(jnp.multiply)(outputs, a, b, activation=activation)
+        return _via_reals(jnp.multiply)(outputs, a, b, activation=activation)
     product = jnp.multiply(*map(centred, broadcast(a, b)))
     return rescaled(product, _ratio(outputs[0], a.scale, b.scale), outputs[0], activation)
 
 
 def _divide(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -> Array:
+    """Divides a by b. For codes it multiplies by a fixed-point reciprocal, as TFLite does."""
     if not is_coded(a):
-        return _each(lax.div)(outputs, a, b, activation=activation)
+        return _via_reals(lax.div)(outputs, a, b, activation=activation)
     top, bottom = map(centred, broadcast(a, b))
     top = jnp.where(bottom < 0, -top, top)
     inverse, zeros = reciprocal32(jnp.maximum(abs(bottom), 1))
@@ -107,7 +119,7 @@ def _divide(outputs: Outputs, a: Tensor, b: Tensor, *, activation: Activation) -
 
 
 def inverse_root_of_codes(outputs: Outputs, x: Tensor) -> Array:
-    """Zero gets the highest code."""
+    """Computes 1 / sqrt(x) in fixed point. An input of zero gives the highest code."""
     mantissa, exponent = inverse_sqrt(centred(x))
     roots = Multiplier(mantissa, exponent + 20)(jnp.ones_like(mantissa))
     ratio = 1 / (math.sqrt(x.scale) * per_tensor(outputs[0]).scale)
@@ -123,7 +135,7 @@ def _inverse_root(outputs: Outputs, x: Tensor) -> Array:
 def _clamp(activation: Activation, outputs: Outputs, x: Tensor) -> Array:
     if is_coded(x):
         return rescaled(centred(x), _ratio(outputs[0], x.scale), outputs[0], activation)
-    return _each(jnp.asarray)(outputs, x, activation=activation)
+    return _via_reals(jnp.asarray)(outputs, x, activation=activation)
 
 
 def _absolute(outputs: Outputs, x: Tensor) -> Array:
@@ -133,12 +145,12 @@ def _absolute(outputs: Outputs, x: Tensor) -> Array:
 
 
 def _logarithm(outputs: Outputs, x: Tensor) -> Array:
-    """Codes have no NaN, so a negative number gets the lowest."""
+    """Computes log(x). Codes cannot hold NaN, so a negative input gives the lowest code."""
     return store(jnp.log(jnp.maximum(real(x), 0) if is_coded(x) else real(x)), outputs[0])
 
 
 def _root(outputs: Outputs, x: Tensor) -> Array:
-    """TFLite rounds its codes down."""
+    """Computes sqrt(x). Like TFLite, it rounds a quantized result down, not to the nearest code."""
     if not is_coded(x):
         return jnp.sqrt(real(x))
     steps = exact_quotient(jnp.sqrt(real(x)), per_tensor(outputs[0]).scale)
@@ -177,7 +189,7 @@ def _prelu(outputs: Outputs, x: Tensor, slope: Tensor) -> Array:
 
 
 def _select(outputs: Outputs, condition: Tensor, a: Tensor, b: Tensor) -> Array:
-    """The older form, in which a vector of conditions chooses whole rows."""
+    """SELECT, which differs from SELECT_V2 in that a vector of conditions chooses whole rows."""
     if len(condition.shape) == 1:
         condition = condition._replace(
             value=jnp.expand_dims(condition.array, range(1, len(a.shape)))
@@ -221,7 +233,7 @@ _FUNCTIONS: dict[str, Callable[..., Array]] = {
 }
 
 COMPUTED: dict[str, Callable[..., Array]] = {
-    **{name: _each(f) for name, f in _FUNCTIONS.items()},
+    **{name: _via_reals(f) for name, f in _FUNCTIONS.items()},
     "ADD": functools.partial(_sum, jnp.add),
     "SUB": functools.partial(_sum, jnp.subtract),
     "MUL": _multiply,

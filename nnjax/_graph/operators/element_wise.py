@@ -1,8 +1,7 @@
-"""The element-wise operators, which read tables in place of their arithmetic where they can."""
+"""The element-wise operators, with lookup tables in place of arithmetic where that is possible."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Hashable
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +20,13 @@ from nnjax._numerics.ratios import is_traced
 
 
 def looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
-    """On one or two tensors of 8-bit codes, an operator is a table of all its results.
+    """Wraps an operator so that it reads a lookup table wherever `_takes_a_table` says so.
 
-    A lookup is quicker than the arithmetic, and far quicker to compile in an unrolled model.
+    The table holds the operator's result for every code, or pair of codes. A lookup is quicker than
+    the arithmetic, and far quicker to compile in an unrolled model.
     """
 
-    def wrapped(outputs: Outputs, *tensors: Tensor, **options: Any) -> Array:
+    def wrapped(outputs: Outputs, *tensors: Tensor, **options: Hashable) -> Array:
         compute = functools.partial(operator, outputs, *tensors, **options)
         quantizations = *(t.quantization for t in tensors), outputs[0].quantization
         if not all(map(is_coded, tensors)) or is_traced(*(q.scale for q in quantizations if q)):
@@ -42,9 +42,10 @@ def looked_up(operator: Callable[..., Array]) -> Callable[..., Array]:
 
 
 def _takes_a_table(sizes: list[int], compute: Callable[[], Array]) -> bool:
-    """`sizes` has the bytes of each input's codes.
+    """Returns whether to use a lookup table for inputs whose codes have `sizes` bytes each.
 
-    C takes a table of 65,536 entries only to keep floating point out of an integer model.
+    Under XLA, one or two 8-bit inputs use a table. In C, a table of 65,536 entries (for two 8-bit
+    inputs, or one of 16 bits) is used only if `compute` would bring floats into an integer model.
     """
     if not writing_c.value or sum(sizes) != 2:
         return sizes in ([1], [1, 1])
@@ -54,8 +55,12 @@ def _takes_a_table(sizes: list[int], compute: Callable[[], Array]) -> bool:
 
 @functools.lru_cache(maxsize=512)
 def _table(
-    operator: Callable[..., Array], output: Operand, kinds: tuple[Operand, ...], options: Any
+    operator: Callable[..., Array],
+    output: Operand,
+    kinds: tuple[Operand, ...],
+    options: tuple[tuple[str, Hashable], ...],
 ) -> np.ndarray:
+    """Returns the operator's results for all codes of the inputs `kinds`, in row-major order."""
     grids = np.indices([256**kind.dtype.itemsize for kind in kinds]).reshape(len(kinds), -1)
     with jax.ensure_compile_time_eval(), writing_c(False):
         tensors = (
@@ -66,7 +71,10 @@ def _table(
 
 
 def _sampled(f: Callable[[np.ndarray, float], np.ndarray]) -> Callable[..., Array]:
-    """`f` also gets the largest number that the output can hold."""
+    """Makes an int16 operator that interpolates in a table of samples of `f`.
+
+    `f` gets the real inputs, and the largest real number that the output can hold.
+    """
 
     def operator(outputs: Outputs, x: Tensor) -> Array:
         scale = per_tensor(outputs[0]).scale
@@ -76,7 +84,7 @@ def _sampled(f: Callable[[np.ndarray, float], np.ndarray]) -> Callable[..., Arra
     return operator
 
 
-# Where 16-bit codes have a method of their own.
+# The operators that interpolate in a table when their input has 16-bit codes.
 _INTERPOLATED: dict[str, Callable[..., Array]] = {
     "LOGISTIC": lambda _, x: interpolation.sigmoid(centred(x), x.scale),
     "TANH": lambda _, x: interpolation.tanh(centred(x), x.scale),
@@ -87,9 +95,10 @@ _INTERPOLATED: dict[str, Callable[..., Array]] = {
 
 
 def _in_any_type(name: str) -> Callable[..., Array]:
+    """Returns the named operator, which chooses its method by its input's type."""
     usual = looked_up(COMPUTED[name])
 
-    def operator(outputs: Outputs, x: Tensor, *others: Tensor, **options: Any) -> Array:
+    def operator(outputs: Outputs, x: Tensor, *others: Tensor, **options: Hashable) -> Array:
         wide = is_coded(x) and x.dtype == np.int16
         return (_INTERPOLATED[name] if wide else usual)(outputs, x, *others, **options)
 

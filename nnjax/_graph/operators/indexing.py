@@ -1,8 +1,6 @@
 """Operators that read or write at positions that a tensor holds."""
 
 import functools
-from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,13 +8,14 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax._graph.failures import only_if
+from nnjax._graph.graph import Operator
 from nnjax._graph.operators.codes import real
 from nnjax._graph.operators.shapes import axis_among, on_arrays, several
 from nnjax._graph.tensor import Outputs, Tensor
 
 
 def _wide(indices: Array) -> Array:
-    """Narrow integers cannot hold the size that they are compared with."""
+    """Widens 8-bit and 16-bit indices to int32, which can hold the size of the indexed axis."""
     return indices.astype(jnp.int32) if indices.dtype.itemsize < 4 else indices
 
 
@@ -29,15 +28,17 @@ def _take(x: Array, indices: Array, axis: int) -> Array:
 
 
 def _gather(x: Array, indices: Array, *, axis: int = 0, batch_dims: int = 0) -> Array:
-    axis, batch_dims = axis_among(axis, x.ndim), batch_dims + indices.ndim * (batch_dims < 0)
+    axis = axis_among(axis, x.ndim)
+    if batch_dims < 0:
+        batch_dims += indices.ndim
     if not 0 <= batch_dims <= min(axis, indices.ndim):
         raise ValueError(f"batch_dims is {batch_dims}, but must be from 0 to the axis, {axis}.")
     f = functools.partial(_take, axis=axis - batch_dims)
     return functools.reduce(lambda f, _: jax.vmap(f), range(batch_dims), f)(x, indices)
 
 
-def _look_up(outputs: Outputs, table: Tensor, indices: Tensor, **options: Any) -> Array:
-    """A table of codes gives floats if the output is float."""
+def _look_up(outputs: Outputs, table: Tensor, indices: Tensor, **options: int) -> Array:
+    """Gathers from `table`, which is dequantized first if the output is float."""
     values = real(table) if outputs[0].dtype.kind == "f" else jnp.asarray(table.array)
     return _gather(values, jnp.asarray(indices.array), **options)
 
@@ -50,7 +51,7 @@ def _gather_nd(x: Array, indices: Array) -> Array:
 
 
 def _slice(_: Outputs, x: Tensor, begin: Tensor, *, size: list[int]) -> Array:
-    """A size of -1 takes the rest."""
+    """Slices x. A size of -1 takes the rest of its axis. Without one, `begin` may be traced."""
     if -1 not in size and isinstance(begin.value, jax.core.Tracer):
         starts = begin.shaped(len(x.shape))
         inside = (starts >= 0) & (starts <= np.subtract(x.shape, size).astype(starts.dtype))
@@ -75,17 +76,24 @@ def _strided_slice(
     new_axis_mask: int = 0,
     offset: bool = False,
 ) -> Array:
-    """With `offset`, `end` holds lengths. The beginning may be computed if the length is known."""
-    result, axis = jnp.asarray(x.array), 0
+    """Slices x as TensorFlow's `strided_slice` does. With `offset`, `end` holds lengths.
+
+    `begin` may be traced where the result's shape does not depend on it: on an axis that is shrunk,
+    or whose length `offset` gives.
+    """
+    result = jnp.asarray(x.array)
+    axis = 0
     for i, stride in enumerate(strides):
         free_start, free_end = begin_mask >> i & 1, end_mask >> i & 1
         if ellipsis_mask >> i & 1:
             axis = result.ndim - sum(not new_axis_mask >> j & 1 for j in range(i + 1, len(strides)))
             continue
         if new_axis_mask >> i & 1:
-            result, axis = jnp.expand_dims(result, axis), axis + 1
+            result = jnp.expand_dims(result, axis)
+            axis += 1
             continue
-        size, shrinks = result.shape[axis_among(axis, result.ndim)], shrink_axis_mask >> i & 1
+        size = result.shape[axis_among(axis, result.ndim)]
+        shrinks = shrink_axis_mask >> i & 1
         if not (free_start or isinstance(begin.value, np.ndarray)) and (
             shrinks or (offset and not free_end)
         ):
@@ -115,12 +123,13 @@ def _known(bound: Tensor) -> list[int]:
 
 def _reverse_sequence(x: Array, lengths: Array, *, seq_dim: int, batch_dim: int) -> Array:
     x = jnp.moveaxis(x, (batch_dim, seq_dim), (0, 1))
-    t, n = jnp.arange(x.shape[1], dtype=lengths.dtype)[None], lengths[:, None]
+    t = jnp.arange(x.shape[1], dtype=lengths.dtype)[None]
+    n = lengths[:, None]
     x = _gather(x, jnp.where(t < n, n - 1 - t, t), axis=1, batch_dims=1)
     return jnp.moveaxis(x, (0, 1), (batch_dim, seq_dim))
 
 
-INDEXING: dict[str, Callable[..., Any]] = {
+INDEXING: dict[str, Operator] = {
     "DYNAMIC_UPDATE_SLICE": on_arrays(
         lambda x, update, start: lax.dynamic_update_slice(
             x, update, list(start), allow_negative_indices=False

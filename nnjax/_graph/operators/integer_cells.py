@@ -1,4 +1,4 @@
-"""Adapters onto the integer LSTMs, and the integer SVDF. Each returns y, then its states."""
+"""The graph's operators for the integer LSTMs and SVDF. Each returns y, then its new states."""
 
 from collections.abc import Callable
 from typing import Any
@@ -30,7 +30,11 @@ def basic_lstm(
     *,
     halves_up: bool = False,
 ) -> tuple[Array, ...]:
-    """A plain LSTM, float or uint8, with one matrix for [x|h] whose rows are i, g, f, o."""
+    """Takes one step of a plain LSTM, in float or uint8.
+
+    A single matrix multiplies x and h concatenated. Its rows have the gates in the order i, g, f,
+    o.
+    """
     batch, width = batch_and_width(x, None)
     units = h.sizes(batch, "units")[1]
 
@@ -74,7 +78,11 @@ def int8_lstm(
     kind: Callable[..., Int8LSTMParams] = Int8LSTMParams,
     **options: Any,
 ) -> tuple[Array, ...]:
-    """The float LSTM's operands. It takes one step unless `time_major` is given."""
+    """Runs an integer LSTM, whose tensors are in the order of `operands.LSTM`.
+
+    It takes one step unless `time_major` is given. `kind` is the parameter class, which decides
+    whose arithmetic is followed.
+    """
     layer = LayerTensors.of_one_way([x, *tensors])
     shapes, state = layer.shapes(*batch_and_width(x, time_major))
     for name, parts in layer.fields.items():
@@ -109,7 +117,10 @@ def svdf(
     *,
     rank: int,
 ) -> tuple[Array, Array]:
-    """The state is in TFLite's layout: each filter's whole window, the newest value last."""
+    """Takes one step of an int8 SVDF.
+
+    The state is in TFLite's layout: each filter's whole window, with the newest value last.
+    """
     batch, filters, memory = measure_svdf(x, features, time, state, rank)
     stored = Operand(state.name, state.dtype, per_tensor(state))
     sums = IntegerMatrix.of(features.array, input_zero_point=x.zero_point) @ x.array

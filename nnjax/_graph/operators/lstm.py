@@ -1,4 +1,4 @@
-"""Adapters onto the float LSTM. Each returns its outputs, then its states."""
+"""The graph's operators for the float and hybrid LSTM. Each returns its outputs, then states."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -11,18 +11,22 @@ from nnjax._graph import operands
 from nnjax._graph.operators.sequences import batch_and_width, both_ways, joined, one_way
 from nnjax._graph.tensor import Outputs, Tensor, all_or_none
 
-_OMITTED = Tensor("a layer-norm weight")  # only those may be left off the end
+_OMITTED = Tensor("a layer-norm weight")  # the only tensors that may be left off the end
 
 
 class LayerTensors(NamedTuple):
-    """One direction's tensors, by the field that they make. Absent fields are left out."""
+    """The tensors of one direction of an LSTM, grouped by their field of `LSTMParams`."""
 
-    fields: dict[str, Sequence[Tensor]]
-    state: Sequence[Tensor]
+    fields: dict[str, Sequence[Tensor]]  # in gate order; a field that the layer lacks is left out
+    state: Sequence[Tensor]  # h and c
 
     @classmethod
     def of(cls, given: Mapping[str, Tensor], direction: str = "") -> "LayerTensors":
-        """Sorts the operands, and refuses half of any option."""
+        """Groups the tensors whose names start with `direction`, such as "fw/".
+
+        Raises ValueError if an optional feature, such as peepholes, has only some of its tensors.
+        CIFG means coupled input and forget gates, so that the input gate has no tensors.
+        """
 
         def parts(field: str) -> list[Tensor]:
             return [given.get(direction + name, _OMITTED) for name in operands.by_gate(field)]
@@ -66,7 +70,10 @@ class LayerTensors(NamedTuple):
 
 
 def _optional_gates(tensors: Sequence[Tensor], cifg: bool, what: str) -> Sequence[Tensor]:
-    """Of four tensors for i, f, g and o, those that the layer has: one for each gate, or none."""
+    """Returns those of the tensors for gates i, f, g and o that the layer uses, or () if none.
+
+    Either every gate has its tensor or none has. With CIFG, the input gate must have none.
+    """
     if cifg and tensors[0].present:
         raise ValueError(f"{tensors[0].name} is given, but with CIFG there is no input gate.")
     present = all_or_none(*tensors[cifg:], why=f"every gate has {what}, or none has")
@@ -74,10 +81,17 @@ def _optional_gates(tensors: Sequence[Tensor], cifg: bool, what: str) -> Sequenc
 
 
 def _cell(
-    layer: LayerTensors, options: dict[str, Any], batch: int, width: int, aux_width: Any = None
+    layer: LayerTensors,
+    options: dict[str, Any],
+    batch: int,
+    width: int,
+    aux_width: int | None = None,
 ) -> tuple[LSTMParams, LSTMState]:
+    """Returns one direction's parameters and initial state, after checking their shapes."""
     shapes, state = layer.shapes(batch, width)
-    shapes["aux_weights"], options = (state.c.shape[1], aux_width), dict(options)
+    if aux_width is not None:
+        shapes["aux_weights"] = state.c.shape[1], aux_width
+    options = dict(options)
     field = functools.partial(joined, asymmetric_inputs=options.pop("asymmetric_inputs", False))
     arrays = {name: field(tensors, *shapes[name]) for name, tensors in layer.fields.items()}
     return LSTMParams(**arrays, **options), state
@@ -86,6 +100,7 @@ def _cell(
 def parameters(
     x: Tensor, *tensors: Tensor, time_major: bool | None = None, **options: Any
 ) -> tuple[LSTMParams, LSTMState]:
+    """Returns the parameters and the initial state of a one-way LSTM with these inputs."""
     layer = LayerTensors.of_one_way([x, *tensors])
     return _cell(layer, options, *batch_and_width(x, time_major))
 

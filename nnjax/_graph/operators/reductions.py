@@ -1,17 +1,17 @@
-"""Operators that work along axes."""
+"""Operators that work along axes: reductions, running sums, softmax, normalization and top-k."""
 
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._graph.graph import Operator
 from nnjax._graph.operators.codes import centred, finish, is_coded, on_reals, real
-from nnjax._graph.operators.shapes import axis_among, one, several
+from nnjax._graph.operators.shapes import Ints, axis_among, one, several
 from nnjax._graph.tensor import Outputs, Tensor, per_tensor, same_quantization
 from nnjax._numerics.fixed_point import Multiplier, inverse_sqrt
 from nnjax._numerics.fixed_softmax import log_softmax8, softmax8
@@ -20,8 +20,8 @@ from nnjax._numerics.ratios import Ratio
 from nnjax._top_k import top_k
 
 
-def _axes(axes: Any, rank: int) -> tuple[int, ...]:
-    """An axis may be listed twice."""
+def _axes(axes: Ints, rank: int) -> tuple[int, ...]:
+    """Returns the axes as sorted non-negative numbers. A file may list one twice."""
     return tuple(sorted({axis_among(axis, rank) for axis in several(axes)}))
 
 
@@ -29,7 +29,7 @@ def _reduction(f: Callable[..., Array]) -> Callable[..., Array]:
     return on_reals(lambda x, *, axes, keep_dims: f(x, _axes(axes, x.ndim), keepdims=keep_dims))
 
 
-def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: bool) -> Array:
+def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Ints, keep_dims: bool) -> Array:
     axes = _axes(axes, len(x.shape))
     count = max(1, math.prod(x.shape[axis] for axis in axes)) if mean else 1
     if not is_coded(x):
@@ -37,7 +37,7 @@ def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: boo
         return lax.div(total, jnp.asarray(count, total.dtype))
 
     def with_division(ratio: np.ndarray) -> Multiplier:
-        """The division is folded into the multiplier, as TFLite folds it."""
+        """Returns a multiplier for `ratio / count`, rounded as TFLite rounds it."""
         mantissa, exponent = map(int, Multiplier.of(ratio))
         shift = min(count.bit_length() - 1, 31 + exponent)
         return Multiplier(np.int32((mantissa << shift) // count), np.int32(exponent - shift))
@@ -47,12 +47,18 @@ def _total(mean: bool, outputs: Outputs, x: Tensor, *, axes: Any, keep_dims: boo
 
 
 def _softmax(
-    outputs: Outputs, x: Tensor, *, beta: float, axis: int = -1, tables: Any = np.float64
+    outputs: Outputs,
+    x: Tensor,
+    *,
+    beta: float,
+    axis: int = -1,
+    tables: type[np.floating] = np.float64,
 ) -> Array:
-    """`tables` is the type in which the 16-bit form works out its tables."""
+    """Computes softmax(beta * x). The int16 form builds its lookup tables in the type `tables`."""
     if not is_coded(x):
         return jax.nn.softmax(beta * real(x), axis)
-    info, wide = np.iinfo(outputs[0].dtype), x.dtype == np.int16
+    info = np.iinfo(outputs[0].dtype)
+    wide = x.dtype == np.int16
     needed = (2.0**-15, 0) if wide else (2.0**-info.bits, info.min)
     scale, zero_point, _ = per_tensor(outputs[0])
     if abs(scale / needed[0] - 1) > 1e-3 or zero_point != needed[1]:  # as LiteRT allows
@@ -70,7 +76,7 @@ def _log_softmax(outputs: Outputs, x: Tensor, *, beta: float = 1, axis: int = -1
     return finish(log_softmax8(centred(x), x.scale, axis), outputs[0])
 
 
-def _top_k(outputs: Outputs, x: Tensor, *, k: Any, last_of_ties: bool) -> tuple[Array, Array]:
+def _top_k(outputs: Outputs, x: Tensor, *, k: Ints, last_of_ties: bool) -> tuple[Array, Array]:
     if is_coded(x):
         same_quantization(outputs[0], x)
     k = one(k)
@@ -88,11 +94,14 @@ def running(
     identity: int,
     x: Array,
     *,
-    axis: Any,
+    axis: Ints,
     exclusive: bool,
     reverse: bool,
 ) -> Array:
-    """A running sum or product. An exclusive one starts from the `identity`."""
+    """Returns a running sum or product along `axis`, by `accumulate`, such as `lax.cumsum`.
+
+    An exclusive one leaves out each position's own element, and so starts from `identity`.
+    """
     axis = axis_among(one(axis), x.ndim)
     if exclusive and x.size:
         shift = (-1, 1, 0) if reverse else (1, -1, 0)
@@ -110,7 +119,7 @@ def _l2_normalize(outputs: Outputs, x: Tensor) -> Array:
     return finish(Multiplier(mantissa, exponent + 7)(centred(x)), outputs[0])
 
 
-REDUCTIONS: dict[str, Callable[..., Any]] = {
+REDUCTIONS: dict[str, Operator] = {
     "ARG_MAX": lambda _, x, *, axis: jnp.argmax(x.array, one(axis)),
     "ARG_MIN": lambda _, x, *, axis: jnp.argmin(x.array, one(axis)),
     "CUMSUM": on_reals(functools.partial(running, lax.cumsum, 0)),

@@ -1,7 +1,6 @@
-"""Adapters onto the RNN and SVDF functions. Each returns its outputs, then its states."""
+"""The graph's operators for the RNN and SVDF. Each returns its outputs, then its new states."""
 
 import functools
-from typing import Any
 
 from jax import Array
 
@@ -21,6 +20,7 @@ def _cell(
     width: int,
     aux_width: int | None = None,
 ) -> tuple[RNNParams, Array]:
+    """Returns the parameters and state in `block`: W, R, b, h and perhaps the weights for aux."""
     w, r, bias, h, *aux_weights = block
     matrix = functools.partial(joined, asymmetric_inputs=asymmetric_inputs)
     units, _ = w.sizes("units", width)
@@ -42,7 +42,7 @@ def rnn(
     time_major: bool | None = None,
     asymmetric_inputs: bool = False,
 ) -> tuple[Array, ...]:
-    """x, W, R, b, h. Without `time_major`, x is a single step."""
+    """Runs an RNN whose `block` is W, R, b and h. Without `time_major`, x is a single step."""
     params, h = _cell(block, activation, asymmetric_inputs, *batch_and_width(x, time_major))
     return one_way(params, x, h, time_major)
 
@@ -53,19 +53,25 @@ def bidirectional_rnn(
     *tensors: Tensor,
     activation: Activation,
     asymmetric_inputs: bool = False,
-    **layout: Any,
+    time_major: bool,
+    merge_outputs: bool,
 ) -> tuple[Array, ...]:
-    """x, then W, R, b, h of each direction, then aux and each direction's weights for it."""
+    """Runs a bidirectional RNN.
+
+    `tensors` are W, R, b and h of each direction, then aux, then each direction's weights for aux.
+    """
     aux, fw_aux, bw_aux = tensors[8:]
     blocks = (*tensors[:4], fw_aux), (*tensors[4:8], bw_aux)
     cells = [functools.partial(_cell, block, activation, asymmetric_inputs) for block in blocks]
-    return both_ways(cells, x, aux, (fw_aux, bw_aux), **layout)
+    return both_ways(
+        cells, x, aux, (fw_aux, bw_aux), time_major=time_major, merge_outputs=merge_outputs
+    )
 
 
 def measure_svdf(
     x: Tensor, features: Tensor, time: Tensor, state: Tensor, rank: int
 ) -> tuple[int, int, int]:
-    """Checks the shapes. Returns the sizes of the batch, of the filters and of their memory."""
+    """Checks the shapes. Returns the batch size, the number of filters and the memory's length."""
     batch, width = batch_and_width(x, None)
     filters = features.sizes("filters", width)[0]
     memory = time.sizes(filters, "memory")[1]
@@ -83,9 +89,10 @@ def svdf(
     activation: Activation,
     asymmetric_inputs: bool = False,
 ) -> tuple[Array, Array]:
-    """x, Wf, Wt, an optional bias, and the state in NNAPI's layout."""
+    """Takes one SVDF step. `block` is Wf, Wt, an optional bias, and the state in NNAPI's layout."""
     features, time, bias, state = block
-    (_, filters, memory), width = measure_svdf(x, features, time, state, rank), x.shape[1]
+    _, filters, memory = measure_svdf(x, features, time, state, rank)
+    width = x.shape[1]
     params = SVDFParams(
         feature_weights=joined([features], filters, width, asymmetric_inputs=asymmetric_inputs),
         time_weights=joined([time], filters, memory),

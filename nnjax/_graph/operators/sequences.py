@@ -1,4 +1,4 @@
-"""What the adapters of the recurrent operators share: layouts, linking and weights."""
+"""Code that the recurrent operators share: reading layouts, joining weights and running cells."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,13 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._cells.base import State
+from nnjax._cells.table import Params
 from nnjax._graph.tensor import Tensor, all_or_none
-from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales
+from nnjax._numerics.quantized import QuantizedWeights, row_scales
 from nnjax._sequence.layers import bidirectional, stack, step
 
 
 def batch_and_width(x: Tensor, time_major: bool | None) -> tuple[int, int]:
-    """Measures a sequence, or with `time_major=None` a single step."""
+    """Returns the batch size and width of x: a sequence, or one step if `time_major` is None."""
     if time_major is None:
         batch, width = x.sizes("batch", "inputs")
     elif time_major:
@@ -25,20 +27,23 @@ def batch_and_width(x: Tensor, time_major: bool | None) -> tuple[int, int]:
 
 
 def joined(tensors: Sequence[Tensor], *shape: int | str, asymmetric_inputs: bool = False) -> Any:
-    """Joins a tensor for each gate, each of the given shape, into one field of parameters."""
+    """Concatenates one tensor for each gate, each of this `shape`, into a field of the parameters.
+
+    The result is `QuantizedWeights` if all the tensors are hybrid weights, and otherwise an array.
+    """
     for tensor in tensors:
         tensor.sizes(*shape)
-    parts = [tensor.value for tensor in tensors]
-    if not all(map(is_quantized, parts)):
+    parts = [tensor.value for tensor in tensors if isinstance(tensor.value, QuantizedWeights)]
+    if len(parts) < len(tensors):
         return jnp.concatenate([tensor.array for tensor in tensors])
-    # Codes that can carry a gradient are floats.
+    # Codes that carry a gradient are held in floats, so the parts' dtypes may differ.
     dtype = np.result_type(*(part.values.dtype for part in parts))
     values = jnp.concatenate([part.values.astype(dtype) for part in parts])
     scale = jnp.concatenate([row_scales(part) for part in parts])
     return QuantizedWeights(values, scale, asymmetric_inputs=asymmetric_inputs)
 
 
-def one_way(params: Any, x: Tensor, state: Any, time_major: bool | None) -> tuple[Array, ...]:
+def one_way(params: Params, x: Tensor, state: State, time_major: bool | None) -> tuple[Array, ...]:
     """Runs a sequence, or with `time_major=None` a single step. Returns y, then the state."""
     if time_major is None:
         result = step([params], x.array, [state])
@@ -48,7 +53,7 @@ def one_way(params: Any, x: Tensor, state: Any, time_major: bool | None) -> tupl
 
 
 def both_ways(
-    cells: Sequence[Callable[[int, int, int | None], tuple[Any, Any]]],
+    cells: Sequence[Callable[[int, int, int | None], tuple[Params, State]]],
     x: Tensor,
     aux: Tensor,
     aux_weights: tuple[Tensor, Tensor],
@@ -56,10 +61,11 @@ def both_ways(
     time_major: bool,
     merge_outputs: bool,
 ) -> tuple[Array, ...]:
-    """Runs two cells, linked as the auxiliary operands say. Returns outputs, then states.
+    """Runs a forward and a backward cell. Returns the outputs, then the states.
 
-    Each of `cells` takes the batch size and the widths of x and aux, and returns parameters
-    and a state. `aux_weights` holds one weight of each direction.
+    Each of `cells` takes the batch size and the widths of x and aux, and returns parameters and a
+    state. `aux_weights` holds one auxiliary weight tensor of each direction. If those are present,
+    both cells read x and aux. If only aux is present, the backward cell reads it in place of x.
     """
     batch, width = batch_and_width(x, time_major)
     crossed = all_or_none(*aux_weights, why="both directions have auxiliary weights, or neither")

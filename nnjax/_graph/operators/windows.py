@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,7 +17,7 @@ from nnjax._jaxpr.native import writing_c
 from nnjax._numerics.activations import ACTIVATIONS, Activation
 from nnjax._numerics.integer_matrix import matrix_of
 from nnjax._numerics.policy import current_policy
-from nnjax._numerics.quantized import is_quantized, rounded
+from nnjax._numerics.quantized import QuantizedWeights, rounded
 from nnjax._numerics.wide_sums import MOST_TERMS, WideSums
 
 Pair = tuple[int, int]
@@ -37,7 +36,10 @@ def convolution(
     activation: Activation,
     rounding: Rounding = "twice",
 ) -> Array:
-    """Weights are `[out, height, width, in]`, or depthwise `[1, height, width, out]`."""
+    """Computes CONV_2D or DEPTHWISE_CONV_2D.
+
+    Weights are `[out, height, width, in]`, or if depthwise `[1, height, width, out]`.
+    """
     batch, _, _, channels = x.sizes("batch", "height", "width", "channels")
     weights.sizes(1 if depthwise else "out", "height", "width", "channels")
     depth = 1 if depthwise else weights.shape[3]
@@ -55,15 +57,16 @@ def convolution(
         return _in_integers(convolve, terms, outputs[0], x, weights, bias, activation, rounding)
     images = real(x)
     if weights.quantization is not None:
-        # TFLite rounds each whole image, with a zero point unless the weights have one scale.
+        # With hybrid weights, TFLite quantizes each image as a whole. It uses a zero point, except
+        # in an ungrouped convolution whose weights have a single scale.
         asymmetric = depthwise or depth != channels or np.ptp(weights.quantization.scale) > 0
         rows = images.reshape(batch, math.prod(x.shape[1:]))
         if (
-            is_quantized(weights.value)
+            isinstance(weights.value, QuantizedWeights)
             and x.shape[1:] == weights.shape[1:] == (1, 1, depth)
             and not depthwise
         ):
-            # A stream's frame is one pixel, and so one row.
+            # A 1x1 image, such as one frame of a stream, needs only a hybrid matrix product.
             hybrid = dataclasses.replace(
                 weights.value,
                 values=weights.value.values[:, 0, 0],
@@ -87,7 +90,7 @@ def transposed_convolution(
     activation: Activation,
     rounding: Rounding = "twice",
 ) -> Array:
-    """The transpose of the convolution that takes an image of `shape` to one of x's shape.
+    """Applies the transpose of the convolution that maps an image of `shape` to one of x's shape.
 
     Weights are `[out, height, width, in]`.
     """
@@ -118,7 +121,7 @@ def transposed_convolution(
         terms = math.prod(taps_used) * channels
         return _in_integers(convolve, terms, outputs[0], x, weights, bias, activation, rounding)
     images = real(x)
-    if weights.quantization is not None:  # TFLite rounds each whole image, with a zero point
+    if weights.quantization is not None:  # TFLite quantizes each whole image, with a zero point
         images = rounded(images.reshape(batch, -1), True).reshape(x.shape)
     return ACTIVATIONS[activation](with_bias(convolve(images, real(weights)), bias))
 
@@ -133,8 +136,9 @@ def _in_integers(
     activation: Activation,
     rounding: Rounding,
 ) -> Array:
-    """Each element of the convolution is a sum of at most `terms` products."""
-    ratios, codes = to_output(x, weights, output), centred(x)
+    """Returns the codes of a quantized convolution. Each output sums at most `terms` products."""
+    ratios = to_output(x, weights, output)
+    codes = centred(x)
     kernel = weights.array.astype(jnp.int32) - weights.shared_zero_point
     exact = functools.partial(_exactly, convolve, kernel=kernel, terms=terms)
     sums: Array | WideSums
@@ -148,9 +152,11 @@ def _in_integers(
 
 
 def _exactly(convolve: Callable[..., Array], codes: Array, kernel: Array, terms: int) -> Array:
-    """Convolves 9-bit integers in float32, a few bits at a time so that no sum is rounded.
+    """Returns the exact int32 convolution of 9-bit integers.
 
-    That is faster in XLA than integers are. C takes the integers as they are.
+    XLA convolves float32 faster than integers. So the codes are split into digits of a few bits,
+    small enough that no float32 sum is rounded, and each digit is convolved separately. Code for C
+    convolves the integers directly.
     """
     if writing_c.value:
         return convolve(codes, kernel)
@@ -180,7 +186,7 @@ def pool(
     x.sizes("batch", "height", "width", "channels")
     values = x.array.astype(jnp.int32) if is_coded(x) else real(x)
 
-    def reduce(values: Array, start: Any, combine: Any) -> Array:
+    def reduce(values: Array, start: float, combine: Callable[[Array, Array], Array]) -> Array:
         start = values.dtype.type(start)
         return lax.reduce_window(values, start, combine, (1, *window, 1), (1, *strides, 1), padding)
 

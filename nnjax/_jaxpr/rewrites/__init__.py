@@ -18,7 +18,7 @@ from nnjax._jaxpr.rewrites.arithmetic import multiply as multiply
 from nnjax._jaxpr.rewrites.arithmetic import widened as widened
 from nnjax._jaxpr.rewrites.axes import cumulative as cumulative
 
-# These hold for floats and for integers, and each element of the result depends on one position.
+# Element-wise rewrites, which are valid for floats and for integers.
 ELEMENT_WISE: dict[str, Callable[..., Array]] = {
     "clamp": lambda low, x, high: lax.min(lax.max(x, low), high),
     "integer_pow": arithmetic.integer_pow,

@@ -1,8 +1,7 @@
-"""Element-wise arithmetic, and products as sums."""
+"""Element-wise primitives, matrix products and long sums, in terms of simpler arithmetic."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,18 @@ import numpy as np
 from jax import Array, lax
 from jax.typing import DTypeLike
 
+from nnjax._jaxpr.equations import JaxEquation
 from nnjax._jaxpr.products import axis_groups
 
-_BLOCK = 512  # terms of a long sum
+_BLOCK = 512  # terms in each partial sum of a long sum
 
 
 def widened(x: Array) -> Array:
-    """In float32 if it is a narrower float, in which a long sum would stop growing."""
+    """Casts a float narrower than float32 to float32, since a long sum would stall in it."""
     return x.astype(np.float32) if is_narrow_float(x.dtype) else x
 
 
-def is_narrow_float(dtype: Any) -> bool:
+def is_narrow_float(dtype: np.dtype) -> bool:
     return bool(jnp.issubdtype(dtype, jnp.floating)) and dtype.itemsize < 4
 
 
@@ -31,8 +31,10 @@ def multiply(a: Array, b: Array, *, out_dtype: DTypeLike) -> Array:
     return lax.bitwise_and(a, b) if dtype.kind == "b" else lax.mul(a, b)
 
 
-def dot_as_sum(dtype: np.dtype, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
-    """A `dot_general` with a result of this type, as a sum of element-wise products."""
+def dot_as_sum(
+    dtype: np.dtype, a: Array, b: Array, *, dimension_numbers: lax.DotDimensionNumbers
+) -> Array:
+    """Computes a `dot_general` with a result of this `dtype` as a sum of element-wise products."""
     wide = np.dtype(np.float32) if is_narrow_float(dtype) else dtype
 
     def arranged(x: Array, summed: Sequence[int], batch: Sequence[int]) -> tuple[Array, int]:
@@ -46,14 +48,15 @@ def dot_as_sum(dtype: np.dtype, a: Array, b: Array, *, dimension_numbers: Any) -
     return (a * b).sum(range(a.ndim - summed, a.ndim), wide).astype(dtype)
 
 
-def is_long_sum(reduce_sum: Any) -> bool:
-    """Whether one running total of its terms would lose too much to rounding."""
+def is_long_sum(reduce_sum: JaxEquation) -> bool:
+    """Whether a `reduce_sum` has so many float terms that one accumulator would round too much."""
     aval = reduce_sum.invars[0].aval
     count = math.prod(aval.shape[axis] for axis in reduce_sum.params["axes"])
     return count > 4 * _BLOCK and bool(jnp.issubdtype(aval.dtype, jnp.floating))
 
 
 def sum_in_blocks(x: Array, *, axes: Sequence[int]) -> Array:
+    """Sums each block of terms and then the blocks' totals, to keep the rounding error small."""
     kept = [size for axis, size in enumerate(x.shape) if axis not in axes]
     terms = jnp.moveaxis(widened(x), axes, range(-len(axes), 0)).reshape(*kept, -1)
     blocks, rest = jnp.split(terms, [terms.shape[-1] // _BLOCK * _BLOCK], -1)
@@ -70,7 +73,7 @@ def integer_pow(x: Array, *, y: int) -> Array:
 
 
 def reduce_precision(x: Array, *, exponent_bits: int, mantissa_bits: int) -> Array:
-    """Rounds to the nearest, and ties to even. What would be subnormal becomes zero."""
+    """Computes `lax.reduce_precision` on the bits: ties round to even, and subnormals to zero."""
     info, unsigned = jnp.finfo(x.dtype), np.dtype(f"uint{8 * x.dtype.itemsize}")
     word, sign = unsigned.type, unsigned.type(1 << (info.bits - 1))
     bits = lax.bitcast_convert_type(x, unsigned)

@@ -2,29 +2,36 @@
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from nnjax._jaxpr.rewrites.arithmetic import widened
 
+_Result = TypeVar("_Result")
+
 
 def cumulative(combine: Callable[..., Array], x: Array, *, axis: int, reverse: bool) -> Array:
-    """Each round looks twice as far back. Unlike `lax.associative_scan`, it needs no strides."""
+    """Computes a prefix scan, such as `cumsum`, in rounds that each look twice as far back.
+
+    This is the Hillis-Steele scan. Unlike `lax.associative_scan`, it needs no strided slices.
+    """
     total, distance = widened(jnp.flip(x, axis) if reverse else x), 1
     while distance < x.shape[axis]:
         first, later = jnp.split(total, [distance], axis)
         earlier = lax.slice_in_dim(total, 0, -distance, axis=axis)
-        total, distance = jnp.concatenate([first, combine(earlier, later)], axis), 2 * distance
+        total = jnp.concatenate([first, combine(earlier, later)], axis)
+        distance *= 2
     return (jnp.flip(total, axis) if reverse else total).astype(x.dtype)
 
 
 def position(
-    pick: Callable[..., Array], x: Array, *, axes: Sequence[int], index_dtype: Any
+    pick: Callable[..., Array], x: Array, *, axes: Sequence[int], index_dtype: DTypeLike
 ) -> Array:
-    """The index of the first extreme value, where NaN counts as the most extreme."""
+    """Computes `argmax` or `argmin`: the index of the first extreme value, or of the first NaN."""
     (axis,) = axes
     chosen = (x == pick(x, axis, keepdims=True)) | (x != x)
     indices = lax.broadcasted_iota(index_dtype, x.shape, axis)
@@ -45,8 +52,8 @@ def unstack(x: Array, *, axis: int) -> list[Array]:
     return [lax.index_in_dim(x, i, axis, keepdims=False) for i in range(x.shape[axis])]
 
 
-def over_leading_axes(f: Callable[..., Any], rank: int, *operands: Array) -> Any:
-    """Applies a function of arrays of this rank to arrays that may have more axes in front."""
+def over_leading_axes(f: Callable[..., _Result], rank: int, *operands: Array) -> _Result:
+    """Applies `f`, which takes arrays of this `rank`, with a `vmap` for each extra leading axis."""
     for _ in range(operands[0].ndim - rank):
         f = jax.vmap(f)
     return f(*operands)

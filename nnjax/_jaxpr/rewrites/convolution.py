@@ -6,20 +6,23 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from nnjax._base.placement import varying_like
+from nnjax._jaxpr.equations import Shaped
 from nnjax._jaxpr.native import writing_c
 from nnjax._jaxpr.rewrites.arithmetic import is_narrow_float
 from nnjax._jaxpr.rewrites.windows import Ints, Padding, padded, windows
 
-# A matrix product's lanes run along the output channels of one group, so it needs this many.
+# A matrix product vectorizes along the output channels of one group, so it needs this many.
 _FEWEST_COLUMNS = 4
-# The windows of one band should stay in the L2 cache, and be enough to repay reading the weights.
-_BAND_BYTES, _FEWEST_POSITIONS = 2**17, 48
+# A large image is convolved in bands: slices along its first spatial axis.
+_BAND_BYTES = 2**17  # the windows of one band should fit in the L2 cache
+_FEWEST_POSITIONS = 48  # a band needs this many output positions to repay reading the weights
 
 
 def convolution(
-    result: Any,
+    result: Shaped,
     x: Array,
     kernel: Array,
     *,
@@ -31,7 +34,7 @@ def convolution(
     feature_group_count: int,
     batch_group_count: int,
 ) -> Array:
-    """`result` has the shape and the type of the result."""
+    """Computes `lax.conv_general_dilated`. `result` gives the result's shape and dtype."""
     if not x.size or not kernel.size:
         return jnp.zeros(result.shape, result.dtype)
     x_axes, (out_axis, in_axis, *tap_axes), y_axes = dimension_numbers
@@ -62,9 +65,10 @@ def convolution(
 def patches(
     x: Array, axes: Ints, sizes: Ints, strides: Ints, padding: Padding, dilation: Ints, gaps: Ints
 ) -> Array:
-    """The windows as `[batch, *positions, *sizes, channels]`.
+    """Returns the windows that a convolution reads, as `[batch, *positions, *sizes, channels]`.
 
-    `axes` are x's batch axis, its channel axis and its spatial axes. It is padded in that layout.
+    `axes` lists x's batch axis, its channel axis and its spatial axes. x is padded in its own
+    layout, before any transpose.
     """
     batch, channels, *space = axes
 
@@ -80,14 +84,15 @@ def patches(
 def _by_phases(
     x: Array, kernel: Array, padding: Padding, dilation: Ints, groups: int, dtype: np.dtype
 ) -> Array:
-    """A transposed convolution, without the products with the zeros between its inputs.
+    """Computes a transposed convolution without multiplying by the zeros between its inputs.
 
-    With a dilation of n, each output uses every n-th tap, starting at one of n phases. So the
-    phases become more output channels of a plain convolution, and are then interleaved.
-    x is `[batch, *space, channels]`, and the kernel is `[*taps, inputs, outputs]`.
+    With a dilation of n, each output uses every n-th tap, starting at one of n offsets, its phase.
+    So the phases become extra output channels of a plain convolution, and are then interleaved. x
+    is `[batch, *space, channels]`, and the kernel is `[*taps, inputs, outputs]`.
     """
     *sizes, inputs, outputs = kernel.shape
-    rank, counts = len(sizes), [-(-size // n) for size, n in zip(sizes, dilation, strict=True)]
+    rank = len(sizes)
+    counts = [-(-size // n) for size, n in zip(sizes, dilation, strict=True)]  # taps in a phase
     kernel = jnp.pad(
         kernel, [*((-size % n, 0) for size, n in zip(sizes, dilation, strict=True)), (0, 0), (0, 0)]
     )
@@ -113,7 +118,8 @@ def _by_phases(
     order = (axis for i in range(1, rank + 1) for axis in (i, rank + 1 + i))
     y = y.reshape(batch, *space, groups, *dilation, -1).transpose([0, *order, rank + 1, last + 2])
     y = y.reshape(batch, *np.multiply(space, dilation), outputs)
-    # So far it has every output to which an input contributes, and some zeros after them.
+    # y has every output to which an input contributes, and some zeros after them. Pad or crop it
+    # to the extent that `padding` asks for.
     config = [
         (low - (size - 1), (given - 1) * n + 1 + high - found, 0)
         for (low, high), size, n, given, found in zip(
@@ -129,7 +135,7 @@ def _split(x: Array, axis: int, groups: int) -> Array:
 
 
 def _in_bands(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:
-    """`_as_product` for a band of the first spatial axis at a time, if the image is large."""
+    """Applies `_as_product` to one band of a large image at a time, or to all of a small one."""
     shape = *taps.shape[: taps.ndim - kernel.ndim + 2], kernel.shape[-1]
     height, positions = shape[2], math.prod(shape[1:-1])
     count = min(taps.size * taps.dtype.itemsize // _BAND_BYTES, positions // _FEWEST_POSITIONS)
@@ -139,7 +145,7 @@ def _in_bands(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) 
     if band == height:
         return _as_product(taps, kernel, dtype, channels_last)
 
-    def write(y: Array, start: Any) -> tuple[Array, None]:
+    def write(y: Array, start: ArrayLike) -> tuple[Array, None]:
         part = lax.dynamic_slice_in_dim(taps, start, band, 2, allow_negative_indices=False)
         found = _as_product(part, kernel, dtype, channels_last)
         return lax.dynamic_update_slice_in_dim(
@@ -152,7 +158,10 @@ def _in_bands(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) 
 
 
 def _as_product(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:
-    """The windows are copied into a matrix (im2col), in whichever order has the longer runs."""
+    """Convolves by copying the windows into a matrix (im2col), and multiplying by the kernel.
+
+    The matrix is laid out in whichever order copies the longer contiguous runs of the input.
+    """
     groups, *summed, columns = kernel.shape
     rank, depth = taps.ndim - len(summed), math.prod(summed)
     if channels_last:
@@ -166,8 +175,13 @@ def _as_product(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool
 
 
 def _as_sums(taps: Array, kernel: Array, dtype: np.dtype, channels_last: bool) -> Array:
-    """One reduction. Its last axis is the groups or the positions, whichever the input's is."""
-    wide, summed = np.dtype(np.float32) if is_narrow_float(dtype) else dtype, kernel.ndim - 2
+    """Convolves by an element-wise product and one reduction.
+
+    The innermost axis that the reduction keeps follows the input's layout: it is the groups if
+    `channels_last`, and otherwise the positions.
+    """
+    wide = np.dtype(np.float32) if is_narrow_float(dtype) else dtype
+    summed = kernel.ndim - 2
     rank = taps.ndim - summed
     # Both become [outputs, groups, batch, *positions, *sizes, inputs].
     taps = taps.astype(wide)[None]

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-_SHORT = 32  # the longest transform that is one product with a matrix, where it could be two
+_SHORT = 32  # a transform of up to this length is one matrix product, even if it could be split
 
 
 def fft(x: Array, *, fft_type: lax.FftType, fft_lengths: Sequence[int]) -> Array:
-    """`lax.fft`, one axis at a time. Only the last axis of a real transform is halved."""
+    """Computes `lax.fft` one axis at a time. A real transform halves only its last axis."""
     *outer, n = fft_lengths
     inverse = fft_type in (lax.FftType.IFFT, lax.FftType.IRFFT)
     z = x.astype(np.result_type(x.dtype, np.complex64))
@@ -31,16 +31,20 @@ def _along_last_axis(z: Array, inverse: bool, kept: int | None = None) -> Array:
 
 
 def _transform(z: Array, sign: int) -> Array:
-    """Of each row. A long one takes two short transforms, so that the matrices stay small."""
+    """Returns the unnormalized DFT of each row of z, with this `sign` in the exponent.
 
-    def turns(rows: int, columns: int, n: int) -> np.ndarray:
+    A long row of length a·b takes one Cooley-Tukey step: transforms of length a, twiddle factors,
+    and transforms of length b. That keeps the matrices small.
+    """
+
+    def roots_of_unity(rows: int, columns: int, n: int) -> np.ndarray:
         angles = 2 * np.pi * np.outer(range(rows), range(columns)) / n
         return np.exp(sign * 1j * angles).astype(z.dtype)
 
     n = z.shape[1]
     a = max(k for k in range(1, math.isqrt(n) + 1) if n % k == 0)
     if n <= _SHORT or a == 1:
-        return z @ turns(n, n, n)
+        return z @ roots_of_unity(n, n, n)
     b = n // a
-    first = z.reshape(-1, a, b).mT @ turns(a, a, a) * turns(b, a, n)[None]
-    return (first.mT @ turns(b, b, b)).mT.reshape(z.shape)
+    first = z.reshape(-1, a, b).mT @ roots_of_unity(a, a, a) * roots_of_unity(b, a, n)[None]
+    return (first.mT @ roots_of_unity(b, b, b)).mT.reshape(z.shape)

@@ -1,21 +1,25 @@
-"""The `while` that `vmap` makes, which has a condition for each element."""
-
-from typing import Any
+"""Rewriting the `while` that `vmap` makes, which has a condition for each batch element."""
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
+
+from nnjax._jaxpr.equations import JaxEquation
 
 
-def is_mapped(original: Any) -> bool:
-    """Whether one of JAX's `while` equations is of this kind."""
+def is_mapped(original: JaxEquation) -> bool:
+    """Whether the condition of one of JAX's `while` equations is an array, and not a scalar."""
     return bool(original.params["cond_jaxpr"].out_avals[0].ndim)
 
 
 def with_one_condition(
-    *operands: Array, body_jaxpr: Any, body_nconsts: int, cond_jaxpr: Any, cond_nconsts: int
+    *operands: Array,
+    body_jaxpr: ClosedJaxpr,
+    body_nconsts: int,
+    cond_jaxpr: ClosedJaxpr,
+    cond_nconsts: int,
 ) -> list[Array]:
-    """Runs while any element goes on. Those that have ended keep their values."""
+    """Runs the loop while any element's condition holds. Finished elements keep their carry."""
     start = cond_nconsts + body_nconsts
 
     def with_flags(carry: list[Array]) -> tuple[Array, list[Array]]:

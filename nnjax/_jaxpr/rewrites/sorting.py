@@ -1,12 +1,12 @@
-"""`sort` and `top_k` as loops of element-wise work and reductions, and the orders that they use.
+"""`sort` and `top_k` as loops of element-wise operations and reductions.
 
-Both find the indices first, and then gather. The values therefore keep their very bits.
+Both turn the keys into integers of the same order, find the indices, and then gather the values. So
+the values keep their exact bits, including the sign of a zero and the payload of a NaN.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -20,7 +20,7 @@ _SHORT = 256  # `top_k` searches all of a row of up to this length in each round
 
 
 def total_order(x: Array) -> Array:
-    """Integers that compare as x does in IEEE 754's total order: -NaN < -0 < 0 < NaN."""
+    """Returns integers that compare as x does in IEEE 754's total order: -NaN < -0 < 0 < NaN."""
     if not jnp.issubdtype(x.dtype, jnp.floating):
         return x.astype(np.int8) if x.dtype == bool else x
     bits = lax.bitcast_convert_type(x, np.dtype(f"int{8 * x.dtype.itemsize}"))
@@ -32,7 +32,7 @@ def in_total_order(compare: Callable[[Array, Array], Array], a: Array, b: Array)
 
 
 def sort(*operands: Array, dimension: int, num_keys: int) -> list[Array]:
-    """It is stable. As in JAX, the two zeros are equal, and all NaNs are equal and come last."""
+    """Sorts stably. As in JAX, the two zeros are equal, and all NaNs are equal and come last."""
     if operands[0].shape[dimension] < 2:
         return list(operands)
     keys = [key for x in operands[:num_keys] for key in _sort_keys(x)]
@@ -41,7 +41,10 @@ def sort(*operands: Array, dimension: int, num_keys: int) -> list[Array]:
 
 
 def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
-    """As in JAX, floats are in the total order, and the first of equal values comes first."""
+    """Returns the k largest values and their indices, by sorting or by k rounds of search.
+
+    As in JAX, floats are compared in the total order, and the first of equal values comes first.
+    """
     axis %= x.ndim
     keys, size = total_order(x), x.shape[axis]
     if size > 1 and is_quicker_to_sort(size, k):
@@ -53,7 +56,10 @@ def top_k(x: Array, *, k: int, axis: int = -1) -> list[Array]:
 
 
 def is_quicker_to_sort(size: int, k: int) -> bool:
-    """Compares the elements that either way touches. A reduction's latency counts as 200."""
+    """Whether sorting `size` elements is estimated to be faster than k rounds of search.
+
+    The cost is the number of elements touched, and a reduction's latency counts as 200 elements.
+    """
     each_round = 400 + (size if size <= _SHORT else 600 + 3 * _block_size(size))
     return len(_passes(size)) * (200 + 2 * size) < size + k * each_round
 
@@ -74,9 +80,10 @@ def _taken(x: Array, indices: Array, axis: int) -> Array:
 
 
 def _passes(size: int) -> list[tuple[int, int, int]]:
-    """Batcher's merge exchange (Knuth's algorithm 5.2.2 M), a sorting network for any size.
+    """Returns the passes of Batcher's merge exchange, a sorting network for any size.
 
     The pass `(bit, value, distance)` orders elements i and `i + distance` if `i & bit == value`.
+    This is Knuth's algorithm 5.2.2 M.
     """
     bits = [1 << power for power in reversed(range((size - 1).bit_length()))]
     passes = []
@@ -87,10 +94,12 @@ def _passes(size: int) -> list[tuple[int, int, int]]:
 
 
 def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
-    """The indices that sort the keys, which are integers. They also serve as the last key.
+    """Returns the indices that sort the integer `keys` lexicographically along an axis.
 
-    In a pass, each element meets the one at a fixed distance before it or after it, so it reads
-    two shifted slices and needs no gather. Margins of extreme values keep the ends in place.
+    The indices themselves are the last key, which makes the sort stable. In a pass, each element is
+    compared with the one at a fixed distance before or after it, so the pass reads two shifted
+    slices and needs no gather. The arrays are padded with extreme values, which never swap with an
+    element.
     """
     shape, size = keys[0].shape, keys[0].shape[axis]
     positions = lax.broadcasted_iota(np.int32, shape, axis)
@@ -108,7 +117,7 @@ def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
     def part(x: Array, start: Array) -> Array:
         return lax.dynamic_slice_in_dim(x, start, size, axis, allow_negative_indices=False)
 
-    def exchange(sources: list[Array], targets: list[Array], now: Any) -> list[Array]:
+    def exchange(sources: list[Array], targets: list[Array], now: Sequence[Array]) -> list[Array]:
         bit, value, distance = now
         after, before = ([part(x, margin + by) for x in sources] for by in (distance, -distance))
         is_lower, own = (positions & bit) == value, [*map(middle, sources)]
@@ -121,12 +130,14 @@ def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
             for x, theirs, ours in zip(targets, other, own, strict=True)
         ]
 
-    def there_and_back(both: Any, now: Any) -> Any:
-        """Two passes between two sets of arrays, so that neither needs a copy."""
+    def there_and_back(
+        both: tuple[list[Array], list[Array]], now: Sequence[Sequence[Array]]
+    ) -> tuple[tuple[list[Array], list[Array]], None]:
+        """Runs two passes, into the spare arrays and back, so that neither needs a copy."""
         spare = exchange(both[0], both[1], now[0])
         return (exchange(spare, both[0], now[1]), spare), None
 
-    # A pass that is repeated changes nothing.
+    # An odd number of passes is made even by repeating the last, which changes nothing.
     pairs = np.concatenate([passes, passes[-1:]])[: (len(passes) + 1) // 2 * 2].reshape(-1, 2, 3)
     padded = [with_margins(varying_like(keys, x)) for x in (*keys, positions)]
     (padded, _), _ = lax.scan(
@@ -136,30 +147,33 @@ def _sorted_indices(keys: Sequence[Array], axis: int) -> Array:
 
 
 def _precedes(a: Sequence[Array], b: Sequence[Array]) -> Array:
-    """Compares by the first key, and by the following ones where that is equal."""
+    """Whether the keys `a` come before the keys `b` in lexicographic order, element by element."""
     if len(a) == 1:
         return a[0] < b[0]
     return (a[0] < b[0]) | ((a[0] == b[0]) & _precedes(a[1:], b[1:]))
 
 
 def _best(keys: Array, indices: Array) -> tuple[Array, Array]:
-    """The largest key along the last axis, and the lowest index that has it."""
+    """Returns the largest key along the last axis, and the lowest index that has it."""
     peak = keys.max(-1)
     return peak, jnp.where(keys == peak[..., None], indices, _LAST).min(-1)
 
 
 def _next_best(keys: Array, indices: Array, peak: Array, index: Array) -> tuple[Array, Array]:
-    """`_best` among what ranks below this peak and index. If nothing does, the index is `_LAST`."""
+    """Returns the key and the index that rank next after `peak` at `index`.
+
+    If no element ranks lower, the returned index is `_LAST`.
+    """
     is_left = (keys < peak) | ((keys == peak) & (indices > index))
     lowest = np.array(np.iinfo(keys.dtype).min, keys.dtype)
     return _best(jnp.where(is_left, keys, lowest), jnp.where(is_left, indices, _LAST))
 
 
 def _search(keys: Array, k: int) -> Array:
-    """The indices of a vector's k best keys, one in each round."""
+    """Returns the indices of a vector's k largest keys, found by one full search for each."""
     indices = lax.iota(np.int32, len(keys))
 
-    def advance(last: Any, _: None) -> Any:
+    def advance(last: list[Array], _: None) -> tuple[list[Array], Array]:
         found = _next_best(keys, indices, *last)
         return [*found], found[1]
 
@@ -169,23 +183,26 @@ def _search(keys: Array, k: int) -> Array:
 
 
 def _block_size(size: int) -> int:
-    """A power of two between one and two times the square root."""
+    """Returns a power of two between one and two times the square root of `size`."""
     return 1 << math.isqrt(size).bit_length()
 
 
 def _search_blocks(keys: Array, k: int) -> Array:
-    """Keeps for each block its best key that is left, and the index from which to look for it.
+    """Like `_search` for a long vector, which it cuts into blocks.
 
-    A round then searches only those keys and the winner's block.
+    Each block has a leader: its largest remaining key, with the index from which to look for that
+    key. A round searches only the leaders and the winner's block, and then updates that block's
+    leader.
     """
     width = _block_size(len(keys))
-    count, spare = -(-len(keys) // width), -len(keys) % width
+    count = -(-len(keys) // width)
+    spare = -len(keys) % width
     if spare:
         lowest = np.array(np.iinfo(keys.dtype).min, keys.dtype)
         keys = lax.concatenate([keys, lax.full([spare], lowest)], 0)
     blocks, numbers = keys.reshape(count, width), lax.iota(np.int32, count)
 
-    def advance(leaders: Any, _: None) -> Any:
+    def advance(leaders: list[Array], _: None) -> tuple[list[Array], Array]:
         peak, start = _best(*leaders)
         number = start >> (width.bit_length() - 1)
         block = lax.dynamic_index_in_dim(blocks, number, 0, False, allow_negative_indices=False)

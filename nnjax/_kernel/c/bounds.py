@@ -1,9 +1,15 @@
-"""The bounds of the integers in each buffer, found by following the stages in their order."""
+"""Range analysis: finds the lowest and the highest integer that each buffer can hold.
+
+It makes one pass over the stages, in order. The bounds of each stage's results follow from those of
+the buffers that it loads.
+"""
 
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+import numpy as np
 
 from nnjax._kernel.c.constants import Constants
 from nnjax._kernel.c.instructions import Arithmetic
@@ -15,53 +21,56 @@ from nnjax._kernel.program.stages import Map, Operand, Operation, Reduce, Stage,
 
 
 class Entry(NamedTuple):
-    """The source of a load from a table. That of any other load is its view."""
+    """The `Scalar.source` of a table look-up. The source of any other load is its view."""
 
     table: View
 
 
 class Body(Arithmetic):
-    """The scalars of one stage's loop."""
+    """The body of one stage's loop, as a graph of scalars."""
 
     def __init__(
         self, operations: Sequence[Operation], bounds_of: Callable[[Buffer], Bounds | None]
     ) -> None:
         super().__init__()
-        self._bounds_of, self._values = bounds_of, dict[Operation, Scalar]()
+        self._bounds_of = bounds_of
+        self._values: dict[Operation, Scalar] = {}
         for o in operations:
-            given, operands = [a.dtype for a in o.operands], [*map(self.read, o.operands)]
-            self._values[o] = (
-                self._look_up(o.table, o.params.get("first_index", 0), *operands)
-                if o.table
-                else self.apply(o.name, given, o.dtype, operands, o.params)
-            )
+            operands = [*map(self.read, o.operands)]
+            if o.table:
+                self._values[o] = self._look_up(o.table, o.params.get("first_index", 0), *operands)
+            else:
+                given = [a.dtype for a in o.operands]
+                self._values[o] = self.apply(o.name, given, o.dtype, operands, o.params)
 
     def read(self, operand: Operand) -> Scalar:
         if isinstance(operand, View):
-            return self.given(
-                "", (), operand.dtype, self._bounds_of(operand.buffer), source=operand
-            )
+            bounds = self._bounds_of(operand.buffer)
+            return self.given("", (), operand.dtype, bounds, source=operand)
         return self._values[operand] if isinstance(operand, Operation) else self.constant(operand)
 
     def _look_up(self, table: View, first: int, index: Scalar) -> Scalar:
+        """Loads `table[index - first]`, with the position clamped to the table."""
         index = self.extreme("max", INT64, index, self.integer(first))
         index = self.extreme("min", INT64, index, self.integer(first + table.shape[0] - 1))
         index = self.arithmetic("-", INT64, index, self.integer(first))
         index = self.arithmetic("*", INT64, index, self.integer(table.strides[0]))
-        return self.given(
-            "", [index], table.dtype, self._bounds_of(table.buffer), source=Entry(table)
-        )
+        bounds = self._bounds_of(table.buffer)
+        return self.given("", [index], table.dtype, bounds, source=Entry(table))
 
 
 class BufferBounds:
-    """A buffer has the bounds of all that is stored in it, or else those of its type."""
+    """The bounds of each buffer: those of all the values stored in it, or else of its dtype."""
 
     def __init__(
         self, stages: Sequence[Stage], constants: Constants, state: Iterable[Buffer]
     ) -> None:
-        self._constants, self._known = constants, dict[Buffer, Bounds]()
-        self._stored: dict[Buffer, Bounds] = {}
-        # A buffer that a later stage still writes may hold anything, since a loop may come back.
+        self._constants = constants
+        self._known: dict[Buffer, Bounds] = {}  # final bounds
+        self._stored: dict[Buffer, Bounds] = {}  # the bounds of the stores seen so far
+        # The number of stores to each buffer that are still to come. Until it is zero, the buffer
+        # may hold anything, since a loop can bring a later store back. For the state it never
+        # reaches zero.
         self._waiting = Counter(view.buffer for stage in walk(stages) for view in stage.writes())
         self._waiting.update(state)
         for stage in walk(stages):
@@ -72,7 +81,7 @@ class BufferBounds:
                 self._store(stage.target.buffer, reduced(stage, term.bounds))
 
     def of(self, buffer: Buffer) -> Bounds | None:
-        """None for floats."""
+        """Returns the buffer's bounds, or None if it holds float32 or float64."""
         if buffer.dtype in FLOATS:
             return None
         if buffer in self._constants and buffer not in self._known:
@@ -81,11 +90,13 @@ class BufferBounds:
         return self._known.get(buffer) or Bounds.of(buffer.dtype)
 
     def of_sums(self, sums: Sums) -> Bounds | None:
-        """Those of a product and of any part of it, were it exact. They may exceed int32."""
+        """Returns bounds for a product and all its partial sums, or None for floats.
+
+        These are the bounds of the exact sums, so they may exceed int32.
+        """
         if sums.target.dtype in FLOATS:
             return None
-        low: Any = 0
-        high: Any = 0
+        low = high = np.array(0, object)  # Python's integers, which cannot overflow
         for factor in sums.factors:
             ends = self.of(factor.vector.buffer)
             assert ends
@@ -95,7 +106,10 @@ class BufferBounds:
         return Bounds(low.min(), high.max())
 
     def body_of(self, stage: Map) -> Body:
-        """A map reads its products' sums before it stores anything in their buffers."""
+        """Returns a map's body, in which loads from its products have the bounds of the sums.
+
+        That holds because a map reads the sums before it stores anything in their buffers.
+        """
         sums = self._of_products(stage)
         return Body(stage.operations, lambda buffer: sums.get(buffer) or self.of(buffer))
 
@@ -119,14 +133,11 @@ class BufferBounds:
 
 
 def reduced(stage: Reduce, term: Bounds | None) -> Bounds | None:
-    """The bounds of a reduction's result, and of its total on the way there."""
+    """Returns bounds for a reduction's result and its running total, given those of a term."""
     dtype = stage.target.dtype
     if term is None or (stage.name in ("max", "min") and dtype.kind in "iub"):
         return term
     count = math.prod(stage.shape[len(stage.target.shape) :])
     total = Bounds(min(term.low, 0) * count, max(term.high, 0) * count)
-    return (
-        total
-        if stage.name == "add" and dtype.kind in "iu" and total.fit(dtype)
-        else Bounds.of(dtype)
-    )
+    is_exact_sum = stage.name == "add" and dtype.kind in "iu" and total.fit(dtype)
+    return total if is_exact_sum else Bounds.of(dtype)

@@ -1,11 +1,12 @@
-"""A function's jaxpr as the C that computes it."""
+"""The C back end's entry point: runs its passes on a jaxpr, and writes a function per stage."""
 
 import dataclasses
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from nnjax._jaxpr.equations import ALL_CALLS
 from nnjax._jaxpr.step import Step
@@ -31,7 +32,7 @@ _LINE = 100
 
 
 class Signature(NamedTuple):
-    """The names and types in C. The jaxpr takes the state and the inputs, in that order."""
+    """The C names and types of the state, the inputs and the outputs."""
 
     state_type: str
     state: Sequence[Array]
@@ -40,25 +41,30 @@ class Signature(NamedTuple):
 
 
 class Code(NamedTuple):
-    definitions: str  # all that is static in the file
-    reset: list[str]  # the lines of the function that sets the state to its first value
-    run: list[str]  # those of the function for one invocation
-    work: list[Array]  # the scratch, for more fields of the state
+    """The generated C, in pieces that `nnjax.c` assembles into files."""
+
+    definitions: str  # the file's macros, constants and static functions
+    reset: list[str]  # the body of the function that sets the state to its initial value
+    run: list[str]  # the body of the function for one invocation
+    work: list[Array]  # the scratch arrays, which become further fields of the state's struct
     constant_bytes: int
     has_floats: bool
 
 
-def generate(jaxpr: Any, initial: Sequence[np.ndarray], signature: Signature) -> Code:
-    """The jaxpr returns the next state, and then the outputs. Raises `Unsupported`."""
+def generate(jaxpr: ClosedJaxpr, initial: Sequence[np.ndarray], signature: Signature) -> Code:
+    """Returns the C for a jaxpr from (*state, *inputs) to (*next state, *outputs).
+
+    `initial` has the state's initial values. Raises `Unsupported` if the jaxpr has no form in C.
+    """
     step = Step.read(jaxpr, carry=len(initial), calls=ALL_CALLS)
-    step = folded(simplify(step, any_product=True, platform="c"))
-    Support(step, INSTRUCTIONS).check(dataclasses.replace(step, results=step.results + step.xs))
+    step = folded(simplify(step, any_size=True, platform="c"))
+    Support(INSTRUCTIONS).check(dataclasses.replace(step, results=step.results + step.xs))
     program = translate(step, _LARGE)
     if any(buffer.bytes > _LARGEST_BUFFER for buffer in touches(program.step)):
         raise Unsupported("it has no arrays of 2 GiB or more")
 
     buffers = {id(source): buffer for buffer, source in program.inputs.items()}
-    contents = {b: source for b, source in program.inputs.items() if b.kind == "shared"}
+    contents = {b: source for b, source in program.inputs.items() if isinstance(source, np.ndarray)}
     contents |= {buffers[id(v)]: a for v, a in zip(step.carry, initial, strict=True)}
     constants = Constants(contents)
     state = {program.carried(i).buffer: a for i, a in enumerate(signature.state) if a.size}
@@ -86,6 +92,7 @@ def generate(jaxpr: Any, initial: Sequence[np.ndarray], signature: Signature) ->
 
 
 def array_definition(array: Array, values: np.ndarray) -> str:
+    """Returns the definition of a `static const` array that holds these values."""
     numbers = types.literals(values.astype(array.dtype))
     count = max((_LINE - 4) // (max(map(len, numbers)) + 2), 1)
     lines = (", ".join(numbers[i : i + count]) for i in range(0, len(numbers), count))
@@ -94,7 +101,7 @@ def array_definition(array: Array, values: np.ndarray) -> str:
 
 
 class _Functions:
-    """Writes a function for each stage, and the bodies that call those."""
+    """Writes a C function for each stage, and the control flow that calls those functions."""
 
     def __init__(self, signature: Signature, layout: Layout, bounds: BufferBounds) -> None:
         self._signature, self._layout, self._bounds = signature, layout, bounds
@@ -102,6 +109,7 @@ class _Functions:
         self.helpers: list[Helper] = []
 
     def body(self, stages: Sequence[Stage], ports: Sequence[Array]) -> list[str]:
+        """Returns the lines of a function that runs the stages, and takes the state and `ports`."""
         w = Writer(self._layout)
         self._calls(w, stages, itertools.count())
         used = {"state" if place.is_field else place.array.name for place in w.places}
@@ -129,7 +137,8 @@ class _Functions:
                             w.write("break;")
 
     def _call(self, caller: Writer, stage: Map | Reduce) -> None:
-        w, name = Writer(self._layout), f"stage_{len(self.texts)}"
+        w = Writer(self._layout)
+        name = f"stage_{len(self.texts)}"
         if isinstance(stage, Reduce):
             write_reduction(w, stage, self._bounds)
         elif isinstance(stage, Tiled):
@@ -145,8 +154,9 @@ class _Functions:
         caller.write(f"{name}({', '.join(parameters)});")
 
     def _parameters(self, w: Writer) -> dict[str, str]:
-        """The pointers that its lines use, each with the type that it points to."""
-        signature, used = self._signature, {place.array for place in w.places}
+        """Returns the pointers that the writer's lines use, as {name: the type pointed to}."""
+        signature = self._signature
+        used = {place.array for place in w.places}
         found = {"state": signature.state_type} if any(p.is_field for p in w.places) else {}
         for qualifier, arrays in ("const ", signature.inputs), ("", signature.outputs):
             found |= {a.name: qualifier + types.NAMES[a.dtype] for a in arrays if a in used}
@@ -154,6 +164,7 @@ class _Functions:
 
 
 def _summary(stage: Map | Reduce) -> str:
+    """Returns the text of the comment above a stage's function."""
     if isinstance(stage, Tiled):
         factors = (factor for sums in stage.products for factor in sums.factors)
         shapes = " and ".join(f"{factor.vector.shape[2]} x {stage.shape[2]}" for factor in factors)
@@ -173,7 +184,7 @@ def _has_floats(stage: Stage) -> bool:
 
 
 def _with_needs(used: Iterable[Helper]) -> list[Helper]:
-    """Each once, after those that it needs."""
+    """Returns the helpers and their dependencies, each once and after the helpers that it needs."""
     found: dict[str, Helper] = {}
     for helper in dict.fromkeys(used):
         for h in *_with_needs(helper.needs), helper:

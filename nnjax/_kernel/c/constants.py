@@ -1,27 +1,26 @@
-"""Computing all that depends on no input, and storing no more of it than the program reads."""
+"""Constant folding, and the compaction of constants so that they take little flash."""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import jax
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from nnjax._jaxpr.equations import Body, Equation, Variable, constant, pruned, variables
+from nnjax._jaxpr.equations import Atom, Body, Equation, Variable, constant, pruned, variables
 from nnjax._jaxpr.interpreter import bind
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program.memory import Buffer, View
 from nnjax._kernel.program.stages import Map, Operand, Operation, Reduce
 
-_WORTH_A_CLAMP = 1024  # entries that a table must lose
+_WORTH_A_CLAMP = 1024  # a table is trimmed only if that saves about this many entries
 
 
 def folded(step: Step) -> Step:
-    """The step with NumPy arrays in place of the equations that read only constants."""
-    known: dict[Variable, Any] = {}
+    """Returns the step with NumPy arrays in place of the equations that read only constants."""
+    known: dict[Variable, Atom] = {}
 
-    def read(values: Sequence[Any]) -> list[Any]:
+    def read(values: Sequence[Atom]) -> list[Atom]:
         return [known.get(v, v) if isinstance(v, Variable) else v for v in values]
 
     def with_constants(equation: Equation) -> Equation:
@@ -41,7 +40,7 @@ def folded(step: Step) -> Step:
     return dataclasses.replace(step, equations=pruned(staying, results), results=results)
 
 
-def _evaluated(equation: Equation) -> list[Any]:
+def _evaluated(equation: Equation) -> list[np.ndarray]:
     original = equation.original
     if (view := _rearranged(equation)) is not None:
         return [view]
@@ -51,7 +50,7 @@ def _evaluated(equation: Equation) -> list[Any]:
 
 
 def _rearranged(equation: Equation) -> np.ndarray | None:
-    """The result, if NumPy has it as a view. That needs no compiling, and no memory."""
+    """Returns the result as a NumPy view, if it is one. That needs no compiling and no memory."""
     name, params = equation.name, equation.original.params
     if not (equation.inputs and isinstance(a := equation.inputs[0], np.ndarray)):
         return None
@@ -67,10 +66,11 @@ def _rearranged(equation: Equation) -> np.ndarray | None:
 
 
 class Constants:
-    """The contents of the shared buffers. Equal arrays are one buffer."""
+    """The contents of the shared buffers, as flat arrays."""
 
     def __init__(self, contents: dict[Buffer, np.ndarray]) -> None:
-        self._given, self._flat = contents, dict[Buffer, np.ndarray]()
+        self._given = contents
+        self._flat: dict[Buffer, np.ndarray] = {}
         self._by_content: dict[Hashable, Buffer] = {}
 
     def __getitem__(self, buffer: Buffer) -> np.ndarray:
@@ -82,6 +82,7 @@ class Constants:
         return buffer in self._given
 
     def add(self, array: np.ndarray) -> View:
+        """Returns a view of a shared buffer that holds the array. Equal arrays share a buffer."""
         array = np.array(array, order="C")
         new = Buffer("shared", array.dtype, array.size)
         buffer = self._by_content.setdefault((array.dtype, array.tobytes()), new)
@@ -89,13 +90,13 @@ class Constants:
         return View.dense(buffer, array.shape)
 
     def elements(self, view: View) -> np.ndarray:
-        """Those of a view that has no shifts."""
+        """Returns the contents of a view that has no shifts, without a copy."""
         strides = [stride * view.dtype.itemsize for stride in view.strides]
         from_first = _bits(self[view.buffer])[view.offset :]
         return as_strided(from_first, view.shape, strides, writeable=False).view(view.dtype)
 
     def compacted(self, stage: Map | Reduce) -> Map | Reduce:
-        """The stage, with no constant that is larger than it need be."""
+        """Returns the stage with each constant and table cut down to the part that it needs."""
         copies: dict[Operation, Operation] = {}
         compact = {view: self._compact(view) for view in stage.loads()}
 
@@ -115,7 +116,7 @@ class Constants:
         return dataclasses.replace(stage, operations=operations, stores=stores)
 
     def _compact(self, view: View) -> Operand:
-        """A constant loses the axes along which it repeats, and may so become a single number."""
+        """Drops the axes along which a constant repeats. It may become a scalar."""
         if view.buffer not in self or 0 in view.shape:
             return view
         if view.shifts:
@@ -131,7 +132,7 @@ class Constants:
         return array.reshape(()) if array.size == 1 else self.add(array).broadcast(view.shape, axes)
 
     def _short_look_up(self, look_up: Operation, table: np.ndarray) -> Operation:
-        """An index is clamped anyway, so the entries that repeat at each end can be left out."""
+        """Trims the entries that repeat at each end of a table. Its index is clamped anyway."""
         changes = np.flatnonzero(np.diff(_bits(table)))
         first, last = (int(changes[0]), int(changes[-1]) + 1) if len(changes) else (0, 0)
         if len(table) - (last - first) < _WORTH_A_CLAMP:
@@ -141,5 +142,5 @@ class Constants:
 
 
 def _bits(array: np.ndarray) -> np.ndarray:
-    """As unsigned integers, among which NaN equals itself and -0.0 differs from 0.0."""
+    """Views the array as unsigned integers, so that NaN equals itself and -0.0 differs from 0.0."""
     return array.view(f"u{array.itemsize}")

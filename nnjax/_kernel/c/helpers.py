@@ -131,8 +131,12 @@ MULTIPLY_HIGH = helper(
 
 @functools.cache
 def select(dtype: np.dtype) -> Helper:
-    """Of floats. GCC makes a branch of a ?:, and will not vectorize float arithmetic inside one."""
-    t, name, word = NAMES[dtype], f"select_{suffix(dtype)}", np.dtype(f"i{dtype.itemsize}")
+    """A select of floats, by bit masks where loops are vectorized.
+
+    GCC turns a ?: into a branch, and will not vectorize float arithmetic inside one.
+    """
+    t, name = NAMES[dtype], f"select_{suffix(dtype)}"
+    word = np.dtype(f"i{dtype.itemsize}")
     to_bits, from_bits = bitcast(dtype, word), bitcast(word, dtype)
     text = f"""
     INLINE {t} {name}(int32_t test, {t} yes, {t} no) {{
@@ -149,8 +153,9 @@ def select(dtype: np.dtype) -> Helper:
 
 @functools.cache
 def extreme(name: str, dtype: np.dtype) -> Helper:
-    """`max` or `min`. Of floats, it is NaN if either is."""
-    t, name, sign = NAMES[dtype], f"{name}_{suffix(dtype)}", ">" if name == "max" else "<"
+    """`max` or `min`. For floats, the result is NaN if either operand is."""
+    sign = ">" if name == "max" else "<"
+    t, name = NAMES[dtype], f"{name}_{suffix(dtype)}"
     value, needs = f"a {sign} b ? a : b", INLINE
     if dtype.kind == "f":
         value, needs = f"{select(dtype).name}((a {sign} b) | (a != a), a, b)", select(dtype)
@@ -178,7 +183,8 @@ SATURATE = helper(
 
 @functools.cache
 def multiply_add(dtype: np.dtype) -> Helper:
-    t, name, f = NAMES[dtype], f"fma_{suffix(dtype)}", "f" * (dtype == FLOAT32)
+    t, name = NAMES[dtype], f"fma_{suffix(dtype)}"
+    f = "f" * (dtype == FLOAT32)
     text = f"""
     INLINE {t} {name}({t} a, {t} b, {t} c) {{
     #if defined(__GNUC__) && defined(__FP_FAST_FMA{f.upper()})
@@ -206,8 +212,9 @@ def bitcast(source: np.dtype, target: np.dtype) -> Helper:
 
 @functools.cache
 def truncation(source: np.dtype, target: np.dtype) -> Helper:
-    """From a float to an integer. As in XLA, it saturates, and NaN becomes zero."""
-    name, bounds = f"{suffix(source)}_to_{suffix(target)}", Bounds.of(target)
+    """A conversion from a float to an integer. As in XLA, it saturates, and NaN becomes zero."""
+    name = f"{suffix(source)}_to_{suffix(target)}"
+    bounds = Bounds.of(target)
     t = NAMES[bounds.working_type]
     low, high = (integer_literal(n, bounds.working_type) for n in bounds)
     lowest, beyond = literals(np.array([bounds.low, bounds.high + 1], source))

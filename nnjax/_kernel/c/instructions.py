@@ -1,10 +1,11 @@
-"""The table from element-wise primitives to C expressions."""
+"""Emits JAX's element-wise primitives as C expressions."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax import Array
 
 from nnjax._jaxpr.equations import Equation, type_of
 from nnjax._jaxpr.interpreter import assign, interpret
@@ -12,28 +13,30 @@ from nnjax._jaxpr.step import Step
 from nnjax._kernel.c import helpers
 from nnjax._kernel.c.integers import Integers
 from nnjax._kernel.c.scalars import Helper, Scalar, statements
-from nnjax._kernel.c.types import BOOL, FLOAT32, FLOAT64, FLOATS, HALVES, NAMES, Bounds, suffix
-from nnjax._kernel.program import functions
+from nnjax._kernel.c.types import BOOL, FLOAT32, FLOATS, HALVES, NAMES, Bounds, suffix
 from nnjax._kernel.program.functions import exact
 from nnjax._kernel.program.functions.tracing import (
     PARAMETERS,
     by_kind,
     function_for,
     instructions_of,
+    through_float32,
     traced,
 )
+from nnjax._kernel.program.stages import Params
 from nnjax._kernel.program.support import is_product_in_c
 
-# A function of more equations than this is written once, and called. Integer functions are worth
-# writing out in each place, where the bounds and constants make most of their equations vanish.
+# A function of more equations than this is defined once and called. The limit is higher for
+# integers, since bounds and constants at each use make most of the inlined equations vanish.
 _MOST_INLINED = {"f": 7, "iu": 80}
 
+# The functions whose subnormal operands must be flushed, and those whose results must be.
 _READ_EXPONENTS = "log", "log2", "pow", "cbrt", "rem", "atan2"
 _UNDERFLOWING = "exp", "exp2", "erfc", "pow"
 
 _COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 _ARITHMETIC = {"add": "+", "add_any": "+", "sub": "-", "mul": "*"}
-# {f} is the ending of a library function's name.
+# {f} is the suffix of a libm function: "f" for float32, as in sqrtf, and nothing for float64.
 _OF_FLOATS = {
     **{name: f"{{0}} {sign} {{1}}" for name, sign in _ARITHMETIC.items()},
     **dict.fromkeys(("div", "exact_quotient"), "{0} / {1}"),
@@ -44,7 +47,7 @@ _OF_FLOATS = {
 
 
 class Arithmetic(Integers):
-    """Makes scalars for JAX's primitives. No operands can make one undefined."""
+    """Builds scalars for JAX's primitives. No operand values can cause undefined behaviour."""
 
     def apply(
         self,
@@ -52,29 +55,22 @@ class Arithmetic(Integers):
         given: Sequence[np.dtype],
         made: np.dtype,
         operands: Sequence[Scalar],
-        params: Mapping[str, Any] | None = None,
+        params: Params | None = None,
     ) -> Scalar:
-        """`given` has the operands' types in JAX, and `made` is the result's."""
+        """Applies a primitive. `given` has the operands' dtypes in JAX, and `made` the result's."""
         params, dtype = params or {}, given[0]
         if name == "select_n":
             return self._select_n(dtype, *operands)
         if name == "bitcast_convert_type":
             return self._bitcast(dtype, made, *operands)
-        if made in HALVES:
-            if dtype == FLOAT64 and made == np.float16:
-                operands, given = (
-                    [self._function(functions.rounded_to_odd, given, operands)],
-                    [FLOAT32],
-                )
-            wide = self.apply(name, given, FLOAT32, operands, params)
-            return self._function(functions.narrow, [FLOAT32], [wide], dtype=made)
-        if any(t in HALVES for t in given):
-            operands = [
-                self._function(functions.widen, [t], [a]) if t in HALVES else a
-                for t, a in zip(given, operands, strict=True)
-            ]
-            given = [FLOAT32 if t in HALVES else t for t in given]
-            return self.apply(name, given, made, operands, params)
+        if any(t in HALVES for t in (*given, made)):
+            return through_float32(
+                operands,
+                given,
+                made,
+                apply=lambda wide, given, made: self.apply(name, given, made, wide, params),
+                call=self._function,
+            )
         if name == "convert_element_type":
             return self._convert(dtype, made, *operands)
         if function := function_for(name, dtype):
@@ -85,19 +81,19 @@ class Arithmetic(Integers):
             return self._of_floats("rint{f}({0})", dtype, *operands)
         if name == "round":  # every quantization needs it, and the library's is a slow call
             return self._function(exact.round_away, given, operands)
-        return by_kind(_TABLE, name, dtype)(self, dtype, *operands)
+        method = by_kind(_TABLE, name, dtype)
+        assert method, f"{name} is neither an instruction nor an element-wise function of them"
+        return method(self, dtype, *operands)
 
     def interpreted(self, step: Step, operands: Sequence[Scalar]) -> Scalar:
-        """The result of a function of scalars."""
+        """Inlines a traced function of scalars, and returns its result."""
 
         def scalar(value: Scalar | np.ndarray) -> Scalar:
             return value if isinstance(value, Scalar) else self.constant(value)
 
         def apply(equation: Equation, *inputs: Scalar | np.ndarray) -> list[Scalar]:
-            given, made = (
-                [type_of(v).dtype for v in equation.inputs],
-                equation.outputs[0].aval.dtype,
-            )
+            given = [type_of(v).dtype for v in equation.inputs]
+            made = equation.outputs[0].aval.dtype
             params = equation.original.params
             return [self.apply(equation.name, given, made, [*map(scalar, inputs)], params)]
 
@@ -105,20 +101,24 @@ class Arithmetic(Integers):
 
     def _function(
         self,
-        f: Callable[..., Any],
+        f: Callable[..., Array],
         given: Sequence[np.dtype],
         operands: Sequence[Scalar],
         /,
         **static: Any,
     ) -> Scalar:
+        """Traces f, and inlines it if it is short.
+
+        Otherwise it becomes a helper, which is called.
+        """
         step = traced(f, tuple(given), **static)
         if len(step.equations) <= _MOST_INLINED["iu" if given[0].kind in "iu" else "f"]:
             return self.interpreted(step, operands)
         options = dict(static.pop("options", ()))
         words = [static.pop("f", f), *options.values(), *static.values()]
-        name = "_".join([*map(_word, words), *dict.fromkeys(map(suffix, given))])
+        name = "_".join([*map(_name_part, words), *dict.fromkeys(map(suffix, given))])
         helper, bounds = _definition(name, step)
-        return self.call(helper, operands, step.results[0].aval.dtype, bounds)
+        return self.call(helper, operands, type_of(step.results[0]).dtype, bounds)
 
     def _of_floats(self, template: str, dtype: np.dtype, *operands: Scalar) -> Scalar:
         return self.make(template.replace("{f}", "f" * (dtype == FLOAT32)), operands, dtype)
@@ -162,12 +162,15 @@ class Arithmetic(Integers):
 
 
 @functools.cache
-def _without_subnormals(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
-    """XLA's threads take a subnormal float for zero, and these functions count on that."""
+def _without_subnormals(name: str, f: Callable[..., Array]) -> Callable[..., Array]:
+    """Wraps f to flush its subnormal operands or results, if it relies on that.
+
+    XLA's threads flush them in hardware, but the exported C cannot assume so.
+    """
     if name not in (*_READ_EXPONENTS, *_UNDERFLOWING):
         return f
 
-    def flushed(*operands: Any) -> Any:
+    def flushed(*operands: Array) -> Array:
         result = f(*(map(exact.flushed, operands) if name in _READ_EXPONENTS else operands))
         return exact.flushed(result) if name in _UNDERFLOWING else result
 
@@ -176,11 +179,12 @@ def _without_subnormals(name: str, f: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _with(method: Callable[..., Scalar], first: str) -> Callable[..., Scalar]:
+    """Binds a method's first argument after `self`."""
     return lambda arithmetic, *others: method(arithmetic, first, *others)
 
 
 def _table() -> dict[str, dict[str, Callable[..., Scalar]]]:
-    """For each primitive, by the kind of its operands, a method that takes their type and them."""
+    """Returns `{primitive: {kinds: method}}`. Each method takes a dtype and the operands."""
     a = Arithmetic
     rows: list[tuple[str, str, Callable[..., Scalar]]] = [
         *((name, "f", _with(a._of_floats, text)) for name, text in _OF_FLOATS.items()),
@@ -228,19 +232,19 @@ INSTRUCTIONS = instructions_of(
 )._replace(has_product=is_product_in_c)
 
 
-def _word(part: Any) -> str:
-    """A function or one of its options, as a part of a name."""
+def _name_part(part: object) -> str:
+    """Spells a function or one of its options as a part of a C identifier."""
     if isinstance(part, functools.partial):
-        return "_".join([_word(part.func), *part.keywords])
+        return "_".join([_name_part(part.func), *part.keywords])
     if isinstance(part, tuple):
-        return "_".join(map(_word, part))
+        return "_".join(map(_name_part, part))
     name = suffix(part) if isinstance(part, np.dtype) else getattr(part, "__name__", str(part))
     return name.strip("_").replace("-", "minus_").replace("<lambda>", "function")
 
 
 @functools.cache
 def _definition(name: str, step: Step) -> tuple[Helper, Bounds | None]:
-    """A function of scalars in C, and the bounds of its result."""
+    """Returns the C definition of a traced function of scalars, and the bounds of its result."""
     arithmetic = Arithmetic()
     arguments = [arithmetic.variable(f"a{i}", v.aval.dtype) for i, v in enumerate(step.xs)]
     result = arithmetic.interpreted(step, arguments)

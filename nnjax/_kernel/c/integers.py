@@ -28,10 +28,13 @@ _COMPARISONS = {
 
 
 class Integers(Graph):
-    """A `dtype` argument is the type that the operands and the result have in JAX."""
+    """Builds integer scalars. A `dtype` argument is the JAX dtype of the operands and result.
+
+    A `sign` argument is the operator's symbol in C, such as "+" or "<=".
+    """
 
     def wrapped(self, a: Scalar, dtype: np.dtype) -> Scalar:
-        """The integer of this type that has the same low bits."""
+        """Converts to `dtype` with wraparound, keeping the low bits."""
         limits = Bounds.of(dtype)
         if a.number is not None:
             span = limits.high - limits.low + 1
@@ -55,7 +58,7 @@ class Integers(Graph):
         if a.low >= 0:
             return a
         larger = self.extreme("max", dtype, a, self.negated(dtype, a))
-        if a.low == Bounds.of(dtype).low:  # that one wraps around to itself
+        if a.low == Bounds.of(dtype).low:  # the lowest integer is its own negative
             return larger
         return self._narrowed(larger, Bounds(max(larger.low, 0), larger.high))
 
@@ -65,7 +68,8 @@ class Integers(Graph):
             if lower.high <= upper.low or a is b:
                 return upper if name == "max" else lower
         a, b = (b, a) if a.number is not None else (a, b)
-        pick, common = max if name == "max" else min, _common(a, b)
+        pick = max if name == "max" else min
+        common = _common(a, b)
         bounds = Bounds(pick(a.low, b.low), pick(a.high, b.high))
         if b.number is not None and (saturated := self._saturated(name, a, bounds)):
             return saturated
@@ -74,8 +78,13 @@ class Integers(Graph):
         return self._narrowed(result, bounds, result.meaning)
 
     def _saturated(self, name: str, a: Scalar, bounds: Bounds) -> Scalar | None:
-        """A clamp of a to these bounds as one instruction, if they span a power of two."""
-        other, size = "min" if name == "max" else "max", bounds.high - bounds.low + 1
+        """Returns `a` clamped to `bounds` by one saturating instruction, or else None.
+
+        The bounds must span a power of two. If `a` is the other half of the clamp, as in
+        `min(max(x, -128), 127)`, the instruction replaces both halves.
+        """
+        other = "min" if name == "max" else "max"
+        size = bounds.high - bounds.low + 1
         source = a.meaning[1] if a.meaning[0] == other else a
         centre = bounds.low + size // 2
         moved = Bounds(source.low - centre, source.high - centre)
@@ -87,6 +96,7 @@ class Integers(Graph):
         return self._exact("+", inside, self.integer(centre))
 
     def compared(self, sign: str, a: Scalar, b: Scalar) -> Scalar:
+        """Returns a comparison, which is a constant if the operands' bounds decide it."""
         gaps = Bounds(0, 0) if a is b else _corners(operator.sub, a, b)
         answers = {_COMPARISONS[sign](gap, 0) for gap in (*gaps, min(max(gaps.low, 0), gaps.high))}
         if len(answers) == 1:
@@ -122,7 +132,7 @@ class Integers(Graph):
         return self._exact("-", self.integer(-1 if dtype.kind == "i" else Bounds.of(dtype).high), a)
 
     def shifted_left(self, dtype: np.dtype, a: Scalar, count: Scalar) -> Scalar:
-        """As in XLA, a shift by the width or more, or by less than zero, leaves zeros."""
+        """As in XLA, a shift by the width or more, or by a negative count, gives zero."""
         is_near, count = self._count(dtype, count)
         if count.number is not None:
             result = self.arithmetic("*", dtype, a, self.integer(2**count.number))
@@ -136,14 +146,14 @@ class Integers(Graph):
         return self.where(is_near, result, self.integer(0))
 
     def shifted_right(self, kind: str, dtype: np.dtype, a: Scalar, count: Scalar) -> Scalar:
-        """The bits of a are taken as signed if `kind` is "i", and as unsigned if it is "u"."""
+        """An arithmetic shift if `kind` is "i", and a logical one if it is "u"."""
         a = self.wrapped(a, np.dtype(f"{kind}{dtype.itemsize}"))
         is_near, count = self._count(dtype, count)
         result = self.wrapped(self._floored(a, count), dtype)
         return result if kind == "i" else self.where(is_near, result, self.integer(0))
 
     def divided(self, sign: str, dtype: np.dtype, a: Scalar, b: Scalar) -> Scalar:
-        """`/` or `%`. As in XLA, a / 0 is -1 and a % 0 is a, and the lowest over -1 is itself."""
+        """`/` or `%`. As in XLA, a / 0 is -1, a % 0 is a, and INT_MIN / -1 is INT_MIN."""
         by_zero = self.compared("==", b, self.integer(0))
         is_lowest = self.compared("==", a, self.integer(Bounds.of(dtype).low))
         overflows = self.bitwise("&", BOOL, is_lowest, self.compared("==", b, self.integer(-1)))
@@ -162,19 +172,23 @@ class Integers(Graph):
 
     def bit_count(self, name: str, dtype: np.dtype, a: Scalar) -> Scalar:
         """`clz` or `population_count`."""
-        bits, width = self.wrapped(a, np.dtype(f"u{dtype.itemsize}")), 8 * dtype.itemsize
+        bits = self.wrapped(a, np.dtype(f"u{dtype.itemsize}"))
+        width = 8 * dtype.itemsize
         helper = helpers.bit_count("bit_length" if name == "clz" else name, _word(dtype))
         count = self.call(helper, [bits], INT32, Bounds(0, width))
         return self._exact("-", self.integer(width), count) if name == "clz" else count
 
     def _count(self, dtype: np.dtype, count: Scalar) -> tuple[Scalar, Scalar]:
-        """Whether a shift's count is below the width, and the count, or else the width less one."""
-        count, last = self.wrapped(count, np.dtype(f"u{dtype.itemsize}")), 8 * dtype.itemsize - 1
-        limit = self.integer(last)
+        """Returns whether a shift count is below the width, and the count capped at width - 1."""
+        count = self.wrapped(count, np.dtype(f"u{dtype.itemsize}"))
+        limit = self.integer(8 * dtype.itemsize - 1)
         return self.compared("<=", count, limit), self.extreme("min", dtype, count, limit)
 
     def _exact(self, sign: str, a: Scalar, b: Scalar) -> Scalar:
-        """An operation whose true result fits in 64 bits. Constants in a chain are merged."""
+        """Returns a + b, a - b or a * b, with no wraparound. The result must fit in 64 bits.
+
+        Constants in a chain are merged: (x + 1) + 2 becomes x + 3.
+        """
         if sign != "-" and a.number is not None:
             a, b = b, a
         bounds = _corners(_ARITHMETIC[sign], a, b)
@@ -192,11 +206,15 @@ class Integers(Graph):
         return self._written(template, bounds, a, self.integer(shown), meaning=(sign, a, n))
 
     def _floored(self, a: Scalar, count: Scalar) -> Scalar:
-        """a / 2**count, rounded down."""
+        """Returns a / 2**count, rounded down.
+
+        It cancels factors of two in `(x * c + d) >> n`, and recognizes a rounded 64-bit product.
+        """
         if count.number is None or a.number is not None:
             bounds = _corners(operator.rshift, a, count)
             return self._written("{0} >> {1}", bounds, a, count, wide=count.high > 31)
-        n, (product, addend) = count.number, _with_constant("+", a)
+        n = count.number
+        product, addend = _with_constant("+", a)
         value, factor = _with_constant("*", product)
         if twos := min((factor & -factor).bit_length() - 1, n):
             product = self._exact("*", value, self.integer(factor >> twos))
@@ -210,9 +228,10 @@ class Integers(Graph):
         return self._written("{0} >> {1}", bounds, a, self.integer(n)) if n else a
 
     def _rounded_product(self, product: Scalar, n: int, bounds: Bounds) -> Scalar | None:
-        """product / 2**n with halves up, from the upper word of a product of two int32.
+        """Returns product / 2**n with halves rounded up, using only the product's upper word.
 
-        A 32-bit processor has that word at once, whereas a 64-bit shift takes several steps.
+        A 32-bit processor gets that word in one instruction, whereas a 64-bit shift takes several.
+        Returns None unless both factors are int32 and can be scaled to suit.
         """
         sign, *factors = product.meaning
         if sign != "*":
@@ -243,9 +262,10 @@ class Integers(Graph):
         wide: bool = False,
         meaning: tuple[object, ...] = (None,),
     ) -> Scalar:
-        """An operation in a type that holds its operands and its result, which has these bounds.
+        """Returns an operation whose result has these bounds, with the casts that it needs.
 
-        With `wide`, that type has 64 bits, as a shift by 32 or more needs.
+        It is computed in a type that holds both the operands and the result. With `wide`, that type
+        has 64 bits, as a shift by 32 or more needs.
         """
         everything = Bounds.around(*bounds, *(n for x in operands for n in _bounds(x)))
         common = Bounds(everything.low, max(everything.high, 2**32 * wide)).working_type
@@ -258,7 +278,7 @@ class Integers(Graph):
         return self._narrowed(result, bounds, meaning)
 
     def _narrowed(self, a: Scalar, bounds: Bounds, meaning: tuple[object, ...] = (None,)) -> Scalar:
-        """The same value, now that it is known to have these bounds."""
+        """Returns `a` with these tighter bounds, in the working type that suits them."""
         if bounds.low == bounds.high:
             return self.integer(bounds.low)
         if a.type == bounds.working_type:
@@ -268,7 +288,7 @@ class Integers(Graph):
         return self.given(f"({name}){{0}}", [a], INT32, bounds, meaning=meaning)
 
     def _cast(self, a: Scalar, dtype: np.dtype) -> Scalar:
-        """An operand for an operation in this type, which holds it."""
+        """Casts `a` to a C type that can hold its value."""
         if a.number is not None:
             return self.integer(a.number, dtype)
         if a.type == dtype:
@@ -281,21 +301,22 @@ def _bounds(a: Scalar) -> Bounds:
 
 
 def _corners(f: Callable[[int, int], int], a: Scalar, b: Scalar) -> Bounds:
-    """The bounds of a function that has its extremes where its operands have theirs."""
+    """Returns the bounds of f(a, b), for an f whose extremes lie at the bounds of its operands."""
     return Bounds.around(*(f(x, y) for x in _bounds(a) for y in _bounds(b)))
 
 
 def _common(a: Scalar, b: Scalar) -> np.dtype:
+    """Returns the narrowest working type that holds both operands."""
     return Bounds.around(*_bounds(a), *_bounds(b)).working_type
 
 
 def _word(dtype: np.dtype) -> np.dtype:
-    """The unsigned type in which its arithmetic wraps around."""
+    """Returns the unsigned type for arithmetic on this dtype that may wrap around."""
     return UINT64 if dtype.itemsize == 8 else UINT32
 
 
 def _with_constant(sign: str, a: Scalar) -> tuple[Scalar, int]:
-    """x and n, such that a is `x + n` or `x * n`."""
+    """Returns (x, n) such that `a` is `x + n` or `x * n`, as `sign` says. n may be neutral."""
     if a.meaning[0] == sign and isinstance(a.meaning[2], int):
         return a.meaning[1], a.meaning[2]
     return a, _NEUTRAL[sign]

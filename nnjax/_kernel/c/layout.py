@@ -1,4 +1,4 @@
-"""Where each buffer lies in C, and in which type."""
+"""Assigns each buffer a place in one of C's arrays, and the dtype in which it is stored."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -29,6 +29,8 @@ class Array(NamedTuple):
 
 
 class Place(NamedTuple):
+    """Where a buffer starts: an array, which may be a field of the state, and an offset in it."""
+
     array: Array
     offset: int = 0
     is_field: bool = False
@@ -39,9 +41,10 @@ class Place(NamedTuple):
 
 
 class Layout:
-    """The scratch has one array for each type, since C lets no memory change its type.
+    """The place of every buffer.
 
-    An integer buffer takes the narrowest type that its bounds allow.
+    The scratch has one array for each dtype, since C's aliasing rules forbid reusing memory as
+    another type. An integer buffer takes the narrowest dtype that its bounds allow.
     """
 
     def __init__(
@@ -55,17 +58,17 @@ class Layout:
         self._constants, self._bounds = constants, bounds
         self._places = {buffer: Place(array) for buffer, array in ports.items()}
         self._places |= {buffer: Place(array, is_field=True) for buffer, array in state.items()}
-        self.stored: dict[Array, np.ndarray] = {}  # the constants that have been asked for
-        self.work: list[Array] = []
+        self.stored: dict[Array, np.ndarray] = {}  # the constants that the code has used so far
+        self.work: list[Array] = []  # the scratch arrays
 
         tiled = (stage for stage in walk(stages) if isinstance(stage, Tiled))
         sums = {sums.target.buffer for stage in tiled for sums in stage.products}
         by_type = defaultdict[np.dtype, dict[Buffer, tuple[int, int]]](dict)
         for buffer, span in scratch.lifetimes(stages).items():
             if buffer not in self._places:
-                dtype = (
-                    buffer.dtype if buffer in sums else self._narrowest(buffer, INT8, INT16, INT32)
-                )
+                dtype = buffer.dtype
+                if buffer not in sums:  # the product functions write their own type
+                    dtype = self._narrowest(buffer, INT8, INT16, INT32)
                 by_type[dtype][buffer] = span
         for dtype, spans in by_type.items():
             offsets, size = scratch.packed(spans, lambda buffer: buffer.size)
@@ -75,13 +78,12 @@ class Layout:
             }
 
     def place(self, buffer: Buffer, role: str = "constants") -> Place:
-        """A constant is named after the `role` in which it is first asked for."""
+        """Returns a buffer's place. A constant gets one on first use, named after that `role`."""
         if buffer not in self._places:
             dtype = self._narrowest(buffer, INT8, UINT8, INT16, UINT16, INT32)
             array = Array(f"{role}_{len(self.stored)}", dtype, buffer.size)
-            self.stored[array] = (
-                self._constants[buffer].view(types.as_bits(buffer.dtype)).astype(dtype)
-            )
+            values = self._constants[buffer].view(types.as_bits(buffer.dtype))
+            self.stored[array] = values.astype(dtype)
             self._places[buffer] = Place(array)
         return self._places[buffer]
 

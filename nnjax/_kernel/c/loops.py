@@ -1,4 +1,4 @@
-"""A map or a reduction as C's loops."""
+"""Writes a map or a reduction as nested loops in C."""
 
 from collections.abc import Callable, Sequence
 
@@ -9,7 +9,8 @@ from nnjax._kernel.c.writer import Writer
 from nnjax._kernel.program.memory import Shape, View, merged_axes
 from nnjax._kernel.program.stages import Map, Reduce
 
-# A long reduction of floats is kept in so many parts, so that it is vectorized and rounds less.
+# A long reduction of floats keeps this many partial results, so that it can be vectorized and has
+# less rounding error.
 _LANES = 16
 
 
@@ -20,7 +21,7 @@ def write_map(w: Writer, stage: Map, bounds: BufferBounds) -> None:
 
 
 def write_stores(w: Writer, stage: Map, bounds: BufferBounds) -> None:
-    """What a map does at one index."""
+    """Writes the body of a map's loop: its loads, arithmetic and stores at one index."""
     body = bounds.body_of(stage)
     values = [body.read(value) for _, value in stage.stores]
     earlier = {target.buffer for target, _ in stage.stores[:-1]}
@@ -30,7 +31,8 @@ def write_stores(w: Writer, stage: Map, bounds: BufferBounds) -> None:
 
 
 def write_reduction(w: Writer, stage: Reduce, bounds: BufferBounds) -> None:
-    dtype, rank = stage.target.dtype, len(stage.target.shape)
+    dtype = stage.target.dtype
+    rank = len(stage.target.shape)
     body = Body(stage.operations, bounds.of)
     term, start = body.read(stage.term), body.constant(stage.identity)
     totals = reduced(stage, term.bounds)
@@ -41,7 +43,8 @@ def write_reduction(w: Writer, stage: Reduce, bounds: BufferBounds) -> None:
     def accumulate(name: str, value: Scalar = term) -> None:
         operands = body.variable(name, dtype, totals), value
         (text,) = w.compute([body.apply(stage.name, [dtype, dtype], dtype, operands)])
-        w.write(*[f"{name} = {text};"] * (text != name))  # a term may be known to change nothing
+        if text != name:  # the bounds may show that the term changes nothing
+            w.write(f"{name} = {text};")
 
     views = [target := stage.target.broadcast(stage.shape, range(rank)), *stage.loads()]
     inner = _loops(views, range(rank, len(stage.shape)))
@@ -63,8 +66,12 @@ def write_reduction(w: Writer, stage: Reduce, bounds: BufferBounds) -> None:
 def _in_lanes(
     w: Writer, views: Sequence[View], size: int, strides: Shape, accumulate: Callable[[str], None]
 ) -> None:
-    """A reduction's last loop, which takes its terms into the `parts` in turn."""
-    steps, whole = dict(zip(views, strides, strict=True)), size - size % _LANES
+    """Writes a reduction's innermost loop, which accumulates term i into `parts[i % _LANES]`.
+
+    The terms that are left over at the end go straight into `total`.
+    """
+    steps = dict(zip(views, strides, strict=True))
+    whole = size - size % _LANES
     with w.loop("q", whole, _LANES), w.loop("r", _LANES), w.along("(q + r)", steps):
         accumulate("parts[r]")
     if whole < size:
@@ -73,6 +80,6 @@ def _in_lanes(
 
 
 def _loops(views: Sequence[View], axes: Sequence[int]) -> list[tuple[int, Shape]]:
-    """The fewest that walk the views along these axes."""
+    """Returns the fewest loops that iterate over these axes of the views, as `merged_axes` does."""
     ordered = [view.transposed(axes) for view in views]
     return merged_axes(ordered[0].shape, [view.strides for view in ordered])

@@ -1,4 +1,4 @@
-"""The functions that multiply vectors by a tile's columns of weights."""
+"""The C functions that multiply vectors by one tile's columns of weights."""
 
 import functools
 
@@ -52,7 +52,9 @@ _BLOCKS = helper(
 
 @functools.cache
 def of_floats(dtype: np.dtype, several_rows: bool) -> Helper:
-    t, name, fma = NAMES[dtype], f"multiply_{suffix(dtype)}", multiply_add(dtype)
+    """Returns the function for a float product, of one vector or of a tile's `several_rows`."""
+    t, name = NAMES[dtype], f"multiply_{suffix(dtype)}"
+    fma = multiply_add(dtype)
     wide, short = f"wide_{suffix(dtype)}", f"short_{suffix(dtype)}"
 
     def blocks(kind: str, rows: int, *counts: int) -> str:
@@ -123,10 +125,11 @@ _ADD_FOUR = helper(
 def of_integers(
     x_type: np.dtype, w_type: np.dtype, depth: int, *, adds: bool, has_tail: bool, wraps: bool
 ) -> Helper:
-    """Four columns share each load of x. A constant depth saves a register for each of them.
+    """Returns the function that multiplies an integer vector by columns of weights.
 
-    With `adds`, it adds to the sums that are there. With `has_tail`, the columns are no multiple of
-    four. With `wraps`, a sum may overflow.
+    Four columns share each load of x. The depth is a constant, which saves a register for each of
+    them. With `adds`, the function adds to the existing sums. With `has_tail`, the number of
+    columns is not a multiple of four. With `wraps`, a sum may overflow, so it is unsigned.
     """
     name = f"multiply_{suffix(x_type)}_{suffix(w_type)}_{depth}"
     name += "_adding" * adds + "_any" * has_tail + "_wrapping" * wraps
@@ -175,10 +178,10 @@ def of_integers(
 def _columns(
     count: int, x: str, end: int, *, depth: int, adds: bool, wraps: bool, has_dsp: bool = False
 ) -> list[str]:
-    """A loop that takes so many columns at a time. It reads the vector `x` up to `end`."""
+    """Returns a loop that takes `count` columns at a time. It reads the vector `x` up to `end`."""
     t, cast, back = ("uint32_t", "(uint32_t)", "(int32_t)") if wraps else ("int32_t", "", "")
     weights = dict(enumerate(f"w[{i * depth} + k]" if i else "w[k]" for i in range(count)))
-    # GCC would unroll a loop of 16 turns before it thinks of vectorizing it.
+    # GCC would fully unroll a loop of 16 iterations before it tried to vectorize it.
     unroll = "UNROLL_4 " if x == "x" else "UNROLL_1 " * (end == 16)
     with_dsp = [
         "#if ARM_DSP",

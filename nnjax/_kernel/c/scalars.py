@@ -1,4 +1,4 @@
-"""Arithmetic on single numbers as a graph, and that graph as C statements."""
+"""A graph of scalar expressions, and the C statements that compute it."""
 
 import dataclasses
 import functools
@@ -29,8 +29,8 @@ class Helper:
 class Scalar:
     """One number in the body of a loop or a function.
 
-    An integer is its mathematical value. Its `type` is the narrowest working type that holds its
-    `bounds`, whatever type it has in JAX.
+    An integer stands for its mathematical value. Its `type` is normally the narrowest working type
+    that holds its `bounds`, whatever dtype it has in JAX.
     """
 
     template: str  # a C expression, with {0} for the first operand
@@ -38,10 +38,12 @@ class Scalar:
     type: np.dtype
     bounds: Bounds | None = None  # None for a float
     helper: Helper | None = None
-    number: Any = None  # of a constant
-    # For an integer operation that cannot overflow, its name and its operands before any cast.
+    number: Any = None  # the int or float that a constant is, or else None
+    # For an integer operation that cannot overflow, its name and its operands before any cast, such
+    # as ("+", x, 3). Later operations match on this to simplify themselves.
     meaning: tuple[Any, ...] = (None,)
-    # For a load, what is loaded. The writer's `locate` turns that into the template.
+    # For a load, its `View`, or the `Entry` of a table. The `locate` function of `statements` turns
+    # that into the template.
     source: Any = None
 
     @property
@@ -56,7 +58,7 @@ class Scalar:
 
 
 class Graph:
-    """Makes scalars. Asked for the same one twice, it gives the same object."""
+    """Builds scalars. Equal expressions are the same object, so each is computed only once."""
 
     def __init__(self) -> None:
         self._made: dict[Hashable, Scalar] = {}
@@ -80,7 +82,7 @@ class Graph:
         return self.integer(int(value.view(types.as_bits(value.dtype))))
 
     def variable(self, name: str, dtype: np.dtype, bounds: Bounds | None = None) -> Scalar:
-        """One that the code around declares, with the type that this gives it."""
+        """Returns a C variable that the caller declares, with the `type` of the returned scalar."""
         return self.given(name, (), dtype, bounds)
 
     def given(
@@ -91,7 +93,10 @@ class Graph:
         bounds: Bounds | None = None,
         **more: Any,
     ) -> Scalar:
-        """A value of one of JAX's types, such as a load or the result of a call."""
+        """Returns an expression for a value of a JAX dtype, such as a load or a call.
+
+        An integer's bounds default to those of `dtype`. If they allow one value, it is a constant.
+        """
         if dtype in types.FLOATS:
             return self.make(template, operands, dtype, **more)
         bounds = bounds or Bounds.of(dtype)
@@ -106,7 +111,7 @@ class Graph:
         dtype: np.dtype,
         bounds: Bounds | None = None,
     ) -> Scalar:
-        """The function must return the working type of `bounds`, or else that of `dtype`."""
+        """Calls a helper, which must return the working type of `bounds`, or else of `dtype`."""
         arguments = ", ".join(f"{{{i}}}" for i in range(len(operands)))
         return self.given(f"{helper.name}({arguments})", operands, dtype, bounds, helper=helper)
 
@@ -124,16 +129,17 @@ def statements(
     *,
     loads_first: bool = False,
 ) -> Statements:
-    """Writes what the wanted scalars need, and nothing else.
+    """Returns the C statements that compute the wanted scalars, and nothing else.
 
-    With `loads_first`, the results read no memory, so a store of one cannot change another.
+    A scalar gets a variable if it is used twice or its text is long. With `loads_first`, the result
+    expressions read no memory, so storing one of them cannot change another.
     """
     order = _in_order(wanted)
     templates = {s: locate(s) if s.source else s.template for s in order}
     uses = Counter([*wanted] * (1 + loads_first))
     for scalar, template in templates.items():
         for i in map(int, _PLACEHOLDER.findall(template)):
-            # What only one side of a ?: reads is computed before it, so that there is no branch.
+            # Both cases of a ?: are computed before it, so that it needs no branch.
             is_guarded = "?" in template and i > 0
             # Compilers warn of comparisons as operands, since those are often mistakes.
             is_odd = _is_test(scalar.operands[i]) and not (i == 0 and _chooses(template))
@@ -153,7 +159,7 @@ def statements(
 
 
 def _in_order(wanted: Sequence[Scalar]) -> list[Scalar]:
-    """Each after its operands. A chain can be too long for recursion."""
+    """Sorts the scalars and their operands topologically. A chain can be too long for recursion."""
     found: dict[Scalar, None] = {}
     waiting = [*reversed(wanted)]
     while waiting:
@@ -173,7 +179,7 @@ def _chooses(template: str) -> bool:
 
 
 def _operand(texts: dict[Scalar, str], scalar: Scalar, place: re.Match[str]) -> str:
-    """Its text, in parentheses unless that cannot be misread."""
+    """Returns the text for an operand's placeholder, in parentheses if it could be misread."""
     text = texts[scalar.operands[int(place[1])]]
     before, after = place.string[: place.start()], place.string[place.end() :]
     is_argument = before.endswith(("(", ", ", "[")) and after.startswith((")", ",", "]"))

@@ -31,7 +31,7 @@ from nnjax._kernel.program.stages import (
     with_views,
 )
 
-# The columns of a tile. So many floats keep a desktop's vector units busy.
+# The columns of a tile. This many floats keep a desktop's vector units busy.
 TILE_COLUMNS = 64
 # The rows of a tile of floats, which share each load of a weight.
 TILE_ROWS = 4
@@ -41,13 +41,16 @@ class Factor(NamedTuple):
     """One term of a product."""
 
     vector: View  # [groups, vectors, depth], with a stride of 1 along the depth
-    weights: View  # in the order in which they are stored
-    # These are for integers only.
+    weights: View  # flat, in the order that `_packed` gives
+    # Only an integer product has these two.
     spare: View | None = None  # room for a copy of the vector in int16
-    totals: tuple[np.ndarray, ...] = ()  # of each column's positive weights, and its negative ones
+    # Per column, the sums of the positive and of the negative weights.
+    totals: tuple[np.ndarray, ...] = ()
 
 
 class Sums(NamedTuple):
+    """One product inside a `Tiled` map: its terms, and where their sums go."""
+
     factors: list[Factor]
     target: View  # [groups, vectors, columns]
     is_tile: bool  # whether the target's buffer has room for only one tile
@@ -73,12 +76,16 @@ class Tiled(Map):
 
 
 def padded_depth(depth: int) -> int:
-    """A desktop pads an integer vector with zeros to fill its registers. The weights stay dense."""
+    """Rounds a depth up to whole vector registers.
+
+    Code with SIMD pads its copy of an integer vector with zeros to this length. The columns of
+    weights stay dense, so the extra elements that are read from them are multiplied by zero.
+    """
     return -(-depth // 16) * 16
 
 
 def scheduled(stages: Sequence[Stage], constants: Constants) -> list[Stage]:
-    """Leaves no `Product`, no empty loop, and no constant that is larger than it need be."""
+    """Returns the stages with products as `Tiled` maps, no empty loops, and compact constants."""
 
     def prepared(stage: Map | Reduce | Product) -> list[Stage]:
         if isinstance(stage, Product):
@@ -96,10 +103,10 @@ def scheduled(stages: Sequence[Stage], constants: Constants) -> list[Stage]:
 def written_in_place(
     stages: Sequence[Stage], kept: Sequence[Buffer]
 ) -> tuple[list[Stage], dict[Buffer, Buffer]]:
-    """Drops each copy of a whole scratch buffer to an output.
+    """Drops each copy of a whole scratch buffer to an output, so that it is computed there.
 
-    It also returns the output in which each such buffer is to lie. Those `kept` hold the state, so
-    they cannot move.
+    Returns the remaining stages, and the output that each such buffer is to lie in. The `kept`
+    buffers hold the state, so they cannot move.
     """
     homes: dict[Buffer, Buffer] = {}
 
@@ -125,10 +132,12 @@ def _map(target: View, value: Operand) -> list[Stage]:
 
 
 def _as_tiled(product: Product, constants: Constants) -> list[Stage]:
-    """Stages that compute all of a product. The last one adds the addend, in place."""
-    target, addend, before, factors = product.target, product.addend, list[Stage](), []
+    """Returns stages that compute the whole product. The last also adds the addend, in place."""
+    target, addend = product.target, product.addend
     if 0 in target.shape or not any(term.vector.shape[2] for term in product.terms):
         return _map(target, addend or np.zeros((), target.dtype))
+    before: list[Stage] = []
+    factors = []
     for term in (term for term in product.terms if term.vector.shape[2]):
         vector, depth = term.vector, term.vector.shape[2]
         if (vector.strides[2] != 1 and depth > 1) or vector.buffer in constants:
@@ -152,18 +161,18 @@ def _factor(vector: View, matrix: np.ndarray, dtype: np.dtype, constants: Consta
 
 
 def _matrix(term: Term, constants: Constants) -> np.ndarray:
-    ordered = constants.elements(term.matrix).transpose(
-        [axis for axes in term.axes for axis in axes]
-    )
+    """Returns a term's weights as `[groups, depth, columns]`."""
+    order = [axis for axes in term.axes for axis in axes]
+    ordered = constants.elements(term.matrix).transpose(order)
     return ordered.reshape(term.vector.shape[0], term.vector.shape[2], -1)
 
 
 def _packed(matrix: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """A matrix `[groups, depth, columns]`, in the order in which sums of this type read it.
+    """Flattens a matrix `[groups, depth, columns]` in the order that a `dtype` product reads it.
 
     A compiler may reorder a sum of integers, so it can vectorize along the depth, and each column
-    lies in one piece. Floats are vectorized across a tile's columns, so each tile lies as
-    `[depth, columns]`.
+    is contiguous. Floats are vectorized across a tile's columns, so each tile is stored as `[depth,
+    columns]`.
     """
     if dtype.kind != "f":
         depth = matrix.shape[1]
@@ -174,14 +183,13 @@ def _packed(matrix: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def _fused(stages: Sequence[Stage], counts: Counter[Buffer]) -> list[Stage]:
-    """Moves each product into the map that alone reads it. `counts` has each buffer's touches."""
+    """Moves each product into the map that is its only reader. `counts` is from `touches`."""
     found: dict[Stage, None] = {}
     waiting: dict[Buffer, Tiled] = {}  # the products that could still move, by their targets
     for stage in stages:
         if isinstance(stage, Region):
-            stage = dataclasses.replace(
-                stage, bodies=[_fused(body, counts) for body in stage.bodies]
-            )
+            bodies = [_fused(body, counts) for body in stage.bodies]
+            stage = dataclasses.replace(stage, bodies=bodies)
         written = {view.buffer for inner in walk([stage]) for view in inner.writes()}
         waiting = {b: p for b, p in waiting.items() if written.isdisjoint(buffers_of(p))}
         ready = {b: waiting.pop(b) for b in touches([stage]) if b in waiting}
@@ -198,11 +206,16 @@ def _fused(stages: Sequence[Stage], counts: Counter[Buffer]) -> list[Stage]:
 
 
 def _joined(product: Tiled, reader: Map) -> Tiled | None:
-    """None if the map does not read the product element by element, in its own order."""
-    (sums,), shape = product.products, product.shape
-    if math.prod(reader.shape) != math.prod(shape) or (
-        isinstance(reader, Tiled) and reader.shape != shape
-    ):
+    """Fuses a product with its reader into one stage.
+
+    Returns None unless the reader takes the product element by element, in the product's order, and
+    all its views can take the product's shape.
+    """
+    (sums,) = product.products
+    shape = product.shape
+    if math.prod(reader.shape) != math.prod(shape):
+        return None
+    if isinstance(reader, Tiled) and reader.shape != shape:
         return None
     views = {
         view: view.reshaped(shape) for view in (*reader.loads(), *(v for v, _ in reader.stores))
@@ -216,24 +229,19 @@ def _joined(product: Tiled, reader: Map) -> Tiled | None:
     value = product.stores[0][1] if product.stores else sums.target
 
     def new(operand: Operand) -> Operand:
-        return (
-            value if isinstance(operand, View) and operand.buffer is sums.target.buffer else operand
-        )
+        reads_sums = isinstance(operand, View) and operand.buffer is sums.target.buffer
+        return value if reads_sums else operand
 
     for operation in reshaped.operations:
         operation.operands = [*map(new, operation.operands)]
     stores = [(target, new(stored)) for target, stored in reshaped.stores]
     others = reader.products if isinstance(reader, Tiled) else []
-    return Tiled(
-        shape,
-        product.operations + reshaped.operations,
-        stores,
-        [*others, sums._replace(is_tile=True)],
-    )
+    operations = product.operations + reshaped.operations
+    return Tiled(shape, operations, stores, [*others, sums._replace(is_tile=True)])
 
 
 def _with_tiles(stage: Stage) -> Stage:
-    """Shrinks the buffer of each product that its map takes from a tile."""
+    """Shrinks the buffer of each fused product to one tile, in place."""
     if isinstance(stage, Tiled):
         for sums in stage.products:
             if sums.is_tile:

@@ -1,4 +1,4 @@
-"""A map with products, as loops over their tiles."""
+"""Writes a `Tiled` map: a loop over tiles, which computes the products and then the map."""
 
 import contextlib
 from collections.abc import Iterator
@@ -14,9 +14,9 @@ from nnjax._kernel.program.memory import View
 
 
 class _Tile(NamedTuple):
-    """C's expressions for it. Where an axis has only one tile, its start is an empty string."""
+    """C expressions for the current tile. On an axis with only one tile, the start is empty."""
 
-    start: tuple[str, ...]  # its group, its first row and its first column
+    start: tuple[str, ...]  # the group, the first row and the first column
     rows: str
     columns: str
 
@@ -51,6 +51,7 @@ def write_tiled(w: Writer, stage: Tiled, bounds: BufferBounds) -> None:
 
 @contextlib.contextmanager
 def _each_tile(w: Writer, stage: Tiled, sizes: tuple[int, ...]) -> Iterator[_Tile]:
+    """Opens the loops over tiles of these `sizes`. The last tile on an axis may be smaller."""
     start, counts = [], []
     with contextlib.ExitStack() as stack:
         for name, whole, size in zip(("group", "row", "column"), stage.shape, sizes, strict=True):
@@ -78,13 +79,14 @@ def _multiply_floats(w: Writer, tile: _Tile, sums: Sums, factor: Factor, *, adds
 def _multiply_integers(
     w: Writer, tile: _Tile, sums: Sums, factor: Factor, *, adds: bool, fits: bool
 ) -> None:
-    """With `fits`, no sum can overflow."""
+    """Writes the call for one integer term. `fits` says that no sum can overflow int32."""
     assert factor.spare
     row = "i" * (tile.rows != "1")  # a tile has several rows only if floats are multiplied too
     given = [*_addresses(w, tile, sums, factor, row), tile.columns]
     given += [f"&{w.element(factor.spare)}", "column == 0" if tile.start[2] and not row else "true"]
     types = w.stored_type(factor.vector), w.stored_type(factor.weights)
-    depth, has_tail = factor.vector.shape[2], sums.target.shape[2] % 4 > 0
+    depth = factor.vector.shape[2]
+    has_tail = sums.target.shape[2] % 4 > 0
     helper = products.of_integers(*types, depth, adds=adds, has_tail=has_tail, wraps=not fits)
     w.helpers.append(helper)
     with w.loop(row, tile.rows) if row else contextlib.nullcontext():
@@ -92,7 +94,7 @@ def _multiply_integers(
 
 
 def _addresses(w: Writer, tile: _Tile, sums: Sums, factor: Factor, row: str) -> list[str]:
-    """Those of a row's sums, its vector, and the tile's weights."""
+    """Returns C pointers to a row's sums, to its vector, and to the tile's weights."""
 
     def at(view: View, strides: tuple[int, ...], pitch: int, role: str = "constants") -> str:
         return "&" + w.element(view, [*zip(tile.start, strides, strict=True), (row, pitch)], role)
@@ -106,5 +108,5 @@ def _addresses(w: Writer, tile: _Tile, sums: Sums, factor: Factor, row: str) -> 
 
 
 def _pitch(sums: Sums) -> int:
-    """The distance between two rows of them."""
+    """Returns the distance between two rows of the sums, in elements."""
     return min(sums.target.shape[2], TILE_COLUMNS) if sums.is_tile else sums.target.strides[1]

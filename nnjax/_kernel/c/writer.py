@@ -12,18 +12,20 @@ from nnjax._kernel.c.scalars import Helper, Scalar, is_atom, statements
 from nnjax._kernel.c.types import INT32, NAMES, as_bits
 from nnjax._kernel.program.memory import Shape, View
 
-Terms = Sequence[tuple[str, int]]  # of an index: variables, each with its stride
+Terms = Sequence[tuple[str, int]]  # the terms of an index, each a variable and its stride
 Block = contextlib.AbstractContextManager[None]
 
 
 class Writer:
-    """It also notes the helpers and the places in memory that its lines use."""
+    """Collects the lines of a function, and the helpers and places in memory that they use."""
 
     def __init__(self, layout: Layout) -> None:
-        self.layout, self.lines, self._depth = layout, list[str](), 1
+        self.layout = layout
+        self.lines: list[str] = []
+        self._depth = 1  # of indentation
         self.helpers: list[Helper] = []
         self.places: list[Place] = []
-        self._terms: dict[View, Terms] = {}  # where the open loops are in each view
+        self._terms: dict[View, Terms] = {}  # each view's index in the loops that are open
 
     def write(self, *lines: str) -> None:
         self.lines += ("    " * self._depth + line for line in lines)
@@ -41,13 +43,13 @@ class Writer:
         return self.block(f"for (int {name} = {start}; {name} < {end}; {advance})")
 
     def independent(self) -> None:
-        """Says that no turn of the next loop reads what another one writes."""
+        """Tells the compiler that no iteration of the next loop reads what another one writes."""
         self.helpers.append(helpers.INDEPENDENT)
         self.write(helpers.INDEPENDENT.name)
 
     @contextlib.contextmanager
     def along(self, name: str, strides: Mapping[View, int]) -> Iterator[None]:
-        """Inside it, a variable moves through these views by these strides."""
+        """Within this context, each of these views is also indexed by `name` times its stride."""
         before = self._terms
         self._terms = before | {v: [*before.get(v, ()), (name, n)] for v, n in strides.items()}
         yield
@@ -62,7 +64,10 @@ class Writer:
         *,
         independent: bool = False,
     ) -> Iterator[None]:
-        """Opens `loops`, each of which is a size and a stride for each view."""
+        """Opens nested `loops`, each a trip count and a stride for each view.
+
+        Each letter of `names` names one counter. `independent` applies to the innermost loop.
+        """
         with contextlib.ExitStack() as stack:
             for depth, (size, strides) in enumerate(loops):
                 name = names[depth] if depth < len(names) else f"{names[-1]}{depth}"
@@ -73,7 +78,7 @@ class Writer:
             yield
 
     def element(self, view: View, terms: Terms | None = None, role: str = "constants") -> str:
-        """The element of a view at an index. By default, that is where the open loops are."""
+        """Returns the C expression for an element of a view, by default at the loops' index."""
         self.places.append(place := self.layout.place(view.buffer, role))
         terms = self._terms.get(view, ()) if terms is None else terms
         shifts = [(self.element(View.dense(steps, ()), ()), n) for steps, n in view.shifts if n]
@@ -90,7 +95,7 @@ class Writer:
         return found.results
 
     def store(self, target: View, dtype: np.dtype, text: str) -> None:
-        """`dtype` is the type of the expression."""
+        """Stores the expression `text`, of the type `dtype`, with a cast if one is needed."""
         cast = f"({NAMES[self.stored_type(target)]})"
         is_plain = text.lstrip("-").isdecimal() or (text.startswith(cast) and is_atom(text))
         if self.stored_type(target) != dtype and not is_plain:
@@ -108,7 +113,7 @@ class Writer:
 
 
 def _index(offset: int, terms: Terms) -> str:
-    """A term with an empty name stands for an axis that has no loop."""
+    """Returns an index as C. A term with an empty name, for an axis with no loop, is left out."""
     parts = [str(offset)] * bool(offset)
     for name, stride in terms:
         if name and stride:

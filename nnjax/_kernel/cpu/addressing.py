@@ -1,4 +1,4 @@
-"""The rows of a block and the addresses of their values, in the function that is being written."""
+"""Writes the IR that selects the rows of a block and finds the addresses of their values."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -11,15 +11,16 @@ from nnjax._kernel.program.stages import Product, Stage, buffers_of, touches, wa
 
 
 class Block:
-    """A block of rows, numbered from zero, at one step.
+    """The generator's view of a block of rows, numbered from zero, at the current step.
 
-    A stage works on `count` of the rows. At `level` zero those are all of them. A mask, a branch
-    or a while loop narrows them down to a list at the next level. Word `level` of row i's scratch
-    holds the number of the i-th row in that list.
+    A stage works on the block's `count` active rows. At `level` zero, all rows are active. A mask,
+    a branch or a while loop narrows them down to a list at the next level. The lists live in the
+    scratch: word `level` of row i's scratch holds the number of the i-th row in that level's list.
     """
 
     def __init__(self, w: Writer, layout: Layout, thread: Index, number: Index) -> None:
-        self.w, self.layout = w, layout
+        self.w = w
+        self.layout = layout
         self.sizes = runtime.read_sizes(w, runtime.Sizes)
         self.mask, self.order = (runtime.operand(w, i) if layout.masked else None for i in (1, 2))
         self.pointers = {b: runtime.operand(w, i) for i, b in enumerate(layout.operands, 3)}
@@ -34,17 +35,18 @@ class Block:
         self.scratch = w.at(packed, (layout.packed_bytes, 1), own)
         self.time: Index = 0
         self.level = 0
-        self.alone: Index | None = None  # the one row to work on, if there is no list
+        self.alone: Index | None = None  # inside `only`, the one active row
         self._registers: dict[Buffer, str] = {}
         left = w.linear((self.sizes.rows, 1), (self.first, -1))
         # A block of one row needs no loops over its rows.
         self.count: Index = 1 if layout.schedule.block == 1 else w.minimum(size, left)
 
     def row(self, i: Index) -> Index:
-        """The i-th row to work on."""
+        """Returns the number, within the block, of the i-th active row."""
         return self.w(f"load i64, ptr {self._entry(i, self.level)}") if self.level else i
 
     def each_row(self) -> Iterator[Index]:
+        """Writes a loop over the active rows, and yields the row inside it."""
         if self.alone is not None:
             yield self.alone
             return
@@ -52,7 +54,10 @@ class Block:
             yield self.row(i)
 
     def keep_in_registers(self, stages: Sequence[Stage]) -> list[Buffer]:
-        """Moves there the single numbers in their scratch. Only one row may be at work."""
+        """Gives the stages' scalar scratch buffers a register each, and returns those buffers.
+
+        No values are copied. Only one row may be active, since all rows would share the register.
+        """
         # Another thread may read a product's buffers.
         products = {b for s in walk(stages) if isinstance(s, Product) for b in buffers_of(s)}
         single = (
@@ -64,8 +69,13 @@ class Block:
 
     @contextlib.contextmanager
     def only(self, row: Index, stages: Sequence[Stage]) -> Iterator[None]:
-        """What is written inside is these stages, for this row alone."""
-        w, outside = self.w, (self.count, dict(self._registers))
+        """Makes `row` the only active row while the caller writes `stages`.
+
+        Their scalars live in registers meanwhile. One that other stages use too is loaded on entry,
+        and stored on exit if it was written.
+        """
+        w = self.w
+        outside = self.count, dict(self._registers)
         moved = self.keep_in_registers(stages)
         around = self.layout.touches - touches(stages)  # the buffers that other stages use too
         places = {b: self._in_scratch(row, self.layout.scratch[b]) for b in moved if b in around}
@@ -76,10 +86,11 @@ class Block:
         written = {view.buffer for stage in walk(stages) for view in stage.writes()}
         for buffer in filter(written.__contains__, places):
             _copy_number(w, buffer, self._registers[buffer], places[buffer])
-        self.alone, (self.count, self._registers) = None, outside
+        self.alone = None
+        self.count, self._registers = outside
 
     def select(self, keeps: Callable[[Index], str], level: int) -> Index:
-        """Lists at `level` the present rows that pass a test. Returns how many do."""
+        """Lists at `level` the active rows for which `keeps` holds, and returns their count."""
         if self.alone is not None:
             return self.w(f"zext i1 {keeps(self.alone)} to i64")
         w, count = self.w, self.w.slot("i64", 0)
@@ -91,14 +102,14 @@ class Block:
 
     @contextlib.contextmanager
     def narrowed(self, keeps: Callable[[Index], str]) -> Iterator[None]:
-        """What is written inside works only on the rows that pass a test."""
+        """Within this context, only the rows for which `keeps` holds are active."""
         outside = self.level, self.count
         self.level, self.count = self.level + 1, self.select(keeps, self.level + 1)
         yield
         self.level, self.count = outside
 
     def number(self, row: Index) -> Index:
-        """The number of a row in the whole batch."""
+        """Returns a row's number in the whole batch. For a group, it is that of its first row."""
         w, place = self.w, self.w.linear((self.first, 1), (row, 1))
         if (group := self.layout.group) > 1:
             return w.minimum(w.linear((place, group)), self.layout.last_group)
@@ -108,12 +119,12 @@ class Block:
         return w(f"zext i32 {word} to i64")
 
     def position(self, row: Index) -> Index:
-        """The number of a row at the present step, among those of all steps."""
+        """Returns the flat index of a row at the current step, in the batch and time axes."""
         sizes = self.sizes
         return self.w.linear((self.time, sizes.step_stride), (self.number(row), sizes.row_stride))
 
     def start(self, view: View, row: Index) -> str:
-        """The address of a view's first element."""
+        """Returns the address of a view's first element, for one row."""
         w, size = self.w, view.dtype.itemsize
         terms: list[tuple[Index, Index]] = [(view.offset, size)]
         for index, stride in view.shifts:
@@ -122,7 +133,7 @@ class Block:
         return w.at(self._base(view.buffer, row), *terms)
 
     def moved(self, pointer: str, view: View, indices: Sequence[Index]) -> str:
-        """From a view's first element to the one at these leading indices."""
+        """Advances `pointer` from a view's first element to the one at these leading indices."""
         strides = (stride * view.dtype.itemsize for stride in view.strides)
         return self.w.at(pointer, *zip(indices, strides, strict=False))
 
@@ -130,6 +141,7 @@ class Block:
         return self.w.at(self.w.at(self.scratch, (row, self.layout.row_bytes)), (offset, 1))
 
     def _entry(self, i: Index, level: int) -> str:
+        """Returns the address of the i-th entry in the list of rows at `level`."""
         return self._in_scratch(i, 8 * level)
 
     def _base(self, buffer: Buffer, row: Index) -> str:

@@ -1,4 +1,4 @@
-"""A program as one FFI call."""
+"""The CPU back end's entry point: compiles a step's loop, and emits one FFI call that runs it."""
 
 import math
 
@@ -36,19 +36,26 @@ def call(
     room: int | None,
     stops: bool = False,
 ) -> list[Array]:
-    """Runs a step that has no obstacle on its `known` inputs. Returns the carry and the ys.
+    """Runs the loop over time as a kernel, and returns the last carry followed by the ys.
 
-    If it `stops`, a row takes no more steps once the first of its carry is True.
+    `Support` must have accepted the step, and `known` holds the values of its inputs. The shape of
+    `mask` gives the batch and time axes, and its values count only if `masked`. With `stops`, a row
+    takes no more steps once the first array of its carry is True.
 
-    With a `room`, it raises `Unsupported` rather than take more bytes than that, or lose to the
-    scan by much in speed or in time to compile.
+    `room` is the most extra memory to take, in bytes. Unless it is None, this raises `Unsupported`
+    if the kernel would need more, or would run or compile much more slowly than the scan.
     """
     time_axis = 0 if time_major else mask.ndim - 1
-    steps, rows = mask.shape[time_axis], math.prod(np.delete(mask.shape, time_axis).tolist())
+    steps = mask.shape[time_axis]
+    rows = math.prod(np.delete(mask.shape, time_axis).tolist())
     if max(steps, rows) >= 2**31:
         raise Unsupported("it counts steps and rows in 32 bits")
-    program, host, row_stride = translate(step), machine.host(), 1 if time_major else steps
-    included, flags = Variable(jax.ShapeDtypeStruct((), bool)), View.new("step", (), np.dtype(bool))
+    program = translate(step)
+    host = machine.host()
+    row_stride = 1 if time_major else steps
+    # A program for a group of rows reads the mask as one more input.
+    included = Variable(jax.core.ShapedArray((), np.dtype(bool)))
+    flags = View.new("step", (), np.dtype(bool))
     program.inputs[flags.buffer] = included
     group = (
         None if stops else groups.choose(program, flags if masked else None, rows, row_stride, host)
@@ -97,15 +104,15 @@ def call(
         )
         return outputs
 
-    # Members take turns, with one scratch for all.
+    # Under `vmap`, the members run one after another, so they need only one scratch.
     return sequential_vmap(run)(mask, [known[v] for v in step.inputs])
 
 
 def _at_a_cost(sizes: Sizes) -> Array:
-    """The sizes, computed by 2,048 multiplications that XLA cannot fold into a constant.
+    """Returns the sizes, computed by 2,048 multiplications that XLA cannot fold into a constant.
 
-    XLA counts no operations for an FFI call, and runs a computation of under 1,000 on the
-    caller's thread. That would block dispatch, and Ctrl-C, until the loop ends.
+    XLA counts no operations for an FFI call, and runs a computation of under 1,000 operations on
+    the caller's thread. That would block dispatch, and Ctrl-C, until the loop ends.
     """
     padded = np.zeros(2048, np.int32)
     padded[: len(sizes)] = sizes
@@ -113,7 +120,10 @@ def _at_a_cost(sizes: Sizes) -> Array:
 
 
 def _dealt_rows(mask: Array, time_axis: int, block: int) -> Array:
-    """The rows' numbers, dealt to the blocks by length so that each has about as many steps."""
+    """Returns an order of the rows that gives each block about the same number of steps.
+
+    The rows are sorted by length, and dealt to the blocks like cards.
+    """
     lengths = sharded_as(mask.sum(time_axis, jnp.int32), ()).ravel()
     if lengths.size <= block:
         return jnp.arange(lengths.size, dtype=jnp.int32)

@@ -1,4 +1,4 @@
-"""A program as LLVM IR: the whole loop over time, for a block of rows."""
+"""Writes a program as LLVM IR: one function that takes a block of rows through all the steps."""
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
@@ -27,7 +27,12 @@ from nnjax._kernel.program.stages import (
 
 
 def generate(layout: Layout) -> str:
-    """The text holds no direction. Unless it is for groups, it holds no sizes or layout either."""
+    """Returns the text of the kernel's module, with its FFI handler.
+
+    The direction of the loop is read at run time. So are the numbers of rows and steps and the
+    order of their axes, unless the program is for a group of rows. Loops that differ only in these,
+    and get the same schedule, share one compiled kernel.
+    """
     w, schedule = Writer(), layout.schedule
     if not schedule.team:
         block = Block(w, layout, "%thread", "%block")
@@ -49,6 +54,7 @@ def generate(layout: Layout) -> str:
 
 
 def _write_start(block: Block) -> None:
+    """Writes the work before the loop: asks for huge pages for the ys, and packs the weights."""
     w, layout = block.w, block.layout
     with w.only_if(w("icmp eq i64 %block, 0")):
         rows = layout.last_group + layout.group if layout.group > 1 else block.sizes.rows
@@ -59,7 +65,7 @@ def _write_start(block: Block) -> None:
 
 
 class _Stages:
-    """Writes stages for a block. `leads` writes the products that a team shares."""
+    """Writes a block's stages. `leads` has a writer for each product that a team shares."""
 
     def __init__(self, block: Block, leads: Mapping[Product, Callable[[], None]]) -> None:
         self.w, self.block, self.leads = block.w, block, leads
@@ -78,13 +84,20 @@ class _Stages:
         self._write(program.last)
 
     def _write_steps_taken(self) -> None:
-        """Loops only from the first step that any of the block's rows takes to the last."""
+        """Writes the loop over time for rows that have a mask, or that can stop early.
+
+        It runs from the first step that any of the block's rows takes to the last. The ys of the
+        steps outside that range are cleared afterwards.
+        """
         w, block, program = self.w, self.block, self.block.layout.program
         first, end = exclusion.span(block)
         step, any_running = w.slot("i64", first), w.slot("i1", "true")
 
         def takes_step(row: Index) -> str:
-            """If not, it writes what an excluded step does, to save another pass over the rows."""
+            """Tests whether a row takes this step. If not, the row runs `program.excluded`.
+
+            Doing that here saves another pass over the rows.
+            """
             running = exclusion.is_running(block, row)
             any_running.set(w(f"or i1 {any_running.get()}, {running}"))
             taken = w(f"and i1 {running}, {exclusion.is_included(block, row)}")
@@ -132,8 +145,9 @@ class _Stages:
                     self._write_branch(stage)
 
     def _write_while(self, stage: While) -> None:
-        """The rows that are still running go through each turn together."""
-        w, block, (test, body) = self.w, self.block, stage.bodies
+        """Writes a while loop in which the rows that still run take each iteration together."""
+        w, block = self.w, self.block
+        test, body = stage.bodies
 
         def goes_on(row: Index) -> str:
             return w(f"icmp ne i8 {w(f'load i8, ptr {block.start(stage.flag, row)}')}, 0")

@@ -1,11 +1,11 @@
-"""From LLVM IR to a registered FFI target. llvmlite is imported only when one is needed."""
+"""Compiles LLVM IR and registers it as an FFI target. llvmlite is imported on first use."""
 
 import ctypes
 import functools
 import hashlib
 import sys
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
 
@@ -13,6 +13,9 @@ from nnjax._kernel.cpu import windows
 from nnjax._kernel.cpu.machine import Machine
 from nnjax._kernel.llvm.modules import parsed
 from nnjax._kernel.program.support import Unsupported
+
+if TYPE_CHECKING:
+    from llvmlite.binding import LLJIT, TargetMachine
 
 _ON_WINDOWS = sys.platform == "win32"
 
@@ -22,7 +25,7 @@ _refusals: dict[str, str] = {}
 
 
 def register(kind: str, text: str, machine: Machine) -> str:
-    """Compiles a module, unless an equal one has been. Returns the name of its target.
+    """Compiles and registers a module, once for each text. Returns the name of its FFI target.
 
     The name depends only on the code and the CPU. A second process that finds an executable in
     JAX's persistent cache has lowered the function first, and so has registered that name.
@@ -45,7 +48,7 @@ def _offer_to_xla(name: str, address: int) -> None:
     handler = ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_void_p)(address)
     try:
         jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(handler), platform="cpu")
-    except jax.errors.JaxRuntimeError as error:  # as when it no longer has our FFI version
+    except jax.errors.JaxRuntimeError as error:  # for example, if XLA has dropped our FFI version
         raise Unsupported(f"XLA refused it with {error}") from None
 
 
@@ -54,7 +57,7 @@ def _compile(text: str, machine: Machine) -> bytes:
 
     target = _target(machine)
     with parsed(text, target) as module:
-        # The generator has vectorized and unrolled, so a few passes do, and compile quickly.
+        # The generator has already vectorized and unrolled, so two cheap passes are enough.
         passes = binding.create_new_module_pass_manager()
         passes.add_sroa_pass()
         passes.add_instruction_combine_pass()
@@ -64,6 +67,7 @@ def _compile(text: str, machine: Machine) -> bytes:
 
 
 def _load(name: str, code: bytes) -> int:
+    """Links object code into this process, and returns the address of its FFI handler."""
     from llvmlite import binding
 
     builder = binding.JITLibraryBuilder().add_object_img(code).add_current_process()
@@ -72,34 +76,37 @@ def _load(name: str, code: bytes) -> int:
             builder.import_symbol(symbol, address)
     try:
         library = builder.export_symbol("handler").link(_linker(), name)
-    except RuntimeError as error:  # as when the C library lacks a function
+    except RuntimeError as error:  # for example, if the C library lacks a function
         raise Unsupported(f"LLVM could not link it: {error}") from None
-    # XLA cannot forget a target, and a helper may still be queued at exit, so the code stays.
+    # The code is never freed. XLA cannot unregister a target, and a helper's task may still be in
+    # its thread pool's queue at exit.
     library.detach()
     return library["handler"]
 
 
 @functools.cache
-def _target(machine: Machine) -> Any:
+def _target(machine: Machine) -> "TargetMachine":
     from llvmlite import binding
 
     binding.initialize_native_target()
     binding.initialize_native_asmprinter()
-    # A feature that the CPU's model has may be off, in a virtual machine for one.
+    # List every feature: one that the CPU's model implies may be off, as in a virtual machine.
     known = binding.get_host_cpu_features()
     features = ",".join(f"{'+' if name in machine.features else '-'}{name}" for name in known)
-    triple, options = binding.get_process_triple(), {"reloc": "pic", "codemodel": "small"}
+    triple = binding.get_process_triple()
+    options = {"reloc": "pic", "codemodel": "small"}
     if _ON_WINDOWS:
         # llvmlite has no JITLink there. With the older linker, sections and libraries may lie
         # over 2 GiB apart. The object is ELF, with the calling convention of Windows.
-        triple, options = f"{triple}-elf", {"reloc": "static", "codemodel": "large"}
+        triple = f"{triple}-elf"
+        options = {"reloc": "static", "codemodel": "large"}
     return binding.Target.from_triple(triple).create_target_machine(
         machine.cpu, features, **options
     )
 
 
 @functools.cache
-def _linker() -> Any:
+def _linker() -> "LLJIT":
     from llvmlite import binding
 
     return binding.create_lljit_compiler(use_jit_link=not _ON_WINDOWS)

@@ -1,4 +1,4 @@
-"""Doing without a buffer that only holds what another one does."""
+"""Removes scratch buffers that only duplicate another buffer."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -18,11 +18,14 @@ from nnjax._kernel.program.stages import (
 
 
 def without_twins(program: Program) -> Program:
-    """A map may store a value both as the next carry and for the step's later stages.
+    """Drops the second store where a map stores one value in two scratch buffers.
 
-    Those then read the carry, which for a large state saves a store and half of the cache.
+    A map may store a value both as the next carry and in a temporary for the step's later stages.
+    Those stages can read the carry instead, provided that none of them writes it. For a large
+    state, that saves a store and halves the cache that the state takes.
     """
-    step, everything = list(program.step), [*walk(program.whole())]
+    step = list(program.step)
+    everything = [*walk(program.whole())]
     writes = Counter(view.buffer for stage in everything for view in stage.writes())
     fixed = {buffer for stage in everything for buffer in _not_walked(stage)}
     for i, stage in enumerate(step):
@@ -47,7 +50,7 @@ def without_twins(program: Program) -> Program:
 
 
 def _not_walked(stage: Stage) -> list[Buffer]:
-    """The buffers that `with_views` does not reach: indices, tables and a region's flags."""
+    """Returns the stage's buffers that `with_views` cannot replace: indices, tables and flags."""
     if isinstance(stage, Region):
         return buffers_of(stage)
     if isinstance(stage, Product) and stage.layer:

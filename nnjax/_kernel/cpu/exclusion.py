@@ -1,4 +1,4 @@
-"""Which steps a block's rows take, given a mask or a flag that stops a row.
+"""Writes the IR that decides which steps a row takes, given a mask or a flag that stops it.
 
 Steps are counted in the order in which they are taken, so in reverse step 0 is the last in time.
 """
@@ -8,13 +8,15 @@ from nnjax._kernel.llvm.ir import Index, Writer
 
 
 def go_to(block: Block, step: Index) -> None:
+    """Points the block at the time of the given step."""
     block.time = block.w.linear((block.sizes.first_step, 1), (step, block.sizes.direction))
 
 
 def is_included(block: Block, row: Index) -> str:
     if block.mask is None:
         return "true"
-    w, place = block.w, block.w.at(block.mask, (block.position(row), 1))
+    w = block.w
+    place = w.at(block.mask, (block.position(row), 1))
     return w(f"icmp ne i8 {w(f'load i8, ptr {place}')}, 0")
 
 
@@ -26,7 +28,7 @@ def is_running(block: Block, row: Index) -> str:
 
 
 def span(block: Block) -> tuple[Index, Index]:
-    """The first step that the mask includes for any row, and the one after the last."""
+    """Returns the first step that the mask includes for any row, and the step after the last."""
     w, steps = block.w, block.sizes.steps
     if block.mask is None:
         return 0, steps
@@ -45,7 +47,7 @@ def span(block: Block) -> tuple[Index, Index]:
 
 
 def clear(block: Block, first: Index, end: Index) -> None:
-    """Sets to zero the ys of these steps, in runs that are as long as their layout allows."""
+    """Zeroes the ys of the steps from `first` up to `end`, with as few `memset`s as it can."""
     if first == end:
         return
     w, sizes = block.w, block.sizes
@@ -67,4 +69,5 @@ def clear(block: Block, first: Index, end: Index) -> None:
 
 
 def _if_adjacent(w: Writer, stride: Index, count: Index) -> str:
+    """Returns how many items one `memset` can cover: all `count` if `stride` is 1, or else one."""
     return w(f"select i1 {w(f'icmp eq i64 {stride}, 1')}, i64 {count}, i64 1")

@@ -1,4 +1,8 @@
-"""Whether the lanes should run across a group of rows, and not along each row's own values."""
+"""Decides whether to vectorize across a group of rows, and not along each row's own values.
+
+A row of only a few numbers leaves most of a vector's lanes empty. In a group, each lane holds
+another row. The choice compares estimates of the instructions that the two forms take.
+"""
 
 import math
 from collections.abc import Sequence
@@ -21,27 +25,34 @@ from nnjax._kernel.program.stages import (
     instructions,
 )
 
-_MOST_VECTORS = 32  # in a group, which is enough for long runs through memory
-_A_STAGE = 6  # instructions to find a row's addresses, and to count the rows
-_A_LIST = 12  # instructions to pick a row for a branch, a turn of a while loop or a step
-_TURNS = 8  # of a while loop. A group takes as many as its slowest row, perhaps twice as many.
+_MOST_VECTORS = 32  # vectors of rows in a group: enough for long runs through memory
+_A_STAGE = 6  # a stage's overhead, in instructions: finding addresses and counting rows
+_A_LIST = 12  # instructions to select a row for a branch, a while loop's iteration or a step
+# The iterations that a while loop is assumed to take. A group takes as many as its slowest row,
+# which is assumed to be twice this.
+_TURNS = 8
 
 
 class Group(NamedTuple):
-    program: Program  # which has no mask of its own, but reads it as an input
+    program: Program  # for the whole group; it reads the mask as an ordinary input
     size: int  # rows
 
 
 def choose(
     program: Program, mask: View | None, rows: int, row_stride: int, machine: Machine
 ) -> Group | None:
-    """None if a group would not be clearly faster. `row_stride` is as for `for_group`."""
+    """Returns the program for a group of rows, or None if that would not be clearly faster.
+
+    `row_stride` is the distance between consecutive rows in a "step" buffer, in rows.
+    """
     if rows < 2 or not (together := in_lockstep(program, mask)):
         return None
-    lanes, row_bytes = machine.lanes, scratch.place(together.whole(), 1).size
+    lanes = machine.lanes
+    row_bytes = scratch.place(together.whole(), 1).size
     if row_bytes * min(rows, lanes) > machine.first_cache:
         return None
-    # Rows that lie far apart are each a stream of their own, and a cache can follow only a few.
+    # Rows that lie far apart are separate streams through memory, and the hardware can follow only
+    # a few. Such rows get a group of one vector.
     most = min(_MOST_VECTORS, machine.first_cache // 2 // max(1, lanes * row_bytes))
     vectors = max(1, min(most if row_stride == 1 else 1, rows // (lanes * cores())))
     count = -(-rows // (lanes * vectors))
@@ -54,6 +65,8 @@ def choose(
 
 
 def _instructions(stages: Sequence[Stage], machine: Machine, turns: int) -> float:
+    """Estimates the instructions of one run of the stages. A while loop iterates `turns` times."""
+
     def of(stage: Stage) -> float:
         if isinstance(stage, Map | Reduce):
             work = instructions(stage.operations) + isinstance(stage, Reduce)

@@ -1,7 +1,7 @@
-"""A kernel for a few int8 vectors times a matrix, as a streaming step has them.
+"""A kernel for the product of a few int8 vectors and an int8 matrix, as in a streaming step.
 
-XLA would widen the matrix to int32, and so read four times the bytes. A single use does not
-repay packing, so this reads the matrix as it is, with the lanes along the depth.
+XLA would widen the matrix to int32, and so read four times the bytes. A single use does not repay
+packing, so this kernel reads the matrix as it is, and vectorizes along the contracted axis.
 """
 
 import math
@@ -23,8 +23,9 @@ _INT8, _INT32 = np.dtype(np.int8), np.dtype(np.int32)
 
 
 def call_kernel(vectors: Array, matrix: Array) -> Array:
-    """`vectors @ matrix.T`, in int32. Each vector is a block, and one thread takes them all."""
-    rows, host = math.prod(vectors.shape[:-1]), machine.host()
+    """Returns `vectors @ matrix.T` in int32. Each vector is a block, and one thread runs all."""
+    rows = math.prod(vectors.shape[:-1])
+    host = machine.host()
     if not matrix.size or not 0 < rows < schedule.FEW_ROWS:
         raise Unsupported("it is for a few rows")
     name = compiler.register("integer_product", _generate(matrix.shape, host), host)
@@ -36,15 +37,21 @@ def call_kernel(vectors: Array, matrix: Array) -> Array:
 
 
 def _generate(shape: tuple[int, ...], host: machine.Machine) -> str:
-    w, (columns, depth), size = Writer(), shape, host.lanes
-    lanes, vector = Lanes(w, size), w.at(runtime.operand(w, 1), ("%block", depth))
-    matrix, target = runtime.operand(w, 2), w.at(runtime.result(w, 1), ("%block", 4 * columns))
-    operand, zeros = operand_type(_INT8, host), lanes.constant(0, _INT32)
+    w = Writer()
+    columns, depth = shape
+    size = host.lanes
+    lanes = Lanes(w, size)
+    vector = w.at(runtime.operand(w, 1), ("%block", depth))
+    matrix = runtime.operand(w, 2)
+    target = w.at(runtime.result(w, 1), ("%block", 4 * columns))
+    operand = operand_type(_INT8, host)
+    zeros = lanes.constant(0, _INT32)
     whole = Lanes(w, 4 * size // operand.itemsize)
 
     def words(pointer: str, count: int) -> Vector:
-        """So many codes, packed into the lanes, with zeros after them."""
-        part, order = Lanes(w, count), [min(i, count) for i in range(whole.count)]
+        """Loads `count` codes into a vector of 32-bit words, and fills the rest with zeros."""
+        part = Lanes(w, count)
+        order = [min(i, count) for i in range(whole.count)]
         codes = part.shuffle(part.load(pointer, _INT8), order, part.constant(0, _INT8))
         codes = whole.apply("convert_element_type", operand, codes)
         return Vector(w(f"bitcast {whole.typed(codes)} to {lanes.type(_INT32)}"), _INT32)
@@ -52,7 +59,8 @@ def _generate(shape: tuple[int, ...], host: machine.Machine) -> str:
     def add(slot: Slot, weights: Vector, factors: Vector) -> None:
         slot.set(multiply_add(lanes, operand, Vector(slot.get(), _INT32), weights, factors).name)
 
-    # VNNI takes one side unsigned. The weights move up by 128, and the sums start so much lower.
+    # VNNI needs one unsigned operand, so the xor below adds 128 to each weight. To make up for
+    # that, every sum starts at -128 * sum(vector). Without VNNI, the offset is zero.
     offset = lanes.constant(np.uint32(0x80808080 * host.sums_bytes), _INT32)
     excess = w.slot(lanes.type(_INT32), zeros.name)
     for k, count in w.chunks(depth * host.sums_bytes, whole.count):
@@ -62,15 +70,18 @@ def _generate(shape: tuple[int, ...], host: machine.Machine) -> str:
     for first, height in w.chunks(columns, size):
         sums = [w.slot(lanes.type(_INT32), start.name) for _ in range(height)]
         for k, count in w.chunks(depth, whole.count):
-            factors, line = words(w.at(vector, (k, 1)), count), w.at(matrix, (first, depth), (k, 1))
+            factors = words(w.at(vector, (k, 1)), count)
+            line = w.at(matrix, (first, depth), (k, 1))
             for i, slot in enumerate(sums):
                 weights = words(w.at(line, (i, depth)), count)
                 add(slot, lanes.apply("xor", _INT32, weights, offset), factors)
-        # Each round adds neighbours, until lane i holds the sum of all the lanes of vector i.
-        totals, bit = [Vector(slot.get(), _INT32) for slot in sums] + [zeros] * (size - height), 1
+        # Add the vectors in pairs, until lane i of the last one holds the total of `sums[i]`.
+        totals = [Vector(slot.get(), _INT32) for slot in sums] + [zeros] * (size - height)
+        bit = 1
         while bit < size:
             neighbours = zip(totals[::2], totals[1::2], strict=True)
             halves = (exchanged(lanes, a, b, bit) for a, b in neighbours)
-            totals, bit = [lanes.apply("add", _INT32, *pair) for pair in halves], 2 * bit
+            totals = [lanes.apply("add", _INT32, *pair) for pair in halves]
+            bit *= 2
         Lanes(w, height).store(lanes.shuffle(totals[0], range(height)), w.at(target, (first, 4)))
     return w.function(runtime.BLOCK) + runtime.TEXT + w.declarations()

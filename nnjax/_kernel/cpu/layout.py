@@ -1,9 +1,9 @@
-"""Where a program's buffers lie on a CPU, and the packed form of its weights."""
+"""Gives each of a program's buffers a place in memory, and plans the packing of its weights."""
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from jax import Array
@@ -14,7 +14,7 @@ from nnjax._kernel.cpu.copies import without_twins
 from nnjax._kernel.cpu.machine import CACHE_LINE, Machine
 from nnjax._kernel.cpu.packing import BYTE_OFFSET, Packing, operand_type
 from nnjax._kernel.program import scratch
-from nnjax._kernel.program.memory import Buffer, View
+from nnjax._kernel.program.memory import Buffer, Shape, View
 from nnjax._kernel.program.stages import (
     Product,
     Program,
@@ -31,7 +31,7 @@ from nnjax._kernel.program.values import Values
 
 
 class Pack(NamedTuple):
-    """Copies `[groups, depth, columns]` to `[groups, panels, depth, width]`, once in a call."""
+    """A copy, once per call, of `[groups, depth, columns]` to `[groups, panels, depth, width]`."""
 
     source: View
     target: View
@@ -40,8 +40,8 @@ class Pack(NamedTuple):
 class Weights(NamedTuple):
     """A term's matrix as the product's inner loop reads it."""
 
-    panels: View  # [groups, panels, depth, width], in words of a sum's size
-    correction: View | None  # to be added to the sums, where the vectors' codes are moved up
+    panels: View  # [groups, panels, depth, width], in words of the sums' size
+    correction: View | None  # added to the sums, to undo `BYTE_OFFSET` in the vectors' codes
 
     @property
     def width(self) -> int:
@@ -51,11 +51,11 @@ class Weights(NamedTuple):
 class Layout:
     """A program with its schedule, and a place for each of its buffers.
 
-    A buffer is an operand or a result of the call, or lies in the call's scratch. That holds the
-    packed weights, and then `row_bytes` for each row of each thread's block.
+    A buffer is an operand of the call, a result of it, or a part of its scratch. The scratch holds
+    the packed weights, and then `row_bytes` for each row of each thread's block.
 
     If the program is for a `group` of rows, each group counts as one row from here on. The last
-    group ends at the last row, so it may compute some of the one before it again.
+    group ends at the last row, so it may overlap the group before it, and compute some rows again.
     """
 
     def __init__(
@@ -73,13 +73,17 @@ class Layout:
             without_twins(program).step, functools.partial(_with_operands, machine=machine)
         )
         self.program = program = program._replace(step=step)
-        self.masked, self.touches = masked, touches(program.whole())
-        self.group, self.rows, self.last_group = group, -(-rows // group), rows - group
+        self.masked = masked
+        self.touches = touches(program.whole())
+        self.group = group
+        self.rows = -(-rows // group)
+        self.last_group = rows - group  # the first row of the last group
         self.stop_flag = program.carried(0) if stops else None
         self.excludes = masked or stops  # whether a step may leave out some of a block's rows
         # A row's scratch starts with one word for each list of rows. See `Block`.
         lists = max((level for _, level in with_levels(program.step, self.excludes)), default=0) + 2
-        start, placed = _in_lines(8 * lists), scratch.place(program.whole(), CACHE_LINE)
+        start = _in_lines(8 * lists)
+        placed = scratch.place(program.whole(), CACHE_LINE)
         self.scratch = {buffer: start + offset for buffer, offset in placed.offsets.items()}
         # An odd number of cache lines, or the rows would compete for the same cache sets.
         self.row_bytes = (start + placed.size) | CACHE_LINE
@@ -116,8 +120,10 @@ class Layout:
     def weight_bytes(self, stage: Product) -> int:
         return sum(self.weights[term].panels.buffer.bytes for term in stage.terms)
 
-    def _made(self, f: Callable[[Array], Array], matrix: View, shape: Any, dtype: np.dtype) -> View:
-        """An operand that XLA computes from a matrix."""
+    def _made(
+        self, f: Callable[[Array], Array], matrix: View, shape: Shape, dtype: np.dtype
+    ) -> View:
+        """Adds an operand that XLA computes as `f(matrix)`, and returns a view of it."""
         view = View.new("shared", shape, dtype)
         self.operands[view.buffer] = lambda known: f(
             self.program.input(matrix.buffer, known).reshape(matrix.shape)
@@ -125,7 +131,8 @@ class Layout:
         return view
 
     def _weights(self, term: Term, stage: Product) -> Weights:
-        word, width = stage.target.dtype, self.schedule.tiles(stage).width
+        word = stage.target.dtype
+        width = self.schedule.tiles(stage).width
         packing = Packing(term.axes, width, term.vector.dtype)
         if (key := (term.matrix.buffer, packing)) not in self._panels:
             self._panels[key] = self._packed(term.matrix, packing, stage)
@@ -136,8 +143,10 @@ class Layout:
         return Weights(self._panels[key], correction.broadcast(stage.target.shape, (0, 2)))
 
     def _packed(self, matrix: View, packing: Packing, stage: Product) -> View:
+        """Returns a view of a matrix's panels, and plans the copy that fills them, if any."""
         word = stage.target.dtype
-        (groups, depth, columns), width = packing.sizes(matrix.shape), packing.width
+        groups, depth, columns = packing.sizes(matrix.shape)
+        width = packing.width
         panels = -(-columns // width)
         shape = (groups, depth, columns) if packing.is_depth_first else (groups, columns, depth)
         source = self._made(packing.arranged, matrix, shape, word)
@@ -156,7 +165,7 @@ class Layout:
 
 
 def with_levels(stages: Sequence[Stage], level: int) -> Iterator[tuple[Stage, int]]:
-    """Each stage, with how many times the rows have been narrowed down on the way to it."""
+    """Yields each stage with its `Block.level`, which grows by one in a `While` or a `Branch`."""
     for stage in stages:
         yield stage, int(level)
         if isinstance(stage, Region):
@@ -165,7 +174,7 @@ def with_levels(stages: Sequence[Stage], level: int) -> Iterator[tuple[Stage, in
 
 
 def _with_operands(stage: Stage, machine: Machine) -> list[Stage]:
-    """Copies each int8 vector of a product to the type that this CPU multiplies."""
+    """Puts before an integer product the stages that convert its vectors to `operand_type`."""
     if not isinstance(stage, Product) or stage.target.dtype != np.int32:
         return [stage]
     values = Values()
@@ -184,5 +193,5 @@ def _as_operand(values: Values, vector: View, machine: Machine) -> View:
 
 
 def _in_lines(size: int) -> int:
-    """Rounded up to whole cache lines."""
+    """Rounds a number of bytes up to whole cache lines."""
     return -(-size // CACHE_LINE) * CACHE_LINE

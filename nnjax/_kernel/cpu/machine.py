@@ -1,4 +1,4 @@
-"""What the generator needs to know of the CPU."""
+"""Describes the host CPU to the generator: its vector registers, caches and cores."""
 
 import dataclasses
 import functools
@@ -14,7 +14,8 @@ CACHE_LINE = 64  # bytes
 
 # The systems and architectures on which the kernel's tests have run.
 _TESTED = {("Linux", "x86_64"), ("Linux", "aarch64")}
-# By `platform.machine()`. Windows says "AMD64", and "ARM64" where it has no kernel.
+# The keys are values of `platform.machine()`. Windows says "AMD64" on x86. Its "ARM64" is left out,
+# since there is no kernel for Windows on ARM.
 _ARCHITECTURES = {"x86_64": "x86", "AMD64": "x86", "aarch64": "arm", "arm64": "arm"}
 
 
@@ -25,8 +26,8 @@ class Machine:
     architecture: str
     cpu: str
     features: frozenset[str]
-    first_cache: int  # bytes of data
-    second_cache: int
+    first_cache: int  # the L1 data cache, in bytes
+    second_cache: int  # the L2 cache, in bytes
 
     @property
     def lanes(self) -> int:
@@ -34,7 +35,10 @@ class Machine:
         return 16 if "avx512bw" in self.features else 8 if "avx2" in self.features else 4
 
     def lanes_of(self, word: np.dtype) -> int:
-        """The length of the vectors of this type. Those of under 32 bits leave room to widen."""
+        """Returns the lanes in a vector of this type.
+
+        A type of under 32 bits gets no more lanes than float32, so that it can be widened.
+        """
         return self.lanes * 4 // max(4, word.itemsize)
 
     @property
@@ -58,13 +62,14 @@ def host() -> Machine:
     from llvmlite import binding
 
     features = frozenset(name for name, has in binding.get_host_cpu_features().items() if has)
-    caches = {"1": 2**15, "2": 2**19} | _cache_sizes()  # the least that is common
-    architecture, cpu = _ARCHITECTURES[platform.machine()], binding.get_host_cpu_name()
+    caches = {"1": 2**15, "2": 2**19} | _cache_sizes()  # by default, the smallest common sizes
+    architecture = _ARCHITECTURES[platform.machine()]
+    cpu = binding.get_host_cpu_name()
     return Machine(architecture, cpu, features, caches["1"], caches["2"])
 
 
 def _cache_sizes() -> dict[str, int]:
-    """By level, where Linux lists them."""
+    """Returns the bytes in each level of data cache, as Linux lists them. Elsewhere it is empty."""
     return {
         size.with_name("level").read_text().strip(): 1024 * int(size.read_text().rstrip("K\n"))
         for size in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*/size")

@@ -1,4 +1,4 @@
-"""A map for one row, as loops over vectors."""
+"""Writes a `Map` for one row, as loops that are vectorized along the cheapest axis."""
 
 import math
 
@@ -7,15 +7,18 @@ from nnjax._kernel.cpu.walks import NO_AXIS, WORTH_UNROLLING, Reader, axes_of, m
 from nnjax._kernel.llvm.ir import Index
 from nnjax._kernel.program.stages import Map, instructions
 
-# A turn takes four vectors of a map of very few instructions, so that counting turns costs little.
-# It takes two of a longer one, whose instructions can then run while the other's wait.
+# A dense map is unrolled. An iteration takes four vectors if that needs at most `_SHORT_TURN`
+# instructions, so that the loop's overhead stays small. Otherwise it takes two, if each needs at
+# most `_MOST_PAIRED`, so that one's instructions run while the other's wait.
 _SHORT_TURN, _MOST_PAIRED = 24, 100
 _HASHES = 4  # vectors of Threefry at once, since each of its rounds waits for the one before
 
 
 def write_map(block: Block, stage: Map, row: Index) -> None:
-    w, views = block.w, list(dict.fromkeys(stage.loads() + stage.writes()))
-    axes, size = axes_of(stage.shape, views), block.layout.schedule.machine.lanes
+    w = block.w
+    views = list(dict.fromkeys(stage.loads() + stage.writes()))
+    axes = axes_of(stage.shape, views)
+    size = block.layout.schedule.machine.lanes
     work = instructions(stage.operations)
     along = min(reversed(axes), key=lambda axis: axis.cost(size, work), default=NO_AXIS)
     if any(operation.name == "threefry" for operation in stage.operations):

@@ -1,12 +1,12 @@
-"""A kernel for a.T @ b, where both have many rows: the form of a matrix's gradient.
+"""A kernel for `a.T @ b`, where both have many rows: the form of a weight matrix's gradient.
 
-A thread takes a block of the result. It copies a few rows of both operands at a time to its
-scratch, where their strides suit the cache, and adds their products to the block's sums there.
-Tiles may run past a block's edges, into scratch whose sums are never read.
+Here a block is a rectangle of the result, which one thread computes. The thread copies a chunk of
+both operands' rows to its scratch, where their strides suit the cache, and adds their products to
+the block's sums there. Tiles may run past a block's edges, into scratch that is never copied out.
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -22,24 +22,24 @@ from nnjax._kernel.program.support import Unsupported
 
 
 class _Sizes(NamedTuple):
-    """What the kernel learns only when it runs. Lines are in bytes, and the rest in floats."""
+    """The sizes that the kernel reads at run time. Heights and widths count floats."""
 
-    threads: Any
-    blocks: Any
-    depth: Any  # the operands' rows
-    chunk: Any  # of those, how many are copied at a time
-    height: Any  # of the result
-    width: Any
-    block_height: Any
-    block_width: Any
-    across: Any  # blocks
-    a_line: Any  # from one row to the next, in the scratch
-    b_line: Any  # the sums' too
-    own_bytes: Any
+    threads: Index
+    blocks: Index
+    depth: Index  # rows in each operand
+    chunk: Index  # rows that are copied at a time
+    height: Index  # of the result
+    width: Index
+    block_height: Index
+    block_width: Index
+    across: Index  # blocks along the result's width
+    a_line: Index  # bytes of scratch for each row of a
+    b_line: Index  # bytes of scratch for each row of b, and for each row of the sums
+    own_bytes: Index  # of scratch, for each thread
 
 
 def call_kernel(a: Array, b: Array) -> Array:
-    """The sum of outer products over all but the last axis, of real or complex numbers."""
+    """Returns `einsum("...i,...j->ij", a, b)`, for real or complex operands."""
     a_parts, b_parts = (2 if x.dtype.kind == "c" else 1 for x in (a, b))
     sums = _sums_of_floats(a, b, a_parts * a.shape[-1], b_parts * b.shape[-1])
     if a_parts == b_parts == 1:
@@ -52,8 +52,9 @@ def call_kernel(a: Array, b: Array) -> Array:
 
 
 def _sums_of_floats(a: Array, b: Array, height: int, width: int) -> Array:
-    """Reads each row of a as `height` floats, and each of b as `width`."""
-    depth, dtype = math.prod(a.shape[:-1]), np.finfo(a.dtype).dtype
+    """Returns `a.T @ b`, reading each row of a as `height` floats and each of b as `width`."""
+    depth = math.prod(a.shape[:-1])
+    dtype = np.finfo(a.dtype).dtype
     if not depth * height * width:
         return jnp.zeros((height, width), dtype)
     if max(depth, height, width) >= 2**31:
@@ -106,11 +107,16 @@ def _generate(tile_height: int, tile_width: int, size: int, dtype: np.dtype) -> 
 
 
 class _Block:
-    """The scratch holds a chunk of a by rows, one of b by panels as wide as a tile, and sums."""
+    """Writes the work on one block of the result.
+
+    The thread's scratch holds a chunk of a by rows, then a chunk of b in panels as wide as a tile,
+    and then the block's sums.
+    """
 
     def __init__(self, lanes: Lanes, tile_height: int, tile_width: int, dtype: np.dtype) -> None:
         self.dtype, self.word = dtype, dtype.itemsize
-        self.lanes, self.tile_height, self.tile_width = lanes, tile_height, tile_width
+        self.lanes = lanes
+        self.tile_height, self.tile_width = tile_height, tile_width
         self.w = w = lanes.w
         self.sizes = n = runtime.read_sizes(w, _Sizes)
         down, across = (w(f"{opcode} i64 %block, {n.across}") for opcode in ("udiv", "urem"))
@@ -128,8 +134,10 @@ class _Block:
         w.call("ptr", "memset", ("ptr", self.sums), ("i32", 0), ("i64", size))
 
     def copy_in(self, row: Index, k: Index) -> None:
-        """From a row of the operands to the chunk's k-th."""
-        w, wide, (a, b) = self.w, Lanes(self.w, self.tile_width), self._in_operands(row)
+        """Copies one row of each operand to row `k` of the chunk."""
+        w = self.w
+        wide = Lanes(w, self.tile_width)
+        a, b = self._in_operands(row)
         w.copy(w.at(self.a, (k, self.sizes.a_line)), a, self.height, self.word)
         rest = w(f"urem i64 {self.width}, {self.tile_width}")
         whole = w.linear((self.width, 1), (rest, -1))
@@ -139,8 +147,12 @@ class _Block:
             w.copy(self._in_panel(whole, k), w.at(b, (whole, self.word)), rest, self.word)
 
     def add_to_tile(self, i: Index, j: Index, count: Index, coming: Index) -> None:
-        """Meanwhile it fetches a `coming` row of the operands, so that copying it need not wait."""
-        w, lanes, n, rows = self.w, self.lanes, self.sizes, range(self.tile_height)
+        """Adds the products of the chunk's `count` rows to the tile of sums that starts at (i, j).
+
+        Meanwhile it prefetches the operands' row `coming`, so that its later copy need not wait.
+        """
+        w, lanes, n = self.w, self.lanes, self.sizes
+        rows = range(self.tile_height)
         lines = [w.at(self.sums, (i, n.b_line), (r, n.b_line), (j, self.word)) for r in rows]
         columns = range(0, self.tile_width, lanes.count)
         places = [[w.at(line, (at, self.word)) for at in columns] for line in lines]
@@ -180,6 +192,7 @@ class _Block:
             )
 
     def _in_operands(self, row: Index) -> list[str]:
+        """Returns the addresses in a and in b at which the block's part of a row starts."""
         pairs = zip(self.sources, (self.sizes.height, self.sizes.width), strict=True)
         return [
             self.w.at(source, (self.w.linear((row, size)), self.word)) for source, size in pairs

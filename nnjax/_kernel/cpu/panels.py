@@ -1,4 +1,7 @@
-"""Cutting the weights into panels, which the threads do together before any starts its loop."""
+"""Writes the code that cuts the weights into panels.
+
+The threads divide this work among themselves before the loop over time starts.
+"""
 
 from collections.abc import Sequence
 
@@ -11,10 +14,14 @@ from nnjax._kernel.llvm.ir import Index
 
 
 def write_packing(block: Block, packs: Sequence[Pack], machine: Machine) -> None:
-    """A thread claims panels until none is left, and waits only for those that others claimed."""
+    """Writes a loop in which each thread claims and copies panels until none is left.
+
+    A thread then waits only for panels that others have claimed, and never for a thread to start.
+    """
     if not packs:
         return
-    w, counts = block.w, [pack.target.shape[0] * pack.target.shape[1] for pack in packs]
+    w = block.w
+    counts = [pack.target.shape[0] * pack.target.shape[1] for pack in packs]
     claimed, done = (w.at(block.board, (offset, 1)) for offset in (PANELS_CLAIMED, PANELS_DONE))
     with w.repeat() as stop_if:
         number: Index = w(f"atomicrmw add ptr {claimed}, i64 1 monotonic")
@@ -28,13 +35,20 @@ def write_packing(block: Block, packs: Sequence[Pack], machine: Machine) -> None
 
 
 def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
-    """Columns beyond the matrix's last get any values, since their sums are never read."""
-    w, (source, target), word = block.w, pack, pack.target.dtype.itemsize
-    (_, panels, depth, width), columns = target.shape, source.shape[2]
+    """Copies one panel, and transposes it if the source's columns are not adjacent.
+
+    Columns beyond the matrix's last get arbitrary values, since their sums are never read.
+    """
+    w = block.w
+    source, target = pack
+    word = target.dtype.itemsize
+    _, panels, depth, width = target.shape
+    columns = source.shape[2]
     if not panels * depth:
         return
     group, panel = (w(f"{opcode} i64 {number}, {panels}") for opcode in ("udiv", "urem"))
-    matrix, first = block.start(source, 0), w.linear((panel, width))
+    matrix = block.start(source, 0)
+    first = w.linear((panel, width))
     lines = block.moved(block.start(target, 0), target, (group, panel))
     if source.strides[2] == 1:
         left = w.minimum(width, w.linear((columns, 1), (first, -1)))
@@ -57,6 +71,7 @@ def _write_panel(block: Block, pack: Pack, number: Index, size: int) -> None:
 
 
 def _transposed(lanes: Lanes, square: list[Vector]) -> list[Vector]:
+    """Transposes a square matrix that is held as one vector for each row."""
     square = list(square)
     for bit in (1 << power for power in range(lanes.count.bit_length() - 1)):
         for i in (i for i in range(lanes.count) if not i & bit):
@@ -65,7 +80,10 @@ def _transposed(lanes: Lanes, square: list[Vector]) -> list[Vector]:
 
 
 def exchanged(lanes: Lanes, a: Vector, b: Vector, bit: int) -> tuple[Vector, Vector]:
-    """The lanes of a whose numbers have this bit change places with those of b that lack it."""
+    """Swaps lane `j + bit` of a with lane j of b, for each j in which `bit` is clear.
+
+    With `bit` 1, `[a0 a1 a2 a3]` and `[b0 b1 b2 b3]` become `[a0 b0 a2 b2]` and `[a1 b1 a3 b3]`.
+    """
     size = lanes.count
     low = [size + j - bit if j & bit else j for j in range(size)]
     high = [size + j if j & bit else j + bit for j in range(size)]

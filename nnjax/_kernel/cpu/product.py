@@ -1,4 +1,4 @@
-"""A product with weights: the loops over its panels and over the tiles of a block's rows."""
+"""Writes a `Product`: the loops over its panels of weights, and over tiles of a block's rows."""
 
 import itertools
 from collections.abc import Iterator
@@ -13,23 +13,29 @@ from nnjax._kernel.program.stages import Product
 def write_product(
     block: Block, stage: Product, schedule: Schedule, first: Index, end: Index
 ) -> None:
-    """Writes a range of panels. Each serves all the block's rows while it is in the cache."""
-    w, tiles, (groups, count, _) = block.w, schedule.tiles(stage), stage.target.shape
+    """Writes the part of a product that takes the panels from `first` up to `end`.
+
+    Each panel serves all the block's active rows while it is in the cache.
+    """
+    w = block.w
+    tiles = schedule.tiles(stage)
+    groups, count, _ = stage.target.shape
     for layer, group in ((a, b) for a in _layers(block, stage) for b in w.range(groups)):
         matrix = w.linear((layer, groups), (group, 1))
         for turn in w.range(end, start=first):
             # Odd steps walk the panels backwards, to meet first those that are still cached.
-            odd, back = (
-                w(f"trunc i64 {block.time} to i1"),
-                w.linear((first, 1), (end, 1), (turn, -1), (-1, 1)),
-            )
+            odd = w(f"trunc i64 {block.time} to i1")
+            back = w.linear((first, 1), (end, 1), (turn, -1), (-1, 1))
             panel = w(f"select i1 {odd}, i64 {back}, i64 {turn}")
             for vectors in _tiles(block, tiles.heights, count):
-                _write_tile(block, stage, tiles, vectors, (group, matrix), panel)
+                _write_tile(block, stage, tiles, vectors, group, matrix, panel)
 
 
 def _layers(block: Block, stage: Product) -> Iterator[Index]:
-    """Yields a layer, with the block narrowed down to the rows that pick it. Mostly all do."""
+    """Loops over the layers of a stack of matrices, with only the rows that pick each active.
+
+    Usually all rows pick the same layer. A product that has no stack has the one layer 0.
+    """
     if (index := stage.layer) is None:
         yield 0
         return
@@ -54,9 +60,11 @@ def _layers(block: Block, stage: Product) -> Iterator[Index]:
 def _tiles(block: Block, heights: list[int], count: int) -> Iterator[list[tuple[Index, Index]]]:
     """Yields the vectors of a tile of each height, within the loop or the test that selects it.
 
-    Each row has `count` vectors. A vector is given by its row and its number in that row.
+    A loop covers most vectors with the tallest tile, and a lower tile may take those left over.
+    Each row has `count` vectors. A vector is given as its row and its number within that row.
     """
-    w, (tallest, *lower) = block.w, heights
+    w = block.w
+    tallest, *lower = heights
     total = w.linear((block.count, count))
     last = w.linear((total, 1), (-1, 1))
 
@@ -84,26 +92,28 @@ def _write_tile(
     stage: Product,
     tiles: Tiles,
     vectors: list[tuple[Index, Index]],
-    numbers: tuple[Index, Index],
+    group: Index,
+    matrix_number: Index,
     panel: Index,
 ) -> None:
-    """`numbers` are those of the group, and of its matrix among all the layers' groups."""
-    group, number = numbers
-    w, lanes, weights = (
-        block.w,
-        block.layout.schedule.machine.lanes_of(stage.target.dtype),
-        block.layout.weights,
-    )
-    width, pointers, terms = weights[stage.terms[0]].width, [], []
+    """Writes one tile: the sums for these vectors and one panel.
+
+    `group` indexes the stage's groups, and `matrix_number` the matrices of all layers and groups.
+    """
+    w, weights = block.w, block.layout.weights
+    lanes = block.layout.schedule.machine.lanes_of(stage.target.dtype)
+    width = weights[stage.terms[0]].width
+    pointers, terms = [], []
     for term in stage.terms:
         vector, matrix = term.vector, weights[term].panels
-        pointers.append(block.moved(block.start(matrix, 0), matrix, (number, panel)))
+        pointers.append(block.moved(block.start(matrix, 0), matrix, (matrix_number, panel)))
         pointers += [
             block.moved(block.start(vector, row), vector, (group, i)) for row, i in vectors
         ]
         terms.append(Factors(vector.dtype, matrix.shape[2], vector.strides[2], matrix.strides[2]))
     addends = [stage.addend, *(weights[term].correction for term in stage.terms)]
-    ends, column = [stage.target, *filter(None, addends)], w.linear((panel, width))
+    ends = [stage.target, *filter(None, addends)]
+    column = w.linear((panel, width))
     pointers += [
         block.moved(block.start(end, row), end, (group, i, column))
         for row, i in vectors

@@ -1,6 +1,9 @@
-"""A reduction for one row. A tile of totals stays in registers, and shares what it loads.
+"""Writes a `Reduce` for one row.
 
-That makes a product of a row's own matrices nearly as fast as one with weights.
+A tile of totals stays in registers, and its totals share the values that are loaded for them. That
+makes a product of a row's own matrices nearly as fast as a product with weights. The vectors run
+either along a kept axis, with a total in each lane, or along a reduced axis, in which case each
+total's lanes are combined at the end.
 """
 
 import itertools
@@ -26,7 +29,7 @@ from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Index, Slot, Writer
 from nnjax._kernel.program.stages import Operation, Reduce, instructions
 
-_MOST_IN_A_TURN = 32  # instructions, which bounds the tile
+_MOST_IN_A_TURN = 32  # instructions in one iteration, which bounds the size of the tile
 _TO_FINISH = 4  # instructions for each total, if its lanes must be combined in the end
 
 
@@ -37,14 +40,16 @@ class _Tiling(NamedTuple):
     height: int
     across: Axis
     width: int
-    along: Axis  # that of the lanes: either `across`, or a reduced axis
+    along: Axis  # the vectorized axis: either `across`, or a reduced axis
     lanes: int
 
 
 def write_reduce(block: Block, stage: Reduce, row: Index) -> None:
     if 0 in stage.target.shape:
         return
-    w, loads, target, rank = block.w, stage.loads(), stage.target, len(stage.target.shape)
+    w, target = block.w, stage.target
+    loads = stage.loads()
+    rank = len(target.shape)
     kept = axes_of(target.shape, [*loads, target])
     reduced = axes_of(stage.shape[rank:], loads, rank)
     tiling = _tiling(stage, kept, reduced, block.layout.schedule.machine)
@@ -63,8 +68,10 @@ def write_reduce(block: Block, stage: Reduce, row: Index) -> None:
 def _tiling(
     stage: Reduce, kept: Sequence[Axis], reduced: Sequence[Axis], machine: Machine
 ) -> _Tiling:
+    """Chooses the axis to vectorize, by its cost for each term, and then the shape of the tile."""
     lanes = machine.lanes_of(stage.target.dtype)
-    work, depth = instructions(stage.operations) + 1, math.prod(axis.size for axis in reduced)
+    work = instructions(stage.operations) + 1
+    depth = math.prod(axis.size for axis in reduced)
     is_large = math.prod(stage.shape) >= WORTH_UNROLLING
     totals = max(1, min(machine.registers // 2, _MOST_IN_A_TURN // work)) if is_large else 1
     totals = 1 << totals.bit_length() - 1
@@ -81,6 +88,7 @@ def _tiling(
     across = along if is_kept else [NO_AXIS, *kept][-1]
 
     def shares(axis: Axis) -> bool:
+        """Whether results along `axis` use the same vector of some view, which one load serves."""
         return any(
             s == 0 != along.strides[view]
             for view, s in axis.strides.items()
@@ -96,7 +104,8 @@ def _tiling(
     height = min(down.size, 2) if shares(down) and totals >= 4 else 1
     lanes = min(lanes, 1 << (along.size - 1).bit_length())
     width = min(across.size, totals // height, lanes, 8)
-    # Each addition waits for the one before it, so a long sum with few totals takes wider ones.
+    # Each addition waits for the one before it. So a long sum with few totals uses vectors of
+    # several registers, whose additions overlap.
     while 2 * height * width <= min(totals, 4) and along.size >= 4 * lanes:
         lanes, totals = 2 * lanes, min(totals, 4) // 2
     return _Tiling(down, height, across, width, along, lanes)
@@ -108,8 +117,9 @@ class _Tile:
         self.w, self.dtype = block.w, stage.target.dtype
 
     def reduced(self, places: Places, axes: Sequence[Axis]) -> Iterator[Vector]:
-        """Yields the results in each row of the tile."""
-        w, (down, height, across, width, along, size) = self.w, self.tiling
+        """Writes the loops over the reduced `axes`, and yields each tile row's results."""
+        w = self.w
+        down, height, across, width, along, size = self.tiling
         if along is across:
             lanes, totals = Lanes(w, width), self._totals(height, width)
             for here in walk(w, places, axes):
@@ -135,9 +145,10 @@ class _Tile:
         return [self.w.slot(lanes.type(self.dtype), identity.name) for _ in range(number)]
 
     def _add(self, total: Slot, lanes: Lanes, reader: Reader, *steps: tuple[Axis, int]) -> None:
-        """Takes one vector of terms into a total, which may have more lanes."""
+        """Accumulates one vector of terms in `total`, which may have more lanes than the vector."""
         stage, dtype, term = self.stage, self.dtype, self.stage.term
-        count, before = reader.lanes.count, Vector(total.get(), dtype)
+        count = reader.lanes.count
+        before = Vector(total.get(), dtype)
         is_product = isinstance(term, Operation) and term.name == "mul" and stage.name == "add"
         if is_product and dtype.kind == "f" and dtype.itemsize >= 4 and count == lanes.count:
             assert isinstance(term, Operation)
@@ -152,8 +163,10 @@ class _Tile:
 
 
 def _combined(w: Writer, name: str, parts: Sequence[Vector], size: int) -> Vector:
-    """A vector with one lane for each of the parts, which combines all of that part's lanes."""
-    lanes, count, dtype, bit = Lanes(w, size), len(parts), parts[0].dtype, 1
+    """Reduces each of the `parts` across its lanes. Lane i of the result is part i's total."""
+    lanes = Lanes(w, size)
+    count, dtype = len(parts), parts[0].dtype
+    bit = 1
     while len(parts) > 1:
         pairs = zip(parts[::2], [*parts[1::2], parts[-1]], strict=False)
         parts = [lanes.apply(name, dtype, *exchanged(lanes, a, b, bit)) for a, b in pairs]

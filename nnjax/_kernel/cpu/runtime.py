@@ -1,14 +1,15 @@
-"""The XLA FFI handler around a kernel, which shares its blocks between XLA's threads.
+"""The XLA FFI handler around a kernel, which shares the kernel's blocks among XLA's threads.
 
-The handler's first operand starts with the numbers of threads and of blocks, and its first result
-is the scratch. A loop's operands are the `Sizes`, the mask, the order of the rows, and the
-program's.
+The handler is LLVM IR too, so no C compiler is needed. It calls the generated function `BLOCK` once
+for each block. Its first operand starts with the numbers of threads and of blocks, and its first
+result is the scratch. For a loop over time, the operands are the `Sizes`, the mask, the order of
+the rows, and then the program's own operands.
 """
 
 import mmap
 import sys
 from string import Template
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 from nnjax._kernel.cpu.machine import CACHE_LINE, Machine
 from nnjax._kernel.llvm.ir import Index, Writer
@@ -38,23 +39,30 @@ OFFSETS = {
 
 
 class Sizes(NamedTuple):
-    """What a kernel learns only when it runs, as an array of int32."""
+    """The sizes that a loop's kernel reads at run time, from an array of int32.
 
-    threads: Any
-    blocks: Any
-    block: Any  # rows in each
-    rows: Any
-    steps: Any
-    first_step: Any
-    direction: Any
-    step_stride: Any  # in rows
-    row_stride: Any
+    The caller fills the fields with numbers. `read_sizes` fills them with the names of IR values.
+    """
+
+    threads: Index
+    blocks: Index
+    block: Index  # rows in each block
+    rows: Index
+    steps: Index
+    first_step: Index  # the time at which the loop starts
+    direction: Index  # 1 or -1
+    step_stride: Index  # the strides of the time and batch axes, in rows
+    row_stride: Index
 
 
-# The scratch starts with so many bytes of zeros for each thread, through which a team meets.
-# Two cache lines, since CPUs fetch them in pairs.
+_Fields = TypeVar("_Fields", bound=NamedTuple)
+
+
+# The scratch starts with the *board*, through which the threads synchronize. It has a line of this
+# many bytes for each thread, which the handler zeroes. That is two cache lines, since CPUs fetch
+# them in pairs.
 BOARD_LINE = 128
-PANELS_CLAIMED, PANELS_DONE = 64, 72  # where the first line has two counters, for packing
+PANELS_CLAIMED, PANELS_DONE = 64, 72  # offsets of the two counters for packing, in the first line
 
 _SPINS = 1024  # before a waiting thread starts to offer its core to others
 _PAUSE = {
@@ -76,21 +84,21 @@ def result(w: Writer, index: int) -> str:
     return _data(w, "CallFrame.rets.rets", index)
 
 
-def read_sizes(w: Writer, kind: Any) -> Any:
-    """The first operand, as a named tuple that starts like `Sizes`."""
+def read_sizes(w: Writer, kind: type[_Fields]) -> _Fields:
+    """Loads the first operand into a named tuple of i64 values, such as `Sizes`."""
     pointer = operand(w, 0)
     words = [w(f"load i32, ptr {w.at(pointer, (i, 4))}") for i in range(len(kind._fields))]
-    return kind(*(w(f"sext i32 {word} to i64") for word in words))
+    return kind._make(w(f"sext i32 {word} to i64") for word in words)
 
 
 def board(w: Writer) -> str:
-    """The first whole cache line of the scratch."""
+    """Returns the address of the board, which is the first whole cache line of the scratch."""
     unaligned = w.at(result(w, 0), (CACHE_LINE - 1, 1))
     return w.call("ptr", "llvm.ptrmask.p0.i64", ("ptr", unaligned), ("i64", -CACHE_LINE))
 
 
 def wait(w: Writer, pointer: str, comparison: str, other: Index, machine: Machine) -> str:
-    """Until the word at `pointer` compares so. Returns it."""
+    """Spins until the i64 at `pointer` passes `icmp comparison` with `other`. Returns its value."""
     spins = w.slot("i64", 0)
     with w.repeat() as stop_if:
         value = w(f"load atomic i64, ptr {pointer} acquire, align 8")
@@ -103,10 +111,10 @@ def wait(w: Writer, pointer: str, comparison: str, other: Index, machine: Machin
 
 
 def ask_for_huge_pages(w: Writer, pointer: str, size: Index) -> None:
-    """For a large result, on Linux, as NumPy does for its arrays.
+    """Asks Linux to back a large result with huge pages, as NumPy does for its arrays.
 
-    XLA gets large buffers fresh from the system at each call, and a fault for each small page
-    can take as long as the loop itself.
+    XLA gets large buffers fresh from the system at each call, and the faults for all their small
+    pages can take as long as the loop itself.
     """
     if sys.platform == "linux":
         with w.only_if(w(f"icmp sge i64 {size}, {_HUGE_PAGE}")):
@@ -115,6 +123,7 @@ def ask_for_huge_pages(w: Writer, pointer: str, size: Index) -> None:
 
 
 def _data(w: Writer, field: str, index: int) -> str:
+    """Returns the data pointer of one of the call frame's operands or results."""
     pointer = "%frame"
     for offset in OFFSETS[field], 8 * index, OFFSETS["Buffer.data"]:
         pointer = w(f"load ptr, ptr {w.at(pointer, (offset, 1))}")
@@ -125,9 +134,10 @@ class _Template(Template):
     idpattern = r"[\w.]+"
 
 
-# The caller claims blocks like any helper, and waits only for blocks that a running thread has
-# claimed, so a busy pool cannot deadlock it. A helper may start after the call has returned.
-# It then finds no block and touches nothing but the job, which the last to leave frees.
+# The handler asks XLA's thread pool for helpers. The calling thread claims blocks like any helper,
+# and waits only for blocks that a running thread has claimed, so a busy pool cannot deadlock it. A
+# helper may start after the call has returned. It then finds no block, and touches nothing but the
+# job, which is reference-counted.
 TEXT = _Template("""
 ; the next block, blocks done, references, the next thread's number, all blocks, the call frame
 %Job = type {i64, i64, i64, i64, i64, ptr}

@@ -1,4 +1,4 @@
-"""The choice of threads, blocks of rows and register tiles, from the sizes and the CPU."""
+"""Chooses the threads, the blocks of rows and the register tiles, from the sizes and the CPU."""
 
 import dataclasses
 import functools
@@ -24,34 +24,38 @@ from nnjax._kernel.program.stages import (
 
 # A thread needs at least this much work, in vector instructions: ten times the cost of waking it.
 _WORTH_A_THREAD = 2**17
-# Bytes of weights that take several times as long to read as threads take to meet.
+# A member of a team needs at least this many bytes of weights. Reading them takes several times as
+# long as synchronizing the threads.
 _WORTH_A_SHARE = 2**17
-# With fewer rows than this, a product's time goes on reading the weights.
+# With fewer rows than this, a product is limited by reading the weights, and not by arithmetic.
 FEW_ROWS = 4
-# A block's rows share each pass over the weights. More than this gain nothing, and their
-# sums would leave the cache.
+# A block's rows share each pass over the weights. More rows than this gain nothing, and their sums
+# would leave the cache.
 _MOST_ROWS = 48
 _MOST_SCRATCH = 2**23  # bytes for all threads, unless one row for each takes more
-# What LLVM compiles in a second, and in the time that XLA takes for two operations, in lines.
+# The lines of IR that LLVM compiles in a second, and in the time that XLA compiles two operations.
 _A_SECOND, _AN_OPERATION = 18_000, 20
-_TALLEST = 8  # a tile needs a general register for each of its rows
-_LIKELY_TURNS = 8  # of a while loop
-_IN_FLIGHT = 8  # sums that keep two multipliers of four cycles' latency busy
+_TALLEST = 8  # rows in a tile, each of which needs a general-purpose register
+_LIKELY_TURNS = 8  # the iterations that a while loop is assumed to take
+_IN_FLIGHT = 8  # independent sums that keep two multipliers busy, at four cycles' latency
 
 
 class Tiles(NamedTuple):
     """How a product's sums are cut into tiles that stay in registers."""
 
-    heights: list[int]  # a mask leaves any number of rows, so a lower tile takes the last few
+    # The tiles' heights. A mask leaves any number of rows, so a second, lower tile takes the last
+    # few.
+    heights: list[int]
     width: int  # columns
-    sets: int  # of sums, between which a small tile splits the depth to keep enough in flight
+    sets: int  # a small tile splits the depth among this many sets of sums, to hide latency
 
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """Each thread takes a block of rows through all the steps, then takes another.
+    """How a loop's rows are shared among threads.
 
-    In a `team`, all the threads work on one block.
+    Each thread takes a block of rows through all the steps, and then takes another block. In a
+    `team`, all the threads work on a single block, and share its large products.
     """
 
     machine: Machine
@@ -61,12 +65,13 @@ class Schedule:
     masked: bool
 
     def is_shared(self, weight_bytes: int) -> bool:
-        """Whether a product is shared out between the team."""
+        """Whether a team's threads share a product that has this many bytes of weights."""
         return self.team and weight_bytes >= 2 * _WORTH_A_SHARE
 
     def tiles(self, stage: Product) -> Tiles:
-        """A tile takes some of the vectors of the block's rows."""
-        machine, (_, count, columns) = self.machine, stage.target.shape
+        """Chooses the tile that covers a product for one block in the fewest estimated cycles."""
+        machine = self.machine
+        _, count, columns = stage.target.shape
         lanes = machine.lanes_of(stage.target.dtype)
         needed = max(1, -(-columns // lanes))
 
@@ -94,20 +99,21 @@ def choose(
     masked: bool,
     alone: bool,
 ) -> Schedule:
-    """For a step's stages, and rows that each need `row_bytes` of scratch.
+    """Chooses the schedule for `time` steps of `rows` rows, each with `row_bytes` of scratch.
 
-    A row that is to run `alone` gets a block of its own.
+    With `alone`, each row gets a block of its own, unless the stages have weights to share.
     """
     threads = max(1, min(cores(), time * rows * work(stages, machine) // _WORTH_A_THREAD))
     terms = (term for s in walk(stages) if isinstance(s, Product) for term in s.terms)
     weights = [term.matrix.buffer.bytes for term in terms]
     members = min(threads, max(weights, default=0) // _WORTH_A_SHARE)
-    # A thread with rows of its own reads all the weights, which is slow beyond the second cache.
+    # A thread with rows of its own reads all the weights, which is slow if they exceed the L2
+    # cache.
     few = FEW_ROWS * (members if sum(weights) > machine.second_cache else 1)
     team = 0 < rows < few and members > 1
     threads = members if team else max(1, min(threads, rows))
     most_rows = max(1, min(_MOST_ROWS, _MOST_SCRATCH // (threads * row_bytes)))
-    if not weights:  # the rows share nothing, so each might as well have the cache to itself
+    if not weights:  # the rows share nothing, so keep the block within half of the L1 cache
         most_rows = max(1, min(1 if alone else most_rows, machine.first_cache // 2 // row_bytes))
     blocks = 1 if team else threads * max(1, -(-rows // (threads * most_rows)))
     block = max(1, -(-rows // blocks))
@@ -117,12 +123,15 @@ def choose(
 class OuterSumSchedule(NamedTuple):
     threads: int
     tile: tuple[int, int]  # of the result, in registers
-    block: tuple[int, int]  # whole tiles
-    chunk: int  # rows of the operands
+    block: tuple[int, int]  # of the result, for one thread at a time; a multiple of the tile
+    chunk: int  # rows of the operands that are copied at a time
 
 
 def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) -> OuterSumSchedule:
-    """A block's sums fill a quarter of the second cache; a tile's factors, of the first."""
+    """Chooses the schedule for `a.T @ b`, where a is `[depth, height]` and b `[depth, width]`.
+
+    A block's sums fill a quarter of the L2 cache, and a tile's factors a quarter of the L1 cache.
+    """
     lanes = machine.lanes
 
     def cost(tile: tuple[int, int]) -> float:
@@ -133,7 +142,8 @@ def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) 
     tiles = (
         (h, lanes * v) for h in range(1, _TALLEST + 1) for v in range(1, _widest(h, machine) + 1)
     )
-    tile, side = min(tiles, key=cost), math.isqrt(machine.second_cache // 16)
+    tile = min(tiles, key=cost)
+    side = math.isqrt(machine.second_cache // 16)
     threads = max(1, min(cores(), depth * height * width // lanes // _WORTH_A_THREAD))
     across = -(-width // side)
     down = -(-height // side)
@@ -144,7 +154,7 @@ def choose_for_outer_sum(depth: int, height: int, width: int, machine: Machine) 
 
 
 def runs_row_by_row(region: Region) -> bool:
-    """Whether each row takes it alone, with its counters and indices in registers.
+    """Whether each row runs the whole region alone, with its counters and indices in registers.
 
     Otherwise the rows take each stage together. They then share the weights of its products, and
     one row's slow operations overlap with another's.
@@ -156,15 +166,18 @@ def runs_row_by_row(region: Region) -> bool:
 
 
 def repays_packing(step: Step, time: int, rows: int) -> bool:
-    """Packing costs as much as a few rows' products, which matters unless they are tiny."""
+    """Whether a loop uses its weights often enough to repay packing them.
+
+    Packing costs as much as a few rows' products, which matters unless the weights are tiny.
+    """
     weight_bytes = sum(map(_weight_bytes, step.equations))
     return (time >= 2 and time * rows >= 4) or weight_bytes < 2**16
 
 
 def wastes_lanes(program: Program, rows: int) -> bool:
-    """Whether many rows of a few numbers each go one by one through a while loop or a branch.
+    """Whether many rows of a few numbers each would go one by one through a while loop or branch.
 
-    XLA's lanes run across the rows there.
+    The scan is faster then, since XLA vectorizes across the rows.
     """
     stages = list(walk(program.step))
     sizes = (math.prod(s.shape) for s in stages if isinstance(s, Map | Reduce))
@@ -173,9 +186,9 @@ def wastes_lanes(program: Program, rows: int) -> bool:
 
 
 def repays_compiling(text: str, program: Program) -> bool:
-    """Whether LLVM would take at most a second, and twice what XLA takes for the same step.
+    """Whether LLVM would compile `text` within a second plus twice XLA's time for the same step.
 
-    LLVM's time goes with a module's lines and, more so, with its basic blocks. XLA's goes with
+    LLVM's time grows with a module's lines and, more so, with its basic blocks. XLA's grows with
     the number of operations.
     """
     passes = (stage for stage in walk(program.step) if isinstance(stage, Map | Reduce | Product))
@@ -184,32 +197,37 @@ def repays_compiling(text: str, program: Program) -> bool:
 
 
 def is_worth_hoisting(equation: Equation, time: int, rows: int, machine: Machine) -> bool:
-    """Whether to take a product of the inputs for all steps at once, before the loop.
+    """Whether to compute a product of the inputs for all steps at once, before the loop.
 
-    A few rows use each weight too seldom to keep the multipliers busy, unless the weights stay
-    in the first cache. For more, writing the results and reading them back costs more.
+    A few rows use each weight too seldom to keep the multipliers busy, unless the weights stay in
+    the L1 cache. With more rows, writing the results and reading them back costs more than it
+    saves.
     """
     few = rows < FEW_ROWS and 1 < time < 2**31 // FEW_ROWS
     return few and _weight_bytes(equation) > machine.first_cache // 2
 
 
 def _weight_bytes(equation: Equation) -> int:
+    """Returns the size of a `dot_general`'s larger operand, or 0 for any other equation."""
     sizes = (v.aval.size * v.aval.dtype.itemsize for v in equation.original.invars)
     return max(sizes) if equation.name == "dot_general" else 0
 
 
 def _widest(height: int, machine: Machine) -> int:
-    """The most vectors for which the sums, the weights and one factor all stay in registers."""
+    """Returns a tile's greatest width in vectors: sums, weights and a factor need registers."""
     return min(_IN_FLIGHT, (machine.registers - 1) // (height + (height > 1)))
 
 
 def _tile_cycles(height: int, vectors: int) -> float:
-    """For one depth: the limits of the multipliers, of loads, and of the second cache."""
+    """Estimates a tile's cycles for each unit of depth.
+
+    The slowest of three sets the pace: the multipliers, the loads, and the L2 cache's bandwidth.
+    """
     return max(height * vectors / 2, (height + vectors) / 2, 2 * vectors) + 0.25
 
 
 def work(stages: Sequence[Stage], machine: Machine) -> int:
-    """Roughly how many vector instructions a row spends on these stages."""
+    """Estimates how many vector instructions one row spends on these stages."""
 
     def of(stage: Stage) -> int:
         if isinstance(stage, Map | Reduce):

@@ -1,12 +1,12 @@
 """Several threads on one block: a leader runs the loop, and shares out the large products.
 
-Each member always takes the same panels, which so stay in its own core's cache. The leader
-never waits for a helper that has not begun its share: it does that share itself.
+Each member of the team always takes the same panels, so they stay in its own core's cache. The
+leader never waits for a helper that has not begun its share: it does that share itself.
 
-The threads meet at the board, which starts as zeros. Its first line holds the ticket, which
-counts the products so far and is -1 at the end, and then the latest product's arguments. A
-line for each helper follows. For ticket n, it holds 2n - 1 while the share is being done, and
-then 2n.
+The threads synchronize through the board (see `runtime.BOARD_LINE`), which starts as zeros. Its
+first line holds the *ticket* and then the latest product's arguments. The ticket counts the
+products so far, and is -1 at the end. A line for each helper follows. For ticket n, that line holds
+2n - 2 while the share is unclaimed, 2n - 1 while the helper works on it, and then 2n.
 """
 
 from collections.abc import Sequence
@@ -23,11 +23,13 @@ _SHARE = "internal void @share(ptr %frame, i64 %member, i64 %stage, i64 %time, i
 
 
 def share_function(w: Writer, stages: Sequence[Product], layout: Layout, schedule: Schedule) -> str:
-    """One member's panels of one of the stages."""
-    block, levels = Block(w, layout, 0, 0), dict(with_levels(layout.program.step, layout.excludes))
+    """Returns the IR of `@share`, which computes one member's panels of one of the `stages`."""
+    block = Block(w, layout, 0, 0)
+    levels = dict(with_levels(layout.program.step, layout.excludes))
     block.time = "%time"
     for number, stage in enumerate(stages):
-        block.level, block.count, panels = levels[stage], "%count", layout.panel_count(stage)
+        block.level, block.count = levels[stage], "%count"
+        panels = layout.panel_count(stage)
         with w.only_if(w(f"icmp eq i64 %stage, {number}")):
             bounds = (w.linear(("%member", panels), (i, panels)) for i in (0, 1))
             first, end = (w(f"udiv i64 {bound}, {block.sizes.blocks}") for bound in bounds)
@@ -43,6 +45,7 @@ class Team:
         self.ticket = self.w.slot("i64", 0)
 
     def lead(self, stage: int) -> None:
+        """Publishes a product, does the leader's share and any unclaimed one, and then waits."""
         w, board = self.w, self.block.board
         arguments = stage, self.block.time, self.block.count
         for i, argument in enumerate(arguments, 1):
@@ -51,7 +54,8 @@ class Team:
         self._publish(board, ticket)
         self._share(0, arguments)
         for member in w.range(self.block.sizes.blocks, start=1):
-            line, done = w.at(board, (member, BOARD_LINE)), w.linear((ticket, 2))
+            line = w.at(board, (member, BOARD_LINE))
+            done = w.linear((ticket, 2))
             with w.only_if(self._claim(line, ticket, done)):
                 self._share(member, arguments)
             wait(w, line, "eq", done, self.machine)
@@ -60,6 +64,7 @@ class Team:
         self._publish(self.block.board, -1)
 
     def help(self) -> None:
+        """Writes a helper's loop: wait for a new ticket, claim the share, and compute it."""
         w, board = self.w, self.block.board
         line = w.at(board, ("%block", BOARD_LINE))
         with w.repeat() as stop_if:
@@ -78,6 +83,7 @@ class Team:
         self.w.do(f"call void @share(ptr %frame, {given})")
 
     def _claim(self, line: str, ticket: Index, state: Index) -> str:
+        """Atomically sets a helper's line to `state` if its share is unclaimed. Returns success."""
         free = self.w.linear((ticket, 2), (-2, 1))
         result = self.w(f"cmpxchg ptr {line}, i64 {free}, i64 {state} acq_rel acquire")
         return self.w(f"extractvalue {{i64, i1}} {result}, 1")

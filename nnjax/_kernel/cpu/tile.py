@@ -1,4 +1,4 @@
-"""A tile of a product's sums in registers, and the loop over the depth that feeds it."""
+"""Writes a product's inner loop, which runs over the depth with a tile of sums in registers."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -8,11 +8,11 @@ import numpy as np
 from nnjax._kernel.llvm.instructions import Lanes, Vector
 from nnjax._kernel.llvm.ir import Slot, Writer
 
-_UNROLL = 4  # depths in one turn of the inner loop
+_UNROLL = 4  # elements of the depth in one iteration of the inner loop
 
 
 class Factors(NamedTuple):
-    """How one term of a product is read. The depth and the strides count words, of a sum's size."""
+    """How one term of a product is read. Depth and strides count words of the sums' size."""
 
     dtype: np.dtype  # of the vectors
     depth: int
@@ -21,7 +21,7 @@ class Factors(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """All that the code of a tile depends on. Products of equal shapes have equal tiles."""
+    """Everything that a tile's code depends on, so that products of equal shapes can share it."""
 
     height: int  # rows
     width: int  # columns in a panel
@@ -30,14 +30,17 @@ class Tile(NamedTuple):
     sets: int  # of sums, between which the depth is split
     dtype: np.dtype
     terms: tuple[Factors, ...]
-    strides: tuple[int, ...]  # along the columns, of the target and then of what is added to it
+    strides: tuple[int, ...]  # along the columns: the target's, and then each addend's
 
     def write(self, w: Writer, panel: str, *pointers: str) -> None:
-        """The pointers are each term's weights and its vector for each row.
+        """Writes the tile's code for the panel with the number `panel`.
 
-        Then come, for each row, the first columns of the target and of what is added to it.
+        `pointers` has, for each term, its weights and then its vector for each row. After those it
+        has, for each row, the panel's first column in the target and in each addend.
         """
-        lanes, given, word = Lanes(w, self.lanes), iter(pointers), self.dtype.itemsize
+        lanes = Lanes(w, self.lanes)
+        given = iter(pointers)
+        word = self.dtype.itemsize
         kind, zeros = lanes.type(self.dtype), lanes.constant(0, self.dtype).name
         vectors, rows = range(self.width // self.lanes), range(self.height)
         sums = [[[w.slot(kind, zeros) for _ in vectors] for _ in rows] for _ in range(self.sets)]
@@ -68,7 +71,7 @@ class Tile(NamedTuple):
     def _store(
         self, lanes: Lanes, sums: list[list[list[Slot]]], ends: Sequence[list[str]], count: int
     ) -> None:
-        """Stores the first so many columns."""
+        """Adds up the sets of sums and the addends, and stores the first `count` columns."""
         w, dtype = lanes.w, self.dtype
         for i, starts in enumerate(ends):
             for j, at in enumerate(range(0, count, self.lanes)):
@@ -90,7 +93,10 @@ class Tile(NamedTuple):
 def add_depth(
     lanes: Lanes, operand: np.dtype, tile: list[list[Slot]], factors: list[str], weights: str
 ) -> None:
-    """Adds to each row of a tile its factor times the weights, which are all at these addresses."""
+    """Writes one element of the depth: `tile[i] += factors[i] * weights`, for each row i.
+
+    `factors` holds the address of a word for each row, and `weights` that of a row of the panel.
+    """
     dtype = operand if operand.kind == "f" else np.dtype(np.int32)
     size = dtype.itemsize * lanes.count
     loaded = [lanes.load(lanes.w.at(weights, (j, size)), dtype) for j in range(len(tile[0]))]
@@ -101,8 +107,13 @@ def add_depth(
 
 
 def multiply_add(lanes: Lanes, operand: np.dtype, sums: Vector, a: Vector, b: Vector) -> Vector:
-    """sums + a * b, where a lane of integers holds several depths."""
-    w, count, words = lanes.w, lanes.count, lanes.type(sums.dtype)
+    """Returns `sums + a * b`.
+
+    With integers, each 32-bit lane of a and b holds four bytes or two int16, and all their products
+    are added to that lane's sum. For bytes, a is unsigned and b is signed.
+    """
+    w, count = lanes.w, lanes.count
+    words = lanes.type(sums.dtype)
     if operand.kind == "f":
         return lanes.apply("multiply_add", sums.dtype, a, b, sums)
     if operand == np.uint8:

@@ -1,4 +1,4 @@
-"""Loops that walk several views at once, and the vectors that are loaded on the way."""
+"""Writes the loops that walk several views at once, for maps and reductions, and their loads."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
@@ -17,11 +17,16 @@ WORTH_UNROLLING = 256
 
 
 class Axis(NamedTuple):
+    """One loop of a walk: its length, and each view's stride along it."""
+
     size: int
     strides: dict[View, int]  # a view that is missing stays where it is
 
     def cost(self, lanes: int, instructions: int) -> float:
-        """Instructions for each element, if the lanes run along this axis."""
+        """Estimates the instructions for each element, if this is the vectorized axis.
+
+        `instructions` counts the arithmetic for one vector. A strided access goes lane by lane.
+        """
         vectors = -(-self.size // lanes) / self.size
         moves = (vectors if stride in (0, 1) else 1.5 for stride in self.strides.values())
         return sum(moves) + instructions * vectors
@@ -35,7 +40,7 @@ NO_AXIS = Axis(1, {})
 
 
 def axes_of(shape: Shape, views: Sequence[View], first: int = 0) -> list[Axis]:
-    """The fewest loops over the views' axes from the `first` on, which have this shape."""
+    """Returns the fewest loops that cover `shape`, which is the views' axes from `first` on."""
     merged = merged_axes(shape, [view.strides[first:] for view in views])
     return [Axis(size, dict(zip(views, strides, strict=True))) for size, strides in merged]
 
@@ -45,7 +50,7 @@ def without(axes: Sequence[Axis], *chosen: Axis) -> list[Axis]:
 
 
 def moved(w: Writer, places: Places, *steps: tuple[Axis, Index]) -> Places:
-    """So many elements further along each of these axes."""
+    """Returns the addresses advanced by each `(axis, count)` of `steps`."""
 
     def place(view: View) -> str:
         size = view.dtype.itemsize
@@ -55,7 +60,7 @@ def moved(w: Writer, places: Places, *steps: tuple[Axis, Index]) -> Places:
 
 
 def walk(w: Writer, places: Places, axes: Sequence[Axis]) -> Iterator[Places]:
-    """Nested loops over the axes."""
+    """Writes nested loops over the axes, and yields the addresses inside the innermost."""
     if not axes:
         yield places
         return
@@ -64,7 +69,10 @@ def walk(w: Writer, places: Places, axes: Sequence[Axis]) -> Iterator[Places]:
 
 
 class Reader:
-    """Computes vectors that run along one axis, from near one place. It loads each only once."""
+    """Computes vectors of `count` lanes along one axis, at or near `places`.
+
+    It loads each vector only once, so the results in a tile share their loads.
+    """
 
     def __init__(self, block: Block, row: Index, places: Places, along: Axis, count: int) -> None:
         self._block, self._row, self._places, self._along = block, row, places, along
@@ -74,7 +82,10 @@ class Reader:
     def computed(
         self, operations: Sequence[Operation], *steps: tuple[Axis, int]
     ) -> Callable[[Operand], Vector]:
-        """Writes the operations, so many `steps` away. The result gives any operand as a vector."""
+        """Writes the operations, and returns a function that gives any operand as a vector.
+
+        Their views are read at `places`, advanced by each `(axis, count)` of `steps`.
+        """
 
         def load(view: View) -> Vector:
             offset = sum(i * axis.strides.get(view, 0) for axis, i in steps)

@@ -1,8 +1,8 @@
-"""The system's functions that a kernel calls, on Windows.
+"""Finds the system's functions that a kernel calls, on Windows.
 
-A process there may hold several C runtimes, which differ in their heaps and their arithmetic.
-The linker would take each function from whichever it finds first, so these are looked up in the
-runtime that XLA uses.
+A process there may hold several C runtimes, which differ in their heaps and their arithmetic. The
+linker would take each function from whichever runtime it finds first, so this module looks them up
+in the runtime that XLA uses.
 """
 
 import ctypes
@@ -10,7 +10,8 @@ import struct
 from collections.abc import Iterator
 
 _LIBRARIES = "ucrtbase", "kernel32", "ntdll"
-# Windows lacks these. Threads round to nearest, so `nearbyintf` takes ties to even.
+# Stand-ins for functions that Windows lacks. Threads round to nearest, so `nearbyintf` takes ties
+# to even.
 _EQUIVALENTS = {"sched_yield": "SwitchToThread", "roundevenf": "nearbyintf"}
 
 _SECTION, _SYMBOL = struct.Struct("<4xI16xQQI20x"), struct.Struct("<I2xH16x")
@@ -18,8 +19,9 @@ _SYMBOL_TABLE = 2  # a section's type
 
 
 def imports(code: bytes) -> dict[str, int]:
-    """The addresses of the functions that an ELF object needs, for those that Windows has."""
-    libraries, addresses = [ctypes.CDLL(name) for name in _LIBRARIES], {}
+    """Returns the address of each function that an ELF object needs and that Windows has."""
+    libraries = [ctypes.CDLL(name) for name in _LIBRARIES]
+    addresses = {}
     for symbol in undefined_symbols(code):
         name = _EQUIVALENTS.get(symbol, symbol)
         for library in libraries:
@@ -32,7 +34,7 @@ def imports(code: bytes) -> dict[str, int]:
 
 
 def undefined_symbols(code: bytes) -> Iterator[str]:
-    """Those of a 64-bit ELF object. They include the calls that LLVM itself adds."""
+    """Yields the undefined symbols of a 64-bit ELF object, including calls that LLVM has added."""
     first, count = struct.unpack_from("<Q12xH", code, 40)
     sections = [*_SECTION.iter_unpack(code[first : first + count * _SECTION.size])]
     for kind, start, size, link in sections:

@@ -1,4 +1,4 @@
-"""Which threads touch which elements. Registers, early fetches and barriers all follow from it."""
+"""Works out which threads touch which elements, to plan registers, prefetches and barriers."""
 
 import math
 from collections import defaultdict
@@ -11,10 +11,14 @@ from nnjax._kernel.gpu.parts import PART
 from nnjax._kernel.gpu.tiling import Bound, Digit, Tiling
 from nnjax._kernel.program.memory import Buffer, Shift, View
 
-_MOST_LISTED = 2**20  # elements of one stage, beyond which any thread counts as touching any
+# The most elements of one access whose threads are worked out. Beyond this, any thread is assumed
+# to touch any element.
+_MOST_LISTED = 2**20
 
 
 class Access(NamedTuple):
+    """A stage's read or write of one view."""
+
     view: View
     tiling: Tiling | None  # None if any thread may touch any element
     writes: bool = False
@@ -27,11 +31,14 @@ class Access(NamedTuple):
 
     @property
     def is_static(self) -> bool:
-        """Whether each turn of it is known too, so that it can use a register."""
+        """Whether each element's turn is known too, so that the element can live in a register."""
         return self.is_listed and self.tiling is not None and self.tiling.is_unrolled
 
     def elements(self) -> np.ndarray:
-        """Their places in the buffer. With a shift that is only known at run time, all."""
+        """Returns the index in the buffer of each element that is touched.
+
+        For a view that has a shift, or is too large to list, it returns all the buffer's indices.
+        """
         if self.view.indices or math.prod(self.view.shape) > _MOST_LISTED:
             return np.arange(self.view.buffer.size)
         places = np.array(self.view.offset)
@@ -40,13 +47,17 @@ class Access(NamedTuple):
         return places.ravel()
 
     def spots(self) -> list["Spot"]:
-        """Those of a static access."""
+        """Returns the distinct spots of all turns. The access must be static."""
         assert self.tiling
         return [*dict.fromkeys(Spot.of(self.view, self.tiling, t) for t in self.tiling.each_turn())]
 
 
 class Spot(NamedTuple):
-    """The element that each thread within some bounds touches at one turn."""
+    """One element for each thread: what an access touches at one turn.
+
+    A thread's element lies at `offset`, plus its `digits` and the `shifts`. A thread that is
+    outside the `bounds` has none. Equal spots are the same elements, so they can share a register.
+    """
 
     buffer: Buffer
     shifts: tuple[Shift, ...]
@@ -63,10 +74,10 @@ class Spot(NamedTuple):
 
 
 def private_buffers(accesses: Iterable[Access]) -> Iterator[tuple[Buffer, int]]:
-    """The scratch buffers that can live in registers, with how many each takes of a thread.
+    """Yields each scratch buffer that can live in registers, and how many it needs in a thread.
 
-    A register is named by a spot's offset. So each element must always have the same thread
-    and the same offset, and no other element may have both.
+    A register is identified by a spot's offset. So each element must have the same thread and the
+    same offset in every access, and no other element may have both.
     """
     by_buffer = defaultdict(list)
     for access in accesses:
@@ -82,6 +93,7 @@ def private_buffers(accesses: Iterable[Access]) -> Iterator[tuple[Buffer, int]]:
 
 
 def _homes(access: Access) -> np.ndarray:
+    """Returns three rows: each element's index, its thread, and the offset of its spot."""
     view, tiling, _ = access
     assert tiling
     offsets = view.offset + tiling.turn_offsets(view.strides)

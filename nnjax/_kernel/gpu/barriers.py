@@ -1,4 +1,8 @@
-"""Where a block needs a barrier: between two threads that touch one place, if either writes."""
+"""Places a barrier wherever two threads of a block touch the same byte, and either writes it.
+
+It walks the stages, and tracks which thread has read and written each byte of shared memory since
+the last barrier. A loop's body is walked twice, to find the races between iterations.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -12,7 +16,10 @@ _NOBODY, _SEVERAL = -1, -2
 
 
 class _Touches(NamedTuple):
-    """For each byte of the scratch, the thread that has read it and the one that has written it."""
+    """For each byte of the scratch, the thread that has read it and the one that has written it.
+
+    An entry is a thread's number, `_NOBODY` or `_SEVERAL`.
+    """
 
     readers: np.ndarray
     writers: np.ndarray
@@ -28,9 +35,10 @@ class _Touches(NamedTuple):
 
 
 def find_barriers(layout: Layout) -> set[Stage]:
-    """The stages that need one before them. A region's comes before it reads its flag or index.
+    """Returns the stages that need a barrier before them.
 
-    One more always follows the program's `first` stages.
+    A region's barrier comes just before it reads its flag or index. The generator always puts one
+    more after the program's `first` stages.
     """
     finder, schedule = _Finder(layout), layout.schedule
     finder.visit(schedule.first, finder.nothing)
@@ -45,7 +53,7 @@ class _Finder:
         self.nothing = _Touches(*np.full((2, layout.scratch_bytes), _NOBODY, np.int16))
 
     def visit(self, stages: Sequence[Stage], since: _Touches) -> _Touches:
-        """Takes what was touched since the last barrier, and returns it for after the stages."""
+        """Finds the stages' barriers. Takes and returns the touches since the last barrier."""
         for stage in stages:
             match stage:
                 case Repeat():
@@ -67,12 +75,14 @@ class _Finder:
         return since
 
     def _meet(self, stage: Stage, since: _Touches) -> _Touches:
+        """Puts a barrier before a stage that races with `since`. Returns the touches after it."""
         touches = self._touches(stage)
         if stage in self.barriers or since.races(touches):
             self.barriers.add(stage)
             since = self.nothing
         if stage in self.layout.schedule.exchanged:
-            # Every thread waits for the result, which is as good as having read it.
+            # Every thread waits for an exchanged result to arrive, so later reads cannot race with
+            # its writes. They count as reads from here on.
             touches = _Touches(_either(*touches), self.nothing.writers)
         return since.joined(touches)
 
@@ -93,4 +103,5 @@ class _Finder:
 
 
 def _either(a: np.ndarray, b: np.ndarray) -> np.ndarray:
+    """Merges two arrays of threads. Where two different threads meet, it gives `_SEVERAL`."""
     return np.where(a == _NOBODY, b, np.where((b == _NOBODY) | (a == b), a, _SEVERAL))

@@ -1,4 +1,4 @@
-"""A block's place in the grid, and its threads' loads and stores."""
+"""Writes the IR that finds a block's place in the grid, and its threads' loads and stores."""
 
 import contextlib
 import functools
@@ -30,8 +30,14 @@ class Extent(NamedTuple):
 
 
 class Block:
+    """The generator's view of one thread block, at the current step.
+
+    `load` and `store` hide whether a value is in a register, in shared memory or in global memory.
+    """
+
     def __init__(self, w: Writer, layout: Layout, extent: Extent) -> None:
-        self.w, self.layout, self.extent, self.lanes = w, layout, extent, Scalars(w)
+        self.w, self.layout, self.extent = w, layout, extent
+        self.lanes = Scalars(w)
         self.schedule = schedule = layout.schedule
         arguments: list[Buffer | Weights] = [*layout.operands, *layout.results]
         self.pointers = {argument: f"%p{i}" for i, argument in enumerate(arguments)}
@@ -47,13 +53,14 @@ class Block:
 
         self._time_stride, row_stride = (extent.rows, 1) if extent.time_major else (1, extent.steps)
         self._position = w.linear((self.member, extent.rows * extent.steps), (row, row_stride))
-        self.count: Index = 0  # of the steps that have run
-        self.words: dict[Spot, str] = {}  # inputs that are in registers
+        self.count: Index = 0  # how many steps have run
+        self.words: dict[Spot, str] = {}  # the inputs that have been fetched into registers
         self._registers: dict[tuple[Buffer, int], Slot] = {}
         # How often each exchanged buffer has been filled, less one.
         self.exchanges = {buffer: w.slot("i64", -1) for buffer in layout.inboxes}
 
     def total(self, digits: Sequence[Digit]) -> Index:
+        """Returns the weighted sum of these digits of the thread's number."""
         w, total = self.w, None
         for place, size, weight in digits:
             number, place = (self.rank, 1) if place == MOST_THREADS else (self.thread, place)
@@ -64,7 +71,7 @@ class Block:
         return w(f"sext i32 {total} to i64") if total else 0
 
     def is_within(self, bounds: Sequence[Bound]) -> str | None:
-        """None if all threads are."""
+        """Returns an i1 for whether the thread is within all bounds, or None if every thread is."""
         return self._all(
             self.w(f"icmp slt i64 {self.total(digits)}, {limit}")
             for digits, limit in bounds
@@ -72,9 +79,10 @@ class Block:
         )
 
     def has_element(self, tiling: Tiling, turn: Turn, known: int | None = None) -> str | None:
-        """Whether the thread has one at this turn of the first axes. None if all threads do.
+        """Returns an i1 for whether the thread has an element at `turn`, or None if all have one.
 
-        It may be `known` to have one as far as so many of those axes go.
+        `turn` may cover only the leading axes. If the caller has already tested the first `known`
+        axes, only the others are tested.
         """
         bounds = tiling.bounds(turn)
         if known is not None:
@@ -93,7 +101,10 @@ class Block:
         return self.only_if(self.is_within([Bound(THREAD, warps * WARP)]))
 
     def turns(self, tiling: Tiling, stop: int, outer: Turn = ()) -> Iterator[Turn]:
-        """Goes through the axes that follow those of `outer`, up to `stop`."""
+        """Yields each turn of the first `stop` axes that starts with `outer`.
+
+        An axis that is a loop is written as one, and any other is unrolled.
+        """
         if len(outer) == stop:
             yield outer
             return
@@ -106,6 +117,7 @@ class Block:
         return self.w.at(base, (view.offset, view.dtype.itemsize))
 
     def place(self, view: View, tiling: Tiling, turn: Turn) -> str:
+        """Returns the address of the thread's element of a view, at one turn."""
         offset = self.w.linear(*zip(turn, tiling.steps(view.strides), strict=True))
         own, size = self.total(tiling.digits(view.strides)), view.dtype.itemsize
         return self.w.at(self.w.at(self.start(view), (own, size)), (offset, size))
@@ -126,7 +138,10 @@ class Block:
             self.lanes.store(value, self.place(view, tiling, turn))
 
     def fetch(self, spot: Spot, count: Index) -> str:
-        """An input at a step, as an i32. A thread that has no element takes the first."""
+        """Loads an input at step `count`, as an i32.
+
+        A thread that has no element at this spot loads the buffer's first, to avoid a branch.
+        """
         w, dtype = self.w, spot.buffer.dtype
         shifts = ((self.part, shift.stride) for shift in spot.shifts)  # which may be negative
         offset = w.linear((self.total(spot.digits), 1), (spot.offset, 1), *shifts)
@@ -136,6 +151,7 @@ class Block:
         return self.lanes.as_word(self.lanes.load(place, np.dtype(f"u{dtype.itemsize}")))
 
     def _base(self, buffer: Buffer, shifts: Sequence[Shift], count: Index) -> str:
+        """Returns the address of a buffer at step `count`, with the shifts added."""
         w, layout = self.w, self.layout
         if buffer in self.exchanges:
             parity = w(f"and i64 {self.exchanges[buffer].get()}, 1")
@@ -159,7 +175,10 @@ class Block:
         return base
 
     def _writes_result(self, view: View) -> str | None:
-        """Of the blocks that all have the same result, one writes it."""
+        """Returns an i1 for whether this block stores a result, or None if every block does.
+
+        Where several blocks compute the same values, only one of them stores them.
+        """
         conditions = []
         if self.schedule.cluster > 1:
             writer = self.layout.results.index(view.buffer) % self.schedule.cluster
@@ -174,7 +193,7 @@ class Block:
         return self._registers[key]
 
     def _divided(self, number: str, divisor: int) -> tuple[str, str]:
-        """The quotient as an i32, and the remainder as an i64."""
+        """Returns the quotient as an i32, and the remainder as an i64."""
         rest = self.w(f"urem i32 {number}, {divisor}")
         return self.w(f"udiv i32 {number}, {divisor}"), self.w(f"zext i32 {rest} to i64")
 

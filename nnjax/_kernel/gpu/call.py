@@ -1,7 +1,6 @@
-"""A program as one launch."""
+"""The GPU back end's entry point: plans and generates a step's kernel, and launches it once."""
 
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -27,16 +26,19 @@ _MOST_LINES = 40_000  # of IR, which take some seconds to compile
 
 
 class Call:
-    """The kernel for a step that has no obstacle.
+    """The kernel for a step that `Support` has accepted.
 
-    Unless it is `demanded`, it is `Unsupported` where it would lose to the scan in speed, in
-    memory or in time to compile.
+    The constructor raises `Unsupported` if the kernel cannot run on the device. Unless the user has
+    `demanded` the kernel, it also does so where the scan would be faster, or would take much less
+    memory or time to compile.
     """
 
     def __init__(
         self, step: Step, extent: Extent, device: Device, *, masked: bool, demanded: bool
     ) -> None:
-        self._step, self._program, rows = step, translate(step), extent.members * extent.rows
+        self._step = step
+        self._program = translate(step)
+        rows = extent.members * extent.rows
         if any(isinstance(s, Product) and s.target.dtype == "f8" for s in walk(self._program.step)):
             raise Unsupported("it has no products of float64 on a GPU")
         self.schedule = chosen = schedule.choose(self._program, rows, device, masked=masked)
@@ -54,7 +56,7 @@ class Call:
             raise Unsupported("it would take much longer to compile than the scan")
 
     def operands(self, mask: Array, known: Known) -> list[Array]:
-        """Those of one member, from the step's inputs."""
+        """Returns the kernel's operands for one member, given the values of the step's inputs."""
 
         def operand(wanted: Buffer | Weights) -> Array:
             if isinstance(wanted, Weights):
@@ -64,9 +66,13 @@ class Call:
         return [*map(operand, self._layout.operands)]
 
     def __call__(self, operands: list[Array], mask: Array, time_axis: int) -> list[Array]:
-        """Takes the `operands` and the mask of all members. Returns the carry and the ys."""
-        parts, batch = self.schedule.parts, mask.shape[:time_axis] + mask.shape[time_axis + 1 :]
-        types: dict[Buffer, Any] = {}
+        """Launches the kernel, and returns the last carry followed by the ys.
+
+        The `operands` and the mask are those of all members.
+        """
+        parts = self.schedule.parts
+        batch = mask.shape[:time_axis] + mask.shape[time_axis + 1 :]
+        types: dict[Buffer, jax.ShapeDtypeStruct] = {}
         for buffer, value in zip(parts.program.results, self._step.results, strict=True):
             leading = batch if buffer.kind == "row" else mask.shape
             terms = (parts.number,) if buffer in parts.summed else ()
@@ -77,7 +83,7 @@ class Call:
         found = launch.launch(self.kernel, operands, [types[b] for b in wanted]) if wanted else []
         results = dict(zip(wanted, found, strict=True))
 
-        def result(buffer: Buffer, aval: Any) -> Array:
+        def result(buffer: Buffer, aval: jax.ShapeDtypeStruct) -> Array:
             a = results[buffer] if math.prod(aval.shape) else jnp.zeros(aval.shape, aval.dtype)
             axis = len(batch) if buffer.kind == "row" else mask.ndim
             return a.sum(axis) if buffer in parts.summed else a
@@ -86,5 +92,5 @@ class Call:
 
 
 def _is_copied(operand: Buffer | Weights, extent: Extent) -> bool:
-    """Each member gets its own copy of what the rows share."""
+    """Whether an operand takes extra memory: packed weights, or a constant for each member."""
     return isinstance(operand, Weights) or (operand.kind == "shared" and extent.members > 1)

@@ -1,4 +1,4 @@
-"""A schedule as LLVM IR: what one block does, from the first step to the last.
+"""Writes a schedule as LLVM IR: the code of one block, from the first step to the last.
 
 The text calls a few functions whose names start with `gpu.`, which `ptx.py` defines.
 """
@@ -21,10 +21,13 @@ from nnjax._kernel.llvm.ir import Index, Writer
 from nnjax._kernel.llvm.operations import write_operations
 from nnjax._kernel.program.stages import Branch, Map, Operand, Product, Reduce, Repeat, Stage, While
 
-_SIDE_BY_SIDE = 4  # turns of a map that all load before any stores, so that their waits overlap
+# A map loads for this many turns before it stores for any, so that their latencies overlap.
+_SIDE_BY_SIDE = 4
 
 
 class Kernel(NamedTuple):
+    """A kernel's IR, with the configuration to launch it in."""
+
     text: str  # defines @block, which takes the operands' pointers and then the results'
     pointers: int
     blocks: int
@@ -46,7 +49,8 @@ def generate(layout: Layout, extent: Extent) -> Kernel:
 class _Stages:
     def __init__(self, block: Block) -> None:
         self.w, self.block, self.schedule = block.w, block, block.schedule
-        self.barriers, self.quads = find_barriers(block.layout), load_weights(block)
+        self.barriers = find_barriers(block.layout)
+        self.quads = load_weights(block)
 
     def write_all(self) -> None:
         block, schedule = self.block, self.schedule
@@ -60,7 +64,11 @@ class _Stages:
             self.w.do("call void @gpu.cluster_barrier()")
 
     def _write_loop(self) -> None:
-        """The inputs of `ahead` steps are on their way while as many steps before them run."""
+        """Writes the loop over time, with its inputs prefetched.
+
+        The steps run in batches of `ahead`. While one batch runs, the next one's inputs are
+        loading. Within a batch, a queue of registers moves up by one step's inputs at each step.
+        """
         w, block, registers = self.w, self.block, self.schedule.registers
         ahead, steps = registers.ahead, block.extent.steps
 
@@ -132,7 +140,9 @@ class _Stages:
                             block.store(*store)
 
     def _write_reduce(self, stage: Reduce) -> None:
-        w, block, lanes, dtype = self.w, self.block, self.block.lanes, stage.target.dtype
+        """Each thread accumulates its own terms, and shuffles then combine a warp's lanes."""
+        w, block, lanes = self.w, self.block, self.block.lanes
+        dtype = stage.target.dtype
         terms, target, *_ = self.schedule.work(stage)
         assert target.spare
         with block.in_first_warps(terms.warps):
@@ -152,7 +162,7 @@ class _Stages:
                     block.store(total, stage.target, target, kept)
 
     def _write_while(self, stage: While) -> None:
-        """All threads read the same flag, so they meet at the same barriers."""
+        """Writes a while loop. All threads read the same flag, so they reach the same barriers."""
         test, body = stage.bodies
         with self.w.repeat() as stop_if:
             self._write(test)

@@ -1,4 +1,4 @@
-"""Estimates of time, in a multiprocessor's cycles. They only choose between plans."""
+"""Estimates of time, in a multiprocessor's cycles. They serve only to choose between plans."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,20 +7,20 @@ from typing import NamedTuple
 from nnjax._kernel.gpu.device import Device
 from nnjax._kernel.program.stages import Branch, Map, Operation, Product, Reduce, Repeat, Stage
 
-SCHEDULERS = 4  # each starts one instruction of one warp in a cycle
-ARITHMETIC = 4  # cycles until a result can be used
+SCHEDULERS = 4  # warp schedulers in a multiprocessor; each issues one instruction in a cycle
+ARITHMETIC = 4  # the latency of an arithmetic instruction
 SHUFFLE = 30
-PASS = 70  # through shared memory and a barrier
-EXCHANGE = 450  # between the blocks of a cluster
-FETCH = 1000  # from the device's memory
-IN_THE_WAY = 0.7  # the share of another block's load by which a block is delayed
+PASS = 70  # the latency of handing values on through shared memory and a barrier
+EXCHANGE = 450  # the latency of sending values between the blocks of a cluster
+FETCH = 1000  # the latency of a load from global memory
+IN_THE_WAY = 0.7  # a block is delayed by this share of each other resident block's `load`
 
-_LAUNCH = 3000  # of one of the scan's kernels
+_LAUNCH = 3000  # the cost of launching one of the scan's kernels
 
 
 class Cost(NamedTuple):
-    latency: float  # for a block that has its multiprocessor to itself
-    load: float  # for which it keeps others from the multiprocessor
+    latency: float  # the cycles that a block takes if it has its multiprocessor to itself
+    load: float  # the cycles for which it keeps other blocks from using the multiprocessor
 
 
 def total(costs: Iterable[Cost], times: float = 1) -> Cost:
@@ -29,7 +29,7 @@ def total(costs: Iterable[Cost], times: float = 1) -> Cost:
 
 
 def chain(operations: Sequence[Operation]) -> int:
-    """The cycles on the longest path through the operations."""
+    """Returns the cycles on the critical path through the operations."""
     ends: dict[Operation, int] = {}
     for operation in operations:
         start = max((ends[o] for o in operation.operands if isinstance(o, Operation)), default=0)
@@ -38,18 +38,28 @@ def chain(operations: Sequence[Operation]) -> int:
 
 
 def of_pass(warps: int, issued: float, wavefronts: float, waited: float) -> Cost:
-    """Each warp issues so many instructions, and has so many turns at the shared memory."""
+    """Returns the cost of one stage.
+
+    Each warp issues `issued` instructions, uses shared memory for `wavefronts` cycles, and stalls
+    for `waited` cycles.
+    """
     busy = max(issued * -(-warps // SCHEDULERS), wavefronts * warps)
     return Cost(PASS + waited + busy, max(issued / SCHEDULERS, wavefronts) * warps)
 
 
 def of_reading(size: int) -> Cost:
-    """So many bytes of weights from shared memory. Some arithmetic goes on meanwhile."""
+    """Returns the cost of reading `size` bytes of weights from shared memory.
+
+    The latency is below the load, since some arithmetic overlaps with the reading.
+    """
     return Cost(0.8 * size / 128, size / 128)
 
 
 def of_scan(stages: Sequence[Stage], rows: int, device: Device) -> float:
-    """A step of the scan, at the least: XLA fuses what it can, and uses the tensor cores."""
+    """Returns a low estimate of the scan's cycles for one step.
+
+    It assumes that XLA fuses what it can, and uses the tensor cores.
+    """
 
     def work(stage: Stage) -> float:
         match stage:

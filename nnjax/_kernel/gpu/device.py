@@ -1,4 +1,4 @@
-"""What the generator needs to know of the GPU."""
+"""Describes the GPU to the generator: its compute capability, multiprocessors and memory."""
 
 import functools
 from typing import NamedTuple
@@ -42,14 +42,14 @@ def is_tested() -> bool:
 
 @functools.cache
 def current() -> Device:
-    """The least of this process's GPUs in each respect, since any of them may run the kernel."""
+    """Returns the lowest of each limit among this process's GPUs, since any may run the kernel."""
     try:
         gpus = jax.local_devices(backend="cuda")
     except RuntimeError:
         raise Unsupported("it takes its limits from a GPU, and this process has none") from None
     try:
         least = Device(*map(min, zip(*map(described, gpus), strict=True)))
-    except (AttributeError, RuntimeError, ValueError) as error:  # JAX does not promise them
+    except (AttributeError, RuntimeError, ValueError) as error:  # JAX's attributes may change
         raise Unsupported(f"it cannot read the GPU's limits ({error})") from None
     if least.capability < (8, 0):
         raise Unsupported("it needs a GPU of compute capability 8.0 or more")
@@ -58,6 +58,6 @@ def current() -> Device:
 
 def described(gpu: jax.Device) -> Device:
     major, minor = map(int, gpu.compute_capability.split("."))
-    # An allocator that keeps no account of its own has no limit to tell.
+    # An allocator that keeps no statistics reports no limit. Assume 8 GiB then.
     memory = (gpu.memory_stats() or {}).get("bytes_limit", 8 * 2**30)
     return Device((major, minor), gpu.core_count, gpu.shared_memory_per_block_optin, memory)

@@ -1,4 +1,4 @@
-"""Having XLA launch a kernel. Its call for PTX needs no host code of ours."""
+"""Launches a kernel through XLA's custom call for PTX, which needs no host code of ours."""
 
 import functools
 import json
@@ -42,7 +42,10 @@ def launch(
 
 
 def check_launching(gpu: Device) -> None:
-    """XLA does not promise to keep that call, and a driver may be too old for our PTX."""
+    """Raises `Unsupported` unless a trial kernel runs.
+
+    XLA does not promise to keep its call for PTX, and a driver may be too old for our PTX.
+    """
     if failure := _failure(gpu):
         raise Unsupported(f"XLA cannot launch a kernel of ours here ({failure})")
 
@@ -55,7 +58,10 @@ def _failure(gpu: Device) -> str | None:
 
 
 def _try_a_launch(gpu: Device) -> str | None:
-    """It asks for the largest cluster and all the shared memory, as a real kernel may."""
+    """Runs a kernel that copies one word. Returns what went wrong, or None.
+
+    The trial asks for the largest cluster and all the shared memory, as a real kernel may.
+    """
     word = jax.device_put(np.ones(1, np.int32), jax.local_devices(backend="cuda")[0])
     size = gpu.largest_cluster
     kernel = Kernel(_COPY, 2, blocks=size, threads=1, cluster=size, shared_bytes=gpu.shared_bytes)

@@ -1,4 +1,4 @@
-"""Where a schedule's buffers lie: in registers, in shared memory, or in the kernel's operands."""
+"""Gives each buffer a place: in registers, in shared memory, or among the kernel's arguments."""
 
 import itertools
 
@@ -7,12 +7,22 @@ from nnjax._kernel.gpu.products import QUAD, Weights, exchange_bytes, in_quads
 from nnjax._kernel.gpu.schedule import Schedule
 from nnjax._kernel.program.memory import Buffer
 
-# Scratch up to this size is not reused, since a place that changes hands may need a barrier.
+# Buffers do not share memory in a scratch of up to this many bytes, since reuse may need a barrier.
 _SMALL_SCRATCH = 2**14
-_ALWAYS_SPARE = 6  # registers, since most private values live only from one stage to the next
+# Private buffers may take this many registers beyond the spare ones, since most of their values
+# live only from one stage to the next.
+_ALWAYS_SPARE = 6
 
 
 class Layout:
+    """The places of a schedule's buffers.
+
+    A `private` buffer lives in registers, since each of its elements is touched by only one thread.
+    Shared memory holds the other scratch buffers, then the results that a cluster exchanges, and
+    then the weights that do not fit in registers. An *inbox* is the `mbarrier` on which a block
+    waits for an exchanged result.
+    """
+
     def __init__(self, schedule: Schedule) -> None:
         self.schedule = schedule
         accesses = [a for stage in schedule.stages for a in schedule.work(stage).accesses]

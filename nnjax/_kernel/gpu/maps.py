@@ -1,4 +1,4 @@
-"""Tilings for maps and reductions."""
+"""Chooses the tilings of maps and reductions, and estimates their costs."""
 
 import itertools
 
@@ -11,8 +11,8 @@ from nnjax._kernel.gpu.tiling import Axis, Digit, Tiling, looped, spread
 from nnjax._kernel.program.memory import View
 from nnjax._kernel.program.stages import Map, Reduce, instructions
 
-_MOST_TURNS = 64  # that get their own code
-_MOST_UNROLLED = 1000  # instructions
+_MOST_TURNS = 64  # the most turns to unroll
+_MOST_UNROLLED = 1000  # the most instructions to unroll
 _BANKS = 32  # of shared memory, each of which gives one word in a cycle
 
 
@@ -23,10 +23,10 @@ def tile_map(stage: Map, threads: int) -> tuple[Tiling, Cost]:
 
 
 def tile_reduce(stage: Reduce, threads: int) -> tuple[Tiling, Tiling, Cost]:
-    """The tilings of its terms and of its target.
+    """Returns the tiling of a reduction's terms, the tiling of its target, and its cost.
 
     Neighbouring lanes of a warp share a sum, and finish it by shuffles. This tries each number of
-    them along each of the reduced axes.
+    lanes along each of the reduced axes, and takes the cheapest.
     """
     rank = len(stage.target.shape)
 
@@ -60,7 +60,7 @@ def _cost(stage: Map | Reduce, tiling: Tiling, views: list[View], waited: int) -
 
 
 def _wavefronts(view: View, tiling: Tiling) -> int:
-    """The cycles that a warp's access takes. Words in the same bank must take turns."""
+    """Returns the cycles of one warp's access. Different words in one bank take a cycle each."""
     lanes = np.arange(min(WARP, tiling.span))
     offsets = sum((lanes // d.place % d.size * d.weight for d in tiling.digits(view.strides)), 0)
     words = np.unique(offsets * view.dtype.itemsize // 4)

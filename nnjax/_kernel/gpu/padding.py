@@ -1,7 +1,7 @@
-"""Padding the rows of scratch matrices, so that their columns can be read quickly too.
+"""Pads the rows of scratch matrices, so that reading a column causes no bank conflicts.
 
-Shared memory has 32 banks. With rows of 32 or 64 words, all of a column would lie in one bank,
-and a warp would read it one word at a time.
+Shared memory has 32 banks. With rows of 32 or 64 words, all of a column would lie in one bank, and
+a warp would read it one word at a time.
 """
 
 import dataclasses
@@ -10,7 +10,7 @@ from collections import defaultdict
 from nnjax._kernel.program.memory import Buffer, View
 from nnjax._kernel.program.stages import Map, Product, Program, Reduce, walk, with_views
 
-_WORST_ROW = 16  # words, whose multiples put a column in one or two banks
+_WORST_ROW = 16  # a row of any multiple of this many words puts a column in one or two banks
 
 
 def with_padded_rows(program: Program) -> Program:

@@ -1,7 +1,9 @@
-"""Cutting a row into parts that never mix, such as heads or channels, each for its own block.
+"""Cuts a row into independent parts, such as heads or channels, so that each gets its own block.
 
-A cut divides one axis of each stage, and with it the scratch buffers that the stage walks along
-that axis. Every part has a whole copy of any other buffer, and repeats the stages that fill it.
+A cut starts from one axis of an array of the carry, which is its *seed*. It spreads to each stage
+that touches a cut buffer, and from there to the scratch buffers that the stage walks along the same
+axis. It fails if one part would need another's values. Every part has a whole copy of any other
+buffer, and repeats the stages that fill it.
 """
 
 import contextlib
@@ -31,29 +33,30 @@ from nnjax._kernel.program.stages import (
 
 PART = Buffer("shared", np.dtype(np.int32), 1)  # in a view's shift, the number of the block's part
 
-_MOST_SEEDS = 4  # arrays of the carry, from the largest down
+_MOST_SEEDS = 4  # only this many of the carry's largest arrays are tried as seeds
 
 
 class Parts(NamedTuple):
     program: Program  # of one part
     number: int
-    # The results in which each part puts its own term of a sum, as `[number, size]`.
+    # The results for which each part stores its own partial sum, as `[number, size]`. XLA adds
+    # them.
     summed: frozenset[Buffer] = frozenset()
 
 
 class _Cut(NamedTuple):
-    """Index i of the axis is in part `i // run % count`."""
+    """How a stage's `axis` is cut into `count` parts: index i is in part `i // run % count`."""
 
     axis: int
     run: int
 
 
 class _Mixes(Exception):
-    pass
+    """The cut is impossible: parts would need each other's values, or no view can express it."""
 
 
 def ways_to_cut(program: Program) -> Iterator[Parts]:
-    """The whole row, and each cut of an axis of the carry that nothing crosses."""
+    """Yields the whole row as one part, and then each possible cut along an axis of the carry."""
     yield Parts(program, 1)
     # Work that shares a map only because it has the same shape may need to be cut differently.
     forms = [(form, _users(form)) for form in (program, program.with_stages(taken_apart))]
@@ -79,7 +82,10 @@ def _users(program: Program) -> dict[Buffer, list[tuple[Stage, View]]]:
 
 
 def _counts(length: int) -> list[int]:
-    """Its divisors, but none that is close to a larger one."""
+    """Returns the numbers of parts to try for an axis: the divisors of its length, except for 1.
+
+    Above 32, a divisor is skipped if it is over two thirds of the last one that was taken.
+    """
     small = [n for n in range(1, math.isqrt(length) + 1) if length % n == 0]
     found: list[int] = []
     for n in sorted({*small, *(length // n for n in small)} - {1}, reverse=True):
@@ -89,7 +95,7 @@ def _counts(length: int) -> list[int]:
 
 
 def _walked(stage: Stage) -> list[View]:
-    """The views whose first axes are the stage's own."""
+    """Returns the views whose leading axes are the stage's own, and so are cut along with it."""
     if isinstance(stage, Product):
         return [view for view in stage.reads() + stage.writes() if view.buffer.kind != "shared"]
     assert isinstance(stage, Map | Reduce)
@@ -97,15 +103,18 @@ def _walked(stage: Stage) -> list[View]:
 
 
 class _Cutter:
+    """Tries one cut into `count` parts. Its methods raise `_Mixes` if the cut is impossible."""
+
     def __init__(self, users: dict[Buffer, list[tuple[Stage, View]]], count: int) -> None:
         self.users, self.count = users, count
         self.cuts: dict[Stage, _Cut] = {}
-        self.runs: dict[Buffer, int] = {}  # as in `_Cut`, for its elements, or 0 if it stays whole
-        self.partial: set[Buffer] = set()  # each part holds a term of the value
+        # Each buffer's `_Cut.run`, along its flat elements, or 0 if the buffer stays whole.
+        self.runs: dict[Buffer, int] = {}
+        self.partial: set[Buffer] = set()  # buffers in which each part holds a partial sum
         self.smaller: dict[Buffer, Buffer] = {}
 
     def follow(self, seed: Buffer, run: int) -> None:
-        """Cuts each stage that touches a buffer that is cut, and each buffer along that stage."""
+        """Spreads the cut from `seed` to every stage and scratch buffer that it reaches."""
         self.runs[seed], waiting = run, [seed]
         while waiting:
             buffer = waiting.pop()
@@ -124,6 +133,7 @@ class _Cutter:
                             raise _Mixes
 
     def _cut(self, stage: Stage, view: View, run: int) -> _Cut:
+        """Returns the cut of a stage that matches the cut of `view`'s buffer into runs of `run`."""
         for axis, (length, stride) in enumerate(zip(view.shape, view.strides, strict=True)):
             if stride > 0 and run % stride == 0 and length % (run // stride * self.count) == 0:
                 is_outermost = length == run // stride * self.count
@@ -132,6 +142,7 @@ class _Cutter:
         raise _Mixes
 
     def apply(self, program: Program) -> Parts:
+        """Returns the program of one part, once `follow` has found what is cut."""
         self._find_partial([*walk(program.whole())])
         for stage in program.excluded:  # these only write zeros, so any cut serves
             if isinstance(stage, Map) and self.partial.isdisjoint(v.buffer for v in stage.writes()):
@@ -154,14 +165,18 @@ class _Cutter:
         return Parts(part, self.count, frozenset(summed.values()))
 
     def _find_partial(self, stages: Sequence[Stage]) -> None:
-        """A sum across the parts may be left to XLA, if only linear work stands before the ys."""
+        """Finds the buffers that hold partial sums, because a reduction runs across the parts.
+
+        XLA can add up the parts after the loop, provided that all the work between the reduction
+        and the results is linear.
+        """
         for stage, cut in self.cuts.items():
             if isinstance(stage, Reduce) and cut.axis >= len(stage.target.shape):
                 if stage.name != "add" or stage.target.dtype != np.float32:
                     raise _Mixes
                 self.partial.add(stage.target.buffer)
         seen: set[Buffer] = set()
-        while seen != self.partial:  # a loop may hand a term to an earlier stage
+        while seen != self.partial:  # a loop may hand a partial sum to an earlier stage
             seen = set(self.partial)
             for stage in stages:
                 if isinstance(stage, Map) and stage not in self.cuts:
@@ -172,6 +187,7 @@ class _Cutter:
                     raise _Mixes
 
     def _pass_on(self, stage: Map) -> None:
+        """Follows partial sums through a map, in which every operation on them must be linear."""
         terms: set[Operation] = set()
 
         def is_term(o: Operand) -> bool:
@@ -215,7 +231,7 @@ class _Cutter:
         return with_views(stage, lambda view: self._view(view, cut), shape)
 
     def _axes(self, shape: Shape, strides: Shape, cut: _Cut) -> list[tuple[int, int]]:
-        """The lengths and strides within one part."""
+        """Returns the length and the stride of each axis, within one part."""
         axes, period = [*zip(shape, strides, strict=True)], cut.run * self.count
         length, stride = axes[cut.axis]
         outer = [(length // period, stride * period)] if length > period else []

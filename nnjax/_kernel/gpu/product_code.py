@@ -1,4 +1,4 @@
-"""A product as LLVM IR, and the loading of its weights."""
+"""Writes a `Product` as LLVM IR, and the loading of its weights before the loop."""
 
 import itertools
 from collections.abc import Iterator, Mapping
@@ -15,14 +15,18 @@ from nnjax._kernel.llvm.ir import Index
 from nnjax._kernel.program.memory import View
 from nnjax._kernel.program.stages import Product
 
-Quads = Mapping[Weights, list[str]]  # those in a thread's registers
+Quads = Mapping[Weights, list[str]]  # for each matrix, the quads that are in a thread's registers
 
 _QUAD = "<4 x i32>"
-_CHAINS = 4  # sums that a thread keeps going at once, since each addition waits for the last
+_CHAINS = 4  # independent sums in each thread, since an addition waits for the one before it
 
 
 def load_weights(block: Block) -> Quads:
-    """Each thread later reads from shared memory only what it has put there itself."""
+    """Loads each thread's weights into registers, and those that do not fit into shared memory.
+
+    A thread later reads from shared memory only what it has put there itself, so this needs no
+    barrier.
+    """
     w, found = block.w, {}
     for weights, count in block.schedule.registers.weights.items():
         tiling, size = weights.tiling, weights.block_bytes
@@ -46,6 +50,7 @@ def load_weights(block: Block) -> Quads:
 
 
 def open_inboxes(block: Block) -> None:
+    """Initializes the two `mbarrier`s of each result that the blocks of a cluster exchange."""
     w = block.w
     with w.only_if(w(f"icmp eq i64 {block.thread}, 0")):
         for offset, parity in itertools.product(block.layout.inboxes.values(), (0, 1)):
@@ -53,8 +58,10 @@ def open_inboxes(block: Block) -> None:
 
 
 def write_product(block: Block, stage: Product, quads: Quads) -> None:
+    """Writes a product. In a cluster, each block sends its columns to all and awaits the rest."""
     w, lanes, dtype = block.w, block.lanes, stage.target.dtype
-    tiling, target = block.schedule.matrices(stage)[0].tiling, block.schedule.work(stage).writing
+    tiling = block.schedule.matrices(stage)[0].tiling
+    target = block.schedule.work(stage).writing
     inbox = count = ""
     if exchanges := block.exchanges.get(stage.target.buffer):
         exchanges.set(count := w(f"add i64 {exchanges.get()}, 1"))
@@ -92,8 +99,9 @@ def _in_shared_memory(block: Block, weights: Weights, number: Index) -> str:
 
 
 def _sums(block: Block, stage: Product, target: Tiling, turn: Turn, quads: Quads) -> list[Vector]:
-    """Over the thread's share of the depth, for each of its columns."""
-    w, lanes, is_float = block.w, block.lanes, stage.target.dtype == np.float32
+    """Returns, for each of the thread's columns, the sum over the thread's share of the depth."""
+    w, lanes = block.w, block.lanes
+    is_float = stage.target.dtype == np.float32
     tiling = block.schedule.matrices(stage)[0].tiling
     chains = -(-_CHAINS // tiling.width)
     sums = [["0.0" if is_float else "0"] * chains for _ in range(tiling.width)]
@@ -104,8 +112,10 @@ def _sums(block: Block, stage: Product, target: Tiling, turn: Turn, quads: Quads
         group = w.minimum(group, tiling.shape[0] - 1)
 
     for term in stage.terms:
-        weights, vector, dtype = Weights.of(term, tiling), term.vector, term.matrix.dtype
-        chunks, runs = tiling.chunks(vector.shape[2], dtype), 1 + (dtype.itemsize == 2)
+        weights = Weights.of(term, tiling)
+        vector, dtype = term.vector, term.matrix.dtype
+        chunks = tiling.chunks(vector.shape[2], dtype)
+        runs = 1 + (dtype.itemsize == 2)  # a quad of 16-bit weights meets two quads of float32
         if not chunks:
             continue
         strides = (stride * vector.dtype.itemsize for stride in vector.strides)
@@ -139,7 +149,10 @@ def _sums(block: Block, stage: Product, target: Tiling, turn: Turn, quads: Quads
 
 
 def _run(block: Block, vector: View, start: str, number: int, lanes: int, run: int) -> list[str]:
-    """Four words of the vector for each lane, which are zero beyond its end."""
+    """Loads a thread's run `number` of the vector, as four words that are zero beyond its end.
+
+    A run is `run` consecutive elements. The `lanes` threads of a team take consecutive runs.
+    """
     w, depth, size = block.w, vector.shape[2], vector.dtype.itemsize
     first = w.linear((block.total([Digit(1, lanes, run)]), 1), (number * lanes, run))
 
@@ -174,13 +187,14 @@ def _run(block: Block, vector: View, start: str, number: int, lanes: int, run: i
 
 
 def _unpacked(block: Block, quad: str, dtype: np.dtype) -> Iterator[str]:
-    """The floats in a quad, or its words of four int8."""
+    """Yields a quad's weights as float32 values or, for int8, as words of four."""
     w = block.w
     for word in (w(f"extractelement {_QUAD} {quad}, i32 {i}") for i in range(4)):
         if dtype.itemsize != 2:
             yield word if dtype == np.int8 else w(f"bitcast i32 {word} to float")
             continue
-        word = block.lanes.pinned(word)  # widened once for all steps, they would not fit
+        # Unpinned, the weights would all be widened before the loop, and not fit in registers.
+        word = block.lanes.pinned(word)
         if dtype == jnp.bfloat16:
             for bits in (w(f"shl i32 {word}, 16"), w(f"and i32 {word}, -65536")):
                 yield w(f"bitcast i32 {bits} to float")
@@ -191,7 +205,11 @@ def _unpacked(block: Block, quad: str, dtype: np.dtype) -> Iterator[str]:
 
 
 def _across_lanes(block: Block, tiling: ProductTiling, sums: list[Vector]) -> list[Vector]:
-    """At each level, a thread gives away half of its columns and gets the other half's sums."""
+    """Adds up a team's partial sums by shuffles. Returns the totals that this thread ends with.
+
+    At each level, a thread gives away half of its columns, and gets another thread's sums for the
+    half that it keeps. Once one column is left, the two threads just add their sums for it.
+    """
     lanes, size = block.lanes, tiling.together
     rounds = [sums[i : i + size] for i in range(0, len(sums), size)]
     for mask in (1 << level for level in range(tiling.lanes.bit_length() - 1)):

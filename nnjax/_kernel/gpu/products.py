@@ -1,4 +1,8 @@
-"""A product's tiling, and its matrices in the order in which the threads hold them."""
+"""Chooses a product's tiling, and packs its matrices in the order in which threads hold them.
+
+The weights stay on the chip for the whole loop, and each thread always uses the same ones. They are
+moved in *quads* of four 32-bit words.
+"""
 
 import functools
 import math
@@ -16,21 +20,22 @@ from nnjax._kernel.program.memory import Shape, View
 from nnjax._kernel.program.stages import Product, Term
 
 QUAD = 16  # bytes, the most that one instruction loads
-_MOST_UNROLLED = 64  # quads, beyond which the product's vectors take a loop
+_MOST_UNROLLED = 64  # the most quads to unroll; beyond this, the product's vectors take a loop
 
 
 class ProductTiling(NamedTuple):
-    """A team of `lanes` threads shares the depth of `width` columns.
+    """How a product is shared among threads.
 
-    Shuffles add up the team's sums, `together` columns at a time, and leave each of those with
-    another of its threads. `ranks` blocks of a cluster share the columns.
+    A *team* of `lanes` threads computes `width` columns, and each of its threads takes a share of
+    the depth. Shuffles add up the team's sums, `together` columns at a time, and leave each of
+    those totals with a different thread. `ranks` blocks of a cluster divide the columns among them.
     """
 
     shape: Shape  # [groups, vectors, columns]
     lanes: int
     width: int
-    teams: int  # side by side along the columns
-    groups: int  # side by side
+    teams: int  # teams that work side by side along the columns
+    groups: int  # groups that are computed side by side
     ranks: int
 
     @property
@@ -47,7 +52,7 @@ class ProductTiling(NamedTuple):
 
     @property
     def threads(self) -> int:
-        """Those that hold weights. Shuffles need whole warps."""
+        """The number of threads that hold weights, rounded up since shuffles need whole warps."""
         return -(-self.span // WARP) * WARP
 
     def chunks(self, depth: int, dtype: np.dtype) -> int:
@@ -58,7 +63,10 @@ class ProductTiling(NamedTuple):
         return self.group_turns * self.chunks(depth, dtype) * self.width
 
     def target(self, quads: int) -> Tiling:
-        """Who ends up with each sum, if a thread holds so many quads for all terms."""
+        """Returns the tiling that says which thread ends up with each sum.
+
+        `quads` is how many a thread holds for all terms. It decides whether to unroll the vectors.
+        """
         groups, vectors, columns = self.shape
         together, lanes, teams = self.together, self.lanes, self.teams
         digits = (
@@ -75,7 +83,7 @@ class ProductTiling(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """A matrix as `[parts, ranks, quads, threads]` of quads."""
+    """A matrix that is packed for a tiling, as `[parts, ranks, quads, threads]` of quads."""
 
     matrix: View
     axes: tuple[tuple[int, ...], ...]
@@ -87,7 +95,7 @@ class Weights(NamedTuple):
 
     @property
     def sizes(self) -> Shape:
-        """The numbers of groups in all parts, of depths, and of columns."""
+        """The matrix's number of groups over all parts, its depth, and its number of columns."""
         return tuple(math.prod(self.matrix.shape[axis] for axis in axes) for axes in self.axes)
 
     @property
@@ -107,8 +115,12 @@ class Weights(NamedTuple):
         return self.parts * self.tiling.ranks * self.block_bytes
 
     def packed(self, matrix: Array) -> Array:
-        """A thread's quads are in the order of group, chunk and column. The padding is zero."""
-        t, (_, depth, _), dtype = self.tiling, self.sizes, self.matrix.dtype
+        """Gathers the matrix into its packed order, with zeros as padding.
+
+        A thread's quads are ordered by group, then by chunk of the depth, and then by column.
+        """
+        t, dtype = self.tiling, self.matrix.dtype
+        _, depth, _ = self.sizes
         per_quad, run = QUAD // dtype.itemsize, run_length(dtype)
         shape = self.parts, t.ranks, t.group_turns, t.chunks(depth, dtype), t.width, t.threads
         part, rank, turn, chunk, place, thread, element = (
@@ -126,22 +138,32 @@ class Weights(NamedTuple):
 
 
 def in_quads(size: int) -> int:
-    """So many bytes, rounded up to whole quads."""
+    """Rounds a number of bytes up to whole quads."""
     return -(-size // QUAD) * QUAD
 
 
 def exchange_bytes(size: int) -> int:
-    """An exchanged result has two places, which take turns, after a quad for their inboxes."""
+    """Returns the shared memory for a result of `size` bytes that a cluster exchanges.
+
+    One quad holds its two inboxes. Two copies of the result follow, which are used alternately, so
+    that a fast block cannot overwrite what a slow one still reads.
+    """
     return QUAD + 2 * in_quads(size)
 
 
 def run_length(matrix: np.dtype) -> int:
-    """How many elements of the vector fill a quad. Only int8 matrices take int8 vectors."""
+    """Returns how many of the vector's elements fill a quad, given the matrix's dtype.
+
+    The vector is int8 for an int8 matrix, and float32 for any other.
+    """
     return QUAD if matrix == np.int8 else QUAD // 4
 
 
 def tile_product(stage: Product, threads: int, ranks: int) -> tuple[ProductTiling, Cost]:
-    """The cost is that of weights in registers. A small product stays whole in each block."""
+    """Returns the cheapest tiling, and its cost if all the weights are in registers.
+
+    A small product is not divided among the `ranks` blocks. Each of them computes all of it.
+    """
     terms = tuple((term.vector.shape[2], term.matrix.dtype) for term in stage.terms)
     alone = _best(stage.target.shape, terms, threads, 1)
     shared = _best(stage.target.shape, terms, threads, ranks)
@@ -153,6 +175,10 @@ def tile_product(stage: Product, threads: int, ranks: int) -> tuple[ProductTilin
 def _best(
     shape: Shape, terms: tuple[tuple[int, np.dtype], ...], threads: int, ranks: int
 ) -> tuple[ProductTiling, Cost] | None:
+    """Returns the cheapest tiling over exactly `ranks` blocks, and its cost, if there is one.
+
+    `terms` has the depth and the matrix's dtype for each term.
+    """
     groups, _, columns = shape
     own, found = -(-columns // ranks), []
     for lanes in (1, 2, 4, 8, 16, WARP):
@@ -160,7 +186,8 @@ def _best(
         for most in sorted({room, max(1, room // groups)}):
             width = -(-own // most)
             teams = -(-own // width)
-            # A block that sent nothing would not hold the others back.
+            # Every block must have a column to send. Otherwise the others would not wait for it,
+            # and could overwrite a result that it still reads.
             if (ranks - 1) * teams * width < columns:
                 tiling = ProductTiling(
                     shape, lanes, width, teams, min(groups, room // teams), ranks
@@ -174,7 +201,7 @@ def _cost(t: ProductTiling, terms: tuple[tuple[int, np.dtype], ...]) -> Cost:
     shuffles = rounds * (t.together + levels - t.together.bit_length())
     loads = arithmetic = 0
     for depth, dtype in terms:
-        halves = dtype.itemsize == 2  # each must be widened
+        halves = dtype.itemsize == 2  # 16-bit weights, each of which must be widened
         loads += t.group_turns * t.chunks(depth, dtype) * (1 + halves)
         arithmetic += t.quads(depth, dtype) * (16 if halves else 4)
     issued = arithmetic + loads + 2 * shuffles + rounds * (2 + t.ranks)

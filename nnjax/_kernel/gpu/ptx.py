@@ -1,18 +1,21 @@
-"""From a kernel's LLVM IR to PTX, which NVIDIA's driver compiles when XLA loads it."""
+"""Compiles a kernel's LLVM IR to PTX, which NVIDIA's driver compiles when XLA loads it."""
 
 import functools
 import hashlib
 import threading
-from typing import Any
+from typing import TYPE_CHECKING
 
 from nnjax._kernel.gpu.codegen import Kernel
 from nnjax._kernel.llvm.ir import Writer
 from nnjax._kernel.llvm.modules import parsed
 
+if TYPE_CHECKING:
+    from llvmlite.binding import TargetMachine
+
 _lock = threading.Lock()
 
-# Each function's result and parameters, with the PTX that it stands for. The names of LLVM's
-# own intrinsics for these change between its versions.
+# The functions that synchronize threads, each with its inline PTX. LLVM has intrinsics for them,
+# but their names change between its versions.
 _WAITING = {
     "void @gpu.barrier()": "bar.sync 0;",
     "void @gpu.cluster_barrier()": "barrier.cluster.arrive; barrier.cluster.wait;",
@@ -61,11 +64,12 @@ attributes #0 = { memory(none) nounwind willreturn }
 
 @functools.lru_cache(256)
 def compile_kernel(kernel: Kernel) -> tuple[str, str]:
-    """The name of its entry, and its PTX. Neither depends on the number of blocks."""
+    """Returns the name of the kernel's entry, and its PTX. Neither depends on `kernel.blocks`."""
     from llvmlite import binding
 
     content = repr(kernel._replace(blocks=0)).encode()
-    name, w = f"nnjax_row_scan_{hashlib.sha256(content).hexdigest()[:16]}", Writer()
+    name = f"nnjax_row_scan_{hashlib.sha256(content).hexdigest()[:16]}"
+    w = Writer()
     pointers = ", ".join(f"ptr %p{i}" for i in range(kernel.pointers))
     w.do(f"call void @block({pointers})")
     text = "\n".join(
@@ -91,7 +95,10 @@ def compile_kernel(kernel: Kernel) -> tuple[str, str]:
 
 
 def _as_function(header: str, code: str) -> str:
-    """Its pointers are to shared memory, which PTX addresses with 32 bits."""
+    """Wraps inline PTX in an LLVM function.
+
+    Each pointer among its parameters is to shared memory, which PTX addresses with 32 bits.
+    """
     w, words = Writer(), []
     for parameter in filter(None, header[header.index("(") + 1 : -1].split(", ")):
         kind, name = parameter.split()
@@ -105,8 +112,8 @@ def _as_function(header: str, code: str) -> str:
 
 
 @functools.cache
-def _target(*, has_clusters: bool) -> Any:
-    """The oldest that will do. The driver compiles its PTX for any later GPU."""
+def _target(*, has_clusters: bool) -> "TargetMachine":
+    """Returns the oldest target that will do. The driver compiles its PTX for any later GPU."""
     from llvmlite import binding
 
     binding.initialize_all_targets()

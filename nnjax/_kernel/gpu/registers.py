@@ -1,4 +1,4 @@
-"""What a thread keeps in its registers from one step to the next."""
+"""Decides what a thread keeps in its registers from one step to the next."""
 
 import math
 from collections.abc import Sequence
@@ -10,19 +10,19 @@ from nnjax._kernel.gpu.device import MOST_REGISTERS, REGISTERS, WARP
 from nnjax._kernel.gpu.products import Weights
 
 _WORKING = 52  # registers for counters, and for the values of the stage at hand
-_FEWEST = 24
-_MOST_ADDRESSES = 64
-_MOST_HELD = 32
+_FEWEST = 24  # registers to share out, even if the estimates leave fewer
+_MOST_ADDRESSES = 64  # registers that are set aside for addresses
+_MOST_HELD = 32  # registers for constants other than weights
 _MOST_AHEAD = 16  # steps
-_MOST_FOR_LATER_STEPS = 48
+_MOST_FOR_LATER_STEPS = 48  # registers for prefetching beyond the next step
 
 
 class Registers(NamedTuple):
-    fetched: list[Spot]  # the inputs that are fetched ahead
-    ahead: int  # for so many steps at once, while as many steps before them run
-    is_late: bool  # whether the step must wait for some other input
-    weights: dict[Weights, int]  # how many of a thread's quads. The rest are in shared memory.
-    held: list[Spot]  # other constants
+    fetched: list[Spot]  # the inputs that are prefetched
+    ahead: int  # they are fetched for this many steps at once, while as many earlier steps run
+    is_late: bool  # whether some input is not prefetched, so that the step must wait for it
+    weights: dict[Weights, int]  # a thread's quads in registers; the rest are in shared memory
+    held: list[Spot]  # the other constants that stay in registers
     used: int
     spare: int
 
@@ -30,9 +30,10 @@ class Registers(NamedTuple):
 def share_registers(
     accesses: Sequence[Access], matrices: Sequence[Weights], threads: int, cycles: float
 ) -> Registers:
-    """First to the next step's inputs, then to weights, and then to other constants.
+    """Gives a thread's registers to the next step's inputs, then to weights, then to constants.
 
-    `cycles` is the least time that a step takes.
+    Some of what is left goes to prefetching further ahead. `cycles` is the least time that a step
+    takes, which tells how many steps it takes to hide the latency of a fetch.
     """
     # Each of the schedulers has a quarter of the registers, and gives them out by eights.
     warps = -(-threads // WARP // cost.SCHEDULERS)
@@ -61,7 +62,7 @@ def share_registers(
 
 
 def _spots(accesses: Sequence[Access], most: int) -> tuple[list[Spot], bool]:
-    """Those of as many accesses as there is room for. Also tells if that was all of them."""
+    """Returns the spots of the accesses that fit in `most` registers, and whether all do."""
     found: dict[Spot, None] = {}
     taken = 0
     for access in accesses:

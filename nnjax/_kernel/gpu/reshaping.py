@@ -1,16 +1,16 @@
-"""Other forms of a map or a reduction, which compute the same."""
+"""Rewrites maps and reductions into equivalent forms that are easier to tile or to cut."""
 
 import math
 
 from nnjax._kernel.program.memory import View, merged_axes
 from nnjax._kernel.program.stages import Map, Operation, Product, Reduce, Stage, with_views
 
-_PIECES = 16
+_PIECES = 16  # the most that a long sum is split into
 _LONG_SUM = 1024  # terms
 
 
 def with_fewest_axes(stage: Map | Reduce) -> Map | Reduce:
-    """Joins the axes that all of its views walk as one."""
+    """Merges neighbouring axes wherever all of the stage's views can walk them as one."""
     rank = len(stage.shape) if isinstance(stage, Map) else len(stage.target.shape)
     loads = stage.loads()
     views = loads + stage.writes()
@@ -25,7 +25,11 @@ def with_fewest_axes(stage: Map | Reduce) -> Map | Reduce:
 
 
 def ready_to_tile(stage: Map | Reduce | Product) -> list[Stage]:
-    """A warp is the most that shares a sum, so a few long sums are first taken in pieces."""
+    """Returns the stages to tile in place of `stage`: none if it is empty, and else one or two.
+
+    At most one warp shares a sum. So a reduction to a few long sums is split in two: one stage sums
+    pieces of each, on several warps, and another adds up the pieces.
+    """
     if 0 in (stage.shape if isinstance(stage, Map) else stage.target.shape):
         return []
     if isinstance(stage, Product):
@@ -48,10 +52,11 @@ def ready_to_tile(stage: Map | Reduce | Product) -> list[Stage]:
 
 
 def taken_apart(stage: Map | Reduce | Product) -> list[Stage]:
-    """A map as several that share no operation, and no buffer that any of them writes."""
+    """Splits a map into several that share no operation, and no buffer that any of them writes."""
     if not isinstance(stage, Map):
         return [stage]
     written = {view.buffer for view in stage.writes()}
+    # A union-find over the operations and the written buffers.
     leaders: dict[object, object] = {}
 
     def leader(node: object) -> object:

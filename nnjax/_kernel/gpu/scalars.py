@@ -1,4 +1,4 @@
-"""Arithmetic for one thread."""
+"""Writes one GPU thread's arithmetic, and the shuffles between the threads of a warp."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ _FLOAT32 = np.dtype(np.float32)
 
 
 class Scalars(Lanes):
-    """Vectors of one lane."""
+    """`Lanes` with a single lane, since on a GPU each thread computes one element at a time."""
 
     def __init__(self, w: Writer, count: int = 1) -> None:
         super().__init__(w, count)
@@ -26,7 +26,8 @@ class Scalars(Lanes):
         self, name: str, dtype: np.dtype, *operands: Vector, params: Mapping[str, Any] | None = None
     ) -> Vector:
         if name == "div" and dtype == _FLOAT32 and self._in_function:
-            # An exactly rounded quotient has a branch, and no other work can overlap with that.
+            # Inside a function such as `tanh`, an approximate quotient will do. An exactly rounded
+            # one has a branch, and no other work can overlap with that.
             a, b = map(self.scalar, operands)
             return self.vector(self.w(f"call float @gpu.quotient(float {a}, float {b})"), dtype)
         return super().apply(name, dtype, *operands, params=params)
@@ -38,7 +39,7 @@ class Scalars(Lanes):
         return self._gathered([scalar], dtype)
 
     def as_word(self, v: Vector) -> str:
-        """A value of at most 32 bits, as an i32."""
+        """Returns the bits of a value of at most 32 bits, as an i32."""
         bits = _bits(v.dtype)
         word = self.w(f"bitcast {self.typed(v)} to i{bits}")
         return word if bits == 32 else self.w(f"zext i{bits} {word} to i32")
@@ -49,7 +50,7 @@ class Scalars(Lanes):
         return Vector(self.w(f"bitcast i{bits} {word} to {self.type(dtype)}"), dtype)
 
     def from_lane(self, v: Vector, mask: int) -> Vector:
-        """The value of the thread whose lane is this one's xor `mask`. All of a warp must ask."""
+        """Returns `v` of the thread in lane `lane ^ mask`. The whole warp must execute this."""
 
         def shuffled(word: str) -> str:
             return self.w(f"call i32 @gpu.shuffle(i32 {word}, i32 {mask})")
@@ -62,7 +63,10 @@ class Scalars(Lanes):
         return Vector(self.w(f"bitcast {two.typed(pair)} to {self.type(v.dtype)}"), v.dtype)
 
     def pinned(self, word: str) -> str:
-        """LLVM moves no work on the result to an earlier place, or out of a loop."""
+        """Returns `word` through an empty `asm`, which acts as an optimization barrier.
+
+        LLVM cannot move work on the result to an earlier place, or hoist it out of a loop.
+        """
         return self.w(f'call i32 asm sideeffect "", "=r,0"(i32 {word})')
 
     def _interpreted(self, step: Step, operands: Sequence[Vector]) -> Vector:

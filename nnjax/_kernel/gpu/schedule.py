@@ -1,4 +1,4 @@
-"""The ways to run a program, with an estimate of each one's time, and the choice among them."""
+"""Lists the ways to run a program on a GPU, estimates the time of each, and picks the fastest."""
 
 import functools
 from collections.abc import Iterator, Sequence
@@ -25,19 +25,20 @@ from nnjax._kernel.program.stages import (
 from nnjax._kernel.program.support import Unsupported
 
 _THREADS = (WARP, 64, 128, 256, 512)
-_FEW_WEIGHTS = 2**15  # bytes in a block, which are not worth a larger cluster
+_FEW_WEIGHTS = 2**15  # no larger cluster is tried once a block's weights fit in this many bytes
 
-# What one multiprocessor holds, on the GPUs that hold the least.
+# The limits of one multiprocessor, on the GPUs where they are lowest.
 _MOST_BLOCKS = 16
 _MOST_WARPS = 48
-_DRIVERS_BYTES = 1024  # of shared memory, for each block
-_NEIGHBOURS = 16  # multiprocessors, within which a cluster must lie
+_DRIVERS_BYTES = 1024  # of shared memory, which the driver reserves for each block
+_NEIGHBOURS = 16  # multiprocessors in one hardware group; a cluster must lie within a group
 
 
 class Schedule:
-    """A block runs one part of one row through all the steps.
+    """One way to run a program: a cut into parts, a number of threads and a size of cluster.
 
-    The blocks of a cluster each run all of that, except that they share the large products.
+    A block runs one part of one row through all the steps. In a cluster, every block does all of
+    that work, except for the large products. Those are divided, and their results `exchanged`.
     """
 
     def __init__(
@@ -80,7 +81,7 @@ class Schedule:
 
     @functools.cached_property
     def cycles(self) -> float:
-        """For one step of all rows."""
+        """The estimated time of one step for all rows."""
         registers, device = self.registers, self.device
         latency, load = self._cost_of(self.step, with_weights=True)
         latency = max(latency, cost.FETCH / registers.ahead) + cost.FETCH * registers.is_late
@@ -92,13 +93,14 @@ class Schedule:
         )
         cores = device.cores
         if self.cluster > 1:
-            groups = max(1, cores // (_NEIGHBOURS + 1))  # some groups have more, and some fewer
+            # The hardware's groups of cores vary in size, so this estimate of their number is low.
+            groups = max(1, cores // (_NEIGHBOURS + 1))
             cores = min(cores, groups * (_NEIGHBOURS // self.cluster) * self.cluster)
         each = -(-self.blocks // cores)
         return -(-each // resident) * (latency + (min(each, resident) - 1) * load * cost.IN_THE_WAY)
 
     def _cost_of(self, stages: Sequence[Stage], *, with_weights: bool) -> Cost:
-        """`with_weights`, it counts the reading of those that are in shared memory."""
+        """Returns the stages' cost. `with_weights` adds reading the weights in shared memory."""
         costs = []
         for stage in stages:
             costs.append(self.work(stage).cost)
@@ -115,7 +117,10 @@ class Schedule:
 
 
 def choose(program: Program, rows: int, device: Device, *, masked: bool) -> Schedule:
-    """The fastest by estimate. `rows` counts those of all members."""
+    """Returns the schedule that fits and has the lowest estimated time.
+
+    `rows` is the total over all the members of a `vmap` over weights.
+    """
     found = [
         schedule
         for parts in ways_to_cut(program)

@@ -1,4 +1,10 @@
-"""Which thread takes which element of a stage."""
+"""Describes which thread takes which element of a stage.
+
+A thread's number is read as mixed-radix *digits*, which give its first index along each axis. An
+axis that is longer than its threads can cover takes several *turns*. For example, 32 threads cover
+an axis of 80 in three turns: thread t takes element `t + 32 * turn`, and a *bound* keeps the
+threads from 16 on out of the last turn.
+"""
 
 import dataclasses
 import itertools
@@ -14,7 +20,7 @@ from nnjax._kernel.program.memory import Shape
 
 
 class Digit(NamedTuple):
-    """A part of a thread's number, `thread // place % size`, with what one unit of it is worth.
+    """A digit of a thread's number, `thread // place % size`, which counts `weight` times.
 
     In a cluster, the block's rank is the digit at the place `MOST_THREADS`.
     """
@@ -24,11 +30,11 @@ class Digit(NamedTuple):
     weight: int
 
 
-THREAD = (Digit(1, MOST_THREADS, 1),)  # its number in its block
+THREAD = (Digit(1, MOST_THREADS, 1),)  # the digits that give a thread's whole number in its block
 
 
 class Bound(NamedTuple):
-    """Holds for the threads whose digits add up to less than the limit."""
+    """A condition that holds for the threads whose weighted digits add up to less than `limit`."""
 
     digits: tuple[Digit, ...]
     limit: int
@@ -41,7 +47,7 @@ class Axis(NamedTuple):
     digits: tuple[Digit, ...] = ()
     turns: int = 1
     step: int = 1
-    is_loop: bool = False  # otherwise each turn has its own code
+    is_loop: bool = False  # otherwise the turns are unrolled
 
     @property
     def reach(self) -> int:
@@ -58,7 +64,7 @@ class Tiling:
 
     axes: tuple[Axis, ...]
     span: int
-    # Threads that differ only in this digit hold the same element. The first speaks for them.
+    # Threads that differ only in this digit hold the same element. It belongs to the first of them.
     spare: Digit | None = None
 
     @property
@@ -77,17 +83,20 @@ class Tiling:
         return itertools.product(*(range(axis.turns) for axis in self.axes))
 
     def digits(self, strides: Shape) -> tuple[Digit, ...]:
-        """What a thread's number adds to its offset in a view with these strides."""
+        """Returns the digits that give a thread's own offset in a view with these strides."""
         pairs = zip(self.axes, strides, strict=True)
         found = (d._replace(weight=d.weight * stride) for a, stride in pairs for d in a.digits)
         return tuple(sorted(d for d in found if d.weight and d.size > 1))
 
     def steps(self, strides: Shape) -> list[int]:
-        """What each axis's turn adds to it."""
+        """Returns, for each axis, what one turn adds to the offset in a view with these strides."""
         return [axis.step * stride for axis, stride in zip(self.axes, strides, strict=True)]
 
     def bounds(self, turn: Turn) -> tuple[Bound, ...]:
-        """They tell which threads have an element at this turn of the first axes, loops aside."""
+        """Returns the bounds that a thread must be within to have an element at `turn`.
+
+        `turn` may cover only the leading axes. An axis whose turn is a loop's index gets no bound.
+        """
         found = [Bound(THREAD, self.span)]
         if self.spare and self.spare.size > 1:
             found.append(Bound((self.spare,), 1))
@@ -97,7 +106,7 @@ class Tiling:
         return tuple(found)
 
     def owners(self) -> np.ndarray:
-        """The thread of each element, in its block."""
+        """Returns the thread that takes each element, by its number in its block."""
         threads = np.zeros((), np.int32)
         for axis in self.axes:
             index = np.arange(axis.length, dtype=np.int32)
@@ -106,7 +115,7 @@ class Tiling:
         return threads % MOST_THREADS
 
     def turn_offsets(self, strides: Shape) -> np.ndarray:
-        """The part of each element's offset that its turn gives."""
+        """Returns the part of each element's offset that comes from its turn."""
         offsets = np.zeros((), np.int32)
         for axis, step in zip(self.axes, self.steps(strides), strict=True):
             offsets = np.add.outer(offsets, np.arange(axis.length) // axis.step % axis.turns * step)
@@ -114,9 +123,10 @@ class Tiling:
 
 
 def spread(shape: Shape, threads: int, place: int = 1) -> tuple[list[Axis], int]:
-    """Neighbouring threads take neighbouring elements. Also returns the span.
+    """Spreads a shape over threads, so that neighbouring threads take neighbouring elements.
 
-    The digits start at `place`, so that lower ones are left for another use.
+    Returns the axes, and the number of threads that they span. The digits start at `place`, which
+    leaves the lower ones for another use, such as the lanes that share a sum.
     """
     axes = []
     for length in reversed(shape):
@@ -127,7 +137,7 @@ def spread(shape: Shape, threads: int, place: int = 1) -> tuple[list[Axis], int]
 
 
 def looped(axes: Sequence[Axis], most: int) -> tuple[Axis, ...]:
-    """Makes loops of the first axes, until the rest have at most so many turns."""
+    """Turns the leading axes into loops, until at most `most` turns are left to unroll."""
     return tuple(
         axis._replace(is_loop=axis.turns > 1 and math.prod(a.turns for a in axes[i:]) > most)
         for i, axis in enumerate(axes)

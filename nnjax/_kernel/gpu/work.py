@@ -1,4 +1,4 @@
-"""Sharing a stage out among a block's threads."""
+"""Shares a stage out among a block's threads, and lists the accesses that result."""
 
 import math
 from collections.abc import Callable
@@ -20,11 +20,11 @@ from nnjax._kernel.program.stages import Map, Product, Reduce, Stage, replaced, 
 MASK = View.new("step", (), np.dtype(bool))
 EVERY_THREAD = Tiling((), MOST_THREADS)
 
-_MOST_COPIED = 8  # elements for each thread
+_MOST_COPIED = 8  # an input is copied only if each thread's share is at most this many elements
 
 
 class Work(NamedTuple):
-    """That of one stage, leaving out the bodies of a region."""
+    """How one stage is shared out, and its cost. For a region, this leaves out the bodies."""
 
     reading: Tiling  # of a map's elements, a reduction's terms, or a product's addend
     writing: Tiling
@@ -69,9 +69,10 @@ def share_out(stage: Stage, threads: int, cluster: int) -> Work:
 def with_inputs_copied(
     step: list[Stage], threads: int, work: Callable[[Stage], Work]
 ) -> list[Stage]:
-    """First copies to the scratch each input of which every thread would have to fetch much.
+    """Starts the step by copying to the scratch each input that many threads would all fetch.
 
-    For the copy, each thread fetches only its own share, and can do so a step ahead.
+    The vector of a product is one example. For the copy, each thread fetches only its own share
+    from global memory, and can prefetch it a step ahead.
     """
     copies: dict[View, View] = {}
 

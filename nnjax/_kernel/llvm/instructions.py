@@ -1,33 +1,34 @@
-"""The table from element-wise primitives to LLVM's instructions, on vectors."""
+"""Emits JAX's element-wise primitives as LLVM instructions on vectors."""
 
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from typing import NamedTuple
 
-import jax.numpy as jnp
 import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
 
-from nnjax._jaxpr.equations import Equation
+from nnjax._jaxpr.equations import Equation, type_of
 from nnjax._jaxpr.interpreter import assign, interpret
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.llvm.ir import Writer
-from nnjax._kernel.program import functions
 from nnjax._kernel.program.functions.tracing import (
+    HALVES,
     PARAMETERS,
     by_kind,
     function_for,
     instructions_of,
+    through_float32,
     traced,
 )
 from nnjax._kernel.program.memory import View
+from nnjax._kernel.program.stages import Params
 
 _FLOAT32, _FLOAT64, _BOOL = np.dtype(np.float32), np.dtype(np.float64), np.dtype(bool)
 _FLOATS = _FLOAT32, _FLOAT64
-# Registers hold these as their bits. Arithmetic widens them, and rounds its result.
-_HALVES = np.dtype(jnp.float16), np.dtype(jnp.bfloat16)
 
 TYPES: dict[np.dtype, str] = {_FLOAT32: "float", _FLOAT64: "double", _BOOL: "i1"}
-TYPES |= dict.fromkeys(_HALVES, "i16")
+TYPES |= dict.fromkeys(HALVES, "i16")
 TYPES |= {np.dtype(f"{u}int{n}"): f"i{n}" for u in ("", "u") for n in (8, 16, 32, 64)}
 
 # For each primitive, by the kind of its operands: (f)loat, (i)nteger, (u)nsigned or (b)ool.
@@ -60,12 +61,14 @@ _INTRINSICS = {
 
 
 class Vector(NamedTuple):
+    """An LLVM vector: its SSA name or constant text, and the dtype that it has in JAX."""
+
     name: str
     dtype: np.dtype
 
 
 class Lanes:
-    """Writes arithmetic on vectors of one length."""
+    """Writes loads, stores and arithmetic on vectors of `count` lanes."""
 
     def __init__(self, w: Writer, count: int) -> None:
         self.w, self.count = w, count
@@ -77,10 +80,10 @@ class Lanes:
         return f"{self.type(v.dtype)} {v.name}"
 
     def alignment(self, dtype: np.dtype) -> int:
-        """That of a load or a store, in bytes."""
+        """Returns the alignment that loads and stores may assume, in bytes."""
         return 1
 
-    def constant(self, value: Any, dtype: np.dtype) -> Vector:
+    def constant(self, value: ArrayLike, dtype: np.dtype) -> Vector:
         value = np.asarray(value).astype(dtype)
         if dtype in _FLOATS:
             text = f"0x{struct.pack('>d', float(value)).hex()}"
@@ -89,7 +92,7 @@ class Lanes:
         return Vector(f"splat ({TYPES[dtype]} {text})", dtype)
 
     def load(self, pointer: str, dtype: np.dtype, stride: int = 1) -> Vector:
-        """Touches the lanes' own elements and no others."""
+        """Loads a vector whose lanes are `stride` elements apart. No other memory is read."""
         if dtype == _BOOL:
             codes = self.load(pointer, np.dtype(np.uint8), stride)
             return Vector(self.w(f"trunc {self.typed(codes)} to {self.type(dtype)}"), dtype)
@@ -113,8 +116,9 @@ class Lanes:
             self.w.do(f"store {TYPES[v.dtype]} {element}, ptr {place}")
 
     def look_up(self, pointer: str, table: View, indices: Vector) -> Vector:
-        """Entries of a vector. The indices are clamped to it."""
-        dtype, last = indices.dtype, min(table.shape[0] - 1, np.iinfo(indices.dtype).max)
+        """Gathers entries of the 1-D `table` at `pointer`. The indices are clamped to its range."""
+        dtype = indices.dtype
+        last = min(table.shape[0] - 1, np.iinfo(dtype).max)
         indices = self.apply("max", dtype, indices, self.constant(0, dtype))
         indices = self.apply("min", dtype, indices, self.constant(last, dtype))
         offsets = self._elements(self._convert(indices, np.dtype(np.int64)))
@@ -122,29 +126,29 @@ class Lanes:
         return self._loaded([self.w.at(pointer, (i, stride)) for i in offsets], table.dtype)
 
     def shuffle(self, v: Vector, lanes: Sequence[int], other: Vector | None = None) -> Vector:
-        """Picks lanes of v, which those of `other` follow."""
+        """Returns these lanes of the concatenation of `v` and `other`."""
         order = f"<{len(lanes)} x i32> <{', '.join(f'i32 {lane}' for lane in lanes)}>"
         name = self.w(f"shufflevector {self.typed(v)}, {self.typed(other or v)}, {order}")
         return Vector(name, v.dtype)
 
     def apply(
-        self, name: str, dtype: np.dtype, *operands: Vector, params: Mapping[str, Any] | None = None
+        self, name: str, dtype: np.dtype, *operands: Vector, params: Params | None = None
     ) -> Vector:
-        """A primitive with a result of `dtype`. No operands can make it trap."""
+        """Writes a primitive whose result has this `dtype`. No operand values can make it trap."""
         params, first = params or {}, operands[0]
         if name == "select_n":
             return self._select_n(*operands)
         if name == "bitcast_convert_type":
             return Vector(self.w(f"bitcast {self.typed(first)} to {self.type(dtype)}"), dtype)
-        if dtype in _HALVES:
-            if first.dtype == _FLOAT64 and dtype == np.float16:
-                operands = (self._inline(functions.rounded_to_odd, [first]),)
-            wide = self.apply(name, _FLOAT32, *operands, params=params)
-            return self._inline(functions.narrow, [wide], dtype=dtype)
-        operands = tuple(
-            self._inline(functions.widen, [v]) if v.dtype in _HALVES else v for v in operands
-        )
-        first = operands[0]
+        given = [v.dtype for v in operands]
+        if any(t in HALVES for t in (*given, dtype)):
+            return through_float32(
+                operands,
+                given,
+                dtype,
+                apply=lambda wide, _, made: self.apply(name, made, *wide, params=params),
+                call=lambda f, _, vectors, **static: self._inline(f, vectors, **static),
+            )
         if name == "convert_element_type":
             return self._convert(first, dtype)
         if function := function_for(name, first.dtype):
@@ -154,16 +158,23 @@ class Lanes:
             return Vector(self.w(f"{opcode} {self.typed(first)}, {operands[1].name}"), dtype)
         if intrinsic := by_kind(_INTRINSICS, name, first.dtype):
             return self._intrinsic(intrinsic, *operands)
-        return by_kind(_METHODS, name, first.dtype)(self, name, params, *operands)
+        method = by_kind(_METHODS, name, first.dtype)
+        assert method, f"{name} is neither an instruction nor an element-wise function of them"
+        return method(self, name, params, *operands)
 
-    def _intrinsic(self, name: str, *operands: Vector, flags: Sequence[Any] = ()) -> Vector:
+    def _intrinsic(
+        self, name: str, *operands: Vector, flags: Sequence[tuple[str, str]] = ()
+    ) -> Vector:
         dtype = operands[0].dtype
         suffix = f"v{self.count}{f'f{8 * dtype.itemsize}' if dtype in _FLOATS else TYPES[dtype]}"
         arguments = [(self.type(dtype), v.name) for v in operands]
         call = self.w.call(self.type(dtype), f"llvm.{name}.{suffix}", *arguments, *flags)
         return Vector(call, dtype)
 
-    def _inline(self, f: Callable[..., Any], operands: Sequence[Vector], **static: Any) -> Vector:
+    def _inline(
+        self, f: Callable[..., Array], operands: Sequence[Vector], **static: Hashable
+    ) -> Vector:
+        """Traces f and writes its equations, in place or as a call: see `Writer.expand`."""
         step = traced(f, tuple(v.dtype for v in operands), **static)
         if len(step.equations) < 8:  # a call would be as long
             return self._interpreted(step, operands)
@@ -172,7 +183,8 @@ class Lanes:
             arguments = [Vector(name, v.dtype) for name, v in zip(names, operands, strict=True)]
             return type(self)(w, self.count)._interpreted(step, arguments).name
 
-        dtype, typed = step.results[0].aval.dtype, [(self.type(v.dtype), v.name) for v in operands]
+        dtype = type_of(step.results[0]).dtype
+        typed = [(self.type(v.dtype), v.name) for v in operands]
         return Vector(self.w.expand((step, self.count), self.type(dtype), typed, write), dtype)
 
     def _interpreted(self, step: Step, operands: Sequence[Vector]) -> Vector:
@@ -200,7 +212,7 @@ class Lanes:
             v = Vector(name, dtype)
         return v
 
-    def _compare(self, name: str, v: Vector, value: Any) -> Vector:
+    def _compare(self, name: str, v: Vector, value: float) -> Vector:
         return self.apply(name, _BOOL, v, self.constant(value, v.dtype))
 
     def _where(self, condition: Vector, yes: Vector | int, no: Vector) -> Vector:
@@ -237,7 +249,7 @@ class Lanes:
             result = self._where(self.apply("ne", _BOOL, v, v), 0, result)
         return result
 
-    def _unary(self, name: str, params: Mapping[str, Any], v: Vector) -> Vector:
+    def _unary(self, name: str, params: Params, v: Vector) -> Vector:
         if name == "round":
             return self._intrinsic("roundeven" if params["rounding_method"] else "round", v)
         if name in ("abs", "clz"):  # the flag keeps the result defined for every operand
@@ -248,38 +260,39 @@ class Lanes:
             return Vector(self.w(f"fneg {self.typed(v)}"), v.dtype)
         return self.apply("sub", v.dtype, self.constant(0, v.dtype), v)
 
-    def _shift(self, name: str, _: Any, v: Vector, count: Vector) -> Vector:
+    def _shift(self, name: str, _: Params, v: Vector, count: Vector) -> Vector:
         """As in XLA, a shift by the width or more leaves only zeros, or only the sign."""
         bits = 8 * v.dtype.itemsize
-        far = Vector(
-            self.w(f"icmp uge {self.typed(count)}, {self.constant(bits, v.dtype).name}"), _BOOL
-        )
+        width = self.constant(bits, v.dtype)
+        far = Vector(self.w(f"icmp uge {self.typed(count)}, {width.name}"), _BOOL)
         if name == "shift_right_arithmetic":
             count = self._where(far, bits - 1, count)
             return Vector(self.w(f"ashr {self.typed(v)}, {count.name}"), v.dtype)
         opcode = "shl" if name == "shift_left" else "lshr"
-        return self._where(
-            far, 0, Vector(self.w(f"{opcode} {self.typed(v)}, {count.name}"), v.dtype)
-        )
+        shifted = Vector(self.w(f"{opcode} {self.typed(v)}, {count.name}"), v.dtype)
+        return self._where(far, 0, shifted)
 
-    def _divide(self, name: str, _: Any, a: Vector, b: Vector) -> Vector:
+    def _divide(self, name: str, _: Params, a: Vector, b: Vector) -> Vector:
         """As in XLA, a / 0 is -1 and a % 0 is a. The CPU would trap on those, and on overflow."""
-        by_zero, signed = self._compare("eq", b, 0), a.dtype.kind == "i"
+        signed = a.dtype.kind == "i"
+        by_zero = self._compare("eq", b, 0)
         divisor = self._where(by_zero, 1, b)
         if signed:
             lowest = self._compare("eq", a, np.iinfo(a.dtype).min)
             overflows = self.apply("and", _BOOL, lowest, self._compare("eq", b, -1))
             divisor = self._where(overflows, 1, divisor)
         division = f"{'s' if signed else 'u'}{name} {self.typed(a)}, {divisor.name}"
-        result = (
-            self._remainder(a, divisor, division)
-            if (name, self.count) == ("rem", 1)
-            else self.w(division)
-        )
+        if name == "rem" and self.count == 1:
+            result = self._remainder(a, divisor, division)
+        else:
+            result = self.w(division)
         return self._where(by_zero, -1 if name == "div" else a, Vector(result, a.dtype))
 
     def _remainder(self, a: Vector, b: Vector, division: str) -> str:
-        """A lone counter seldom wraps, and then the next step need not wait for a division."""
+        """Writes a scalar a % b that skips the division if 0 <= a < b.
+
+        A counter such as `(i + 1) % n` seldom wraps, so the next step seldom waits for a division.
+        """
         is_small = self.apply(
             "and", _BOOL, self._compare("ge", a, 0), self.apply("lt", _BOOL, a, b)
         )

@@ -16,7 +16,7 @@ _ATTRIBUTES = (
 
 
 class Writer:
-    """Calling it adds an instruction, and returns the name of its result."""
+    """Collects the lines of a function. Calling it adds an instruction and returns its result."""
 
     def __init__(self) -> None:
         self._lines: list[str] = []
@@ -24,7 +24,7 @@ class Writer:
         self._declarations: dict[str, None] = {}
         self._helpers: dict[Hashable, str] = {}
         self._numbers = itertools.count()
-        self._expanded = Counter[type]()  # lines
+        self._expanded = Counter[type]()  # the lines that `expand` has inlined, by type of key
 
     def __call__(self, instruction: str) -> str:
         name = f"%v{next(self._numbers)}"
@@ -32,10 +32,14 @@ class Writer:
         return name
 
     def do(self, instruction: str) -> None:
+        """Adds an instruction that has no result."""
         self._lines.append(instruction)
 
     def call(self, result: str, function: str, *arguments: tuple[str, Index]) -> str:
-        """Each argument is a type and a value."""
+        """Declares and calls a function.
+
+        `result` is its type, and each argument is (type, value).
+        """
         types = ", ".join(kind for kind, _ in arguments)
         self._declarations[f"declare {result} @{function}({types}) nounwind"] = None
         return self(f"call {result} @{function}({_listed(arguments)})")
@@ -47,10 +51,11 @@ class Writer:
         arguments: Sequence[tuple[str, Index]],
         write: Callable[..., str | None],
     ) -> str:
-        """A piece of code that may recur, which `write(writer, *values)` writes.
+        """Writes a piece of code that may recur, and returns its result, of the type `result`.
 
-        It is written in place, until there is too much of pieces whose keys have this type.
-        From then on it is a function for each key, which LLVM compiles only once.
+        `write(writer, *values)` writes the piece, and equal keys mean equal code. Pieces are
+        inlined until those with this type of key total `_MOST_EXPANDED` lines. After that, each key
+        becomes a function, which LLVM compiles only once.
         """
         if self._expanded[type(key)] < _MOST_EXPANDED:
             before = len(self._lines)
@@ -59,7 +64,8 @@ class Writer:
             return value or ""
         if key not in self._helpers:
             name = self._helpers[key] = f"helper{len(self._helpers)}"
-            inner, own = Writer(), [(kind, f"%a{i}") for i, (kind, _) in enumerate(arguments)]
+            own = [(kind, f"%a{i}") for i, (kind, _) in enumerate(arguments)]
+            inner = Writer()
             inner._declarations = self._declarations
             value = write(inner, *(value for _, value in own))
             header = f"internal {result} @{name}({_listed(own)})"
@@ -71,7 +77,7 @@ class Writer:
         return self(call)
 
     def slot(self, kind: str, value: Index | None = None) -> "Slot":
-        """A variable. LLVM keeps it in a register, so the stack does not grow with any size."""
+        """Returns a mutable variable. LLVM promotes it to a register, so the stack stays small."""
         slot = Slot(self, f"%s{next(self._numbers)}", kind)
         self._slots.append(f"{slot.name} = alloca {kind}")
         if value is not None:
@@ -79,7 +85,7 @@ class Writer:
         return slot
 
     def linear(self, *terms: tuple[Index, Index]) -> Index:
-        """The sum of the products of pairs."""
+        """Returns the sum of a * b over the pairs (a, b), with constants folded."""
         constant, parts = 0, []
         for a, b in terms:
             if isinstance(a, int) and isinstance(b, int):
@@ -94,7 +100,7 @@ class Writer:
         return total
 
     def at(self, pointer: str, *terms: tuple[Index, Index]) -> str:
-        """The address so many bytes further on."""
+        """Returns the pointer plus `linear(*terms)` bytes."""
         offset = self.linear(*terms)
         return self(f"getelementptr i8, ptr {pointer}, i64 {offset}") if offset else pointer
 
@@ -106,11 +112,14 @@ class Writer:
         self.call("ptr", "memcpy", ("ptr", target), ("ptr", source), ("i64", size))
 
     def prefetch(self, pointer: str) -> None:
-        """For reading, into the second cache. Any address is safe."""
+        """Prefetches for reading, into the L2 cache. Any address is safe."""
         self.do(f"call void @llvm.prefetch.p0(ptr {pointer}, i32 0, i32 2, i32 1)")
 
     def range(self, stop: Index, step: Index = 1, start: Index = 0) -> Iterator[Index]:
-        """What is written for the one index that this yields becomes a loop's body."""
+        """Writes a loop, whose body is whatever `for i in w.range(n): ...` writes for its one i.
+
+        If the bounds are constants that give at most one iteration, no loop is written.
+        """
         if (
             isinstance(start, int)
             and isinstance(stop, int)
@@ -128,7 +137,7 @@ class Writer:
         self._branch(more, label, f"{label}.end", f"{label}.end")
 
     def chunks(self, total: int, size: int) -> Iterator[tuple[Index, int]]:
-        """Yields starts and lengths: a loop over the whole chunks, and then the rest."""
+        """Yields (start, length): once in a loop over the full chunks, then for any remainder."""
         rest = total % size
         for start in self.range(total - rest, size):
             yield start, size
@@ -144,7 +153,7 @@ class Writer:
 
     @contextlib.contextmanager
     def repeat(self) -> Iterator[Callable[[str], None]]:
-        """A loop, with a function that leaves it if a condition holds. Call that once."""
+        """Writes an endless loop, and yields `leave_if(condition)`, which must be called once."""
         label = f"repeat{next(self._numbers)}"
         self.do(f"br label %{label}\n{label}:")
         yield lambda condition: self._branch(
@@ -153,14 +162,14 @@ class Writer:
         self.do(f"br label %{label}\n{label}.end:")
 
     def function(self, header: str, result: str = "void", *, inlined: bool = False) -> str:
-        """Ends a function, and starts another."""
+        """Returns the lines so far as a function's definition, and starts an empty function."""
         body = [*self._slots, *self._lines, f"ret {result}"]
         self._slots, self._lines = [], []
         attributes = " ".join(["alwaysinline" if inlined else "noinline", *_ATTRIBUTES])
         return "\n".join([f"define {header} {attributes} {{", *body, "}\n"])
 
     def declarations(self) -> str:
-        """Those of the functions that were called, with the helpers' definitions."""
+        """Returns the declarations of the called functions, and the helpers that `expand` made."""
         return "\n".join(self._declarations)
 
     def _branch(self, condition: str, yes: str, no: str, following: str) -> None:
@@ -172,6 +181,8 @@ def _listed(arguments: Sequence[tuple[str, Index]]) -> str:
 
 
 class Slot:
+    """A mutable variable of the LLVM type `kind`, as an `alloca`."""
+
     def __init__(self, writer: Writer, name: str, kind: str) -> None:
         self.writer, self.name, self.kind = writer, name, kind
 

@@ -13,7 +13,10 @@ def write_operations(
     load: Callable[[View], Vector],
     start: Callable[[View], str],
 ) -> Callable[[Operand], Vector]:
-    """Returns a function that gives any operand as a vector. `start` gives a table's address."""
+    """Writes the operations, and returns a function that gives the vector for any operand.
+
+    `load` loads a view at the current index, and `start` returns the address of a look-up table.
+    """
     values: dict[Operation | View, Vector] = {}
 
     def read(operand: Operand) -> Vector:

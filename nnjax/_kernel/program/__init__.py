@@ -1,1 +1,1 @@
-"""A step as buffers and stages, which every back end starts from. It knows no machine."""
+"""A step as buffers and stages. Every back end starts from this machine-independent form."""

@@ -1,7 +1,8 @@
-"""A program for a group of rows at once, in which they are the last axis of every stage.
+"""Vectorizes a program across a group of rows, which become an extra axis of each stage.
 
-A row of a few numbers cannot fill a vector register, but a group of them can. Its rows must then
-all run the same stages. So each runs every branch, and keeps only the results of its own.
+A row of a few numbers cannot fill a vector register, but a group of rows can. The rows of a group
+must run the same stages, so control flow becomes predication: every row runs every branch, and
+keeps only the results of the branch that it would have taken.
 """
 
 import dataclasses
@@ -33,7 +34,11 @@ _BOOL = np.dtype(bool)
 
 
 def in_lockstep(program: Program, mask: View | None) -> Program | None:
-    """With no mask, branch or product. None if the rows would still need different addresses."""
+    """Returns an equivalent program with no mask, branch or product, for `for_group`.
+
+    Returns None if a product cannot become a reduction, or if the rows would read at different
+    addresses, through a per-row shift or a per-row table.
+    """
     program = program.with_stages(_as_reductions)
     everywhere = touches(program.whole())
     program = program._replace(step=_guarded(program.step, mask, everywhere), excluded=[])
@@ -48,11 +53,16 @@ def in_lockstep(program: Program, mask: View | None) -> Program | None:
 
 
 def for_group(program: Program, size: int, row_stride: int) -> Program:
-    """Takes a program that is `in_lockstep`. A "step" buffer's rows lie `row_stride` rows apart."""
+    """Returns the program for `size` rows at once, given one that `in_lockstep` returned.
+
+    In the scratch the rows are interleaved, so they are contiguous. In a "step" buffer, one row of
+    the group is `row_stride` times the buffer's size after the one before.
+    """
     wider = functools.cache(lambda buffer: dataclasses.replace(buffer, size=buffer.size * size))
 
     def widened(view: View, axis: int) -> View:
-        buffer, scale = view.buffer, size if view.buffer.kind == "scratch" else 1
+        buffer = view.buffer
+        scale = size if buffer.kind == "scratch" else 1
         apart = {"scratch": 1, "shared": 0, "row": buffer.size, "step": buffer.size * row_stride}
         axes = [(n, stride * scale) for n, stride in zip(view.shape, view.strides, strict=True)]
         axes.insert(axis, (size, apart[buffer.kind]))
@@ -65,15 +75,16 @@ def for_group(program: Program, size: int, row_stride: int) -> Program:
             axis = len(stage.shape if isinstance(stage, Map) else stage.target.shape)
             shape = *stage.shape[:axis], size, *stage.shape[axis:]
             copy = with_views(stage, lambda view: widened(view, axis), shape)
-            for operation in (o for o in copy.operations if o.table):
-                shifts = tuple(Shift(wider(steps), n) for steps, n in operation.table.shifts)  # type: ignore[union-attr]
-                operation.table = dataclasses.replace(operation.table, shifts=shifts)  # type: ignore[type-var]
+            for operation in copy.operations:
+                if table := operation.table:
+                    shifts = tuple(Shift(wider(steps), n) for steps, n in table.shifts)
+                    operation.table = dataclasses.replace(table, shifts=shifts)
             return copy
         assert isinstance(stage, Region)
         bodies = [[*map(grouped, body)] for body in stage.bodies]
         if not isinstance(stage, While):
             return dataclasses.replace(stage, bodies=bodies)
-        flag = View.new("scratch", (), _BOOL)
+        flag = View.new("scratch", (), _BOOL)  # the group loops for as long as any row does
         bodies[0].append(Reduce("or", (size,), [], widened(stage.flag, 0), flag))
         return While(bodies, flag)
 
@@ -81,10 +92,15 @@ def for_group(program: Program, size: int, row_stride: int) -> Program:
 
 
 def _as_reductions(stage: Stage) -> list[Stage]:
-    """A product stays as it is unless it has one type, and matrices that views can arrange."""
+    """Rewrites a `Product` as multiplications and reductions. Other stages are kept.
+
+    So is a product that has a `layer`, mixes dtypes, or has a matrix that would need a copy.
+    """
     if not isinstance(stage, Product) or stage.layer:
         return [stage]
-    values, dtype, (groups, _, columns) = Values(), stage.target.dtype, stage.target.shape
+    values = Values()
+    dtype = stage.target.dtype
+    groups, _, columns = stage.target.shape
     total: Operand | None = stage.addend
     for vector, matrix, (batch, summed, free) in stage.terms:
         shape = *stage.target.shape, vector.shape[2]
@@ -102,7 +118,11 @@ def _as_reductions(stage: Stage) -> list[Stage]:
 def _guarded(
     stages: Sequence[Stage], flag: View | None, everywhere: Counter[Buffer]
 ) -> list[Stage]:
-    """Where the flag is False, they change nothing that any other stage reads."""
+    """Predicates the stages: where `flag` is False, they change nothing that others read.
+
+    `everywhere` counts the uses of each buffer in the whole program. That tells which buffers are
+    private to these stages, and so need no guard.
+    """
     inside = touches(stages)
     seen = {b for b in inside if b.kind != "scratch" or inside[b] < everywhere[b]}
 
@@ -131,8 +151,12 @@ def _guarded(
 
 
 def _is_taken(branch: Branch, number: int, flag: View | None) -> Map:
-    """Tells whether a row runs one of the bodies. The last also takes an index out of range."""
-    index, last = branch.index.squeezed(), len(branch.bodies) - 1
+    """Returns a map that stores whether a row runs the body `number` of the branch.
+
+    The last body also takes any index that is out of range.
+    """
+    index = branch.index.squeezed()
+    last = len(branch.bodies) - 1
     unsigned = Operation("convert_element_type", {}, np.dtype(np.uint32), [index])
     name = "ge" if number == last else "eq"
     chosen = Operation(name, {}, _BOOL, [unsigned, np.array(number, np.uint32)])
@@ -141,7 +165,10 @@ def _is_taken(branch: Branch, number: int, flag: View | None) -> Map:
 
 
 def _blended(stage: Map, flag: View, seen: set[Buffer]) -> Map:
-    """Where the flag is False, a scratch buffer that is `seen` keeps its value, and a y is zero."""
+    """Returns the map with its stores to the `seen` buffers guarded by `flag`.
+
+    Where the flag is False, a scratch buffer keeps its value, and a y becomes zero.
+    """
     operations, stores = list(stage.operations), []
     for target, value in stage.stores:
         if target.buffer in seen:
@@ -153,7 +180,7 @@ def _blended(stage: Map, flag: View, seen: set[Buffer]) -> Map:
 
 
 def _differing(stages: Sequence[Stage]) -> set[Buffer]:
-    """The scratch buffers whose values may differ between the rows."""
+    """Returns the buffers that the stages fill with values that may differ between rows."""
     found: set[Buffer] = set()
     computed: set[Operation] = set()
 
@@ -163,7 +190,7 @@ def _differing(stages: Sequence[Stage]) -> set[Buffer]:
         return isinstance(o, Operation) and o in computed
 
     size = -1
-    while size < len(found):  # a loop hands values back to earlier stages
+    while size < len(found):  # to a fixed point, since a loop feeds values back to earlier stages
         size = len(found)
         for stage in (stage for stage in stages if isinstance(stage, Map | Reduce)):
             computed.update(o for o in stage.operations if any(map(differs, o.operands)))

@@ -1,4 +1,8 @@
-"""Fusing work into as few stages as its order allows."""
+"""Loop fusion: collects operations and stores into as few stages as their dependencies allow.
+
+Each element-wise operation joins the earliest `Map` of its shape that comes after its inputs. An
+operation's result is stored only if another stage reads it.
+"""
 
 import dataclasses
 import math
@@ -9,31 +13,37 @@ from nnjax._jaxpr.dead_code import live_nodes
 from nnjax._kernel.program.memory import Buffer, Shape, View, squeezed
 from nnjax._kernel.program.stages import Map, Operand, Operation, Reduce, Stage, walk
 
-# Work on more elements than this keeps its order. Done early, it would hold its scratch longer.
+# Work on more elements than this is not moved ahead of earlier work that is as large. Its result
+# would occupy the scratch for longer.
 LARGE = 4096
-# Work on fewer elements than this stays early, since storing its result costs next to nothing.
+# An operation on fewer elements than this is not moved to its reader's map, since storing its
+# result costs next to nothing.
 _WORTH_MOVING = 256
 # A compiler's time for one loop grows faster than the number of operations in it.
 _MOST_OPERATIONS = 256
 
 
 class Builder:
-    """Builds one list of stages. Each piece of work goes in the earliest that can take it."""
+    """Builds one list of stages. Each piece of work goes in the earliest stage that can take it."""
 
     def __init__(self, large: int = LARGE) -> None:
         self._large = large
         self._stages: list[Stage] = []
-        self._maps: dict[Operation, int] = {}  # the position of the one that computes it
-        self._homes: dict[Operation, View] = {}  # for those that are also stored
-        self._reused: set[Operation] = set()
+        # The position of the map that computes each operation.
+        self._maps: dict[Operation, int] = {}
+        self._homes: dict[Operation, View] = {}  # where each stored operation is stored
+        self._reused: set[Operation] = set()  # operations that must not be moved or recomputed
         self._ready: dict[Buffer, int] = defaultdict(int)  # the first stage that may read it
-        # The stages that read a buffer, with the view if they are maps that walk along one.
+        # For each buffer, the position of each stage that reads it. A map that reads it element by
+        # element also records the view.
         self._readers: dict[Buffer, list[tuple[int, View | None]]] = defaultdict(list)
-        self._latest_large = 0
+        self._latest_large = 0  # the position of the last stage with large work
 
     def compute(self, operation: Operation, shape: Shape) -> Operation:
+        """Adds the operation to a map of this shape, and returns the copy that is in the map."""
         tables = [operation.table] if operation.table else []
-        operands, earliest = operation.operands, max(self._after(tables), self._in_order(shape))
+        operands = operation.operands
+        earliest = max(self._after(tables), self._in_order(shape))
         position, stage = self._join(shape, operands, earliest)
         if math.prod(shape) >= _WORTH_MOVING:
             given = dict.fromkeys(o for o in operands if isinstance(o, Operation))
@@ -48,11 +58,15 @@ class Builder:
         return operation
 
     def mark_reused(self, operation: Operation) -> None:
-        """Says that it has several readers, so that a reduction does not compute it again."""
+        """Records that the operation has several readers, so that none of them recomputes it."""
         self._reused.add(operation)
 
     def forget(self, buffer: Buffer) -> None:
-        """Says that the buffer is about to change, so that no later stage takes it for the old."""
+        """Records that the buffer is about to be overwritten.
+
+        It stops counting as the stored copy of any operation, and operations that read it are not
+        recomputed in a later stage, where they would see the new contents.
+        """
         self._homes = {o: home for o, home in self._homes.items() if home.buffer is not buffer}
         for operation in self._maps:
             views = (v for v in (*operation.operands, operation.table) if isinstance(v, View))
@@ -60,14 +74,16 @@ class Builder:
                 self.mark_reused(operation)
 
     def store(self, value: Operand, target: View, *, overwrite: bool = False) -> None:
-        """With `overwrite`, it comes after all that has read or written the buffer so far."""
-        target, earliest = target.squeezed(), [self._ready[index] for index in target.indices]
+        """Stores a value. With `overwrite`, the store follows all earlier uses of the buffer."""
+        target = target.squeezed()
+        earliest = [self._ready[index] for index in target.indices]
         if overwrite:
             self.forget(target.buffer)
             # A map may replace the very elements that it has just loaded.
             readers = self._readers[target.buffer]
             earliest += [self._ready[target.buffer], *(i + (view != target) for i, view in readers)]
-        if not isinstance(value, Operation):  # which would otherwise need a buffer to wait in
+        # An operation is stored as early as possible, or it would need a temporary buffer.
+        if not isinstance(value, Operation):
             earliest.append(self._in_order(target.shape))
         position, stage = self._join(target.shape, [value], max(earliest, default=0))
         stage.stores.append((target, self._loaded(value, position)))
@@ -76,10 +92,12 @@ class Builder:
             self._readers[index].append((position, None))
 
     def copy(self, operand: Operand, shape: Sequence[int]) -> View:
+        """Stores the operand in a new scratch buffer, and returns a view of that."""
         self.store(operand, copy := View.new("scratch", shape, operand.dtype))
         return copy
 
     def in_memory(self, operation: Operation) -> View:
+        """Returns a view of the operation's result, adding a store to its map the first time."""
         if operation not in self._homes:
             stage = self._map_of(operation)
             self._homes[operation] = home = View.new("scratch", stage.shape, operation.dtype)
@@ -88,9 +106,13 @@ class Builder:
         return self._homes[operation]
 
     def reduce(self, name: str, term: Operand, shape: Shape, axes: Sequence[int]) -> View:
-        """The reduction takes in the operations that serve it alone."""
+        """Adds a reduction of `term` over `axes`, and returns a view of its result.
+
+        The operations that only the reduction needs are computed inside its loop.
+        """
         kept = [axis for axis in range(len(shape)) if axis not in axes]
-        order, long_axes = [*kept, *axes], [axis for axis, n in enumerate(shape) if n != 1]
+        order = [*kept, *axes]
+        long_axes = [axis for axis, n in enumerate(shape) if n != 1]
         copies: dict[Operation, Operation] = {}
 
         def arranged(operand: Operand) -> Operand:
@@ -103,7 +125,7 @@ class Builder:
             return operand
 
         if isinstance(term, Operation):
-            for o in self._serving(term):
+            for o in self._used_only_for(term):
                 copies[o] = dataclasses.replace(o, operands=[*map(arranged, o.operands)])
         target = View.new("scratch", [shape[axis] for axis in kept], term.dtype)
         whole = tuple(shape[axis] for axis in order)
@@ -111,7 +133,7 @@ class Builder:
         return target
 
     def append(self, stage: Stage) -> None:
-        """Adds a stage that takes no further work, after all the others."""
+        """Adds a complete stage after all the others. No later work is fused into it."""
         position = len(self._stages)
         self._stages.append(stage)
         for inner in walk([stage]):
@@ -122,7 +144,10 @@ class Builder:
                     self._latest_large = position
 
     def finished(self) -> list[Stage]:
-        """The stages, without the operations that only reductions needed."""
+        """Returns the stages, without dead operations and empty maps.
+
+        An operation is left dead when a reduction or a later map has taken over a copy of it.
+        """
 
         def operations(operands: Iterable[Operand]) -> set[Operation]:
             return {operand for operand in operands if isinstance(operand, Operation)}
@@ -137,8 +162,11 @@ class Builder:
             s for s in self._stages if not isinstance(s, Map) or (s.stores and 0 not in s.shape)
         ]
 
-    def _serving(self, last: Operation) -> list[Operation]:
-        """An operation that has one reader, after those in its map that serve it alone."""
+    def _used_only_for(self, last: Operation) -> list[Operation]:
+        """Returns `last` and the operations of its map that only it needs, in order.
+
+        The list is empty if `last` itself has several readers.
+        """
 
         def single(operands: Iterable[Operand]) -> set[Operation]:
             return {o for o in operands if isinstance(o, Operation) and o not in self._reused}
@@ -147,8 +175,11 @@ class Builder:
         return live_nodes(among, single([last]), lambda o: [o], lambda o: single(o.operands))
 
     def _pulled(self, last: Operation, position: int, stage: Map) -> Operand:
-        """An operation of an earlier map, computed in this one instead if that saves a store."""
-        moving = self._serving(last)
+        """Moves `last` from an earlier map into `stage`, if that saves a store.
+
+        Returns the operation to read: the copy in `stage`, or `last` if it has not moved.
+        """
+        moving = self._used_only_for(last)
         read = (o for operation in moving for o in operation.operands if isinstance(o, Operation))
         is_free = all(o in moving or o in self._homes for o in read)
         fits = len(stage.operations) + len(moving) < _MOST_OPERATIONS
@@ -167,7 +198,10 @@ class Builder:
         return copies[last]
 
     def _loaded(self, operand: Operand, position: int) -> Operand:
-        """The form in which the map at this position reads an operand."""
+        """Returns the operand as the map at `position` reads it, and records the read.
+
+        An operation of another map is read through memory.
+        """
         if isinstance(operand, Operation) and self._maps[operand] != position:
             operand = self.in_memory(operand)
         if isinstance(operand, View):
@@ -180,7 +214,7 @@ class Builder:
         return stage
 
     def _after(self, views: Iterable[View]) -> int:
-        """The first stage that may read all these views."""
+        """Returns the position of the first stage that may read all these views."""
         buffers = (buffer for view in views for buffer in (view.buffer, *view.indices))
         return max(map(self._ready.__getitem__, buffers), default=0)
 
@@ -191,7 +225,11 @@ class Builder:
                 self._readers[index].append((position, None))
 
     def _join(self, shape: Shape, operands: Sequence[Operand], earliest: int) -> tuple[int, Map]:
-        """Finds the first map of this shape that can read the operands."""
+        """Returns the position of the first map that can take this work, and the map.
+
+        The map has this shape, is no earlier than `earliest`, and can read the operands. A new one
+        is added if there is none.
+        """
         shape = squeezed(shape)
         position = max(
             earliest,
@@ -210,7 +248,7 @@ class Builder:
         return position, stage
 
     def _in_order(self, shape: Shape) -> int:
-        """The first stage that new work of this shape may join."""
+        """Returns the first position that work of this shape may take: see `LARGE`."""
         return self._latest_large if math.prod(shape) > self._large else 0
 
 

@@ -1,30 +1,38 @@
-"""Arranging a step so that a write to a few elements of an array need not copy the others."""
+"""Finds which updates can be made in place, so that `x.at[i].set(y)` need not copy x."""
 
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
 
-from nnjax._jaxpr.equations import Equation, Variable, scan_layout, variables
+from nnjax._jaxpr.equations import Equation, JaxEquation, Variable, scan_layout, variables
 
 
 def overwritten(equation: Equation) -> Sequence[int]:
-    """The operands whose memory it would like to take for its results."""
+    """Returns the positions of the operands that the equation would like to update in place.
+
+    Only a `dynamic_update_slice` has any, or a loop or a branch that contains one.
+    """
     original = equation.original
-    if not _writes(equation):
+    if not _has_update(equation):
         return []
     if equation.name == "cond":
         return [*handed_on(equation).values()]
     if equation.name == "scan":
-        types = ([v.aval for v in side] for side in (original.invars, original.outvars))
-        start, carried = scan_layout(original.params["jaxpr"], *types)
+        start, carried = consts_and_carries(original)
         return range(start, start + carried)
     if equation.name == "while":
         return range(len(original.invars) - len(original.outvars), len(original.invars))
     return range(1)
 
 
+def consts_and_carries(scan: JaxEquation) -> tuple[int, int]:
+    """Returns how many of a `scan`'s operands are consts, and how many are carried."""
+    operands, results = ([v.aval for v in side] for side in (scan.invars, scan.outvars))
+    return scan_layout(scan.params["jaxpr"], operands, results)
+
+
 def handed_on(cond: Equation) -> dict[int, int]:
-    """For each result that some branch leaves as it was, the operand that it is."""
+    """Finds the operands that some branch returns unchanged, as {result index: operand index}."""
     operands = {
         v: i
         for i, v in enumerate(cond.inputs[: len(cond.original.invars)])
@@ -39,7 +47,10 @@ def handed_on(cond: Equation) -> dict[int, int]:
 
 
 def with_writes_last(equations: Sequence[Equation]) -> list[Equation]:
-    """In an order in which an array's other readers come before a write to it, where they can."""
+    """Sorts the equations topologically, with each in-place update as late as possible.
+
+    The other readers of an array then come first where they can, and the update needs no copy.
+    """
     makers = {v: i for i, e in enumerate(equations) for v in variables(e.outputs)}
     awaited = [{makers[v] for v in variables(e.inputs) if v in makers} for e in equations]
     readers = defaultdict(list)
@@ -47,7 +58,8 @@ def with_writes_last(equations: Sequence[Equation]) -> list[Equation]:
         for j in earlier:
             readers[j].append(i)
     keys = [(bool(overwritten(equation)), i) for i, equation in enumerate(equations)]
-    ready, found = sorted(key for key in keys if not awaited[key[1]]), []
+    ready = sorted(key for key in keys if not awaited[key[1]])
+    found = []
     while ready:
         _, i = heapq.heappop(ready)
         found.append(equations[i])
@@ -58,6 +70,6 @@ def with_writes_last(equations: Sequence[Equation]) -> list[Equation]:
     return found
 
 
-def _writes(equation: Equation) -> bool:
+def _has_update(equation: Equation) -> bool:
     inner = (e for body in equation.bodies for e in body.equations)
-    return equation.name == "dynamic_update_slice" or any(map(_writes, inner))
+    return equation.name == "dynamic_update_slice" or any(map(_has_update, inner))

@@ -2,14 +2,15 @@
 
 import itertools
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
 
 from nnjax._kernel.program.memory import Shape, View, squeezed
+from nnjax._kernel.program.stages import Params
 from nnjax._kernel.program.values import Form, Value, Values
 
-# These change no value, and no value's place in row-major order.
+# These primitives keep every element, in the same row-major order.
 SAME = {
     *("copy", "stop_gradient", "name", "pvary", "reshard", "sharding_constraint"),
     *("reshape", "squeeze"),
@@ -17,8 +18,8 @@ SAME = {
 VIEWS = SAME | {"broadcast_in_dim", "transpose", "slice", "rev", "sliding_windows"}
 
 
-def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shape) -> Form:
-    """One of the `VIEWS`."""
+def rearranged(values: Values, name: str, params: Params, value: Value, shape: Shape) -> Form:
+    """Translates one of the `VIEWS`, whose result has this `shape`."""
     in_order = name in SAME or name == "broadcast_in_dim"
     if isinstance(value.form, np.ndarray) or (
         in_order and squeezed(value.shape) == squeezed(shape)
@@ -45,7 +46,7 @@ def rearranged(values: Values, name: str, params: Any, value: Value, shape: Shap
 
 
 def window(values: Values, whole: View, starts: Sequence[Value], shape: Shape) -> View:
-    """As in JAX, the starts are clamped so that the window lies inside."""
+    """Returns the view that a `dynamic_slice` reads. As in JAX, the starts are clamped to fit."""
     rooms = [size - part for size, part in zip(whole.shape, shape, strict=True)]
     forms = [values.operand(start.form) for start in starts]
     known = [
@@ -60,21 +61,27 @@ def window(values: Values, whole: View, starts: Sequence[Value], shape: Shape) -
 
 
 def updated(values: Values, whole: View, update: Value, starts: Sequence[Value]) -> View:
-    """A `dynamic_update_slice`, in place. Nothing else may need what `whole` holds."""
+    """Translates a `dynamic_update_slice` in place. The old contents of `whole` must be dead."""
     target = window(values, whole, starts, update.shape)
     values.store(values.operand(update.form), target, overwrite=True)
     return whole
 
 
-def concatenated(values: Values, parts: Sequence[Value], axis: int, aval: Any) -> View:
+def concatenated(values: Values, parts: Sequence[Value], axis: int, aval: ShapedArray) -> View:
     whole = View.new("scratch", aval.shape, aval.dtype)
     for part, piece in zip(parts, pieces(whole, axis, [p.shape[axis] for p in parts]), strict=True):
         values.store(values.operand(part.form), piece)
     return whole
 
 
-def padded(values: Values, value: Value, filler: Value, config: Any, aval: Any) -> View:
-    """Negative padding cuts the result of the positive."""
+def padded(
+    values: Values,
+    value: Value,
+    filler: Value,
+    config: Sequence[tuple[int, int, int]],
+    aval: ShapedArray,
+) -> View:
+    """Translates a `pad`. Positive padding is applied first, and negative padding then slices."""
     lows, highs, gaps = ([axis[i] for axis in config] for i in range(3))
     cuts = [max(-low, 0) for low in lows]
     shape = tuple(
@@ -90,6 +97,7 @@ def padded(values: Values, value: Value, filler: Value, config: Any, aval: Any) 
 
 
 def pieces(whole: View, axis: int, sizes: Sequence[int]) -> list[View]:
+    """Splits a view along an axis into views of these sizes."""
     rank, found = len(whole.shape), []
     for start, size in zip(itertools.accumulate(sizes, initial=0), sizes, strict=False):
         shape = *whole.shape[:axis], int(size), *whole.shape[axis + 1 :]

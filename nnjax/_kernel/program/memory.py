@@ -1,4 +1,4 @@
-"""Where a row's values lie in memory."""
+"""Buffers, and the strided views through which stages read and write them."""
 
 import dataclasses
 import math
@@ -16,7 +16,7 @@ Kind = Literal["shared", "row", "step", "scratch"]
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """Memory with no address. A back end decides where it lies."""
+    """A flat array of one dtype. It has no address until a back end places it."""
 
     kind: Kind
     dtype: np.dtype
@@ -36,7 +36,7 @@ class Shift(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class View:
-    """Elements of a buffer, as an array. Offset and strides count elements."""
+    """A strided array over a buffer, as in NumPy. The offset and the strides count elements."""
 
     buffer: Buffer
     shape: Shape
@@ -45,24 +45,26 @@ class View:
     shifts: tuple[Shift, ...] = ()
 
     def __post_init__(self) -> None:
-        # JAX gives some sizes as NumPy's integers, and a back end tells constants by their type.
+        # JAX gives some sizes as NumPy integers, but back ends recognize a constant by
+        # `isinstance(x, int)`.
         for name in "shape", "strides":
             object.__setattr__(self, name, tuple(map(int, getattr(self, name))))
         object.__setattr__(self, "offset", int(self.offset))
 
     @classmethod
     def dense(cls, buffer: Buffer, shape: Sequence[int]) -> Self:
+        """Returns a row-major view from the start of the buffer."""
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(buffer, tuple(shape), strides)
 
     @classmethod
     def new(cls, kind: Kind, shape: Sequence[int], dtype: np.dtype) -> Self:
-        """All of a new buffer."""
+        """Makes a new buffer, and returns a row-major view of all of it."""
         return cls.dense(Buffer(kind, dtype, int(math.prod(shape))), shape)
 
     @property
     def indices(self) -> list[Buffer]:
-        """The buffers that must be read to find where it starts."""
+        """The buffers that hold the view's run-time shifts."""
         return [shift.steps for shift in self.shifts]
 
     @property
@@ -71,22 +73,22 @@ class View:
 
     @property
     def is_whole(self) -> bool:
-        """Whether it has each of its buffer's elements exactly once."""
+        """Whether the view covers each element of its buffer exactly once."""
         return self.is_dense and math.prod(self.shape) == self.buffer.size
 
     @property
     def memory_order(self) -> list[int]:
-        """The axes, from that of the longest stride to that of the shortest."""
+        """The axes, from the largest stride to the smallest."""
         return sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
 
     @property
     def is_dense(self) -> bool:
-        """Whether its elements follow one another with no gap or repeat, in some order of axes."""
+        """Whether the view is contiguous in some order of its axes."""
         ordered = self.transposed(self.memory_order).squeezed()
         return ordered.strides == View.dense(self.buffer, ordered.shape).strides
 
     def transposed(self, axes: Iterable[int]) -> "View":
-        """Takes these axes in this order. Any other is fixed at its first index."""
+        """Returns a view of these axes in this order. Any other axis is fixed at index 0."""
         return self.with_axes((self.shape[axis], self.strides[axis]) for axis in axes)
 
     def squeezed(self) -> "View":
@@ -98,16 +100,16 @@ class View:
         return View(self.buffer, tuple(shape), strides, offset, self.shifts)
 
     def shifted(self, axis: int, index: Buffer) -> "View":
-        """Starts `index` elements further along an axis."""
+        """Returns the view moved along an axis by the run-time value in `index`."""
         return dataclasses.replace(self, shifts=(*self.shifts, Shift(index, self.strides[axis])))
 
     def broadcast(self, shape: Shape, axes: Sequence[int]) -> "View":
-        """As `lax.broadcast_in_dim`."""
+        """Broadcasts as `lax.broadcast_in_dim` does: axis i becomes `axes[i]` of `shape`."""
         own = {a: step for a, n, step in zip(axes, self.shape, self.strides, strict=True) if n != 1}
         return self.with_axes((size, own.get(axis, 0)) for axis, size in enumerate(shape))
 
     def reshaped(self, shape: Sequence[int]) -> "View | None":
-        """None if no strides can give that shape."""
+        """Returns the view in another shape, or None if that would need a copy."""
         if 0 in shape:
             return View.dense(self.buffer, shape)
         runs = [(size, stride) for size, (stride,) in merged_axes(self.shape, [self.strides])]
@@ -125,9 +127,11 @@ class View:
         return self.with_axes(reversed(axes))
 
     def in_rows(self, buffer: Buffer, length: int, pitch: int) -> "View | None":
-        """The same elements, once each row of `length` in its buffer has moved to one of `pitch`.
+        """Returns the matching view of `buffer`, a copy of this view's buffer with another pitch.
 
-        None if no strides can give them, or if one lies beyond the pitch in its row.
+        The old buffer is taken as runs of `length` elements, and in the new one those runs start
+        `pitch` elements apart. So a larger pitch pads each run, and a smaller one cuts it short.
+        Returns None if strides cannot express the result, or if the view needs a part that is cut.
         """
         pairs = zip(self.shape, self.strides, strict=True)
         within = [(size - 1) * stride for size, stride in pairs if stride % length]
@@ -140,9 +144,10 @@ class View:
         return View(buffer, self.shape, strides, row * pitch + start, shifts)
 
     def with_axes(self, axes: Iterable[tuple[int, int]]) -> "View":
-        """From the same first element, with these lengths and strides."""
+        """Returns a view from the same first element, with these (size, stride) pairs as axes."""
         pairs = list(axes)
-        shape, strides = tuple(size for size, _ in pairs), tuple(stride for _, stride in pairs)
+        shape = tuple(size for size, _ in pairs)
+        strides = tuple(stride for _, stride in pairs)
         return View(self.buffer, shape, strides, self.offset, self.shifts)
 
 
@@ -151,7 +156,12 @@ def squeezed(shape: Shape) -> Shape:
 
 
 def merged_axes(shape: Shape, strides: Sequence[Shape]) -> list[tuple[int, Shape]]:
-    """The fewest loops that walk several views of one shape: a size and strides for each."""
+    """Returns the fewest nested loops that iterate over several views of one shape.
+
+    `strides` has the strides of each view. Each loop is a trip count and a stride for each view.
+    Neighbouring axes merge if they are contiguous in every view: the shape (2, 3) with the strides
+    (3, 1) becomes one loop of 6.
+    """
     axes: list[tuple[int, Shape]] = []
     for axis, size in enumerate(shape):
         steps = tuple(view[axis] for view in strides)

@@ -1,15 +1,19 @@
-"""The transpose of a slice is a pad with zeros. A sum of several is one concatenation."""
+"""Rewrites a sum of zero-padded arrays as one concatenation.
+
+The transpose of a slice is a pad with zeros. So the cotangent of an array that was sliced, such as
+an LSTM's gates, is a sum of full-size arrays that are mostly zeros.
+"""
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from nnjax._jaxpr.equations import Equation, Variable, flatten, type_of
+from nnjax._jaxpr.equations import Atom, Equation, Variable, flatten, type_of
 
 
 class _Piece(NamedTuple):
@@ -18,11 +22,11 @@ class _Piece(NamedTuple):
     start: int
     end: int
     axis: int
-    value: Any
+    value: Atom
 
 
 def with_pads_joined(equations: Sequence[Equation]) -> list[Equation]:
-    """Replaces each sum of pads that do not overlap. It leaves dead equations behind."""
+    """Replaces each sum of pads that do not overlap. The pads stay, for the caller to prune."""
     known: dict[Variable, list[_Piece]] = {}
     found: list[Equation] = []
     for equation in equations:
@@ -32,7 +36,8 @@ def with_pads_joined(equations: Sequence[Equation]) -> list[Equation]:
         elif equation.name == "add_any" and all(
             isinstance(v, Variable) and v in known for v in equation.inputs
         ):
-            pieces = sorted((p for v in equation.inputs for p in known[v]), key=lambda p: p.start)
+            terms = (known[v] for v in equation.inputs if isinstance(v, Variable))
+            pieces = sorted(itertools.chain(*terms), key=lambda p: p.start)
             if all(a.axis == b.axis and a.end <= b.start for a, b in itertools.pairwise(pieces)):
                 known[equation.outputs[0]] = pieces
                 replacement = _joined(equation, pieces)
@@ -41,7 +46,9 @@ def with_pads_joined(equations: Sequence[Equation]) -> list[Equation]:
 
 
 def _piece(pad: Equation) -> _Piece | None:
-    (value, filler), config = pad.inputs, pad.original.params["padding_config"]
+    """Returns the pad as a piece, or None unless it only adds zeros at the ends of one axis."""
+    value, filler = pad.inputs
+    config = pad.original.params["padding_config"]
     axes = [axis for axis, widths in enumerate(config) if any(widths)]
     if len(axes) != 1 or not isinstance(filler, np.ndarray) or filler.any():
         return None
@@ -52,7 +59,7 @@ def _piece(pad: Equation) -> _Piece | None:
 
 
 def _joined(add: Equation, pieces: Sequence[_Piece]) -> list[Equation]:
-    """Equations that define the result of `add`."""
+    """Returns equations that compute the result of `add` by concatenating the pieces and zeros."""
     aval, axis = add.outputs[0].aval, pieces[0].axis
 
     def zeros(size: int) -> list[Array]:

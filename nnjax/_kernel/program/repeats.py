@@ -1,18 +1,20 @@
-"""Finding the equations of a step that compute what an earlier one already has."""
+"""Keys for common subexpression elimination, which tell when an equation repeats an earlier one."""
 
 from collections.abc import Hashable
-from typing import Any
 
 import numpy as np
 
 from nnjax._jaxpr.equations import Equation, Variable, holds
 
-# These have no effect that JAX knows of, but give another result at each call.
+# JAX records no effect for these primitives, but each call gives a different result.
 _IMPURE = frozenset({"rng_uniform"})
 
 
 def signature(equation: Equation) -> Hashable | None:
-    """Equations with equal signatures have equal results. None if that cannot be told."""
+    """Returns a key such that equations with equal keys have equal results.
+
+    Returns None for an equation that has an effect, is impure, or has an unhashable parameter.
+    """
     original = equation.original
     if original.effects or holds([original], _IMPURE):
         return None
@@ -25,12 +27,13 @@ def signature(equation: Equation) -> Hashable | None:
     return found
 
 
-def _parameter(value: Any) -> Any:
-    """Numbers go by their text, since 0.0 equals -0.0."""
+def _parameter(value: object) -> object:
+    """Floats are compared by their repr, since `0.0 == -0.0`."""
     return repr(value) if isinstance(value, float | complex | np.inexact) else value
 
 
-def _operand(value: Any) -> Hashable:
+def _operand(value: object) -> Hashable:
+    """Small constants are compared by their contents, and large ones by identity."""
     if isinstance(value, Variable):
         return value
     if isinstance(value, np.ndarray):

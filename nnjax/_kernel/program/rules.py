@@ -1,4 +1,7 @@
-"""The rewrites that lead to the primitives that a program has, and when each one applies."""
+"""The rules that rewrite primitives into those that `translation.py` accepts.
+
+A rule is a JAX function, whose keyword-only arguments are the parameters that it honours.
+"""
 
 import functools
 from collections.abc import Callable, Sequence, Set
@@ -8,12 +11,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun, jaxprs_in_params
+from jax.core import ShapedArray
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun, jaxprs_in_params
 
 from nnjax._jaxpr import indexed, parameters, rewrites
 from nnjax._jaxpr.equations import (
     ALL_CALLS,
+    Atom,
     Equation,
+    JaxEquation,
     Variable,
     flatten,
     holds,
@@ -27,26 +33,31 @@ from nnjax._jaxpr.rewrites import arithmetic, calls, linear_algebra, mapped_whil
 from nnjax._kernel.program.algorithms import ALGORITHMS
 from nnjax._numerics import integer_matrix
 
-# The loops and branches that become regions, with the parameters that those honour.
+# The loops and branches that become regions, each with the parameters that its region honours.
 REGIONS = {
     "scan": {"jaxpr", "length", "reverse"},
     "while": {"body_jaxpr", "body_nconsts", "cond_jaxpr", "cond_nconsts"},
     "cond": {"branches"},
 }
 
-# Like Pallas, the kernel is also a platform of its own to `lax.platform_dependent`.
+# The kernel's name as a platform of `lax.platform_dependent`. Pallas has such a name too.
 _KERNEL = "nnjax_kernel"
 
-# A short loop is unrolled, so that its counter is a constant and what that picks is shared.
-_MOST_TURNS = 8
-_MOST_UNROLLED = 256  # equations, with those of the loops inside
-# Short branches on a few numbers are all computed, which costs less than choosing among them.
-_MOST_SELECTED, _A_FEW = 24, 8  # equations, and elements in each value
-_PRODUCT_WEIGHT = 16  # a product takes as long to compile as so many other equations
+# A short loop is unrolled. Its counter is then a constant, so `weights[i]` becomes a shared array.
+_MOST_ITERATIONS = 8
+_MOST_UNROLLED = 256  # equations after unrolling, including those of inner loops
+# A `cond` with short branches on small arrays computes them all and selects, which costs less than
+# branching.
+_MOST_SELECTED = 24  # equations, in all the branches together
+_LARGEST_SELECTED = 8  # elements in each value
+_PRODUCT_WEIGHT = 16  # a product takes as long to compile as this many other equations
 
 
 def unhandled(equation: Equation) -> str:
-    """The parameters that keep a call from being inlined, or a primitive from being rewritten."""
+    """Describes the parameters that keep the equation from being inlined, opened or rewritten.
+
+    Returns an empty string if there are none.
+    """
     if equation.name in REGIONS:
         return parameters.unhandled(equation.original, REGIONS[equation.name])
     if f := rule_for(equation.name):
@@ -56,12 +67,13 @@ def unhandled(equation: Equation) -> str:
 
 def rewritten(
     equation: Equation, platform: str, shared: Set[Variable]
-) -> tuple[list[Equation], list[Any]] | None:
-    """The equations and results that stand for it on a platform, if a rule applies.
+) -> tuple[list[Equation], list[Atom]] | None:
+    """Returns the equations that replace this one and their results, or None if no rule applies.
 
     The `shared` variables are the same for all rows and steps.
     """
-    original, f = equation.original, rule_for(equation.name)
+    original = equation.original
+    f = rule_for(equation.name)
     if (platforms := original.params.get("branches_platforms")) and not unhandled(equation):
         if (chosen := calls.branch_for([_KERNEL, platform], platforms)) is None:
             return None
@@ -96,7 +108,8 @@ def rule_for(name: str) -> Callable[..., Any] | None:
     return _RULES.get(name) or DEFINITIONS.get(name)
 
 
-def _applies(original: Any, platform: str) -> bool:
+def _applies(original: JaxEquation, platform: str) -> bool:
+    """Whether the primitive's rule, if it has one, should be used for this equation."""
     name, params = original.primitive.name, original.params
     if name == "scan" and platform == "c":  # a device has little room for code
         return params["length"] == 1
@@ -109,12 +122,12 @@ def _applies(original: Any, platform: str) -> bool:
         values = (v for e in (original, *inside) for v in (*e.invars, *e.outvars))
         is_plain = not original.effects and not holds(inside, {"scan", "while"})
         is_short = is_plain and _weight_inside(original) <= _MOST_SELECTED
-        return is_short and all(v.aval.size <= _A_FEW for v in values)
-    if name == "exact_quotient":  # XLA must get it as it is, if it leaves the loop
+        return is_short and all(v.aval.size <= _LARGEST_SELECTED for v in values)
+    if name == "exact_quotient":  # if it is hoisted out of the loop, XLA must get it whole
         return False
     if name == "sliding_windows":  # it becomes a view
         return False
-    if name == "native":  # it has 64-bit integers, so only the renderer opens it
+    if name == "native":  # it uses int64 inside, so only the back end expands it
         return False
     if name == "mul":
         return params.get("out_dtype") is not None
@@ -129,17 +142,17 @@ def _applies(original: Any, platform: str) -> bool:
     return True
 
 
-def _is_empty(aval: Any) -> bool:
+def _is_empty(aval: ShapedArray) -> bool:
     return isinstance(aval.dtype, np.dtype) and not aval.size
 
 
-def _is_unrolled(scan: Any, weight: int) -> bool:
+def _is_unrolled(scan: JaxEquation, weight: int) -> bool:
     length = scan.params["length"]
-    return 0 < length <= _MOST_TURNS and length * weight <= _MOST_UNROLLED
+    return 0 < length <= _MOST_ITERATIONS and length * weight <= _MOST_UNROLLED
 
 
-def _weight_inside(original: Any) -> int:
-    """How much there is to compile in an equation's jaxprs, once their loops are unrolled."""
+def _weight_inside(original: JaxEquation) -> int:
+    """Estimates the cost of compiling an equation's jaxprs, in equations after unrolling."""
     total = 0
     for equation in (e for jaxpr in jaxprs_in_params(original.params) for e in jaxpr.eqns):
         name, weight = equation.primitive.name, _weight_inside(equation)
@@ -150,10 +163,11 @@ def _weight_inside(original: Any) -> int:
 
 
 def _unrolled(
-    types: Sequence[Any], *operands: Array, jaxpr: Any, length: int, reverse: bool
-) -> Any:
+    types: Sequence[ShapedArray], *operands: Array, jaxpr: ClosedJaxpr, length: int, reverse: bool
+) -> tuple[Sequence[Array], list[Array]]:
     start, carried = scan_layout(jaxpr, operands, types)
-    carry, xs, ys = operands[start : start + carried], operands[start + carried :], {}
+    carry, xs = operands[start : start + carried], operands[start + carried :]
+    ys = {}
     for i in range(length)[:: -1 if reverse else 1]:
         slices = (lax.index_in_dim(x, i, keepdims=False) for x in xs)
         results = jaxpr_as_fun(jaxpr)(*operands[:start], *carry, *slices)
@@ -161,12 +175,14 @@ def _unrolled(
     return carry, [jnp.stack(parts) for parts in zip(*map(ys.get, range(length)), strict=True)]
 
 
-def _selected(index: Array, *operands: Array, branches: Sequence[Any]) -> list[Array]:
+def _selected(index: Array, *operands: Array, branches: Sequence[ClosedJaxpr]) -> list[Array]:
     results = (jaxpr_as_fun(branch)(*operands) for branch in branches)
     return [lax.select_n(index, *cases) for cases in zip(*results, strict=True)]
 
 
-def _dot(result: Any, a: Array, b: Array, *, dimension_numbers: Any) -> Array:
+def _dot(
+    result: ShapedArray, a: Array, b: Array, *, dimension_numbers: lax.DotDimensionNumbers
+) -> Array:
     return rewrites.dot_as_sum(result.dtype, a, b, dimension_numbers=dimension_numbers)
 
 

@@ -14,13 +14,14 @@ class Scratch(NamedTuple):
 
 
 def place(stages: Sequence[Stage], alignment: int) -> Scratch:
+    """Lays out the stages' scratch buffers in bytes, each at a multiple of `alignment`."""
     return packed(lifetimes(stages), lambda buffer: -(-buffer.bytes // alignment) * alignment)
 
 
 def packed(spans: Mapping[Buffer, tuple[int, int]], size_of: Callable[[Buffer], int]) -> Scratch:
     """Gives each buffer, in the order of first use, the lowest gap that is large enough."""
     offsets: dict[Buffer, int] = {}
-    in_use: list[tuple[int, int, int]] = []  # the start and the end, and the last stage
+    in_use: list[tuple[int, int, int]] = []  # (start offset, end offset, last stage)
     size = 0
     for buffer, (first, last) in sorted(spans.items(), key=lambda item: item[1]):
         in_use = sorted(taken for taken in in_use if taken[2] >= first)
@@ -35,7 +36,7 @@ def packed(spans: Mapping[Buffer, tuple[int, int]], size_of: Callable[[Buffer], 
 
 
 def lifetimes(stages: Sequence[Stage]) -> dict[Buffer, tuple[int, int]]:
-    """For each scratch buffer, the numbers of the first and the last stage that need it."""
+    """Returns the numbers of the first and the last stage that need each scratch buffer."""
     spans: dict[Buffer, tuple[int, int]] = {}
     loops: list[tuple[int, int]] = []
     numbers = itertools.count()
@@ -58,7 +59,7 @@ def lifetimes(stages: Sequence[Stage]) -> dict[Buffer, tuple[int, int]]:
                     loops.append((start, end))
 
     visit(stages)
-    # What is used both inside and outside a loop must last through all of its turns.
+    # A buffer that is used both inside and outside a loop must live through the whole loop.
     for start, end in loops:
         for buffer, (first, last) in spans.items():
             if first < start < last or first < end < last:

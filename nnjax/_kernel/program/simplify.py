@@ -1,12 +1,18 @@
-"""Bringing a step to the primitives that a program has, with its loops and branches opened."""
+"""Rewrites a step into the few primitives that a program has.
+
+One pass applies `rules` recursively and eliminates common subexpressions. It also opens each loop
+or branch that remains: the jaxprs become simplified `bodies`, and invariant work is hoisted out.
+"""
 
 import dataclasses
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from nnjax._jaxpr.equations import (
+    Atom,
     Body,
     Equation,
     Variable,
@@ -14,35 +20,36 @@ from nnjax._jaxpr.equations import (
     inputs_of,
     may_not_end,
     pruned,
-    scan_layout,
     type_of,
     variables,
 )
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import algorithms, repeats, rules
+from nnjax._kernel.program.in_place import consts_and_carries
 from nnjax._kernel.program.numbers import Numbers
 from nnjax._kernel.program.padded_sums import with_pads_joined
 from nnjax._kernel.program.support import dtypes_in, is_product_in_c
 
-# Beyond so many elements, the rows share each pass over a matrix that an inner loop picks.
+# If an inner loop picks a matrix of more elements than this from a stack, the product stays a
+# `Product` stage, so that the rows share each pass over the matrix.
 _SMALL_MATRIX = 2**10
 
 _UNREAD = np.zeros((), np.float32)  # stands for a result of a body that nothing reads
 
 
-def simplify(step: Step, *, any_product: bool, platform: str = "cpu") -> Step:
-    """Rewrites only what differs between rows. XLA computes the rest.
+def simplify(step: Step, *, any_size: bool, platform: str = "cpu") -> Step:
+    """Returns the simplified step. Only work that differs between rows is rewritten.
 
-    Unless `any_product` is set, it leaves alone the products at which XLA would be much faster,
-    and likewise the large sorts, factorizations and convolutions.
+    XLA computes the rest. Unless `any_size` is set, the sorts, factorizations and convolutions
+    that are large enough for XLA to be faster are also left as they are. On a GPU they always are.
     """
-    simplifier = _Simplifier(step, any_product, platform)
+    simplifier = _Simplifier(step, any_size, platform)
     equations, results = simplifier.run(step.equations, step.results, in_region=False)
     return dataclasses.replace(step, equations=equations, results=results)
 
 
 class _Scope(NamedTuple):
-    """What has been found so far for the step, or for one body of a region."""
+    """The output so far for the step, or for one body of a region."""
 
     equations: list[Equation]
     seen: dict[Hashable, Equation]  # by signature, including those that were rewritten
@@ -50,17 +57,17 @@ class _Scope(NamedTuple):
 
 
 class _Simplifier:
-    def __init__(self, step: Step, any_product: bool, platform: str) -> None:
-        self._any_product, self._platform = any_product, platform
+    def __init__(self, step: Step, any_size: bool, platform: str) -> None:
+        self._any_size, self._platform = any_size, platform
         self._outside = _outside_the_loop(step, platform)
         self._numbers = Numbers()
-        self._replaced: dict[Variable, Any] = {}
-        self._shared = set(step.consts)  # the same for all rows, steps and turns of inner loops
+        self._replaced: dict[Variable, Atom] = {}
+        self._shared = set(step.consts)  # the same for all rows, steps and inner iterations
         self._uniform = set(step.consts)  # the same for all rows, as an inner loop's counter is
 
     def run(
-        self, equations: Sequence[Equation], results: Sequence[Any], in_region: bool
-    ) -> tuple[list[Equation], list[Any]]:
+        self, equations: Sequence[Equation], results: Sequence[Atom], in_region: bool
+    ) -> tuple[list[Equation], list[Atom]]:
         found = _Scope([], {}, in_region)
         equations = with_pads_joined(equations)
         for equation in pruned(equations, results):
@@ -68,16 +75,19 @@ class _Simplifier:
         results = [*map(self._read, results)]
         return pruned(found.equations, results), results
 
-    def _read(self, value: Any) -> Any:
+    def _read(self, value: Atom) -> Atom:
         return self._replaced.get(value, value) if isinstance(value, Variable) else value
 
     def _add(self, equation: Equation, found: _Scope, *, keeps_loops: bool = False) -> None:
-        """With `keeps_loops`, a `scan` is not unrolled however short it is."""
+        """Adds the equation to `found`, or else the equations that it is rewritten to.
+
+        With `keeps_loops`, a `scan` is not unrolled however short it is.
+        """
         equation = self._numbers.in_selects(
             equation._replace(inputs=[*map(self._read, equation.inputs)])
         )
         signature = repeats.signature(equation)
-        if signature is not None and self._is_repeat(equation, found.seen.get(signature)):
+        if signature is not None and self._reuse(equation, found.seen.get(signature)):
             return
         found.seen[signature] = equation
         read, outputs = variables(equation.inputs), variables(equation.outputs)
@@ -100,8 +110,11 @@ class _Simplifier:
             equation = self._opened(equation, found.equations)
         found.equations.append(equation)
 
-    def _is_repeat(self, equation: Equation, earlier: Equation | None) -> bool:
-        """If so, the outputs of the `earlier` equal one take the place of its own."""
+    def _reuse(self, equation: Equation, earlier: Equation | None) -> bool:
+        """Replaces the equation's outputs by those of an equal `earlier` one, if there is one.
+
+        Returns whether it did. It cannot if `earlier` has dropped an output that is needed.
+        """
         if earlier is None:
             return False
         pairs = [(v, old) for v, old in zip(equation.outputs, earlier.outputs, strict=True) if v]
@@ -111,16 +124,20 @@ class _Simplifier:
         return True
 
     def _is_for_xla(self, equation: Equation) -> bool:
-        """Whether XLA's own routine is faster, because it is large or need not be in the loop."""
+        """Whether to leave one of the `ALGORITHMS` to XLA: it is large, or it can be hoisted."""
         if equation.name not in algorithms.ALGORITHMS:
             return False
         if not self._outside.isdisjoint(equation.outputs):
             return True
-        any_size = self._any_product and self._platform != "cuda"
+        any_size = self._any_size and self._platform != "cuda"
         return not (any_size or algorithms.is_small(equation.original))
 
     def _stays_a_product(self, equation: Equation) -> bool:
-        """A product with weights has a stage of its own. On a CPU, an inner loop may pick those."""
+        """Whether the equation is a `dot_general` that becomes a `Product` stage.
+
+        One operand must be a shared matrix. On a CPU it may instead be a large matrix that is the
+        same for all rows, such as one that an inner loop picks from a stack.
+        """
         if equation.name != "dot_general":
             return False
         given, made = dtypes_in(equation)
@@ -139,7 +156,11 @@ class _Simplifier:
         return any(picked) and dtypes in ({np.dtype(np.float32)}, {np.dtype(np.float64)})
 
     def _opened(self, equation: Equation, before: list[Equation]) -> Equation:
-        """Gives it its `bodies`, and moves `before` it what those need not compute themselves."""
+        """Returns a loop or a branch with simplified `bodies`.
+
+        Equations that do not depend on a body's own inputs are hoisted, by appending them to
+        `before`.
+        """
         bodies = []
         for jaxpr, given, count, wanted in _parts(equation):
             inputs = [Variable(aval) for aval in jaxpr.in_avals[len(given) :]]
@@ -153,9 +174,10 @@ class _Simplifier:
             results = [r if w else _UNREAD for r, w in zip(results, wanted, strict=True)]
             equations, results = self.run(equations, results, in_region=True)
 
-            inner, staying = set(inputs), []
+            inner = set(inputs)
+            staying = []
             for e in equations:
-                # A branch keeps a row's own work, since the row may not take it.
+                # Per-row work stays inside a branch, since the row may not take the branch.
                 in_branch = equation.name == "cond" and self._shared.isdisjoint(e.outputs)
                 if in_branch or may_not_end(e) or not inner.isdisjoint(variables(e.inputs)):
                     staying.append(e)
@@ -171,7 +193,11 @@ class _Simplifier:
 
 
 def _outside_the_loop(step: Step, platform: str) -> set[Variable]:
-    """What XLA can compute once for each row, or on a GPU for all the steps at once."""
+    """Returns the variables that XLA can compute outside the loop.
+
+    Those do not change between steps. On a GPU they also include every variable that is not on a
+    path from one carry to the next, since XLA computes it for all the steps at once.
+    """
     made = {v for equation in step.equations for v in variables(equation.outputs)}
     if platform != "cuda":
         return made - step.per_step()
@@ -180,23 +206,27 @@ def _outside_the_loop(step: Step, platform: str) -> set[Variable]:
 
 
 def _can_be_opened(equation: Equation) -> bool:
-    # The branches for other platforms may hold what cannot be lowered on this one.
+    # The branches for other platforms may hold primitives that cannot be lowered on this one.
     by_platform = equation.original.params.get("branches_platforms") is not None
     return equation.name in rules.REGIONS and not by_platform and not rules.unhandled(equation)
 
 
-def _parts(equation: Equation) -> list[tuple[Any, list[Any], int, list[bool]]]:
-    """For each jaxpr: its first inputs, how many more it carries, and which results are read."""
+def _parts(equation: Equation) -> list[tuple[ClosedJaxpr, list[Atom], int, list[bool]]]:
+    """Describes each jaxpr of a loop or a branch.
+
+    Each tuple has the jaxpr, the operands that its leading inputs are bound to, the number of
+    carried inputs that follow those, and whether each of its results is read.
+    """
     original, params, inputs = equation.original, equation.original.params, equation.inputs
     wanted = [v is not None for v in equation.outputs]
     if equation.name == "cond":
         return [(branch, inputs[1:], 0, wanted) for branch in params["branches"]]
     if equation.name == "while":
-        a, b, count = params["cond_nconsts"], params["body_nconsts"], len(wanted)
+        a, b = params["cond_nconsts"], params["body_nconsts"]
+        count = len(wanted)
         return [
             (params["cond_jaxpr"], inputs[:a], count, [True]),
             (params["body_jaxpr"], inputs[a : a + b], count, [True] * count),
         ]
-    types = ([v.aval for v in side] for side in (original.invars, original.outvars))
-    start, carried = scan_layout(params["jaxpr"], *types)
+    start, carried = consts_and_carries(original)
     return [(params["jaxpr"], inputs[:start], carried, [True] * carried + wanted[carried:])]

@@ -1,13 +1,17 @@
-"""What keeps a step off a back end. Hoisting and the choice of implementation both ask here."""
+"""Finds the equations of a step that a back end cannot run, and says why.
+
+Hoisting and the choice of implementation both use this module, so they always agree.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence, Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+from jax.core import ShapedArray
 
 from nnjax._base.source import Source, called_function, user_line
-from nnjax._jaxpr.equations import Equation, type_of, variables
+from nnjax._jaxpr.equations import Atom, Equation, Variable
 from nnjax._jaxpr.indexed import is_look_up
 from nnjax._jaxpr.parameters import unhandled
 from nnjax._jaxpr.step import Step
@@ -32,7 +36,8 @@ _PARAMETERS = {
     "split": {"axis", "sizes"},
     "transpose": {"permutation"},
 }
-# Where one of these is an obstacle, its type is the cause.
+# The primitives of complex numbers and PRNG keys. If one is an obstacle, the message blames the
+# dtype and not the primitive.
 _PARTS_OF_TYPES = {
     *("complex", "conj", "imag", "real"),
     *(f"random_{name}" for name in ("bits", "fold_in", "seed", "split", "unwrap", "wrap")),
@@ -40,33 +45,35 @@ _PARTS_OF_TYPES = {
 
 
 class Obstacle(NamedTuple):
-    """One thing that keeps a loop off a kernel. In the `cause`, "it" is the kernel."""
+    """One reason why a loop cannot run as a kernel. In the `cause`, "it" means the kernel."""
 
     cause: str
     source: Source = ()
 
 
 class Unsupported(Exception):
-    """A back end cannot run a loop, for this cause and perhaps for `others`."""
+    """A back end cannot run a loop. `obstacles` has the first `cause`, and then any `others`."""
 
     def __init__(self, cause: str, source: Source = (), others: Iterable[Obstacle] = ()) -> None:
         super().__init__(cause)
-        self.cause, self.obstacles = cause, (Obstacle(cause, source), *others)
+        self.cause = cause
+        self.obstacles = (Obstacle(cause, source), *others)
 
 
-def dtypes_in(equation: Equation) -> tuple[list[Any], list[Any]]:
-    """The types of its operands, and those of its results."""
+def dtypes_in(equation: Equation) -> tuple[list[np.dtype], list[np.dtype]]:
+    """Returns the dtypes of the equation's operands, and those of its results."""
     original = equation.original
     return [v.aval.dtype for v in original.invars], [v.aval.dtype for v in original.outvars]
 
 
 def _is_product(given: Sequence[np.dtype], made: Sequence[np.dtype]) -> bool:
+    """Whether a kernel has a `dot_general` from operands of the `given` dtypes to those `made`."""
     floats = all(jnp.issubdtype(dtype, jnp.floating) for dtype in (*given, *made))
     return floats or [*map(str, (*given, *made))] == ["int8", "int8", "int32"]
 
 
 def is_product_in_c(given: Sequence[np.dtype], made: Sequence[np.dtype]) -> bool:
-    """C also multiplies any integers that int32 can hold."""
+    """Like `_is_product`, but C also multiplies any integers that fit in int32."""
     integers = all(dtype.kind in "iu" and np.can_cast(dtype, np.int32) for dtype in given)
     return _is_product(given, made) or (integers and made[0] == np.int32)
 
@@ -75,38 +82,38 @@ class Instructions(NamedTuple):
     """The element-wise primitives that a back end has. Every back end has all the stages."""
 
     types: Set[np.dtype]
-    # Takes a primitive's name, the types of its operands, and those of its results.
+    # Whether the back end has a primitive, given its name, operand dtypes and result dtypes.
     has: Callable[[str, Sequence[np.dtype], Sequence[np.dtype]], bool]
-    parameters: Mapping[str, Set[str]]  # those that it honours, by primitive
-    # Whether it has a `dot_general` with such operands and results.
+    parameters: Mapping[str, Set[str]]  # the parameters that it honours, by primitive
+    # Whether the back end has a `dot_general` with these operand dtypes and result dtypes.
     has_product: Callable[[Sequence[np.dtype], Sequence[np.dtype]], bool] = _is_product
 
 
 class Support:
-    """What a back end can do with one simplified step."""
+    """Says which equations of a simplified step a back end cannot run."""
 
-    def __init__(self, step: Step, instructions: Instructions) -> None:
+    def __init__(self, instructions: Instructions) -> None:
         self._instructions = instructions
-        outputs = (v for equation in step.equations for v in variables(equation.outputs))
-        self._shared = {*step.consts, *outputs} - step.per_row()
 
     def obstacles(self, equations: Iterable[Equation]) -> Iterator[Equation]:
-        """Those that the back end cannot run, here or in the loops and branches among them."""
+        """Yields the equations that the back end cannot run, including those inside regions."""
         for equation in _with_bodies(equations):
             if self._missing_types(_operands(equation)) or self._cause(equation):
                 yield equation
 
     def check(self, rest: Step) -> None:
-        """Raises `Unsupported` with every obstacle in what hoisting has left of the step.
+        """Raises `Unsupported` with every obstacle in `rest`, the step that is left after hoisting.
 
-        A call in the user's code is named once, however many equations it became. So is a type,
-        unless it only comes from a function that is named already, as complex numbers from an FFT.
+        A call in the user's code is reported once, however many equations it became. So is a dtype,
+        unless it only comes from a call that is already reported, as complex numbers do from an
+        FFT.
         """
         calls: dict[tuple[str | None, str], Obstacle] = {}
-        types: dict[Any, tuple[tuple[str | None, str], Obstacle]] = {}
+        types: dict[np.dtype, tuple[tuple[str | None, str], Obstacle]] = {}
         for equation in self.obstacles(rest.equations):
             source = equation.source
-            call = _, name = user_line(source), called_function(source) or equation.name
+            name = called_function(source) or equation.name
+            call = user_line(source), name
             if cause := self._cause(equation):
                 calls.setdefault(call, Obstacle(cause.replace("{}", name, 1), source))
             for dtype in self._missing_types(_operands(equation)):
@@ -129,12 +136,15 @@ class Support:
         if found:
             raise Unsupported(*found[0], others=found[1:])
 
-    def _missing_types(self, values: Iterable[Any]) -> list[Any]:
-        dtypes = dict.fromkeys(type_of(value).dtype for value in values)
+    def _missing_types(self, values: Iterable[Atom | ShapedArray]) -> list[np.dtype]:
+        dtypes = dict.fromkeys((v.aval if isinstance(v, Variable) else v).dtype for v in values)
         return [dtype for dtype in dtypes if dtype not in self._instructions.types]
 
     def _cause(self, equation: Equation) -> str | None:
-        """What is wrong other than a missing type, with `{}` for the function's name."""
+        """Says why the equation cannot run, or returns None if only a dtype or nothing is wrong.
+
+        In the text, `{}` stands for the name of the function that the user called.
+        """
         if equation.bodies:
             return None
         original, name, params = equation.original, equation.name, equation.original.params
@@ -163,7 +173,9 @@ class Support:
             return f"it has no {{}} of {' and '.join(dict.fromkeys(map(str, given)))}"
         return "it has no {}"
 
-    def _has_for_some_type(self, name: str, given: Sequence[Any], made: Sequence[Any]) -> bool:
+    def _has_for_some_type(
+        self, name: str, given: Sequence[np.dtype], made: Sequence[np.dtype]
+    ) -> bool:
         has, types = self._instructions.has, self._instructions.types
         return name in _PARAMETERS or any(
             has(name, [dtype] * len(given), [dtype] * len(made)) for dtype in types
@@ -177,8 +189,8 @@ def _with_bodies(equations: Iterable[Equation]) -> Iterator[Equation]:
             yield from _with_bodies(body.equations)
 
 
-def _operands(equation: Equation) -> list[Any]:
-    """What goes in and comes out. For a loop or a branch, that is what its bodies pass."""
+def _operands(equation: Equation) -> list[Atom | ShapedArray]:
+    """Returns the equation's inputs and outputs. For a region, returns those of its bodies."""
     if equation.bodies:
         return [v for body in equation.bodies for v in (*body.inputs, *body.results)]
     return [v.aval for v in (*equation.original.invars, *equation.original.outvars)]

@@ -1,27 +1,40 @@
-"""Linearizing a `cond`, so that the products with the weights' tangents are outside it."""
+"""Linearizing a `cond`, so that the products with the weights' tangents are outside it.
+
+The primal `cond` also returns the records of every branch, with zeros for the branches that are not
+taken. The products of all branches follow, unconditionally, and a linear `cond` reads them. Because
+of the zeros, a branch adds nothing to a weight's gradient where it is not taken.
+"""
 
 import dataclasses
 import functools
 import itertools
-from typing import Any
+from collections.abc import Iterable
 
 import jax
 import jax.numpy as jnp
-from jax import lax
+from jax import Array, lax
 
-from nnjax._jaxpr.equations import Equation, Variable, may_not_end, variables
+from nnjax._jaxpr.equations import Atom, Equation, Variable, may_not_end, variables
 from nnjax._jaxpr.interpreter import Known, assign, interpret
-from nnjax._loop.linear.pieces import Around, Linearize, passed_in, sorted_inputs, spread
+from nnjax._loop.linear.pieces import (
+    Around,
+    Linearize,
+    PieceResults,
+    passed_in,
+    sorted_inputs,
+    spread,
+)
 from nnjax._loop.linear.records import price
 from nnjax._loop.linear.regions import among, bodies, zeros
 from nnjax._loop.linear.tangents import ON_THE_WAY, READS, Derivative, is_inexact
 
 
 class Cond:
-    """A `Piece`. The records of a branch that is not taken are zero."""
+    """The `Piece` for a `cond`. The constructor plans three parts, and a call runs them."""
 
     def __init__(self, equation: Equation, around: Around, linearize: Linearize) -> None:
-        self._index, self._branches = equation.inputs[0], []
+        self._index = equation.inputs[0]
+        self._branches: list[_Branch] = []
         read = [v is not None for v in equation.outputs]
         for body, outer in bodies(equation):
             results = [*itertools.compress(body.results, read)]
@@ -33,11 +46,13 @@ class Cond:
         self._moves = [*map(any, zip(*flags, strict=True))]
         self.gates = [gate for b in self._branches for gate in (*b.derivative.gates, b.gate)]
 
-    def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
-        (index,), branches = interpret([], [self._index], values), self._branches
-        records, count = [v for branch in branches for v in branch.records], len(self._moves)
+    def __call__(self, values: Known, tangents: Known, gates: Known) -> PieceResults:
+        (index,) = interpret([], [self._index], values)
+        branches = self._branches
+        records = [v for branch in branches for v in branch.records]
+        count = len(self._moves)
 
-        def forward(branch: _Branch) -> tuple[Any, Any]:
+        def forward(branch: _Branch) -> tuple[list[Array], list[Array]]:
             step, known = branch.derivative.step, branch.inputs(values, {})
             found = step.evaluate(step.results + branch.records, known)
             own = assign(branch.records, found[count:])
@@ -57,20 +72,25 @@ class Cond:
 
 
 class _Branch:
-    """`outer` has the operand for each of its inputs."""
+    """One linearized branch. `outer` maps its inputs to the operands of the `cond`.
+
+    `outside` lists the tangents that are computed before the linear `cond`, `records` the values
+    that the primal `cond` returns for this branch, and `gate` tells whether any row ever takes it.
+    """
 
     def __init__(self, derivative: Derivative, outer: Known) -> None:
-        self.derivative, self._outer, step = derivative, outer, derivative.step
+        self.derivative, self._outer = derivative, outer
+        step = derivative.step
         self.gate = Variable(jax.core.ShapedArray((), bool))
         # A `while_loop` stays in the branch, since it may never end with other values.
         loops = variables(v for e in step.equations if may_not_end(e) for v in e.outputs)
         inside = derivative.per_row | step.dependents(loops)
         hoisted = derivative.hoistable(inside)
         self.outside = hoisted + derivative.fixed(inside, hoisted)
-        # A product's operand is recorded even if it is an input, which may be NaN in a row that
-        # takes another branch.
+        # A hoisted product's residual is recorded even if it is an input. The input may be NaN in
+        # a row that takes another branch, whereas the record is zero there.
         kept = [
-            *(v for v in derivative.operands(hoisted) if v in inside),
+            *(v for v in derivative.hoisted_residuals(hoisted) if v in inside),
             *derivative.gates.values(),
         ]
         found = derivative.records(inside, self.outside, kept, {v: price(v) for v in step.xs})
@@ -80,9 +100,11 @@ class _Branch:
         return passed_in(self.derivative, self._outer, values, tangents)
 
     def gated(self, known: Known) -> Known:
-        """Zeroes the weights that arithmetic outside the branch reads, if no row ever takes it.
+        """Returns `known`, with zeros for the weights of hoisted arithmetic if the gate is False.
 
-        That arithmetic may be singular, as in `cond(w > 0, lambda: jnp.log(w) * h, ...)`.
+        The arithmetic may be singular just when no row takes the branch, as in
+        `cond(w > 0, lambda: jnp.log(w) * h, ...)`. The `where` on the weight then keeps the NaN out
+        of its gradient.
         """
         step, per_row = self.derivative.step, self.derivative.per_row
         read, computed = list[Variable](), set[Variable]()
@@ -96,5 +118,5 @@ class _Branch:
         return known | assign(read, (jnp.where(gate, a, jnp.zeros_like(a)) for a in values))
 
 
-def _floats(values: list[Any]) -> list[Variable]:
+def _floats(values: Iterable[Atom | None]) -> list[Variable]:
     return [v for v in variables(values) if is_inexact(v.aval)]

@@ -1,10 +1,14 @@
 """Linearizing a step so that no product with a weight's tangent hides in a `cond` or a `scan`.
 
-JAX linearizes all other equations. Each of those two is cut in three, as the loop around it is:
+A product such as `dW @ h` can be hoisted out of the loop only if it is one of the step's own
+equations. JAX would leave it inside a linearized `cond` or inner `scan`. So each of those is cut in
+three, as the loop around it is:
 
-1. It runs once, and hands out its records.
-2. The products of those records with the weights' tangents follow, as equations of the step.
-3. A second `cond` or `scan` takes their results, and computes the tangents that are left.
+1. The primal `cond` or `scan` runs once, and also returns the residuals that it records.
+2. The products of those residuals with the weights' tangents follow, as equations of the step.
+3. A linear `cond` or `scan` takes their results, and computes the tangents that are left.
+
+`jax.linearize` handles each run of other equations.
 """
 
 import dataclasses
@@ -16,8 +20,10 @@ import jax
 from jax import Array
 
 from nnjax._base.source import Source
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.equations import (
     PLAIN_CALLS,
+    Atom,
     Equation,
     Variable,
     dependents,
@@ -32,21 +38,25 @@ from nnjax._jaxpr.linearity import has_nonlinear_rule
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import regions
 from nnjax._loop.linear.branches import Cond
-from nnjax._loop.linear.pieces import Around, Piece, chosen
+from nnjax._loop.linear.pieces import Around, Piece, PieceResults, chosen
 from nnjax._loop.linear.scans import Scan
 from nnjax._loop.linear.tangents import Derivative, is_inexact
 from nnjax._loop.linear.writes import bind_without_repeats
 
 
 def linearize(step: Step, moving: Sequence[Variable], wanted: Sequence[bool]) -> Derivative:
-    """The `moving` inputs get tangents, and so do the `wanted` results that are floats."""
+    """Linearizes a step with respect to its `moving` inputs.
+
+    `wanted` has a flag for each result. A float result whose flag is set gets a tangent, which may
+    be a constant zero.
+    """
     d_inputs = {v: Variable(v.aval.to_tangent_aval()) for v in moving}
     new = _Equations(step.inputs, d_inputs)
     around = Around(new.tangents, step.per_row(), step.per_step())
 
     def is_cut(equation: Equation) -> bool:
         if equation.name == "scan" and has_nonlinear_rule(equation):
-            return False  # a rule that clips must see each turn's cotangent by itself
+            return False  # a rule that clips must see each iteration's cotangent by itself
         return regions.is_region(equation) and any(v in around.per_row for v in equation.outputs)
 
     groups = regions.grouped(step.equations, is_cut)
@@ -73,21 +83,23 @@ def linearize(step: Step, moving: Sequence[Variable], wanted: Sequence[bool]) ->
 
 
 class _Equations:
-    """Those made so far, with the value and the tangent that stand for each original variable."""
+    """The linearized step as it is built, with the primal and tangent of each original variable."""
 
     def __init__(self, inputs: Sequence[Variable], d_inputs: Known) -> None:
         self.equations: list[Equation] = []
         self.primals: Known = assign(inputs, inputs)
-        self.tangents = dict(d_inputs)  # without those that are always zero
+        self.tangents = dict(d_inputs)  # a variable whose tangent is zero has no entry
         self.gates: Known = {}
 
     def add(
         self, piece: Piece, inputs: list[Variable], outputs: list[Variable], source: Source = ()
     ) -> None:
+        """Traces a piece, appends its equations, and notes its outputs' primals and tangents."""
         moved = [v for v in inputs if v in self.tangents]
-        d_moved, count = [self.tangents[v] for v in moved], len(self.equations)
+        d_moved = [self.tangents[v] for v in moved]
+        count = len(self.equations)
 
-        def both(*groups: list[Array]) -> Any:
+        def both(*groups: list[Array]) -> PieceResults:
             return piece(*map(assign, (inputs, moved, piece.gates), groups))
 
         types = [[v.aval for v in group] for group in (inputs, d_moved, piece.gates)]
@@ -99,12 +111,20 @@ class _Equations:
         self.primals |= assign(outputs, results)
         self.gates |= assign(piece.gates, taken)
 
-    def tangent(self, value: Any) -> Any:
+    def tangent(self, value: Atom) -> Atom:
+        """Returns the tangent of an original value, or zeros if it does not move."""
         if isinstance(value, Variable) and value in self.tangents:
             return self.tangents[value]
         return self._traced(lambda: regions.zeros(type_of(value)), [], [], ())
 
-    def _traced(self, f: Callable[..., Any], types: Any, inputs: Any, source: Source) -> Any:
+    def _traced(
+        self,
+        f: Callable[..., PyTree],
+        types: Sequence[PyTree],
+        inputs: Sequence[Any],
+        source: Source,
+    ) -> PyTree:
+        """Appends the equations of `f` applied to the flat `inputs`, and returns its results."""
         jaxpr, shapes = jax.make_jaxpr(f, return_shape=True)(*types)
         equations, results = flatten(jaxpr, inputs, source, PLAIN_CALLS)
         self.equations += equations
@@ -112,7 +132,7 @@ class _Equations:
 
 
 class _Plain:
-    """A `Piece` that JAX linearizes."""
+    """A `Piece` of ordinary equations, which `jax.linearize` handles."""
 
     def __init__(
         self, equations: list[Equation], outputs: list[Variable], wanted: Set[Variable]
@@ -121,8 +141,8 @@ class _Plain:
         self._equations, self._outputs = equations, outputs
         self._moves = [v in wanted and is_inexact(v.aval) for v in outputs]
 
-    def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
-        def f(moved: list[Array]) -> tuple[Any, Any]:
+    def __call__(self, values: Known, tangents: Known, gates: Known) -> PieceResults:
+        def f(moved: list[Array]) -> tuple[list[Array | None], list[Array]]:
             known = values | assign([*tangents], moved)
             results = interpret(self._equations, self._outputs, known, _bind)
             return chosen(results, self._moves), results
@@ -131,8 +151,11 @@ class _Plain:
         return results, linear([*tangents.values()]), []
 
 
-def _bind(equation: Equation, *operands: Any) -> Sequence[Any]:
-    """A `scan` of no turns is left out, and with it the weights that its body would read."""
+def _bind(equation: Equation, *operands: Array) -> Sequence[Array]:
+    """Binds an equation in the form that is best to differentiate.
+
+    A `scan` of length zero is dropped, so that the weights in its body get no tangent equations.
+    """
     if equation.name != "scan" or equation.original.params["length"] != 0:
         return bind_without_repeats(equation, *operands)
     ((body, _),) = regions.bodies(equation)

@@ -1,8 +1,10 @@
-"""What the rules that linearize a `cond` and a `scan` have in common."""
+"""The interface and the helpers that the linearizations of `cond` and `scan` share."""
 
 import dataclasses
 from collections.abc import Callable, Container, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias, TypeVar
+
+from jax import Array
 
 from nnjax._jaxpr.equations import Variable
 from nnjax._jaxpr.interpreter import Known, assign, interpret
@@ -12,6 +14,10 @@ from nnjax._loop.linear.tangents import Derivative
 
 # Takes a step, the inputs that have tangents, and which results' tangents are wanted.
 Linearize = Callable[[Step, Sequence[Variable], Sequence[bool]], Derivative]
+# A piece's primal outputs that are read, their tangents (None for zero), and each gate's flag.
+PieceResults: TypeAlias = tuple[list[Array], list[Array | None], list[Array]]
+
+_T = TypeVar("_T")
 
 
 class Piece(Protocol):
@@ -19,12 +25,12 @@ class Piece(Protocol):
 
     gates: list[Variable]  # see `Derivative`
 
-    def __call__(self, values: Known, tangents: Known, gates: Known) -> tuple[Any, Any, Any]:
-        """Returns the outputs that are read, their tangents or None, and what sets each gate."""
+    def __call__(self, values: Known, tangents: Known, gates: Known) -> PieceResults:
+        """Computes the piece in JAX, from the values of its primal inputs, tangents and gates."""
 
 
 class Around(NamedTuple):
-    """What is known of the values around a piece."""
+    """Which variables of the enclosing step have a tangent, differ by row, or differ by step."""
 
     moving: Container[Variable]
     per_row: Container[Variable]
@@ -32,7 +38,11 @@ class Around(NamedTuple):
 
 
 def sorted_inputs(body: Step, per_row: Container[Variable], per_step: Container[Variable]) -> Step:
-    """Sorts a body's inputs by how they differ between the rows and the steps of the outer loop."""
+    """Returns the body with its inputs regrouped by how they vary in the outer loop.
+
+    Inputs that all rows share become consts, those that differ only by row become row consts, and
+    those that differ by step become xs.
+    """
     return dataclasses.replace(
         body,
         consts=[v for v in body.inputs if v not in per_row],
@@ -43,17 +53,20 @@ def sorted_inputs(body: Step, per_row: Container[Variable], per_step: Container[
 
 
 def passed_in(derivative: Derivative, outer: Known, values: Known, tangents: Known) -> Known:
-    """The values of a body's inputs, and of their tangents where the `outer` operands have one."""
+    """Returns the primals and the tangents of a body's inputs, from those of the step around it.
+
+    `outer` maps each of the body's inputs to its operand. An input gets a tangent if that has one.
+    """
     known = assign([*outer], interpret([], [*outer.values()], values))
     return known | {derivative.d_inputs[v]: tangents[outer[v]] for v in among(outer, tangents)}
 
 
-def chosen(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    """Puts None where a flag is not set."""
+def chosen(values: Sequence[_T], flags: Sequence[bool]) -> list[_T | None]:
+    """Returns the values, with None in place of each whose flag is not set."""
     return [value if flag else None for value, flag in zip(values, flags, strict=True)]
 
 
-def spread(values: Sequence[Any], flags: Sequence[bool]) -> list[Any]:
-    """Puts the values where the flags are set, and None elsewhere."""
+def spread(values: Sequence[_T], flags: Sequence[bool]) -> list[_T | None]:
+    """Undoes `itertools.compress`: `spread([a, b], [True, False, True])` is `[a, None, b]`."""
     rest = iter(values)
     return [next(rest) if flag else None for flag in flags]

@@ -1,44 +1,54 @@
-"""Transposing the linear equations of a step.
+"""Transposing the linear equations of a step, from its results' cotangents to its inputs'.
 
-JAX transposes most of them. It would answer a read by index with a whole array that is mostly
-zeros, and it would cut a `cond` or a `scan` in two, with copies of the weights between the halves.
-Here a read adds to its operand's cotangent in place, and a `cond` or a `scan` stays one.
+`jax.linear_transpose` handles most equations, but two kinds would be slow with it:
+
+- It transposes a read by index, such as `table[i]`, into a whole array that is mostly zeros. Here
+  the cotangent is added in place to the table's accumulated cotangent.
+- It splits a `cond` or a `scan` into a primal and a linear one, with copies of the weights between
+  them. Here each stays one equation, which recomputes its residuals inside.
 """
 
 import functools
 from collections.abc import Sequence, Set
-from typing import Any
 
 import jax
 from jax import Array, lax
 from jax.extend.core import jaxprs_in_params
 
+from nnjax._base.types import PyTree
 from nnjax._jaxpr.equations import Equation, Variable, inputs_of, needed, variables
 from nnjax._jaxpr.interpreter import Known, assign, interpret
 from nnjax._jaxpr.step import Step
 from nnjax._loop.linear import regions
 from nnjax._loop.linear.tangents import READS
 
-# These have bodies, but every result is linear if an operand is.
+# These are or have opaque functions, but all their results are linear if any operand is.
 _LINEAR_CALLS = ("custom_lin", "custom_linear_solve", "scatter-add", "scatter-sub")
 
 
 def pull_back(
-    step: Step, known: Known, linear: Sequence[Variable], d_results: Sequence[Any], sums: Known
+    step: Step,
+    known: Known,
+    linear: Sequence[Variable],
+    d_results: Sequence[Array | None],
+    sums: Known,
 ) -> list[Array]:
-    """The cotangents of the `linear` inputs, given those of the results. None stands for zero.
+    """Returns the cotangents of the `linear` inputs, given those of the step's results.
 
-    The other inputs are `known`. An input's cotangent is added to its entry in `sums`, if any.
+    In `d_results`, None stands for zero. `known` has the primal inputs, from which the residuals
+    are computed. If an input has an accumulator in `sums`, its cotangent is added to that.
     """
-    moving, cotangents = step.dependents(linear), dict(sums)
+    moving = step.dependents(linear)
+    cotangents = dict(sums)
     for result, cotangent in zip(step.results, d_results, strict=True):
         if cotangent is not None and moving.intersection(variables([result])):
             _add(cotangents, result, cotangent)
     equations = [e for e in step.needed(cotangents) if not moving.isdisjoint(e.outputs)]
-    factors = [v for v in inputs_of(equations) if v not in moving]
-    known = assign(factors, step.evaluate(factors, known))
+    residuals = [v for v in inputs_of(equations) if v not in moving]
+    known = assign(residuals, step.evaluate(residuals, known))
 
-    # Only JAX can tell which results of some calls are linear, so it gets all that follows one.
+    # A call may return both primal and linear results, and only JAX can tell which are which.
+    # So JAX transposes everything from the first such call onwards.
     count = next((i for i, e in enumerate(equations) if not _is_linear(e, moving)), len(equations))
     groups = regions.grouped(equations[:count], lambda e: e.name in READS or regions.is_region(e))
     _by_jax(equations[count:], known, cotangents)
@@ -62,7 +72,7 @@ def _zero(variable: Variable) -> Array:
 
 
 def _is_linear(equation: Equation, moving: Set[Variable]) -> bool:
-    """Whether each result that is read depends on the operands that are `moving`."""
+    """Whether all the equation's live results are sure to depend on its `moving` operands."""
     if not regions.is_region(equation):
         return equation.name in _LINEAR_CALLS or not any(jaxprs_in_params(equation.original.params))
     unmoved = {i for i, v in enumerate(equation.outputs) if v is not None}
@@ -77,6 +87,7 @@ def _is_linear(equation: Equation, moving: Set[Variable]) -> bool:
 
 
 def _by_jax(equations: list[Equation], known: Known, cotangents: Known) -> None:
+    """Transposes the equations with JAX, and adds their inputs' cotangents to `cotangents`."""
     made = variables(v for equation in equations for v in equation.outputs)
     if not (outputs := [v for v in made if v in cotangents]):
         return
@@ -92,9 +103,11 @@ def _by_jax(equations: list[Equation], known: Known, cotangents: Known) -> None:
 
 
 def _read(equation: Equation, known: Known, cotangents: Known) -> None:
-    (operand, *indices), params = equation.inputs, equation.original.params
+    """Transposes a read by index: adds its result's cotangent into its operand's, in place."""
+    operand, params = equation.inputs[0], equation.original.params
+    assert isinstance(operand, Variable)
     whole, part = cotangents[operand], cotangents[equation.outputs[0]]
-    indices = interpret([], indices, known)
+    indices = interpret([], equation.inputs[1:], known)
     if equation.name == "dynamic_slice":
         part += lax.dynamic_slice(whole, indices, part.shape, allow_negative_indices=False)
         whole = lax.dynamic_update_slice(whole, part, indices, allow_negative_indices=False)
@@ -106,19 +119,24 @@ def _read(equation: Equation, known: Known, cotangents: Known) -> None:
 
 
 def _passed_in(outer: Known, known: Known) -> tuple[Known, Known]:
-    """The values of a body's inputs that are known, and the operand of each one that is linear."""
+    """Splits a body's inputs. Returns the primal ones' values, and the linear ones' operands."""
     linear = {v: a for v, a in outer.items() if isinstance(a, Variable) and a not in known}
     others = [v for v in outer if v not in linear]
     return assign(others, interpret([], [outer[v] for v in others], known)), linear
 
 
 def _taken_sums(linear: Known, cotangents: Known) -> Known:
-    """Moves each operand's cotangent so far to the first input that stands for the operand."""
+    """Pops the linear operands' accumulators from `cotangents`, and keys them by body input.
+
+    If an operand is passed twice, only its first input gets the accumulator, so it is counted once.
+    """
     return {v: cotangents.pop(a) for v, a in linear.items() if a in cotangents}
 
 
 def _cond(equation: Equation, known: Known, cotangents: Known) -> None:
-    (index,), operands = interpret([], equation.inputs[:1], known), equation.inputs[1:]
+    """Transposes a `cond` into one whose branches add to the operands' accumulated cotangents."""
+    (index,) = interpret([], equation.inputs[:1], known)
+    operands = equation.inputs[1:]
     d_results = [cotangents.get(v) for v in equation.outputs]
 
     def branch(body: Step, outer: Known) -> list[Array]:
@@ -134,15 +152,18 @@ def _cond(equation: Equation, known: Known, cotangents: Known) -> None:
 
 
 def _scan(equation: Equation, known: Known, cotangents: Known) -> None:
+    """Transposes a `scan` into one that runs the other way, and carries its consts' cotangents."""
     ((body, outer),) = regions.bodies(equation)
     values, linear = _passed_in(outer, known)
     consts, xs = ([v for v in group if v in linear] for group in (body.consts, body.xs))
-    seen, count = [v for v in body.xs if v in values], len(body.carry)
+    seen = [v for v in body.xs if v in values]  # the primal xs
+    count = len(body.carry)
     d_results = [cotangents.get(v) for v in equation.outputs]
     so_far = _taken_sums({v: linear[v] for v in consts}, cotangents)
 
-    def turn(carried: Any, now: Any) -> tuple[Any, Any]:
-        (sums, d_carry), inputs = carried, values | assign(seen, now[0])
+    def turn(carried: PyTree, now: PyTree) -> tuple[PyTree, list[Array]]:
+        sums, d_carry = carried
+        inputs = values | assign(seen, now[0])
         wanted = consts + body.carry + xs
         found = pull_back(body, inputs, wanted, d_carry + now[1], assign(consts, sums))
         a, b = len(consts), len(consts) + count

@@ -1,18 +1,20 @@
-"""Choosing which values a derivative records, and which it computes again.
+"""Choosing which primal values a derivative stores, and which it rematerializes.
 
-The choice is a minimum cut of the step's data flow. Recording a value costs its bytes, and an
-equation that runs again costs as many bytes as could be written and read back in the same time.
+Each residual must be either stored as a record, or recomputed from records. Both have a cost in
+bytes. Storing a value costs its size, and rerunning an equation costs the bytes that could be
+written and read back in the same time. For example, given `y = tanh(z)`, the residual `1 - y * y`
+is cheaper to recompute from a stored y than to store as well. The cheapest choice overall is a
+minimum cut of the step's data flow graph.
 """
 
 import math
 from collections import defaultdict, deque
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
 
 import jax
 from jax.extend.core import jaxprs_in_params
 
-from nnjax._jaxpr.equations import Equation, Variable, variables
+from nnjax._jaxpr.equations import Equation, JaxEquation, Variable, variables
 from nnjax._kernel.program.indexing import VIEWS
 
 # The cost of computing one element, in bytes. Powers of two keep all sums exact.
@@ -25,20 +27,23 @@ _COSTS = {
     **dict.fromkeys(("sort", "top_k", "fft", "cholesky", "lu", "triangular_solve"), 16.0),
     **dict.fromkeys(("eigh", "svd", "qr", "pure_callback", "ffi_call"), 1024.0),
 }
-_UNKNOWN = 64  # stands for a symbolic size, and for the turns of a `while_loop`
+_UNKNOWN = 64  # a guess for a symbolic size, and for the iterations of a `while_loop`
 
 
-def elements(shape: Sequence[Any]) -> int:
+def elements(shape: Sequence[int]) -> int:
+    """Returns the number of elements in a shape, with a guess for each symbolic size."""
     return math.prod(_UNKNOWN if jax.export.is_symbolic_dim(n) else n for n in shape)
 
 
 def price(value: Variable) -> float:
+    """Returns the cost of storing a value, which is its size in bytes."""
     return elements(value.aval.shape) * value.aval.dtype.itemsize
 
 
-def terms(original: Any) -> int:
-    """How many products are summed for each element of a product or a convolution."""
-    numbers, shape = original.params.get("dimension_numbers"), original.invars[1].aval.shape
+def terms(original: JaxEquation) -> int:
+    """Returns how many terms are summed for each output element of a product or a convolution."""
+    numbers = original.params.get("dimension_numbers")
+    shape = original.invars[1].aval.shape
     if original.primitive.name == "dot_general":
         return elements([shape[axis] for axis in numbers[0][1]])
     if original.primitive.name == "conv_general_dilated":
@@ -47,7 +52,7 @@ def terms(original: Any) -> int:
 
 
 def is_costly(equation: Equation) -> bool:
-    """Whether running it again would cost more than recording its results."""
+    """Whether rerunning the equation would cost more than storing its results."""
     return cost_of([equation]) > sum(map(price, variables(equation.outputs)))
 
 
@@ -58,13 +63,15 @@ def cost_of(equations: Iterable[Equation]) -> float:
 def cheapest_records(
     equations: Sequence[Equation], wanted: Sequence[Variable], given: Mapping[Variable, float]
 ) -> list[Variable]:
-    """The values from which the wanted ones are best computed again by some of these equations.
+    """Returns the values to store, so that the `wanted` ones are available at the least cost.
 
-    The `given` values cannot be computed, and are recorded at these prices. Any other that the
-    equations read and do not make is at hand for nothing.
+    Any of the `equations` may be rerun. The `given` values cannot be recomputed, and cost their
+    given price to store. Any other value that the equations read and do not compute is free.
     """
     made = {v: i for i, e in enumerate(equations) for v in variables(e.outputs)}
     prices = {v: price(v) for v in made} | dict(given)
+    # A value is an edge from ("made", v) to v, and cutting that edge stores it. Equation i has an
+    # edge from the source, whose capacity is its cost, and cutting that edge recomputes it.
     network = _Network()
     for v, cost in prices.items():
         network.connect(("made", v), v, cost)
@@ -83,7 +90,8 @@ def cheapest_records(
     return [v for v in prices if ("made", v) in network.cut_off and v not in network.cut_off]
 
 
-def _cost(original: Any) -> float:
+def _cost(original: JaxEquation) -> float:
+    """Returns the cost of running one of JAX's equations, in bytes of equivalent memory traffic."""
     name = original.primitive.name
     inner = [sum(map(_cost, jaxpr.eqns)) for jaxpr in jaxprs_in_params(original.params)]
     if name == "dynamic_update_slice" or name.startswith("scatter"):
@@ -103,7 +111,11 @@ _SINK = "sink"
 
 
 class _Network:
-    """A flow toward `_SINK`. Once all is pushed, `cut_off` is the near side of a minimum cut."""
+    """A flow network for a maximum flow to `_SINK`, by shortest augmenting paths.
+
+    The source is implicit: each `push` stands for an edge from it. After the last push, `cut_off`
+    is the source's side of a minimum cut.
+    """
 
     def __init__(self) -> None:
         self._room: dict[Hashable, dict[Hashable, float]] = defaultdict(dict)
@@ -113,7 +125,7 @@ class _Network:
         self._room[start][end], self._room[end][start] = capacity, 0
 
     def push(self, start: Hashable, amount: float) -> None:
-        """Sends as much of the amount as can reach the sink."""
+        """Sends as much of `amount` from `start` to the sink as the remaining capacities allow."""
         while amount and (path := self._path(start)):
             sent = min(amount, *(self._room[a][b] for a, b in path))
             for a, b in path:
@@ -122,7 +134,11 @@ class _Network:
             amount -= sent
 
     def _path(self, start: Hashable) -> list[tuple[Hashable, Hashable]]:
-        """The edges of a shortest path with room. If there is none, there never will be."""
+        """Returns the edges of a shortest path to the sink with capacity left, or an empty list.
+
+        If there is no path, no later push can open one, so the nodes that were reached join
+        `cut_off`.
+        """
         before, queue = {start: start}, deque([start])
         while queue and _SINK not in before:
             node = queue.popleft()

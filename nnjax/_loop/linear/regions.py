@@ -1,4 +1,4 @@
-"""The `cond`s and `scan`s inside a step, as linearizing and transposing both need them."""
+"""Helpers for regions: the `cond`s and `scan`s in a step that we linearize and transpose."""
 
 import functools
 import itertools
@@ -9,14 +9,14 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from nnjax._jaxpr.equations import Equation, Variable, scan_layout
+from nnjax._jaxpr.equations import Equation, Shaped, Variable, scan_layout
 from nnjax._jaxpr.interpreter import Known, assign
 from nnjax._jaxpr.step import Step
 from nnjax._kernel.program import rules
 
 
 def is_region(equation: Equation) -> bool:
-    """Whether it is a `cond` or a `scan` that a new one with other bodies can stand in for."""
+    """Whether the equation is a `cond` or a `scan` that can be rebuilt with other bodies."""
     params = equation.original.params
     if equation.name == "scan":
         is_plain = isinstance(params["length"], int) and params["length"] > 0
@@ -28,7 +28,7 @@ def is_region(equation: Equation) -> bool:
 def grouped(
     equations: Sequence[Equation], is_alone: Callable[[Equation], bool]
 ) -> list[list[Equation]]:
-    """Some equations each by itself, and the runs of others between them."""
+    """Splits the equations, in order, into single ones that are `is_alone` and the runs between."""
     groups: list[list[Equation]] = []
     for alone, run in itertools.groupby(equations, is_alone):
         group = [*run]
@@ -37,7 +37,11 @@ def grouped(
 
 
 def bodies(equation: Equation) -> list[tuple[Step, Known]]:
-    """The branches of a `cond` or the one body of a `scan`, each with its inputs' operands."""
+    """Returns the branches of a `cond`, or the one body of a `scan`.
+
+    Each comes with a dict, called `outer` elsewhere, that maps its inputs to the equation's
+    operands.
+    """
     original = equation.original
     if equation.name == "cond":
         branches = map(Step.read, original.params["branches"])
@@ -49,20 +53,20 @@ def bodies(equation: Equation) -> list[tuple[Step, Known]]:
 
 
 def among(outer: Known, group: Container[Variable]) -> list[Variable]:
-    """The inputs of a body whose operands are in the group."""
+    """Returns the inputs of a body whose operands are in `group`."""
     return [v for v, operand in outer.items() if isinstance(operand, Variable) and operand in group]
 
 
 def scan_like(equation: Equation, *, backward: bool = False) -> Callable[..., Any]:
-    """`lax.scan` with the length and the direction of this one, or with the other direction."""
+    """Returns `lax.scan` with the settings of this `scan`. `backward` flips its direction."""
     params = equation.original.params
     reverse = params["reverse"] != backward
     hint = params["unroll"]
     return functools.partial(lax.scan, length=params["length"], reverse=reverse, unroll=hint)
 
 
-def zeros(aval: Any) -> Array:
-    """Placed as the type says. A NumPy array will do for the type."""
+def zeros(aval: Shaped) -> Array:
+    """Returns zeros of an aval's type, with its sharding and its varying mesh axes, if any."""
     if not isinstance(aval, jax.core.ShapedArray):
         return jnp.zeros(aval.shape, aval.dtype)
     sharding = aval.sharding if any(aval.sharding.spec) else None

@@ -1,7 +1,8 @@
-"""Comparisons of a value with one that is computed from it, such as `x == x.max()`.
+"""Finding the comparisons that are not safe to recompute, such as `x == x.max()`.
 
-The derivative of a maximum has one. Its result must be recorded: a value that is computed again
-may be rounded differently, and would then no longer equal its own maximum.
+A tie compares a float with a value that is computed from it, and the JVP of a maximum has one. Its
+result must be stored. A recomputed x may be rounded differently, and would then no longer equal its
+own stored maximum.
 """
 
 from collections.abc import Iterator, Sequence
@@ -17,11 +18,12 @@ _MOVING = {*VIEWS, "dynamic_slice", "gather"}  # they only move the elements of 
 
 
 def ties(step: Step, wanted: Sequence[Variable], known: Sequence[Variable]) -> Iterator[Variable]:
-    """The results of such comparisons, on the way from what is known to what is wanted."""
+    """Yields the result of each tie among the equations that compute `wanted` from `known`."""
     moved = {e.outputs[0]: e.inputs[0] for e in step.equations if e.name in _MOVING}
 
     def origin(value: Variable) -> Variable:
-        return origin(moved[value]) if isinstance(moved.get(value), Variable) else value
+        source = moved.get(value)
+        return origin(source) if isinstance(source, Variable) else value
 
     for equation in step.needed(wanted, known):
         sides = variables(equation.inputs) if equation.name in _COMPARISONS else []

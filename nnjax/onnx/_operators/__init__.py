@@ -1,19 +1,21 @@
-"""The table of operators. Each is a short function, whose signature is its schema.
+"""The table of operators. Each is a short function whose signature serves as its schema.
 
-Inputs come by position, with None for one that is absent. Attributes come by keyword, under ONNX's
-names. One that the signature lacks is refused, and so is a value that its `Literal` lacks.
-These keywords are not attributes, and are given to a function that names them:
+A node's inputs are passed by position, with None for an absent one. Its attributes are passed by
+keyword, under ONNX's names. An attribute that the signature does not name is unsupported, and so is
+a value that its `Literal` annotation does not list.
 
-- `xp`: NumPy if every input is known and small, and otherwise `jax.numpy`.
-- `opset`: the file's.
-- `outputs`: how many outputs the node has.
+Three keywords are not attributes. The interpreter supplies them to any function that names them:
+
+- `xp`: `numpy` if the node is being constant-folded, and otherwise `jax.numpy`.
+- `opset`: the file's opset version.
+- `outputs`: the number of outputs that the node has.
 """
 
 import functools
 import inspect
 import typing
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Literal
 
 from nnjax.onnx._operators import (
     arithmetic,
@@ -28,12 +30,15 @@ from nnjax.onnx._operators import (
     spectra,
     windows,
 )
+from nnjax.onnx._operators.values import Value
 
 _SUPPLIED = frozenset({"xp", "opset", "outputs"})
 
 
 class Operator:
-    def __init__(self, function: Callable[..., Any]) -> None:
+    """An operator's function, and the schema that is read from its signature."""
+
+    def __init__(self, function: Callable[..., Value]) -> None:
         self.function = function
 
     @functools.cached_property
@@ -45,18 +50,18 @@ class Operator:
         return _SUPPLIED.intersection(p.name for p in self._parameters)
 
     @functools.cached_property
-    def attributes(self) -> dict[str, tuple[Any, ...]]:
-        """The values that each may have, or none if it may have any."""
+    def attributes(self) -> dict[str, tuple[object, ...]]:
+        """Each parameter's allowed values. An empty tuple means that any value is allowed."""
         return {p.name: _choices(p.annotation) for p in self._parameters}
 
     @functools.cached_property
     def known(self) -> dict[int, str]:
-        """The names of the inputs that must be known, by their positions."""
+        """The inputs that are annotated `Known` or `Bound`, as a dict from position to name."""
         return self._marked("known")
 
     @functools.cached_property
     def counted(self) -> dict[int, str]:
-        """Those of them that may follow from a loop's counter instead."""
+        """The inputs that are annotated `Bound`, which also accept a `Counted` value."""
         return self._marked("counted")
 
     def _marked(self, mark: str) -> dict[int, str]:
@@ -65,7 +70,7 @@ class Operator:
         return {i: name for i, (name, found) in enumerate(marks) if mark in found}
 
 
-def _choices(annotation: Any) -> tuple[Any, ...]:
+def _choices(annotation: object) -> tuple[object, ...]:
     arguments = typing.get_args(annotation)
     if typing.get_origin(annotation) is Literal:
         return arguments

@@ -10,11 +10,20 @@ import numpy as np
 from jax import Array, lax
 
 from nnjax.onnx._messages import DTYPES
-from nnjax.onnx._operators.values import Known, Namespace, Tensor, cast, is_float, is_known, root
+from nnjax.onnx._operators.values import (
+    Known,
+    Namespace,
+    Tensor,
+    Value,
+    cast,
+    is_float,
+    is_known,
+    root,
+)
 
 
 def _named(name: str) -> Callable[..., Tensor]:
-    """The function that NumPy and JAX both have under this name."""
+    """Returns an operator that calls the function `name` of NumPy or of `jax.numpy`."""
     return lambda *operands, xp: getattr(xp, name)(*operands)
 
 
@@ -23,7 +32,7 @@ def _chained(name: str) -> Callable[..., Tensor]:
 
 
 def _div(a: Tensor, b: Tensor, *, xp: Namespace) -> Tensor:
-    """Integers are rounded towards zero."""
+    """Divides, and rounds an integer quotient towards zero."""
     if is_float(a):
         return xp.divide(a, b)
     return (a - np.fmod(a, b)) // b if xp is np else lax.div(*jnp.broadcast_arrays(a, b))
@@ -32,12 +41,16 @@ def _div(a: Tensor, b: Tensor, *, xp: Namespace) -> Tensor:
 def _mod(a: Tensor, b: Tensor, *, xp: Namespace, fmod: int = 0) -> Tensor:
     if fmod:
         return xp.fmod(a, b)
-    # JAX's remainder leaves a zero with the sign of `a`.
+    # The result must have the sign of `b`, but JAX gives a zero remainder the sign of `a`.
     return xp.copysign(xp.remainder(a, b), b) if is_float(a) else xp.remainder(a, b)
 
 
 def _pow(x: Tensor, y: Tensor, *, xp: Namespace) -> Tensor:
-    """A square is a product, which is exact, and which every runtime has."""
+    """Computes `x ** y`.
+
+    A known integer exponent from 0 to 4 becomes multiplications, which are more exact than `pow`
+    and which every runtime supports.
+    """
     if is_known(y) and y.size == 1 and y.ndim <= x.ndim:
         if (exponent := float(y.item())) in range(5):
             return xp.asarray(x) ** int(exponent)
@@ -46,7 +59,9 @@ def _pow(x: Tensor, y: Tensor, *, xp: Namespace) -> Tensor:
     return xp.power(x, y).astype(x.dtype)
 
 
-def _clip(x: Tensor, min: Tensor = None, max: Tensor = None, *, xp: Namespace) -> Tensor:
+def _clip(
+    x: Tensor, min: Tensor | None = None, max: Tensor | None = None, *, xp: Namespace
+) -> Tensor:
     x = x if min is None else xp.maximum(x, min)
     return x if max is None else xp.minimum(x, max)
 
@@ -91,7 +106,7 @@ def _gelu(x: Tensor, *, approximate: Literal["none", "tanh"] = "none") -> Array:
 def _gemm(
     a: Tensor,
     b: Tensor,
-    c: Tensor = None,
+    c: Tensor | None = None,
     *,
     alpha: float = 1.0,
     beta: float = 1.0,
@@ -105,7 +120,7 @@ def _gemm(
     return y.astype(a.dtype)
 
 
-# Those that a recurrent operator can name too.
+# These operators can also be named in the `activations` attribute of a recurrent node.
 ACTIVATIONS: dict[str, Any] = {
     "Elu": lambda x, *, alpha=1.0: jax.nn.elu(x, alpha),
     "HardSigmoid": lambda x, *, alpha=0.2, beta=0.5: jnp.clip(alpha * x + beta, 0, 1),
@@ -137,7 +152,7 @@ _OTHER_NAME = {
     "Xor": "logical_xor",
 }
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     **{kind: _named(kind.lower()) for kind in _SAME_NAME.split()},
     **{kind: _named(name) for kind, name in _OTHER_NAME.items()},
     **ACTIVATIONS,

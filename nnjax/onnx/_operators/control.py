@@ -1,15 +1,25 @@
-"""`If`, `Loop` and `Scan`. A loop is an `nnjax.scan` if its count, or a bound on it, is known."""
+"""`If`, `Loop` and `Scan`.
+
+A `Loop` is first tried *rolled*, with its body traced once. It becomes an `nnjax.scan` if its trip
+count is known or has a modest bound, and otherwise a `lax.while_loop`. If that fails, as when a
+shape changes from step to step, the loop is unrolled.
+
+A `Loop`'s body takes `(counter, condition, *values)` and returns `(condition, *values, *rows)`,
+where the rows are stacked over the steps. So carried value i is its input 2 + i and output 1 + i.
+In this module `most` is the loop's maximum trip count, and `goes_on` is its condition.
+"""
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
-from jax.extend.core import jaxpr_as_fun
+from jax.extend.core import ClosedJaxpr, jaxpr_as_fun
 
 from nnjax._base.placement import varying_alike, varying_axes
+from nnjax._base.types import PyTree
 from nnjax._graph.operators.control import MAX_TRIPS
 from nnjax._jaxpr.equations import Variable
 from nnjax._jaxpr.interpreter import assign
@@ -20,6 +30,7 @@ from nnjax.onnx._operators.values import (
     Counted,
     NotKnown,
     Tensor,
+    Value,
     bounded,
     integer,
     is_known,
@@ -28,28 +39,32 @@ from nnjax.onnx._operators.values import (
 )
 
 MAX_UNROLLED = 1024  # steps of a loop whose shapes change
-# A gradient reserves room for every step that may run. A larger bound usually means "no limit".
+# The largest bound on an unknown trip count for which a loop is still a scan. A gradient reserves
+# memory for every step that may run, and a larger bound usually means "no limit".
 _LARGEST_BOUND = 2**16
+
+_Limit = int | Array | None  # a maximum trip count: known, traced or absent
 
 
 class Body(Protocol):
     """A subgraph, as a function of its inputs."""
 
-    def __call__(self, *inputs: Any) -> list[Any]: ...
+    def __call__(self, *inputs: Value) -> list[Value]: ...
 
     def passes_on(self, given: int, returned: int, through: str = "Identity") -> bool:
-        """As for a `Graph`."""
+        """See `Graph.passes_on`."""
 
 
-def _arrays(tree: Any) -> Any:
+def _arrays(tree: PyTree) -> PyTree:
     return jax.tree.map(lambda value: jnp.asarray(narrowed(value)), tree)
 
 
-def _types(tree: Any) -> Any:
+def _types(tree: PyTree) -> object:
+    """Returns a tree's structure, shapes and dtypes, in a form to compare with `==`."""
     return jax.tree.structure(tree), [(a.shape, a.dtype) for a in jax.tree.leaves(tree)]
 
 
-def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any, ...]:
+def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Value, ...]:
     if is_known(condition):
         return tuple((then_branch if condition.item() else else_branch)())
     try:
@@ -62,7 +77,7 @@ def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any
     if _types(first) != _types(second):
         raise NotKnown("either branch may run, and their results differ in shape")
 
-    def run(branch: Any) -> list[Array]:
+    def run(branch: ClosedJaxpr) -> list[Array]:
         return varying_alike([then.consts, otherwise.consts, condition], jaxpr_as_fun(branch)())
 
     results = lax.cond(condition.reshape(()), lambda: run(then), lambda: run(otherwise))
@@ -70,38 +85,50 @@ def _if(condition: Tensor, *, then_branch: Body, else_branch: Body) -> tuple[Any
 
 
 def _loop(
-    most: Tensor = None, goes_on: Tensor = None, *values: Any, outputs: int, body: Body
-) -> tuple[Any, ...]:
-    """Without `goes_on`, ONNX Runtime still ends the loop when the body says so."""
+    most: Value = None,
+    goes_on: Tensor | None = None,
+    *values: Value,
+    outputs: int,
+    body: Body,
+) -> tuple[Value, ...]:
+    """Runs a `Loop`. As in ONNX Runtime, the body can end it even if `goes_on` is absent."""
     goes_on = np.array(True) if goes_on is None else goes_on.reshape(())
-    most = most if most is None else integer(most) if is_known(most) else most.reshape(())
+    limit = None if most is None else integer(most) if is_known(most) else most.reshape(())
     try:
-        return _rolled(body, most, goes_on, values)
+        return _rolled(body, limit, goes_on, values)
     except NotKnown as reason:
-        if isinstance(most, int) and most < 1 and outputs <= len(values):
+        if isinstance(limit, int) and limit < 1 and outputs <= len(values):
             return values
-        return _unrolled(body, most, goes_on, list(values), reason)
+        return _unrolled(body, limit, goes_on, list(values), reason)
 
 
 class _Turn(NamedTuple):
-    """What a loop's body gives at one step."""
+    """The results of one step of a loop's body. A dict's keys are positions among the values."""
 
     goes_on: Array
-    carried: dict[int, Any]  # by position, as are those below
-    added: dict[int, Tensors]  # to sequences
-    rows: list[Array]  # of the outputs that are stacked
+    carried: dict[int, Value]
+    added: dict[int, Tensors]  # the tensors that this step inserts into each growing sequence
+    rows: list[Array]  # this step's row of each stacked output
 
 
-def _rolled(body: Body, most: Any, goes_on: Tensor, values: Sequence[Any]) -> tuple[Any, ...]:
+def _rolled(
+    body: Body, most: _Limit, goes_on: Tensor, values: Sequence[Value]
+) -> tuple[Value, ...]:
+    """Runs a loop with its body traced once, or raises `NotKnown` if it must be unrolled.
+
+    A value that the body passes on unchanged is loop-invariant, and is not carried. Nor is a
+    sequence that the body only inserts into, since a carry cannot grow. Its new tensors are stacked
+    like an output, and joined to the sequence after the loop.
+    """
     changing = [i for i in range(len(values)) if not body.passes_on(2 + i, 1 + i)]
     growing = [i for i in changing if body.passes_on(2 + i, 1 + i, "SequenceInsert")]
     carried = {i: values[i] for i in changing if i not in growing}
     first = jax.tree.map(narrowed, (goes_on, carried))
-    is_bounded = isinstance(most, int) and 0 < most <= MAX_TRIPS
+    bound = most if isinstance(most, int) and 0 < most <= MAX_TRIPS else None
 
-    def turn(goes_on: Array, carried: dict[int, Any], step: Array) -> _Turn:
+    def turn(goes_on: Array, carried: dict[int, Value], step: Array) -> _Turn:
         given = dict(enumerate(values)) | carried | dict.fromkeys(growing, Tensors((None,)))
-        counter = Counted(step, step, lambda: np.arange(most)) if is_bounded else step
+        counter = Counted(step, step, lambda: np.arange(bound)) if bound else step
         goes_on, *results = body(counter, goes_on, *given.values())
         carried, added = ({i: results[i] for i in chosen} for chosen in (carried, growing))
         return _arrays(_Turn(goes_on.reshape(()), carried, added, results[len(values) :]))
@@ -110,13 +137,14 @@ def _rolled(body: Body, most: Any, goes_on: Tensor, values: Sequence[Any]) -> tu
     if _types(types[:2]) != _types(first):
         raise NotKnown("the shape of a value changes from one step to the next")
 
-    count, read = _count(closed, jax.tree.leaves(first), most), [closed.consts, first]
-    # Under `shard_map`, all that a step takes and gives must vary between the devices alike.
+    count = _count(closed, jax.tree.leaves(first), most)
+    # Under `shard_map`, a step's inputs and results must all vary over the same mesh axes.
+    read = [closed.consts, first]
     first = varying_alike(read, _arrays(first))
     if varying_axes(read):
         closed = jax.make_jaxpr(turn)(*first, varying_alike(read, jnp.zeros((), int)))
 
-    def cell(step: Array, state: Any) -> tuple[Any, Any]:
+    def cell(step: Array, state: PyTree) -> tuple[PyTree, PyTree]:
         leaves = jaxpr_as_fun(closed)(*jax.tree.leaves(state), varying_alike(read, step))
         result = jax.tree.unflatten(jax.tree.structure(types), varying_alike(read, leaves))
         return result[2:], result[:2]
@@ -133,8 +161,13 @@ def _rolled(body: Body, most: Any, goes_on: Tensor, values: Sequence[Any]) -> tu
     return *(dict(enumerate(values)) | carried | grown).values(), *rows
 
 
-def _count(closed: Any, first: list[Any], most: Any) -> int | None:
-    """How many steps run, if that follows from known values. The counters run alone to find out."""
+def _count(closed: ClosedJaxpr, first: list[Tensor], most: _Limit) -> int | None:
+    """Returns a loop's trip count, or None if it depends on a traced value.
+
+    `closed` is the traced body, and `first` is the flat initial carry, with the condition first.
+    Unless the condition is always true, the count is found by running the loop now, on only the
+    carried values that depend on no tracer.
+    """
     step = Step.read(open_closure(closed), consts=len(closed.consts), carry=len(first))
     given = assign(step.consts + step.carry, [*closed.consts, *first])
     unknown = step.reached(v for v, value in given.items() if isinstance(value, jax.core.Tracer))
@@ -146,7 +179,7 @@ def _count(closed: Any, first: list[Any], most: Any) -> int | None:
     goes_on = step.results[0]
     stays = goes_on is step.carry[0] if isinstance(goes_on, Variable) else goes_on
 
-    def advance(state: tuple[Tensor, list[Tensor]]) -> tuple[Tensor, list[Tensor]]:
+    def advance(state: PyTree) -> PyTree:
         known = given | assign([*step.xs, *counters], [state[0], *state[1]])
         return state[0] + 1, step.evaluate([*counters.values()], known)
 
@@ -159,7 +192,8 @@ def _count(closed: Any, first: list[Any], most: Any) -> int | None:
     return count
 
 
-def _open_ended(cell: Callable[..., Any], first: Any, most: Any) -> Any:
+def _open_ended(cell: Callable[..., PyTree], first: PyTree, most: _Limit) -> PyTree:
+    """Runs a loop whose trip count is not known, and returns its final carry."""
     if isinstance(most, int) and most <= _LARGEST_BOUND:
         return scan(cell, jnp.arange(most), first, batch_ndim=0, until=lambda state: ~state[0])[1]
     largest = np.iinfo(jax_type(int)).max
@@ -172,9 +206,13 @@ def _open_ended(cell: Callable[..., Any], first: Any, most: Any) -> Any:
 
 
 def _grown(start: Tensors, added: Tensors) -> Tensors:
-    """`added` has each step's stacks along a first axis, on either side of a None for `start`."""
+    """Returns the sequence `start` with the tensors that a loop inserted into it.
 
-    def in_order(stacks: Sequence[Tensor], way: int) -> tuple[Array, ...]:
+    The stacks in `added` have a leading axis for the steps, and a None among them stands for
+    `start`. Those before the None were inserted at the front, so their steps go in reverse order.
+    """
+
+    def in_order(stacks: Sequence[Value], way: int) -> tuple[Array, ...]:
         if len({stack.shape[2:] for stack in stacks}) > 1:
             raise NotKnown("it adds tensors of several shapes to a sequence")
         if not stacks or not len(stacks[0]):
@@ -187,9 +225,12 @@ def _grown(start: Tensors, added: Tensors) -> Tensors:
 
 
 def _unrolled(
-    body: Body, most: Any, goes_on: Tensor, values: list[Any], reason: NotKnown
-) -> tuple[Any, ...]:
-    """Each step is traced on its own, so its counter is known and its shapes are free."""
+    body: Body, most: _Limit, goes_on: Tensor, values: list[Value], reason: NotKnown
+) -> tuple[Value, ...]:
+    """Traces each step of a loop separately, so its counter is known and shapes may change.
+
+    `reason` is why the loop could not be rolled. It is raised if unrolling is impossible too.
+    """
     rows: list[list[Tensor]] = []
     while is_known(goes_on) and not isinstance(most, jax.Array):
         if not goes_on.item() or (most is not None and len(rows) >= most):
@@ -214,7 +255,7 @@ def _scan(
     scan_input_directions: Sequence[int] = (),
     scan_output_axes: Sequence[int] = (),
     scan_output_directions: Sequence[int] = (),
-) -> tuple[Any, ...]:
+) -> tuple[Array, ...]:
     count = len(values) - num_scan_inputs
 
     def turned(directions: Sequence[int], arrays: Sequence[Array]) -> list[Array]:
@@ -232,4 +273,4 @@ def _scan(
     return *state, *(jnp.moveaxis(y, 0, axis) for y, axis in zip(ys, axes, strict=True))
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"If": _if, "Loop": _loop, "Scan": _scan}
+OPERATORS: dict[str, Callable[..., Value]] = {"If": _if, "Loop": _loop, "Scan": _scan}

@@ -1,16 +1,18 @@
-"""Reading and writing by index.
+"""Operators that read and write by index: slices, gathers and scatters.
 
-A known index that is out of range is an error. A computed one cannot raise, so it gives NaN.
+A known index that is out of range is an error. A traced one cannot raise, so a float result is NaN
+instead.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from nnjax._graph import failures
 from nnjax._graph.operators.shapes import axis_among
@@ -21,6 +23,7 @@ from nnjax.onnx._operators.values import (
     Namespace,
     NotKnown,
     Tensor,
+    Value,
     along,
     bounded,
     cast,
@@ -34,7 +37,7 @@ Reduction = Literal["none", "add", "mul", "max", "min"]
 
 _METHODS = {"none": "set", "add": "add", "mul": "multiply", "max": "max", "min": "min"}
 _OUT_OF_RANGE = "an index is out of range"
-_NO_END = 2**31 - 1, 2**63 - 1  # which ONNX Runtime takes for the far end in either direction
+_NO_END = 2**31 - 1, 2**63 - 1  # to ONNX Runtime, these ends mean "to the end" in either direction
 
 
 def _slice(
@@ -51,12 +54,13 @@ def _slice(
 
 
 def _at_each_step(bound: Bound) -> np.ndarray:
+    """Returns a slice's starts or ends as `[steps, axes]`. A known bound has a single row."""
     table = bound.table() if isinstance(bound, Counted) else np.asarray(bound)[None]
     return table.reshape(len(table), -1).astype(np.int64)
 
 
 def _span(size: int, start: np.ndarray, end: np.ndarray, stride: int) -> tuple[np.ndarray, int]:
-    """The lowest index at each step of a loop, and how many elements the slice has."""
+    """Returns a slice's lowest index at each step of a loop, and its length, which is fixed."""
     if not stride:
         raise ValueError("its step is zero")
     if stride < 0:
@@ -74,6 +78,10 @@ def _span(size: int, start: np.ndarray, end: np.ndarray, stride: int) -> tuple[n
 def _sliced(
     x: Tensor, axis: int, lowest: np.ndarray, count: int, stride: int, counted: Counted
 ) -> Tensor:
+    """Takes `count` elements along `axis`, in reverse order if `stride` is negative.
+
+    `lowest` has the lowest index at each step of a loop. If it varies, `counted` gives the step.
+    """
     gap = abs(stride) if count > 1 else 1
     start, reach = int(lowest[0]), max((count - 1) * gap + 1, 0)
     if np.ptp(lowest):
@@ -85,8 +93,12 @@ def _sliced(
     return namespace(x).flip(x, axis) if stride < 0 and count > 1 else x
 
 
-def _in_range(indices: Tensor, sizes: Any) -> tuple[Tensor, Any]:
-    """Counts negative indices from the end. Also returns which were in range, unless known."""
+def _in_range(indices: Tensor, sizes: int | np.ndarray) -> tuple[Tensor, Tensor | None]:
+    """Returns the indices with negative ones counted from the end, and a mask of the valid ones.
+
+    Traced indices are clipped into range. Known ones raise if any is invalid, so their mask is
+    None.
+    """
     valid = (indices >= -sizes) & (indices < sizes)
     if not is_known(indices):
         return jnp.clip(jnp.where(indices < 0, indices + sizes, indices), 0, sizes - 1), valid
@@ -95,7 +107,7 @@ def _in_range(indices: Tensor, sizes: Any) -> tuple[Tensor, Any]:
     return np.where(indices < 0, indices + sizes, indices), None
 
 
-def _checked(valid: Any, result: Array) -> Array:
+def _checked(valid: ArrayLike | None, result: Array) -> Array:
     return result if valid is None else failures.only_if(valid, result, _OUT_OF_RANGE)
 
 
@@ -105,7 +117,9 @@ def gather(x: Tensor, indices: Tensor, *, xp: Namespace, axis: int = 0) -> Tenso
     indices, valid = _in_range(indices, x.shape[axis])
     if xp is np:
         return np.take(x, indices, axis)
-    if not x.shape[axis]:  # as in the body of a loop over no steps, which is traced all the same
+    if not x.shape[
+        axis
+    ]:  # an empty axis, as in the body of a zero-step loop, which is still traced
         x = jnp.zeros((*x.shape[:axis], 1, *x.shape[axis + 1 :]), x.dtype)
     if not indices.ndim and not is_known(indices):
         return _checked(valid, lax.dynamic_index_in_dim(x, indices, axis, keepdims=False))
@@ -128,7 +142,7 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
     sizes = x.shape[batch_dims:][: indices.shape[-1]]
     indices, valid = _in_range(indices, np.array(sizes, indices.dtype))
 
-    def read(x: Array, indices: Array) -> Array:
+    def read(x: Tensor, indices: Tensor) -> Array:
         return jnp.asarray(x).at[jnp.unstack(jnp.asarray(indices), axis=-1)].get(mode="clip")
 
     for _ in range(batch_dims):
@@ -137,7 +151,7 @@ def _gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Array:
 
 
 def _written(
-    x: Tensor, index: tuple[Any, ...], updates: Tensor, how: Reduction, valid: Any
+    x: Tensor, index: tuple[Tensor, ...], updates: Tensor, how: Reduction, valid: Tensor | None
 ) -> Array:
     result = getattr(jnp.asarray(x).at[index], _METHODS[how])(updates, mode="clip")
     return _checked(None if valid is None else valid.all(), result)
@@ -154,7 +168,10 @@ def _scatter_elements(
 def _scatter_nd(
     x: Tensor, indices: Tensor, updates: Tensor, *, reduction: Reduction = "none"
 ) -> Array:
-    """PyTorch writes `x[a:b, c::2] = y` with every index spelled out, so slices are recovered."""
+    """Scatters `updates` into `x`, as a slice update where the indices allow it.
+
+    PyTorch exports `x[a:b, c::2] = y` as a ScatterND that lists every index.
+    """
     depth = indices.shape[-1]
     indices, valid = _in_range(indices, np.array(x.shape[:depth], indices.dtype))
     rows = indices.reshape(-1, depth)
@@ -171,7 +188,10 @@ def _scatter_nd(
 
 
 def _as_spans(rows: np.ndarray) -> list[range] | None:
-    """The evenly spaced indices on each axis, if the rows are all their combinations in order."""
+    """Returns a range for each axis, if `rows` is their Cartesian product in order, or None.
+
+    For example, `[[0, 1], [0, 3], [1, 1], [1, 3]]` gives `[range(0, 2), range(1, 4, 2)]`.
+    """
     axes = [np.unique(column).tolist() for column in rows.T]
     if not rows.size or math.prod(map(len, axes)) != len(rows):
         return None
@@ -183,6 +203,7 @@ def _as_spans(rows: np.ndarray) -> list[range] | None:
 
 
 def _with_block(x: Array, block: Array, spans: Sequence[range]) -> Array:
+    """Writes `block` into `x` at `spans`, which are ranges along the leading axes."""
     lowest = [span[0] for span in spans] + [0] * (x.ndim - len(spans))
     if all(span.step == 1 for span in spans):
         return lax.dynamic_update_slice(x, block, lowest)
@@ -218,7 +239,7 @@ def _compress(x: Tensor, condition: Known, *, xp: Namespace, axis: int | None = 
     return gather(x, np.flatnonzero(condition), xp=xp, axis=axis)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     "Compress": _compress,
     "Gather": gather,
     "GatherElements": _gather_elements,

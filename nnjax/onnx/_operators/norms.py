@@ -1,17 +1,17 @@
-"""The normalizations. Channels are on axis 1, and statistics are taken in float32 at least."""
+"""Normalizations. Channels are on axis 1, and statistics are computed in at least float32."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from nnjax._graph.operators.shapes import axis_among
-from nnjax.onnx._operators.values import Tensor, along, root, wide
+from nnjax.onnx._operators.values import Tensor, Value, along, root, wide
 
 
 def _standardized(x: Tensor, axes: Sequence[int], epsilon: float) -> tuple[Array, Array, Array]:
-    """Also returns the mean, and the reciprocal of the standard deviation."""
+    """Returns `x` standardized along `axes`, its mean, and 1 / its standard deviation."""
     mean = wide(x).mean(tuple(axes), keepdims=True)
     centred = x - mean
     factor = lax.rsqrt(jnp.square(centred).mean(tuple(axes), keepdims=True) + epsilon)
@@ -60,7 +60,7 @@ def _group_norm(
 def _layer_norm(
     x: Tensor,
     scale: Tensor,
-    bias: Tensor = None,
+    bias: Tensor | None = None,
     *,
     axis: int = -1,
     epsilon: float = 1e-5,
@@ -77,8 +77,8 @@ def _rms_norm(
     return (x * lax.rsqrt(power + epsilon)).astype(x.dtype) * scale
 
 
-def _lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Array:
-    """A vector of zeros stays one."""
+def _lp_norm(x: Tensor, *, axis: int = -1, p: Literal[1, 2] = 2) -> Tensor:
+    """Divides by the L1 or L2 norm along `axis`. An all-zero vector stays zero."""
     total = (jnp.abs(wide(x)) ** p).sum(axis, keepdims=True)
     total = jnp.where(total == 0, 1, total)
     return (x / (jnp.sqrt(total) if p == 2 else total)).astype(x.dtype)
@@ -100,7 +100,7 @@ def _local_response_norm(
     return (x / (bias + alpha / size * sums) ** beta).astype(x.dtype)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     "BatchNormalization": _batch_norm,
     "GroupNormalization": _group_norm,
     "InstanceNormalization": _instance_norm,

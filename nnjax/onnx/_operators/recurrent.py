@@ -1,4 +1,8 @@
-"""`LSTM`, `GRU` and `RNN`: as nnjax's parameter classes, or else as cells for `nnjax.scan`."""
+"""`LSTM`, `GRU` and `RNN`.
+
+Each direction of a node becomes one of nnjax's parameter classes. If it has a clip or activations
+that the class cannot express, it becomes a cell function for `nnjax.scan` instead.
+"""
 
 import dataclasses
 import functools
@@ -11,20 +15,23 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._cells.base import Parameters, State
 from nnjax._cells.gru import GRUParams
 from nnjax._cells.lstm import LSTMParams, LSTMState
 from nnjax._cells.rnn import RNNParams
 from nnjax._sequence.layers import bidirectional, step
 from nnjax._sequence.operators import scan
 from nnjax.onnx._operators import arithmetic
-from nnjax.onnx._operators.values import Tensor, is_known, namespace
+from nnjax.onnx._operators.values import Tensor, Value, is_known, namespace
 
-_ACTIVATIONS: dict[str, Callable[..., Any]] = {
+_Cell = Parameters | Callable[[Array, State], tuple[Array, State]]
+
+_ACTIVATIONS: dict[str, Callable[..., Array]] = {
     **{name.lower(): f for name, f in arithmetic.ACTIVATIONS.items()},
     "affine": lambda x, *, alpha=1.0, beta=0.0: alpha * x + beta,
     "scaledtanh": lambda x, *, alpha=1.0, beta=1.0: alpha * jnp.tanh(beta * x),
 }
-_IN_CLASSES = "tanh", "relu", "sigmoid"
+_IN_CLASSES = "tanh", "relu", "sigmoid"  # the activations that the parameter classes have too
 _DEFAULTS = {"LSTM": ["sigmoid", "tanh", "tanh"], "GRU": ["sigmoid", "tanh"], "RNN": ["tanh"]}
 
 
@@ -35,25 +42,32 @@ class _Activation(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class _Direction:
-    """One direction of a layer, with its rows in ONNX's order: i, o, f, c, or z, r, h."""
+    """One direction of a layer. Gates are in ONNX's order: i, o, f, c (LSTM) or z, r, h (GRU).
 
-    w: Tensor
-    r: Tensor
-    input_bias: Tensor
-    recurrent_bias: Tensor
-    peepholes: Tensor | None
+    The arrays are typed as the parameter classes type theirs, but known ones are NumPy arrays.
+    """
+
+    w: Array
+    r: Array
+    input_bias: Array
+    recurrent_bias: Array
+    peepholes: Array | None
     activations: list[_Activation]
     clip: float | None
     input_forget: bool
     linear_before_reset: bool
 
     def gate(self, position: int, sums: Array) -> Array:
-        """The clip bounds what goes into an activation."""
+        """Clips `sums` if the node has a clip, and applies the activation at `position`."""
         clipped = sums if self.clip is None else jnp.clip(sums, -self.clip, self.clip)
         return self.activations[position].function(clipped)
 
     def class_activation(self) -> Any:
-        """The one activation that nnjax's classes would take, or None if they cannot serve."""
+        """Returns the `activation` for a parameter class, or None if no class can express this.
+
+        The classes have no clip and use sigmoid gates, and an LSTM's last two activations must be
+        the same.
+        """
         *gates, last = (activation.name for activation in self.activations)
         fits = (
             self.clip is None and last in _IN_CLASSES and gates == ["sigmoid", last][: len(gates)]
@@ -61,13 +75,14 @@ class _Direction:
         return last if fits else None
 
 
-def _lstm(d: _Direction) -> Any:
+def _lstm(d: _Direction) -> _Cell:
     if not (activation := d.class_activation()):
         return functools.partial(_lstm_step, d)
 
-    def ours(rows: Tensor, count: int = 4) -> Tensor:
+    def ours(rows: Array, count: int = 4) -> Array:
         i, o, f, *g = (xp := namespace(rows)).split(rows, count)
-        # ONNX couples the gates as f = 1 - i, which is the sigmoid of minus i's sum.
+        # With coupled gates ONNX stores i and sets f = 1 - i, whereas nnjax stores f. Since
+        # 1 - sigmoid(z) = sigmoid(-z), the weights of f are those of i, negated.
         return xp.concatenate([-i, *g, o] if d.input_forget else [i, f, *g, o])
 
     return LSTMParams(
@@ -89,11 +104,11 @@ def _lstm_step(d: _Direction, x: Array, state: LSTMState) -> tuple[Array, LSTMSt
     return h, LSTMState(h, c)
 
 
-def _gru(d: _Direction) -> Any:
+def _gru(d: _Direction) -> _Cell:
     if not (activation := d.class_activation()):
         return functools.partial(_gru_step, d)
 
-    def ours(rows: Tensor) -> Tensor:
+    def ours(rows: Array) -> Array:
         z, r, n = (xp := namespace(rows)).split(rows, 3)
         return xp.concatenate([r, z, n])
 
@@ -118,7 +133,7 @@ def _gru_step(d: _Direction, x: Array, h: Array) -> tuple[Array, Array]:
     return h, h
 
 
-def _rnn(d: _Direction) -> Any:
+def _rnn(d: _Direction) -> _Cell:
     bias = d.input_bias + d.recurrent_bias
     if activation := d.class_activation():
         return RNNParams(input_weights=d.w, recurrent_weights=d.r, bias=bias, activation=activation)
@@ -129,7 +144,10 @@ _CELLS = {"LSTM": _lstm, "GRU": _gru, "RNN": _rnn}
 
 
 def _activations(names: Sequence[str], **parameters: Iterator[float]) -> Iterator[_Activation]:
-    """Each activation that has an alpha or a beta takes the next one that is listed."""
+    """Yields the named activations, with their `alpha` and `beta` bound.
+
+    A node lists those values only for the activations that take them, so each takes the next one.
+    """
     for name in map(str.lower, names):
         if name not in _ACTIVATIONS:
             raise ValueError(f"ONNX has no activation {name!r}")
@@ -140,10 +158,10 @@ def _activations(names: Sequence[str], **parameters: Iterator[float]) -> Iterato
 
 def cells(
     kind: str,
-    w: Tensor,
-    r: Tensor,
-    b: Tensor,
-    peepholes: Tensor,
+    w: Value,
+    r: Value,
+    b: Value,
+    peepholes: Value,
     *,
     activation_alpha: Sequence[float] = (),
     activation_beta: Sequence[float] = (),
@@ -152,10 +170,11 @@ def cells(
     direction: str = "forward",
     input_forget: int = 0,
     linear_before_reset: int = 0,
-    **_: Any,
-) -> list[Any]:
-    """A cell for each direction. A node's other attributes do not change those."""
-    count, each = 2 if direction == "bidirectional" else 1, len(_DEFAULTS[kind])
+    **_: object,
+) -> list[_Cell]:
+    """Returns a cell for each direction of a node. Attributes that do not affect it are ignored."""
+    count = 2 if direction == "bidirectional" else 1
+    each = len(_DEFAULTS[kind])  # activations per direction
     names = activations or _DEFAULTS[kind] * count
     found = [*_activations(names, alpha=iter(activation_alpha), beta=iter(activation_beta))]
     if not (len(w) == len(r) == count and len(found) >= count * each):
@@ -163,10 +182,15 @@ def cells(
     b = np.zeros((count, 2 * r.shape[1]), r.dtype) if b is None else b
     directions = (
         _Direction(
-            *(w[i], r[i], b[i, : r.shape[1]], b[i, r.shape[1] :]),
-            None if peepholes is None else peepholes[i],
-            found[i * each :][:each],
-            *(clip, bool(input_forget), bool(linear_before_reset)),
+            w=w[i],
+            r=r[i],
+            input_bias=b[i, : r.shape[1]],
+            recurrent_bias=b[i, r.shape[1] :],
+            peepholes=None if peepholes is None else peepholes[i],
+            activations=found[i * each :][:each],
+            clip=clip,
+            input_forget=bool(input_forget),
+            linear_before_reset=bool(linear_before_reset),
         )
         for i in range(count)
     )
@@ -174,8 +198,9 @@ def cells(
 
 
 def _run(
-    layers: list[Any], x: Tensor, states: list[Any], direction: str, **options: Any
-) -> tuple[Sequence[Array], Sequence[Any]]:
+    layers: list[_Cell], x: Tensor, states: list[State], direction: str, **options: Any
+) -> tuple[Sequence[Array], Sequence[State]]:
+    """Runs each direction's cell over `x`, and returns their outputs and their final states."""
     if len(layers) == 2:
         return bidirectional(
             layers[0], layers[1], x, (states[0], states[1]), merge_outputs=False, **options
@@ -194,11 +219,11 @@ def _operator(kind: str) -> Callable[..., tuple[Array, ...]]:
         x: Tensor,
         w: Tensor,
         r: Tensor,
-        b: Tensor = None,
-        lengths: Tensor = None,
-        h: Tensor = None,
-        c: Tensor = None,
-        peepholes: Tensor = None,
+        b: Tensor | None = None,
+        lengths: Tensor | None = None,
+        h: Tensor | None = None,
+        c: Tensor | None = None,
+        peepholes: Tensor | None = None,
         *,
         activation_alpha: Sequence[float] = (),
         activation_beta: Sequence[float] = (),
@@ -210,7 +235,7 @@ def _operator(kind: str) -> Callable[..., tuple[Array, ...]]:
         layout: Literal[0, 1] = 0,
         linear_before_reset: int = 0,
     ) -> tuple[Array, ...]:
-        """`layout` is the axis of time in x, and the axis of the directions in a state."""
+        """Runs the node. `layout` is the time axis of `x`, and the direction axis of a state."""
         if x.ndim != 3:
             raise ValueError("its input must have three axes")
         if hidden_size not in (None, r.shape[2]):
@@ -238,11 +263,11 @@ def _operator(kind: str) -> Callable[..., tuple[Array, ...]]:
         ys, lasts = _run(layers, x, states, direction, lengths=lengths, time_major=not layout)
         parts = zip(*map(jax.tree.leaves, lasts), strict=True)
         finals = [jnp.stack(part) for part in parts]
-        if lengths is not None:  # ONNX Runtime gives zeros for a row that has no step
+        if lengths is not None:  # in ONNX Runtime, a row of length 0 ends with a zero state
             finals = [jnp.where(lengths[:, None] > 0, final, 0) for final in finals]
         return jnp.stack(ys, 1 + layout), *(final.swapaxes(0, layout) for final in finals)
 
     return operator
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {kind: _operator(kind) for kind in _CELLS}
+OPERATORS: dict[str, Callable[..., Value]] = {kind: _operator(kind) for kind in _CELLS}

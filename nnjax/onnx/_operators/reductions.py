@@ -17,6 +17,7 @@ from nnjax.onnx._operators.values import (
     Known,
     Namespace,
     Tensor,
+    Value,
     cast,
     integer,
     integers,
@@ -43,7 +44,7 @@ def _reduction(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _extreme(name: str, xp: Namespace, x: Tensor, **how: Any) -> Tensor:
-    """That of no elements is the type's furthest value the other way."""
+    """Computes a "max" or "min". Over no elements, that is the dtype's lowest or highest value."""
     if x.size:
         return getattr(xp, name)(x, **how)
     if is_float(x):
@@ -81,7 +82,7 @@ def _position(name: str) -> Callable[..., Tensor]:
 
 
 def _running(accumulate: Callable[..., Array], identity: int) -> Callable[..., Array]:
-    def operator(x: Tensor, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Array:
+    def operator(x: Array, axis: Known, *, exclusive: int = 0, reverse: int = 0) -> Array:
         how = {"exclusive": bool(exclusive), "reverse": bool(reverse)}
         return running(accumulate, identity, x, axis=integer(axis), **how)
 
@@ -90,7 +91,7 @@ def _running(accumulate: Callable[..., Array], identity: int) -> Callable[..., A
 
 def _normalizing(f: Callable[..., Array]) -> Callable[..., Array]:
     def operator(x: Tensor, *, opset: int, axis: int | None = None) -> Array:
-        """Before opset 13, all the axes from `axis` on count as one."""
+        """Applies `f` along `axis`. Before opset 13, all axes from `axis` on count as one."""
         if opset >= 13:
             return f(wide(x), axis_among(-1 if axis is None else axis, x.ndim)).astype(x.dtype)
         rows = flatten(wide(x), axis=1 if axis is None else axis)
@@ -107,7 +108,7 @@ def _top_k(
     x: Tensor, k: Known, *, axis: int = -1, largest: int = 1, sorted: int = 1
 ) -> tuple[Tensor, Tensor]:
     def turned(a: Tensor) -> Tensor:
-        """Reverses the order of the values. Negation would overflow for an integer."""
+        """Inverts the ordering if the smallest values are wanted. `-a` could overflow an int."""
         return a if largest else -a if is_float(a) else ~a
 
     if not integer(k):
@@ -117,7 +118,7 @@ def _top_k(
     return turned(values), cast(indices, np.int64)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     **{kind: _reduction(reduce) for kind, reduce in _REDUCTIONS.items()},
     "ArgMax": _position("argmax"),
     "ArgMin": _position("argmin"),

@@ -1,13 +1,13 @@
 """Resampling by nearest neighbours or by linear interpolation, one axis at a time."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
 
 from nnjax._graph.operators.shapes import axis_among
 from nnjax.onnx._operators.indexing import gather
-from nnjax.onnx._operators.values import Known, Namespace, Tensor, along, bounded, integers
+from nnjax.onnx._operators.values import Known, Namespace, Tensor, Value, along, bounded, integers
 
 Coordinates = Literal[
     "half_pixel",
@@ -28,7 +28,7 @@ _ROUNDINGS: dict[str, Callable[[np.ndarray], np.ndarray]] = {
 
 
 def _sources(mode: Coordinates, old: int, new: int, scale: np.float32) -> np.ndarray:
-    """Where each new element lies among the old. It is in float32, as in ONNX Runtime."""
+    """Returns the input coordinate of each output element, in float32 as ONNX Runtime does."""
     at = np.arange(new, dtype=np.float32)
     match mode:
         case "asymmetric":
@@ -62,9 +62,9 @@ def _resize(
     exclude_outside: int = 0,
     extrapolation_value: float = 0.0,
 ) -> Tensor:
-    """The last three attributes and `roi` only matter in modes that are refused."""
+    """Resizes `x`. The last three attributes and `roi` only matter in unsupported modes."""
     coordinates = coordinate_transformation_mode
-    if opset < 11:  # whose second input is the scales
+    if opset < 11:  # these opsets have no `roi`, so the second input holds the scales
         scales, coordinates = roi, "asymmetric"
     chosen = [axis_among(axis, x.ndim) for axis in axes or range(x.ndim)]
     olds = np.array([x.shape[axis] for axis in chosen], np.float32)
@@ -89,4 +89,4 @@ def _resize(
     return x
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {"Resize": _resize, "Upsample": _resize}
+OPERATORS: dict[str, Callable[..., Value]] = {"Resize": _resize, "Upsample": _resize}

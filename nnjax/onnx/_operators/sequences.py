@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Iterable
-from typing import Any, Self
+from typing import Self
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,7 @@ from nnjax.onnx._operators.values import (
     Known,
     NotKnown,
     Tensor,
+    Value,
     integer,
     is_known,
     namespace,
@@ -24,9 +25,10 @@ from nnjax.onnx._operators.values import (
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Tensors:
-    """A sequence, as stacks of its tensors, so that a loop's T results are one array and not T.
+    """An ONNX sequence, stored as stacks: arrays that hold consecutive tensors along axis 0.
 
-    Inside a loop that adds to a sequence, None stands for what the earlier steps left in it.
+    The T results of a loop can thus stay one array, instead of being split into T. Inside a loop
+    that adds to a sequence, None stands for the contents that the earlier steps left in it.
     """
 
     stacks: tuple[Tensor | None, ...] = ()
@@ -36,15 +38,16 @@ class Tensors:
         return cls(tuple(tensor[None] for tensor in tensors))
 
     def whole(self) -> list[Tensor]:
+        """Returns the stacks, or raises `NotKnown` inside a loop that adds to the sequence."""
         if any(stack is None for stack in self.stacks):
             raise NotKnown("it reads a sequence that grows at each step of the loop")
-        return list(self.stacks)
+        return [stack for stack in self.stacks if stack is not None]
 
     def count(self) -> int:
         return sum(map(len, self.whole()))
 
     def cut(self, position: int) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-        """The stacks before a position, and those from it on."""
+        """Splits the sequence, and returns the stacks before `position` and those from it on."""
         before, after = [], []
         for stack in self.whole():
             if position > 0:
@@ -115,13 +118,13 @@ def _split(x: Tensor, split: Known = None, *, axis: int = 0, keepdims: int = 1) 
     return Tensors((stack,) * bool(count) + (rest[None],) * bool(rest.shape[axis]))
 
 
-def _content(optional: Any) -> Any:
+def _content(optional: Value) -> Value:
     if optional is None:
         raise ValueError("the optional value is empty")
     return optional
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     "ConcatFromSequence": _concat,
     "Optional": lambda value=None, *, type=None: value,
     "OptionalGetElement": _content,

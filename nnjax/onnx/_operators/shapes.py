@@ -1,9 +1,9 @@
-"""Operators that make tensors, or move their elements by known amounts."""
+"""Operators that create tensors, or rearrange their elements in a way that is known statically."""
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import Any, Literal
+from collections.abc import Callable, Sequence
+from typing import Literal
 
 import jax.numpy as jnp
 import numpy as np
@@ -15,6 +15,7 @@ from nnjax.onnx._operators.values import (
     Known,
     Namespace,
     Tensor,
+    Value,
     bounded,
     cast,
     integers,
@@ -23,13 +24,13 @@ from nnjax.onnx._operators.values import (
 
 def _constant(
     *,
-    value: Any = None,
-    value_float: Any = None,
-    value_floats: Any = None,
-    value_int: Any = None,
-    value_ints: Any = None,
+    value: np.ndarray | None = None,
+    value_float: float | None = None,
+    value_floats: Sequence[float] | None = None,
+    value_int: int | None = None,
+    value_ints: Sequence[int] | None = None,
 ) -> np.ndarray:
-    """A node with only a `value` never comes here, since it counts as a stored tensor."""
+    """Returns a Constant's number or list. One with only a `value` is a stored tensor instead."""
     forms = {np.float32: (value_float, value_floats), np.int64: (value_int, value_ints)}
     (found,) = (
         np.array(v, dtype) for dtype, given in forms.items() for v in given if v is not None
@@ -37,7 +38,7 @@ def _constant(
     return found
 
 
-def _constant_of_shape(shape: Known, *, xp: Namespace, value: Any = None) -> Tensor:
+def _constant_of_shape(shape: Known, *, xp: Namespace, value: np.ndarray | None = None) -> Tensor:
     element = np.float32(0) if value is None else value.reshape(())
     return xp.broadcast_to(element, bounded(integers(shape)))
 
@@ -106,13 +107,13 @@ def split(
 def _pad(
     x: Tensor,
     pads: Known,
-    value: Tensor = None,
+    value: Tensor | None = None,
     axes: Known = None,
     *,
     xp: Namespace,
     mode: Literal["constant", "reflect", "edge", "wrap"] = "constant",
 ) -> Tensor:
-    """A negative amount crops."""
+    """Pads `x`, or crops it where an amount is negative."""
     chosen = list(range(x.ndim)) if axes is None else integers(axes)
     widths = np.zeros((x.ndim, 2), np.int64)
     widths[chosen] = np.reshape(pads, (2, len(chosen))).T
@@ -126,10 +127,10 @@ def _pad(
     return xp.pad(x, added, mode)
 
 
-def _trilu(x: Tensor, k: Tensor = None, *, xp: Namespace, upper: int = 1) -> Tensor:
+def _trilu(x: Tensor, k: Tensor | None = None, *, xp: Namespace, upper: int = 1) -> Tensor:
     diagonals = xp.arange(x.shape[-1]) - xp.arange(x.shape[-2])[:, None]
-    k = 0 if k is None else k
-    return xp.where(diagonals >= k if upper else diagonals <= k, x, np.zeros((), x.dtype))
+    edge = 0 if k is None else k
+    return xp.where(diagonals >= edge if upper else diagonals <= edge, x, np.zeros((), x.dtype))
 
 
 def _depth_to_space(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = "DCR") -> Tensor:
@@ -148,7 +149,7 @@ def _space_to_depth(x: Tensor, *, blocksize: int, mode: Literal["DCR", "CRD"] = 
     return blocks.transpose(order).reshape(batch, -1, height // b, width // b)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     "Concat": lambda *parts, xp, axis: xp.concatenate(parts, axis_among(axis, parts[0].ndim)),
     "Constant": _constant,
     "ConstantOfShape": _constant_of_shape,

@@ -1,7 +1,6 @@
 """Fourier transforms and their windows. A last axis of 2 holds real and imaginary parts."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +12,7 @@ from nnjax.onnx._operators.values import (
     Known,
     Namespace,
     Tensor,
+    Value,
     bounded,
     cast,
     integer,
@@ -42,10 +42,19 @@ def _dft(
 
 
 def _stft(
-    signal: Tensor, step: Known, window: Tensor = None, length: Known = None, *, onesided: int = 1
+    signal: Tensor,
+    step: Known,
+    window: Tensor | None = None,
+    length: Known = None,
+    *,
+    onesided: int = 1,
 ) -> Array:
-    """PyTorch leaves out a real signal's last axis, and ONNX Runtime allows that."""
-    signal, total = signal if signal.ndim > 2 else signal[..., None], signal.shape[1]
+    """Computes a short-time Fourier transform.
+
+    A real signal may lack its last axis of 1: PyTorch exports it so, and ONNX Runtime allows that.
+    """
+    total = signal.shape[1]
+    signal = signal if signal.ndim > 2 else signal[..., None]
     size = len(window) if window is not None else total if length is None else integer(length)
     if not 0 < size <= total or integer(step) < 1:
         raise ValueError(f"{total} samples hold no frame of {size}, every {integer(step)}")
@@ -61,9 +70,11 @@ def _stft(
 def _cosines(
     xp: Namespace, size: Known, periodic: int, datatype: int, weights: Sequence[float]
 ) -> Tensor:
+    """Returns a window that is a sum of cosines, with `weights[k]` for the k-th harmonic."""
     (count,) = bounded([integer(size)])
     angles = 2 * np.pi * xp.arange(count) / (count if periodic else count - 1)
-    return cast(sum(w * xp.cos(k * angles) for k, w in enumerate(weights)), DTYPES[datatype])
+    window: Value = sum(w * xp.cos(k * angles) for k, w in enumerate(weights))
+    return cast(window, DTYPES[datatype])
 
 
 def _hann(size: Known, *, xp: Namespace, periodic: int = 1, output_datatype: int = 1) -> Tensor:
@@ -88,7 +99,7 @@ def _hamming(
     return _cosines(xp, size, periodic, output_datatype, weights)
 
 
-OPERATORS: dict[str, Callable[..., Any]] = {
+OPERATORS: dict[str, Callable[..., Value]] = {
     "BlackmanWindow": _blackman,
     "DFT": _dft,
     "HammingWindow": _hamming,

@@ -1,7 +1,7 @@
-"""The values that operators take.
+"""The kinds of value that operators take, and helpers for them.
 
-A NumPy array is *known*: it follows from the file's constants and from shapes, so it is there while
-the model is traced, and can itself serve as a shape. Any other tensor is a JAX array.
+A NumPy array is *known*: it follows from the file's constants and from shapes. So it is available
+while the model is traced, and can itself serve as a shape. Any other tensor is a JAX array.
 """
 
 import contextlib
@@ -10,28 +10,37 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
-from typing import Annotated, Any
+from types import ModuleType
+from typing import Annotated, Any, TypeAlias, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+
+from nnjax._base.interface import TensorInfo
+from nnjax._base.types import AnyArray
 
 MAX_ELEMENTS = 2**31 - 1  # of a tensor whose shape is computed
 
-Tensor = Any  # a NumPy array or a JAX array
-Namespace = Any  # `numpy` where a node is computed at once, and else `jax.numpy`
+Tensor: TypeAlias = AnyArray  # NumPy if it is known, and otherwise JAX
+# Anything that passes between nodes: a tensor, a sequence (`Tensors`), a `Counted` integer, or None
+# for an absent one. The file decides which, so the type checker cannot.
+Value: TypeAlias = Any
+Namespace: TypeAlias = ModuleType  # `numpy` while a node is constant-folded, otherwise `jax.numpy`
 # An operand that must be known. In older opsets many of these are attributes, and come as lists.
+# `Operator` reads this mark and the next at run time, and would not find one inside a union.
 Known = Annotated[Any, "known"]
 # An operand that must be known or `Counted`.
 Bound = Annotated[Any, "known", "counted"]
 
 
 class NotKnown(ValueError):
-    """A shape would depend on a value that is only there at run time."""
+    """A shape would depend on a value that is only available at run time."""
 
 
 class TooLargeToFold(Exception):
-    """A node that was being computed at once must be left to XLA."""
+    """Abandons the constant folding of a node whose result is too large, to leave it to XLA."""
 
 
 _largest_folded = contextvars.ContextVar("largest_folded", default=MAX_ELEMENTS)
@@ -39,16 +48,23 @@ _largest_folded = contextvars.ContextVar("largest_folded", default=MAX_ELEMENTS)
 
 @dataclasses.dataclass(frozen=True)
 class Counted:
-    """An integer inside a loop that follows from the loop's counter and from known values."""
+    """A traced integer inside a loop that follows from the loop's counter and known values.
+
+    Its value at every step can be computed while tracing. That lets `Slice` prove that a slice such
+    as `x[2 * i : 2 * i + 2]` always has the same size, so the loop need not be unrolled.
+    """
 
     traced: jax.Array
-    step: jax.Array  # the counter
-    table: Callable[[], np.ndarray]  # its values at all the steps
+    step: jax.Array  # the loop's counter
+    table: Callable[[], np.ndarray]  # computes the values of `traced` at all the steps, stacked
 
 
 @contextlib.contextmanager
 def folding(largest: int) -> Iterator[None]:
-    """Computes at once, even with JAX's functions, unless a shape has more elements than this."""
+    """A context for constant folding, in which even JAX's functions are evaluated at once.
+
+    Inside it, `bounded` raises `TooLargeToFold` for a shape of more than `largest` elements.
+    """
     token = _largest_folded.set(largest)
     try:
         with np.errstate(all="ignore"), jax.ensure_compile_time_eval():
@@ -57,16 +73,19 @@ def folding(largest: int) -> Iterator[None]:
         _largest_folded.reset(token)
 
 
-def is_known(value: Any) -> bool:
+def is_known(value: object) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray | np.generic)
 
 
 def namespace(x: Tensor) -> Namespace:
-    """Known weights are rearranged in NumPy, or XLA would do that again at every call."""
+    """Returns `numpy` for a known array, and otherwise `jax.numpy`.
+
+    Known weights are thus rearranged once in NumPy, where XLA would do it again at every call.
+    """
     return np if is_known(x) else jnp
 
 
-def is_float(x: Any) -> bool:
+def is_float(x: Tensor | TensorInfo) -> bool:
     return bool(jnp.issubdtype(x.dtype, jnp.floating))
 
 
@@ -79,7 +98,11 @@ def integer(value: Known) -> int:
 
 
 def bounded(shape: Sequence[int]) -> tuple[int, ...]:
-    """A few bytes of a file can ask for a tensor of any size."""
+    """Checks that a shape is small enough to allocate, and returns it as a tuple.
+
+    Call this before making a tensor whose shape comes from the file, since a few bytes can ask for
+    any size.
+    """
     if math.prod(shape) > MAX_ELEMENTS:
         raise ValueError(f"the shape {list(shape)} has 2^31 elements or more, past nnjax's limit")
     if math.prod(shape) > _largest_folded.get():
@@ -87,23 +110,27 @@ def bounded(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape)
 
 
-def jax_type(dtype: Any) -> np.dtype:
-    """JAX has 64 bits only in x64 mode."""
+def jax_type(dtype: DTypeLike) -> np.dtype:
+    """Returns the dtype that JAX uses for `dtype`. Outside x64 mode, 64 bits become 32."""
     return np.dtype(jax.dtypes.canonicalize_dtype(dtype))
 
 
-def cast(x: Tensor, dtype: Any) -> Tensor:
-    """A known value keeps its 64 bits."""
+def cast(x: Tensor, dtype: DTypeLike) -> Tensor:
+    """Casts `x` to `dtype`. A known value can have 64 bits even outside x64 mode."""
     return x.astype(dtype if is_known(x) else jax_type(dtype))
 
 
 def wide(x: Tensor) -> Tensor:
-    """Sums of 16-bit floats are taken in float32."""
+    """Widens 16-bit floats to float32, so that sums are accumulated in that precision."""
     return x.astype(np.float32) if is_float(x) and x.dtype.itemsize < 4 else x
 
 
-def narrowed(x: Any) -> Any:
-    """A known value in a type that JAX has. An integer near 2^63 means "no end", and saturates."""
+def narrowed(x: Value) -> Value:
+    """Converts a known 64-bit array to 32 bits, unless JAX is in x64 mode.
+
+    An integer that does not fit is an error, unless its magnitude is 2^62 or more. Files use such
+    values to mean "no end", so they saturate.
+    """
     if not is_known(x) or (dtype := jax_type(x.dtype)) == x.dtype:
         return x
     if dtype.kind in "iu":
@@ -115,18 +142,23 @@ def narrowed(x: Any) -> Any:
 
 
 def along(axis: int, rank: int, vector: Tensor) -> Tensor:
-    """Shapes a vector so that it broadcasts along one axis."""
+    """Reshapes `vector` so that it broadcasts along `axis` of an array with `rank` axes."""
     return vector.reshape([-1 if i == axis else 1 for i in range(rank)])
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def root(x: Tensor, exponent: float = 0.5) -> Tensor:
-    """A power between 0 and 1. Its slope at zero is zero, so padding makes no gradient NaN."""
+def root(x: Tensor, exponent: float = 0.5) -> jax.Array:
+    """Computes `x ** exponent` for an exponent between 0 and 1, with a derivative of 0 at x = 0.
+
+    The true derivative there is infinite, so zero padding or silence would give NaN gradients.
+    """
     return jnp.sqrt(x) if exponent == 0.5 else jnp.power(x, exponent)
 
 
 @root.defjvp
-def _root_jvp(exponent: float, primals: Any, tangents: Any) -> tuple[Tensor, Tensor]:
+def _root_jvp(
+    exponent: float, primals: tuple[jax.Array], tangents: tuple[jax.Array]
+) -> tuple[jax.Array, jax.Array]:
     (x,), (tangent,) = primals, tangents
     y = root(x, exponent)
     return y, tangent * (exponent * y / jnp.where(x == 0, 1, x))

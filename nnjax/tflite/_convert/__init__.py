@@ -1,24 +1,26 @@
-"""Passes from a file to one that computes the same, in a form that a runtime takes."""
+"""The passes that rewrite a file into an equivalent one that a given runtime can run."""
 
 from collections.abc import Mapping, Sequence
 
 from nnjax.tflite._convert import expansion, shapes
 from nnjax.tflite._convert.simplify import simplified
-from nnjax.tflite._format import writer
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load import rewrites
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._load.shapes import corrections
-from nnjax.tflite._targets import micro
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target, micro, writing
 from nnjax.tflite._targets.substitutes import for_micro
 
 
 def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> File:
-    """`sizes` has shapes for inputs by name. Without any, open sizes stay open where they can.
+    """Returns the file with its constants folded, and rewritten for the target.
 
-    What Micro lacks and nothing can stand in for is left, for `check` to name.
+    `sizes` gives shapes for inputs, by name. Open sizes stay open only if `sizes` is empty, the
+    target is LiteRT, and the file has none of TensorFlow's lists.
+
+    An operator that Micro lacks and that has no substitute stays in the file, for `check` to
+    report.
     """
     file = simplified(rewrites.with_fixed_shapes_in_loops(file))
     if sizes or target == "micro" or shapes.has_lists(file):
@@ -36,11 +38,13 @@ def convert(file: File, sizes: Mapping[str, Sequence[int]], target: Target) -> F
 
 
 def as_model(file: File, signature: str | None, target: Target) -> Model:
-    """The model that loading the rewritten file would give."""
-    return Model(writer.reread(file), signature, target)
+    """Returns the model that saving the file and loading it again would give."""
+    return Model(writing.reread(file), signature, target)
 
 
 def check(file: File, target: Target) -> None:
+    """Raises a `ValueError` that lists what the target cannot run, if there is anything."""
     if problems := micro.problems_of(file) if target == "micro" else []:
+        # This follows a conversion, so drop the advice to convert the file.
         lines = (problem.partition(": nnjax convert")[0] for problem in problems)
         raise ValueError("\n  ".join(["it uses what TFLite Micro cannot run:", *lines]))

@@ -1,13 +1,17 @@
-"""Writing an operator with other ones, by exporting the JAX function that loading makes of it."""
+"""Replacing an operator by simpler ones.
+
+The loader can run the operator as a JAX function. That function is exported for the target, and the
+resulting graph is spliced in where the operator was.
+"""
 
 import copy
 import dataclasses
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import numpy as np
 
+from nnjax._base.types import PyTree
 from nnjax.tflite._convert.simplify import simplified
 from nnjax.tflite._export import Unexportable, to_file
 from nnjax.tflite._format.draft import Draft, rewritten
@@ -17,15 +21,18 @@ from nnjax.tflite._format.options import CALLED
 from nnjax.tflite._format.variables import UNFUSED
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.operators import SPECS, translate
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target
 
+# Tells whether an operator should be replaced.
 Wanted = Callable[[FileOperator, FileGraph], bool]
 
 
 def expanded(file: File, wanted: Wanted, target: Target) -> File:
-    """First into fused operators where the target has them, then into loops.
+    """Returns the file with the `wanted` operators replaced by others.
 
-    Operators that are quantized, or that export cannot write either, stay as they are.
+    The first round may write the fused operators that the target has. The second writes loops for
+    the operators that are still wanted. An operator that is quantized, or that export cannot write,
+    stays as it is.
     """
     for fuses in True, False:
         if any(wanted(op, file.graphs[g]) for g, op in operators_of(file)):
@@ -34,10 +41,11 @@ def expanded(file: File, wanted: Wanted, target: Target) -> File:
 
 
 def _expanded(file: File, wanted: Wanted, target: Target, fuses: bool) -> File:
-    # A state that each invocation writes first is a value like any other.
+    # A variable tensor that an operator writes at each invocation holds no state between them.
     written = (key for g, op in operators_of(file) for key in keys(g, op.outputs))
     plain = {k: file.tensor(k)._replace(variable=False) for k in written if file.tensor(k).variable}
-    constants, added = Constants(file.with_tensors(plain)), list[FileGraph]()
+    constants = Constants(file.with_tensors(plain))
+    added: list[FileGraph] = []
 
     def rewrite(draft: Draft, op: FileOperator) -> None:
         tensors = [file.tensor(key) for key in keys(draft.index, op.inputs + op.outputs)]
@@ -62,7 +70,10 @@ def _expanded(file: File, wanted: Wanted, target: Target, fuses: bool) -> File:
 def _exported(
     constants: Constants, g: int, op: FileOperator, target: Target, fuses: bool
 ) -> tuple[File, list[int]]:
-    """Returns the tensors that are its inputs too."""
+    """Exports one operator of subgraph `g` as a file of its own, with its constants inside.
+
+    Returns that file, and the indices of the tensors in subgraph `g` that are the file's inputs.
+    """
     graph = constants.file.graphs[g]
     spec, _ = translate(op, graph)
     known = {i: constants.value((g, i)) for i in op.inputs if i >= 0}
@@ -73,10 +84,11 @@ def _exported(
     if any(op.inputs[p] in inputs for p, name in spec.reads.items() if name and p < len(op.inputs)):
         raise Unexportable
     handles = sum(other.kind == "VAR_HANDLE" for _, other in operators_of(constants.file))
-    names = {i: f"{UNFUSED}_{handles}_{g}_{i}" for i in kept}  # which no other has used
+    # The count of handles keeps these names apart from those that an earlier pass has made.
+    names = {i: f"{UNFUSED}_{handles}_{g}_{i}" for i in kept}
     fuses &= all(len(graph.readers[i]) == 1 for i in kept)
 
-    def operator(values: list[Any], state: Any = None) -> Any:
+    def operator(values: list[jax.Array], state: PyTree = None) -> PyTree:
         given = known | dict(zip(inputs, values, strict=True)) | {i: state[names[i]] for i in kept}
         results = constants.call(g, op, [*map(given.get, op.inputs)])
         outputs = results[: len(op.outputs)]
@@ -90,7 +102,7 @@ def _exported(
     return to_file(operator, [examples], zeros or None, target, fuses)[0], inputs
 
 
-def _type_of(tensor: FileTensor, scope: Any) -> jax.ShapeDtypeStruct:
+def _type_of(tensor: FileTensor, scope: jax.export.SymbolicScope) -> jax.ShapeDtypeStruct:
     sizes = (f"n{axis}" if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape))
     shape = jax.export.symbolic_shape(",".join(map(str, sizes)), scope=scope)
     return jax.ShapeDtypeStruct(shape, tensor.dtype)
@@ -99,7 +111,10 @@ def _type_of(tensor: FileTensor, scope: Any) -> jax.ShapeDtypeStruct:
 def _splice(
     draft: Draft, op: FileOperator, inner: File, inputs: list[int], offset: int
 ) -> list[FileGraph]:
-    """Puts the main graph in the operator's place. Returns the others, which move by `offset`."""
+    """Appends the main graph of `inner` to the draft, in place of `op`.
+
+    Returns the other subgraphs of `inner`. The caller must put each at its old index plus `offset`.
+    """
     prefix = draft.tensors[op.outputs[0]].name
 
     def relocated(graph: FileGraph) -> FileGraph:
@@ -107,7 +122,7 @@ def _splice(
         operators = tuple(o._replace(options=copy.copy(o.options)) for o in graph.operators)
         for operator in operators:
             for field in CALLED.get(operator.kind, ()):
-                vars(operator.options)[field] += offset
+                setattr(operator.options, field, getattr(operator.options, field) + offset)
         return dataclasses.replace(graph, tensors=tensors, operators=operators)
 
     main, *others = map(relocated, inner.graphs)

@@ -1,4 +1,8 @@
-"""Giving every tensor one shape, and with that, built-in operators for TensorFlow's lists."""
+"""Giving every tensor a fixed shape.
+
+With fixed shapes, TensorFlow's list operators (TensorList) can become built-in operators on a
+tensor that has one row for each item.
+"""
 
 from collections.abc import Mapping, Sequence
 
@@ -9,7 +13,7 @@ from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key
 from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._load import lists
-from nnjax.tflite._load.program import interface
+from nnjax.tflite._load.runner import interface
 from nnjax.tflite._load.shapes import traced
 
 
@@ -18,6 +22,7 @@ def has_lists(file: File) -> bool:
 
 
 def _inputs(file: File) -> list[tuple[Key, str]]:
+    """Returns the key and the name of each input, of the main graph and of every signature."""
     found: list[tuple[Key, str]] = []
     for signature in None, *file.signatures:
         g, (inputs, _) = interface(file, signature)
@@ -26,6 +31,7 @@ def _inputs(file: File) -> list[tuple[Key, str]]:
 
 
 def fixed(file: File, sizes: Mapping[str, Sequence[int]]) -> File:
+    """Returns the file with no open sizes and no lists. `sizes` has shapes for inputs, by name."""
     inputs = _inputs(file)
     for name in sizes:
         checks.choice("the name in --shape", name, dict.fromkeys(name for _, name in inputs))
@@ -45,7 +51,10 @@ def fixed(file: File, sizes: Mapping[str, Sequence[int]]) -> File:
 def fixed_input(
     name: str, tensor: FileTensor, given: Sequence[int] | None, batch: int | None = 0
 ) -> FileTensor:
-    """Without a `given` shape, an open size on the axis of the `batch` is 1."""
+    """Returns an input's tensor with the `given` shape, which must fit the declared one.
+
+    If no shape is given, only the axis `batch` may be open, and it gets the size 1.
+    """
     declared = ["?" if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
     listed = ",".join(map(str, declared))
     shape = tuple(1 if (axis, n) == (batch, "?") else n for axis, n in enumerate(declared))
@@ -63,8 +72,10 @@ def fixed_input(
 
 
 def _without_lists(draft: Draft, op: FileOperator) -> None:
+    """Appends `op` to the draft, or the built-in equivalent if it is a list operator."""
+
     def filled(position: int, index: int) -> int:
-        """A new list gets its shape from the operator that takes it."""
+        """Replaces a newly reserved list by zeros, in the shape that it has after `op`."""
         maker = draft.old.writers.get(index)
         if maker is None or maker.kind != lists.PREFIX + "Reserve":
             return index

@@ -1,21 +1,23 @@
-"""How values flow from a model's inputs to its outputs."""
+"""Dataflow queries on a model's graph, which help to guess which output feeds which input."""
 
 import collections
 import math
 
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, Key
-from nnjax.tflite._format.kinds import MOVING, PRODUCTS
 from nnjax.tflite._format.links import keys, links, operators_of
-from nnjax.tflite._load.operators import STRUCTURAL, states_of
+from nnjax.tflite._load.operators import states_of
+from nnjax.tflite._targets.operators import MOVING, PRODUCTS, STRUCTURAL
 
 _COPYING = {*MOVING, "QUANTIZE", "DEQUANTIZE"}
+# Operators that are typical of a recurrent cell.
 _OF_CELLS = {*PRODUCTS, "BATCH_MATMUL", "LOGISTIC", "TANH"}
 
 
 class Flow:
     def __init__(self, file: File) -> None:
         self._file = file
-        # For each tensor: one that follows, whether it is computed, and whether as in a cell.
+        # The edges out of each tensor. An edge is the next tensor, whether the operator between
+        # them computes (as opposed to copying), and whether that operator is typical of a cell.
         self._edges = collections.defaultdict[Key, list[tuple[Key, bool, bool]]](list)
         self._distances: dict[Key, dict[tuple[Key, bool], int]] = {}
         for linked in links(file):
@@ -27,9 +29,11 @@ class Flow:
                 self._edges[key] += ((result, *kind) for result in keys(g, op.outputs))
 
     def distance(self, start: Key, end: Key, *, through_a_cell: bool = False) -> float:
-        """The fewest operators that compute one tensor from another, or infinity.
+        """Returns the length of the shortest path from `start` to `end`, or infinity if none.
 
-        A way `through_a_cell` has a product with weights, a gate or its activation on it.
+        Operators that only copy values do not count. With `through_a_cell`, the path must include a
+        matrix product or convolution, a MUL of two computed tensors, a sigmoid or tanh, or a fused
+        recurrent operator.
         """
         if start not in self._distances:
             self._distances[start] = self._search(start)
@@ -37,13 +41,13 @@ class Flow:
         return min(self._distances[start].get((end, way), math.inf) for way in ways)
 
     def joined_with(self, start: Key) -> list[set[Key]]:
-        """The `sources` of each concatenation that copies a tensor."""
+        """Returns the `sources` of each CONCATENATION whose result holds a copy of `start`."""
         graph = self._file.graphs[start[0]]
         joined = ((start[0], op.outputs[0]) for op in graph.operators if op.kind == "CONCATENATION")
         return [self.sources(key) for key in joined if self.distance(start, key) == 0]
 
     def sources(self, key: Key) -> set[Key]:
-        """The inputs and the computed tensors whose values a tensor copies."""
+        """Returns the model inputs and computed tensors from which a tensor's values are copied."""
         graph, found, pending = self._file.graphs[key[0]], set[int](), [key[1]]
         seen = set(pending)
         while pending:
@@ -57,6 +61,10 @@ class Flow:
         return {*keys(key[0], found)}
 
     def _search(self, start: Key) -> dict[tuple[Key, bool], int]:
+        """Returns the distance to each reachable tensor, by (key, whether the path met a cell).
+
+        This is a 0-1 breadth-first search, in which a copy costs nothing.
+        """
         found, pending = dict[tuple[Key, bool], int](), collections.deque([(start, False, 0)])
         while pending:
             key, in_a_cell, distance = pending.popleft()

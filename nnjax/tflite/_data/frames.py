@@ -1,9 +1,9 @@
-"""The frames in the data that `quantize` is given."""
+"""Reads frames from the Python objects that `quantize` takes as its data."""
 
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
@@ -14,6 +14,8 @@ from nnjax.tflite._data.ports import FilePorts, Frame, Ports
 
 
 class _InMemory(NamedTuple):
+    """A `Source` that is backed by a NumPy array."""
+
     array: np.ndarray
 
     @property
@@ -26,17 +28,21 @@ class _InMemory(NamedTuple):
             yield elements[start:end]
 
 
-def frames_in(data: Any, ports: FilePorts) -> Iterator[Frame]:
-    """Samples that follow each other could be one stream, so only the first of them starts one."""
+def frames_in(data: object, ports: FilePorts) -> Iterator[Frame]:
+    """Yields the frames of `data`, which is an iterable or a function that returns one.
+
+    Consecutive samples could be one stream, so only the first of them is marked as a start.
+    """
     data = data() if callable(data) else data
     if not isinstance(data, Iterable) or isinstance(data, str | Mapping):
         raise TypeError(
             f"data must yield tuples of inputs or dicts of them, got {checks.describe(data)}."
         )
-    follows_sample, keys = False, set[str]()
+    follows_sample = False
+    keys = set[str]()  # the signatures that the data names
     for i, entry in enumerate(data):
         match entry:
-            case (str(key), Mapping() as inputs):  # as TensorFlow's converter takes them
+            case (str(key), Mapping() as inputs):  # TensorFlow's (signature, inputs) form
                 keys.add(key)
                 if key not in ports.signatures:
                     continue
@@ -55,8 +61,12 @@ def frames_in(data: Any, ports: FilePorts) -> Iterator[Frame]:
         raise ValueError(f"the data is for the signatures {keys}, and not for {ports.signatures}.")
 
 
-def _is_stream(entry: Any, ports: Ports) -> bool:
-    """TensorFlow's converter takes a list of arrays for one invocation, and so do we if it fits."""
+def _is_stream(entry: object, ports: Ports) -> bool:
+    """Whether an entry of the data is a list of frames.
+
+    A list of arrays is ambiguous. TensorFlow's converter takes it for the inputs of one invocation,
+    and so do we if the arrays fit the inputs.
+    """
     if not isinstance(entry, list):
         return False
     if not entry or not all(hasattr(item, "shape") for item in entry):
@@ -67,9 +77,9 @@ def _is_stream(entry: Any, ports: Ports) -> bool:
 
 
 def _frames(
-    where: str, entry: Any, ports: Ports, is_frame: bool = False
+    where: str, entry: object, ports: Ports, is_frame: bool = False
 ) -> tuple[bool, Iterator[Frame]]:
-    """Returns whether the entry fits a single invocation, and its frames."""
+    """Returns whether the entry holds exactly one invocation, and an iterator over its frames."""
     try:
         sources = {name: _InMemory(array) for name, array in _by_name(entry, ports).items()}
         shapes = {name: source.shape for name, source in sources.items()}
@@ -80,7 +90,8 @@ def _frames(
     return all(x and math.prod(x.leading) == 1 for x in whole), layouts.frames(where, sources)
 
 
-def _by_name(entry: Any, ports: Ports) -> dict[str, np.ndarray]:
+def _by_name(entry: object, ports: Ports) -> dict[str, np.ndarray]:
+    """Returns the arrays in an entry, by the name of the input that each is for."""
     if isinstance(entry, Mapping):
         if not (entry.keys() <= ports.inputs.keys() and ports.can_leave_out(entry)):
             raise ports.refusal(str(list(entry)))

@@ -1,8 +1,8 @@
-"""Fitting an array to an input: its shape, which may hold many invocations, and its values."""
+"""Fits one array to one input: splits it into invocations, and converts its values."""
 
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -20,17 +20,20 @@ class Source(Protocol):
     def shape(self) -> Shape: ...
 
     def pieces(self, sizes: Iterator[int]) -> Iterator[np.ndarray]:
-        """Yields consecutive runs of its elements, in row-major order."""
+        """Yields consecutive flat pieces of the given sizes, in row-major order."""
 
 
 class Layout(NamedTuple):
-    leading: Shape  # none, the samples or frames, or the streams and then their frames
-    shape: Shape  # of one input
+    """How an array divides into the values that one input takes at each invocation."""
+
+    leading: Shape  # the axes that count invocations: (), (frames,) or (streams, frames)
+    shape: Shape  # of the input at one invocation
     has_batch: bool = True  # whether the array has the input's first axis
     is_cut: bool = False  # whether a recording was cut into chunks
     unused: int = 0  # the elements at the end of each stream that are too few for a frame
 
     def inputs(self, source: Source) -> Iterator[np.ndarray]:
+        """Yields the input for each invocation, and skips the unused end of each stream."""
         *streams, frames = self.leading or (1,)
         size = math.prod(self.shape)
         numbers = (n for _ in range(math.prod(streams)) for n in range(frames + 1))
@@ -41,16 +44,23 @@ class Layout(NamedTuple):
 
 
 def layout_of(given: Shape, tensor: FileTensor, *, splits: int, cuts: bool) -> Layout | None:
-    """None if the array does not fit. It may leave out any of the input's axes of size 1.
+    """Returns how an array divides into invocations, or None if it does not fit the input.
+
+    The array may leave out any of the input's axes of size 1, and may have up to two more axes in
+    front. For an input of shape (1, 8), an array of shape (30, 8) is 30 frames.
 
     Args:
         given: The array's shape.
         tensor: The input.
-        splits: An open first axis holds samples or frames, and not one invocation's batch, if
-            fewer than this many axes stand before it.
+        splits: Decides what the array holds along the input's first axis, if that is open. With
+            fewer than this many axes before it, the axis counts samples or frames. Otherwise it is
+            the batch of one invocation.
         cuts: Whether a recording may be cut into chunks of the input's length.
     """
-    needed, rest, shape, has_batch = info_of(tensor).shape, list(given), list[int](), True
+    needed = info_of(tensor).shape
+    rest = list(given)  # the array's axes that are not matched yet
+    shape = list[int]()
+    has_batch = True
     for axis, size in reversed(list(enumerate(needed))):
         has_batch = bool(rest) and size in (None, rest[-1])
         if not has_batch and size != 1 and (axis, size) != (0, None):
@@ -63,13 +73,18 @@ def layout_of(given: Shape, tensor: FileTensor, *, splits: int, cuts: bool) -> L
 
 
 def _in_chunks(given: Shape, needed: tuple[int | None, ...]) -> Layout | None:
-    """The input's first axis that is longer than 1 is taken for time."""
+    """Returns the layout that cuts a long recording into chunks, or None if none fits.
+
+    The input's first axis that is longer than 1 is taken for time. For an input of shape (1, 10,
+    8), an array of shape (35, 8) gives three frames and five unused rows.
+    """
     if None in needed[1:]:
         return None
     shape = tuple(size or 1 for size in needed)
     chunk, *features = (size for size in shape if size != 1)
     time = len(given) - len(features) - 1
-    # Without features, rows of another length are more likely a mistake than recordings.
+    # If the input has no feature axis, a matrix whose rows have the wrong length is more likely a
+    # mistake than a set of recordings.
     if time not in ((0, 1) if features else (0,)) or list(given[time + 1 :]) != features:
         return None
     count, rest = divmod(given[time], chunk)
@@ -77,7 +92,8 @@ def _in_chunks(given: Shape, needed: tuple[int | None, ...]) -> Layout | None:
     return Layout((*given[:time], count), shape, False, True, unused) if count else None
 
 
-def array_of(name: str, value: Any) -> np.ndarray:
+def array_of(name: str, value: object) -> np.ndarray:
+    """Returns the data for the input `name` as an array. Refuses ragged or non-numeric data."""
     try:
         array = np.asarray(value)
     except ValueError:
@@ -94,7 +110,10 @@ def is_numeric(dtype: np.dtype) -> bool:
 
 
 def converted(name: str, values: np.ndarray, tensor: FileTensor) -> np.ndarray:
-    """In the input's type. A quantized input takes its own codes, or real values as floats."""
+    """Returns the values in the input's dtype.
+
+    A quantized input takes either codes of its own dtype, or floats, which are quantized here.
+    """
     if values.dtype.name == tensor.type or tensor.dtype.kind == "f":
         return values.astype(tensor.dtype, copy=False)
     if floats.has_scale(tensor) and tensor.dtype.itemsize <= 2:

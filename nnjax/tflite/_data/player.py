@@ -1,26 +1,27 @@
-"""Invoking a model frame by frame, as a device's program does."""
+"""Invokes a model frame by frame, as a program on a device does."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import numpy as np
 
+from nnjax._base.types import AnyArray, PyTree
 from nnjax.tflite._data.layout import converted
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.ports import Frame, Ports
 from nnjax.tflite._format.graph import FileTensor
 from nnjax.tflite._load import floats
-from nnjax.tflite._load.program import Program
+from nnjax.tflite._load.runner import Runner
 
-Step = Callable[[list[np.ndarray], Any], tuple[Sequence[Any], Any]]  # takes and gives a state
+# One invocation: (inputs, state) -> (outputs, new state). A state of None asks for a fresh one.
+Step = Callable[[list[np.ndarray], PyTree], tuple[Sequence[AnyArray], PyTree]]
 
 
 class Player:
     """Carries the state that a model keeps, and feeds back the state that it hands out."""
 
-    def __init__(self, ports: Program | Ports, step: Step) -> None:
+    def __init__(self, ports: Runner | Ports, step: Step) -> None:
         self._ports, self._step = ports, step
-        self._state: Any = None
+        self._state: PyTree = None
         self.outputs: dict[str, np.ndarray] = {}  # of the latest invocation
 
     def __call__(self, frame: Frame, pairs: Pairs) -> dict[str, np.ndarray]:
@@ -32,6 +33,7 @@ class Player:
         return self.outputs
 
     def _fed(self, pairs: Pairs) -> dict[str, np.ndarray]:
+        """Returns the latest outputs, dequantized, by the name of the input that each feeds."""
         found = {}
         for name, output in pairs.items():
             if (fed := self.outputs.get(output)) is not None:
@@ -41,9 +43,12 @@ class Player:
 
 
 def given_inputs(
-    ports: Program | Ports, frame: Frame, fed: Mapping[str, np.ndarray] | None = None
+    ports: Runner | Ports, frame: Frame, fed: Mapping[str, np.ndarray] | None = None
 ) -> list[np.ndarray]:
-    """In the model's order and types. A state is zero if it is neither given nor fed back."""
+    """Returns the frame's inputs in the model's order and dtypes.
+
+    Values in `fed` replace those in the frame. A state that is in neither is zero.
+    """
     inputs = []
     for name, tensor in ports.inputs.items():
         values = frame.inputs[name] if name in frame.inputs else _zeros(tensor, frame)
@@ -57,7 +62,7 @@ def given_inputs(
 
 
 def _zeros(tensor: FileTensor, frame: Frame) -> np.ndarray:
-    """An open size of a state is taken for the batch."""
+    """Returns a zero state. Its open axes take the frame's batch size."""
     batch = next((len(x) for x in frame.inputs.values() if x.ndim > 1), 1)
     shape = [batch if axis in tensor.open_axes else n for axis, n in enumerate(tensor.shape)]
     return np.zeros(shape, np.float32)

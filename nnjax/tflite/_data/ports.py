@@ -1,9 +1,9 @@
-"""Fitting a set of arrays to a model's inputs, which gives the frames that it is invoked on."""
+"""Fits a set of arrays to a model's inputs, and cuts them into frames."""
 
 import itertools
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,25 +14,26 @@ from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.options import called, table_of
 from nnjax.tflite._format.variables import UNFUSED
 from nnjax.tflite._load.model import info_of
-from nnjax.tflite._load.program import Program
+from nnjax.tflite._load.runner import Runner
 
 NAME_THE_STATE = (
     "If an output feeds an input, name them with --state IN=OUT, or with load(path, state=...)."
 )
-_MOST_TRIES = 1000  # ways to leave states out, of which there can be very many
+# How many choices of omitted states to try. Their number grows exponentially with the states.
+_MOST_TRIES = 1000
 
 
 class Frame(NamedTuple):
     """The inputs of one invocation."""
 
-    where: str  # for an error
+    where: str  # its place in the data, such as "data[3][0]", for error messages
     inputs: dict[str, np.ndarray]  # a state that is fed back may be missing
     starts: bool  # whether it is the first of its stream
-    may_be_alone: bool = False  # whether it could as well be a sample from a fresh state
+    may_be_alone: bool = False  # whether it could also be an independent sample
 
 
 class Ports:
-    """A model's inputs, and the state that it keeps or hands out."""
+    """A model's inputs and outputs, with what is known of the state that it keeps or hands out."""
 
     def __init__(
         self,
@@ -45,21 +46,26 @@ class Ports:
         takes_sequences: bool = False,
         takes_windows: bool = False,
     ) -> None:
-        """`splits` is that of `layout_of`.
+        """`splits` is passed to `layout_of`.
 
-        With `takes_sequences`, one invocation runs over several steps. With `takes_windows`, the
-        state is likely meant to be reset before each invocation.
+        `takes_sequences` says that one invocation runs over several time steps. `takes_windows`
+        says that the state is probably meant to be reset before each invocation.
         """
         self.inputs, self.outputs, self.pairing = inputs, outputs, pairing
         self.keeps_state, self._splits = keeps_state, splits
         self.takes_sequences, self.takes_windows = takes_sequences, takes_windows
-        self._orders: dict[Any, list[str] | None] = {}
+        self._orders: dict[Hashable, list[str] | None] = {}  # the cache of `in_order`
 
     def __str__(self) -> str:
         return ", ".join(f"{name!r} {info_of(t).shape}" for name, t in self.inputs.items())
 
     def layout(self, name: str, shape: Shape, *, is_frame: bool = False) -> Layout | None:
-        """If the array `is_frame` of a stream, its rows are a batch."""
+        """Returns how an array of this shape fits the input `name`, or None if it does not.
+
+        With `is_frame`, the array is one frame of a stream, so its rows are a batch and not
+        separate frames.
+        """
+        # A recording is cut into chunks only if the model may carry a state between them.
         cuts = (
             not self.takes_windows if self.keeps_state else bool(self.pairing.candidates - {name})
         )
@@ -67,12 +73,16 @@ class Ports:
         return layout_of(shape, self.inputs[name], splits=splits, cuts=cuts)
 
     def can_leave_out(self, given: Collection[str]) -> bool:
-        """Whether all the other inputs are states that an output feeds."""
+        """Whether every input that is not in `given` is a state that an output can feed."""
         missing = [name for name in self.inputs if name not in given]
         return len(self.pairing.pairs(missing)) == len(missing)
 
     def in_order(self, shapes: Sequence[Shape], taken: Collection[str] = ()) -> list[str] | None:
-        """The inputs that these arrays are for, among those not `taken`. None if there are none."""
+        """Returns the names of the inputs that positional arrays of these shapes are for.
+
+        Inputs in `taken` are skipped, and states may be left out. Returns None if no choice of
+        inputs works.
+        """
         if (key := (tuple(shapes), tuple(taken))) not in self._orders:
             self._orders[key] = self._in_order(shapes, taken)
         return self._orders[key]
@@ -88,16 +98,19 @@ class Ports:
             [name for name in free if name in needed or name in chosen]
             for chosen in itertools.islice(choices, _MOST_TRIES)
         )
-        # The best that does not fit is still returned, so that its error can name the shape.
+        # Choices that fit the shapes come first. If none does, one is still returned, so that the
+        # caller's error can name the wrong shape.
         ranked = sorted(options, key=lambda names: not all(map(self.layout, names, shapes)))
         possible = (n for n in ranked if len(n) == len(shapes) and self.can_leave_out([*taken, *n]))
         return next(possible, None)
 
     def refusal(self, got: str) -> ValueError:
+        """Returns the error for data that has the wrong inputs, which `got` describes."""
         advice = f" {NAME_THE_STATE}" * bool(self.pairing.candidates)
         return ValueError(f"The model takes the inputs {list(self.inputs)}, got {got}.{advice}")
 
     def layouts(self, shapes: Mapping[str, Shape], *, is_frame: bool = False) -> "Layouts":
+        """Returns the layouts of arrays by input name, and checks that their frame counts agree."""
         found = {}
         for name, shape in shapes.items():
             if (layout := self.layout(name, shape, is_frame=is_frame)) is None:
@@ -123,23 +136,23 @@ class Ports:
 
 
 class FilePorts(Ports):
-    """Those of a `.tflite` model, whose operators tell how its state is meant to be used."""
+    """The ports of a `.tflite` model, whose operators tell how its state is meant to be used."""
 
     pairing: Pairing
 
-    def __init__(self, program: Program, *, splits_batch: bool = False) -> None:
-        """With `splits_batch`, an array's rows are samples where the batch is open."""
-        file, pairing, variables = program.file, Pairing(program), program.variables
-        self.signatures = [key for key, s in file.signatures.items() if s.graph == program.index]
+    def __init__(self, runner: Runner, *, splits_batch: bool = False) -> None:
+        """With `splits_batch`, an array's rows are separate samples if the batch axis is open."""
+        file, pairing, variables = runner.file, Pairing(runner), runner.variables
+        self.signatures = [key for key, s in file.signatures.items() if s.graph == runner.index]
         takes_sequences = any(_has_steps(file, g, op) for g, op in operators_of(file))
         # TensorFlow's converter leaves a fused operator's state in the file whether or not the
-        # model is stateful. Export writes one only for a stream.
+        # model is stateful. nnjax's export writes a state only for a model that streams.
         is_left_over = all(v.key or UNFUSED in name for name, v in variables.items())
         is_foreign = file.description != "nnjax"
-        # If it may hand out a state with an open batch, an array's rows are frames.
-        open_ones = [name for name in pairing.candidates if 0 in program.inputs[name].open_axes]
+        # If the model may hand out a state with an open batch axis, an array's rows are frames.
+        open_ones = [name for name in pairing.candidates if 0 in runner.inputs[name].open_axes]
         super().__init__(
-            *(program.inputs, program.outputs, pairing),
+            *(runner.inputs, runner.outputs, pairing),
             keeps_state=bool(variables),
             splits=2 if pairing.pairs(open_ones) else int(splits_batch),
             takes_sequences=takes_sequences,
@@ -148,14 +161,14 @@ class FilePorts(Ports):
 
 
 class Layouts(NamedTuple):
-    """Those of the arrays for each input. A state's array may hold only its first value."""
+    """The layout of the array for each input. A state's array may hold only its initial value."""
 
     by_input: dict[str, Layout]
-    leading: Shape
+    leading: Shape  # as in `Layout`, shared by all the arrays except those initial values
 
     @property
     def may_be_alone(self) -> bool:
-        """With one axis in front, the arrays could be samples or one stream."""
+        """Whether the frames could be independent samples as well as one stream."""
         return len(self.leading) < 2 and not any(x.is_cut for x in self.by_input.values())
 
     def frames(self, where: str, sources: Mapping[str, Source]) -> Iterator[Frame]:
@@ -171,6 +184,7 @@ class Layouts(NamedTuple):
 
 
 def _has_steps(file: File, g: int, op: FileOperator) -> bool:
+    """Whether the operator is a loop or a fused layer that may run more than one time step."""
     if op.kind == "WHILE":
         counts = [t.data for t in file.graphs[called(op)[0]].tensors if t.data is not None]
         return not counts or any((count > 1).any() for count in counts)

@@ -1,8 +1,9 @@
-"""From a JAX function to a `.tflite` file.
+"""Exporting a JAX function as a `.tflite` file.
 
-`marks` traces the function with nnjax's operators left whole. `lowering` walks the result,
-computes what depends on no input, and rewrites the rest by `rules` until only TFLite's own
-operators remain. `flatten` makes a file's graphs of those, and `streams` keeps a state in them.
+`marks` traces the function, and keeps each call of an nnjax operator as one equation. `lowering`
+walks that jaxpr, folds its constants, and rewrites the other equations by `rules` until only
+TFLite's built-in operators remain. `flatten` turns those into the file's subgraphs, and `streams`
+makes the file keep a state between invocations.
 """
 
 import functools
@@ -14,48 +15,49 @@ from typing import Any, NamedTuple
 import jax
 
 from nnjax._base import checks, exporting, files
+from nnjax._base.types import PyTree
 from nnjax.tflite._export import flatten, marks, sizes, streams
 from nnjax.tflite._export.lowering import Lowering
 from nnjax.tflite._export.nodes import Value, shape_checks
-from nnjax.tflite._format import writer
 from nnjax.tflite._format.graph import File, FileSignature
 from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._format.schema import schema
-from nnjax.tflite._targets import micro
-from nnjax.tflite._targets.micro import TARGETS, Target
+from nnjax.tflite._targets import TARGETS, Target, micro, writing
 from nnjax.tflite._targets.substitutes import for_micro
 
 
 def export(
     path: str | os.PathLike[str],
     fn: Callable[..., Any],
-    *example_inputs: Any,
-    state: Any = None,
+    *example_inputs: PyTree,
+    state: PyTree = None,
     target: Target = "litert",
 ) -> None:
     """Writes a JAX function as a `.tflite` file that stock LiteRT or TFLite Micro runs.
 
-    RNN and LSTM sequences become TFLite's fused operators where the target computes those
-    rightly, and quantized parameters their hybrid forms. Other sequences become WHILE loops.
+    RNN and LSTM sequences become TFLite's fused operators if the target computes those
+    correctly. With quantized parameters they become the hybrid operators, which take int8
+    weights and float inputs. Other sequences become WHILE loops.
 
     Args:
-        path: The file. It is written atomically.
-        fn: A function of the inputs alone. The arrays that it closes over are the weights.
+        path: The file to write. It is written atomically.
+        fn: The function to export. The arrays that it closes over become the file's weights.
         *example_inputs: Pytrees of arrays or `jax.ShapeDtypeStruct`s, which fix the shapes.
-            For LiteRT, a size from `jax.export.symbolic_shape` stays open.
-            Inputs and outputs are in pytree order. The signature, `serving_default`, names
-            them after `fn`'s parameters and the keys and fields of its result.
-        state: A pytree of initial values. With it, `fn(*inputs, state)` returns
+            For LiteRT, a size from `jax.export.symbolic_shape` stays open, so the caller of
+            the file can choose it. The file's inputs and outputs are the pytrees' leaves, in
+            order. Its signature, `serving_default`, names the inputs after `fn`'s parameters,
+            and the outputs after the keys and fields of `fn`'s result.
+        state: A pytree of initial values. If it is given, `fn(*inputs, state)` must return
             `(outputs, state)`, and the file keeps the state between invocations.
         target: `"litert"`, or `"micro"` for TFLite Micro.
 
     Raises:
-        ValueError: `fn` uses what cannot be exported, all of which is listed with its
-            source lines. No file is written.
+        ValueError: `fn` uses operations that cannot be exported. The message lists all of
+            them, with their source lines. No file is written.
 
     Warns:
-        UserWarning: An RNN or LSTM became a loop, for the cause that is named.
+        UserWarning: An RNN or LSTM became a loop, not a fused operator. The message says why.
     """
     exporting.check_arguments(path, fn)
     checks.choice("target", target, TARGETS)
@@ -67,11 +69,11 @@ def export(
         raise ValueError(f"Cannot export {os.fspath(path)}: {listed}") from None
     for message in notes:
         warnings.warn(message, stacklevel=2)
-    files.write_atomically(path, writer.serialize(file))
+    files.write_atomically(path, writing.serialize(file))
 
 
 class Unexportable(Exception):
-    """Its arguments name the causes."""
+    """A function cannot be exported. Each argument is a line of text that names one cause."""
 
     def listed(self, subject: str, target: Target) -> str:
         lack = "TFLite Micro cannot run" if target == "micro" else "has no TFLite form"
@@ -79,20 +81,26 @@ class Unexportable(Exception):
 
 
 class Names(NamedTuple):
-    inputs: list[str]  # and then those of the state
+    """Names for a file's inputs and outputs, one for each leaf."""
+
+    inputs: list[str]  # the inputs' names, followed by the state's
     outputs: list[str]
 
 
 def to_file(
     fn: Callable[..., Any],
-    examples: Sequence[Any],
-    state: Any,
+    examples: Sequence[PyTree],
+    state: PyTree,
     target: Target,
     fuses: bool = True,
     *,
     given_names: Names | None = None,
 ) -> tuple[File, list[str]]:
-    """Returns the warnings too."""
+    """Exports `fn` in memory. Returns the file, and the warnings to show to the user.
+
+    If `fuses` is false, no fused recurrent operator is written. `given_names` replaces the names
+    that would be taken from `fn`. Raises `Unexportable` if the target cannot run `fn`.
+    """
     arguments = tuple(examples) if state is None else (*examples, state)
     names = given_names.inputs if given_names else exporting.input_names(fn, arguments)
     count = len(jax.tree.leaves(examples))

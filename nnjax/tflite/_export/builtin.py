@@ -1,101 +1,117 @@
-"""What a rule is, and how it asks for one of TFLite's operators.
+"""What an export rule is given, and how it writes one of TFLite's built-in operators.
 
 A rule is a JAX function `rule(site, *operands, **parameters)` that computes a primitive from
-simpler ones and from `builtin`. Operands that are constants reach it as NumPy arrays.
+simpler primitives and from calls of `builtin`. Operands that are constants reach it as NumPy
+arrays, and the others as tracers.
 """
 
 import dataclasses
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, NamedTuple, TypeGuard
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
+from numpy.typing import ArrayLike
 
+from nnjax._base.types import AnyArray, PyTree
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._export.marks import opaque_primitive
-from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._export.sizes import Size, is_open
 from nnjax.tflite._format.graph import NARROW
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target
 
 Rule = Callable[..., Any]
 Ints = Sequence[int]
 
-MAX_RANK = 5  # beyond which several of LiteRT's kernels abort
+MAX_RANK = 5  # several of LiteRT's kernels abort on more axes
 
-NUMBERS = "float32", "int32", "int64"
-MOVABLE = *NUMBERS, "bool"
-STORABLE = *MOVABLE, *NARROW  # for other operators, narrow integers are widened on the way
+# The usual values for the argument `takes` of `builtin`.
+NUMBERS = "float32", "int32", "int64"  # for arithmetic
+MOVABLE = *NUMBERS, "bool"  # for operators that copy elements
+STORABLE = *MOVABLE, *NARROW  # every type that an exported tensor can have
 
 
 class Unsupported(Exception):
-    """Completes the sentence "the function uses ...", after the primitive's name."""
+    """A rule cannot export an equation. The message follows the primitive's name: "on float16"."""
 
 
 class FusedState(NamedTuple):
-    initial: list[np.ndarray]
-    keep: Callable[[], None]  # a rule calls it if a fused operator holds the state
+    """An offer to a rule: its fused operator may hold this state between invocations."""
+
+    initial: list[np.ndarray]  # the first value of each leaf of the state
+    keep: Callable[[], None]  # the rule calls this to accept the offer
 
 
 class Site(NamedTuple):
-    """The equation that a rule stands in for."""
+    """What a rule knows about the equation that it replaces, besides its operands."""
 
-    results: list[Any]  # their types
-    used: list[bool]  # a rule need not compute a result that nothing reads
+    results: list[jax.ShapeDtypeStruct]
+    used: list[bool]  # whether each result is read. A rule need not compute the others.
     warn: Callable[[str], None]
-    fused_for: Target | None  # the runtime whose fused operators may be written
+    fused_for: Target | None  # the runtime whose fused operators may be written, if any
     fused_state: FusedState | None  # given if a fused operator may hold the equation's state
-    file_keeps_state: bool  # in a fused operator or in resource variables
+    file_keeps_state: bool  # whether any of the equation's state is kept between invocations
 
     @property
-    def result(self) -> Any:
+    def result(self) -> jax.ShapeDtypeStruct:
         return self.results[0]
 
 
 class Named(NamedTuple):
-    """An input that `tflite.load` should list under a name."""
+    """An input of `builtin` with more to say about its tensor, such as a weight's name."""
 
-    name: str
-    value: Any
+    name: str  # the end of a constant's name in the file, under which `tflite.load` lists it
+    value: Any  # an array, or None inside a `Builtin`
     quantization: Quantization | None = None
-    variable: bool = False  # if so, the value gives only its type
-    share_key: object = None  # inputs with the same key become one tensor
+    variable: bool = False  # for a variable tensor, only the shape and dtype of `value` are used
+    share_key: object = None  # constants with the same key and position become one tensor
 
 
-def by_row(scales: Any) -> Quantization:
-    """From one scale, or one for each row."""
+def by_row(scales: ArrayLike) -> Quantization:
+    """Returns a symmetric quantization, from a list of one scale or of a scale for each row."""
     values = tuple(np.asarray(scales, np.float32).tolist())
     return Quantization(values, axis=0) if len(values) > 1 else Quantization(values[0])
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Builtin:
+    """One call of `builtin`, without its arrays."""
+
     kind: str
-    results: Any
-    inputs: list[Named | None]  # without their values. None is an omitted input.
+    results: PyTree  # a `ShapeDtypeStruct`, or a list of them
+    inputs: list[Named | None]  # each has None for its value. None itself is an omitted input.
     options: dict[str, Any]  # fields of the operator's table, in snake case
     variable: bool = False  # whether the result is a variable tensor
-    # The scale of the result, then those of an integer LSTM's intermediate tensors.
+    # The quantization of the result, then those of an integer LSTM's intermediate tensors.
     scales: Sequence[Quantization] = ()
 
+
+# An array, a size, a list of sizes, or None for an omitted input.
+Input = AnyArray | Named | int | list[int] | None
 
 _builtin = opaque_primitive("tflite")
 
 
 def builtin(
     kind: str,
-    results: Any,
-    *inputs: Any,
+    results: jax.ShapeDtypeStruct | list[jax.ShapeDtypeStruct],
+    *inputs: Input,
     takes: tuple[str, ...] = MOVABLE,
     variable: bool = False,
     scales: Sequence[Quantization] = (),
     **options: Any,
-) -> Any:
-    """One operator, whose first input must be of a type that it `takes`.
+) -> PyTree:
+    """Binds one TFLite operator, and returns an array or a list of arrays, like `results`.
 
-    `results` is an array's type, or a list of them. A size or a list of sizes among the inputs
-    becomes int32.
+    `options` are the fields of the operator's table, in snake case. A size or a list of sizes among
+    the inputs becomes int32. Raises `Unsupported` unless the first input's type is in `takes`,
+    where the `NARROW` integer types count as int32.
+
+    Unless `takes` is `STORABLE`, the operator gets narrow integers as int32, and its results are
+    cast back. Inputs that have a quantization are not cast.
     """
     named = [_named(value) for value in inputs]
     values = [weight.value for weight in named if weight]
@@ -121,20 +137,24 @@ def builtin(
 
 
 def zeros(shape: list[int], *, variable: bool = False) -> jax.Array:
-    """Float zeros that are written at each invocation."""
+    """Returns float32 zeros that a FILL writes at each invocation, so they are no constant."""
     return builtin("FILL", typed(shape), shape, np.zeros((), np.float32), variable=variable)
 
 
-def typed(shape: Any, dtype: Any = np.float32) -> jax.ShapeDtypeStruct:
+def typed(shape: Iterable[Size], dtype: DTypeLike = np.float32) -> jax.ShapeDtypeStruct:
     return jax.ShapeDtypeStruct(tuple(shape), dtype)
 
 
-def is_constant(value: Any) -> bool:
+def is_constant(value: object) -> TypeGuard[np.ndarray]:
     return isinstance(value, np.ndarray)
 
 
-def compact(value: Any) -> Any:
-    """Undoes the broadcasting of a constant, which would otherwise be stored in full."""
+def compact(value: AnyArray) -> AnyArray:
+    """Undoes the broadcasting of a constant, which would otherwise be stored in full.
+
+    Each axis along which the constant repeats gets the size 1, and a single number becomes a
+    scalar. Any value that is not a constant is returned as it is.
+    """
     if not is_constant(value) or not value.size:
         return value
     for axis in range(value.ndim):
@@ -159,5 +179,5 @@ def _named(value: Any) -> Named | None:
 
 
 def by_rewriting(f: Callable[..., Any]) -> Rule:
-    """A rule that is a JAX function. It has that one's signature, and so its parameters."""
+    """Makes a rule of a function that needs no `Site`. It honours the parameters that f names."""
     return functools.wraps(f)(lambda _site, *operands, **parameters: f(*operands, **parameters))

@@ -1,4 +1,4 @@
-"""From the nodes that lowering made to the graphs of a file."""
+"""Converting the nodes that lowering made into a `File`, with numbered and named tensors."""
 
 import collections
 from collections.abc import Hashable, Sequence
@@ -10,14 +10,17 @@ from nnjax._base.source import Source
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._export import sizes
 from nnjax.tflite._export.builtin import Named
-from nnjax.tflite._export.nodes import Node, Region, Value
+from nnjax.tflite._export.nodes import Node, Operand, Region, Value
 from nnjax.tflite._format import options
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.links import groups, keys, operators_of
 
 
 def to_file(main: Region, names: Sequence[str]) -> tuple[File, dict[int, Source]]:
-    """`names` are those of the inputs, then of the outputs. Each operator's id has its source."""
+    """Returns the file, and the source of each of its operators by the operator's `id`.
+
+    `names` has the names of the main region's inputs, and then those of its outputs.
+    """
     flattener = _Flattener()
     flattener.names |= zip(main.inputs + main.outputs, names, strict=True)
     flattener.add(main)
@@ -33,20 +36,29 @@ class _Flattener:
         self.counts = collections.Counter[str]()
 
     def number(self, kind: str) -> int:
+        """Returns 0 the first time that it is called for a kind, then 1, and so on."""
         self.counts[kind] += 1
         return self.counts[kind] - 1
 
     def add(self, region: Region) -> int:
-        index, tensors, indices = self.number("subgraph"), list[FileTensor](), dict[Hashable, int]()
+        """Adds a region and the regions that it calls as subgraphs. Returns the region's index."""
+        index = self.number("subgraph")
+        tensors: list[FileTensor] = []
+        indices: dict[Hashable, int] = {}  # of the tensor for each `Value` and each constant
 
-        def new(value: Any, name: str, **fields: Any) -> int:
+        def new(value: Operand, name: str, **fields: Any) -> int:
             if isinstance(value, Value):
-                indices[value], name = len(tensors), self.names.get(value, name)
+                indices[value] = len(tensors)
+                name = self.names.get(value, name)
             tensors.append(FileTensor(name, value.dtype.name, value.shape, **fields))
             return len(tensors) - 1
 
         def scaled(index: int, quantization: Quantization | None) -> int:
-            """Codes get the scale of the operator that reads them. A second one needs a copy."""
+            """Returns a tensor with these codes and the quantization that their reader expects.
+
+            The first reader sets the tensor's own quantization. A reader that expects another gets
+            a copy.
+            """
             tensor = tensors[index]
             if quantization is None or tensor.quantization in (None, quantization):
                 tensors[index] = tensor._replace(quantization=tensor.quantization or quantization)
@@ -107,7 +119,7 @@ class _Flattener:
 
 
 def _with_scales_on_copies(file: File) -> File:
-    """Spreads scales across RESHAPEs, so that the file's inputs and outputs have them."""
+    """Copies each quantization across RESHAPEs, so that it reaches the inputs and outputs."""
     copies = (
         keys(g, (op.inputs[0], *op.outputs)) for g, op in operators_of(file) if op.kind == "RESHAPE"
     )
@@ -119,7 +131,10 @@ def _with_scales_on_copies(file: File) -> File:
 
 
 def _with_declared_sizes(file: File) -> File:
-    """A file has a number for each open size too, which holds until an input is resized."""
+    """Replaces each symbolic size by a number, and marks its axis as open.
+
+    A file needs a number for every size. LiteRT uses it until the caller resizes an input.
+    """
     tensors = {
         (g, i): tensor
         for g, graph in enumerate(file.graphs)

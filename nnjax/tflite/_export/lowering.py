@@ -1,24 +1,38 @@
-"""From a jaxpr to a graph of TFLite's operators."""
+"""Lowering a jaxpr to a graph of TFLite's operators.
+
+`Lowering` interprets the jaxpr on `Value`s and constants. An equation on constants alone is
+computed at once. For most others, it traces the primitive's rule and interprets that jaxpr in turn,
+until it reaches the equations that `builtin` binds, which become nodes.
+"""
 
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence, Set
 from typing import Any
 
 import jax
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
-from nnjax._base.source import Source, user_line
-from nnjax._jaxpr.equations import ALL_CALLS, Equation, constant, flatten
+from nnjax._base.source import Source, called_function, user_line
+from nnjax._jaxpr.equations import ALL_CALLS, Equation, Shaped, constant, flatten
 from nnjax._jaxpr.interpreter import interpret
 from nnjax._jaxpr.parameters import named_by, taken_by, unhandled
 from nnjax.tflite._export import fusion, marks, micro, sizes
-from nnjax.tflite._export.builtin import STORABLE, FusedState, Site, Unsupported, builtin, typed
-from nnjax.tflite._export.nodes import Region, Value, emit, recomputed
+from nnjax.tflite._export.builtin import (
+    STORABLE,
+    Builtin,
+    FusedState,
+    Site,
+    Unsupported,
+    builtin,
+    typed,
+)
+from nnjax.tflite._export.nodes import Operand, Region, Value, emit, recomputed
 from nnjax.tflite._export.rules import RULES, fourier
 from nnjax.tflite._format.schema import schema
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target
 
 
 class Findings(dict[str, dict[str | None, None]]):
@@ -35,7 +49,9 @@ class Findings(dict[str, dict[str | None, None]]):
 
 @dataclasses.dataclass(eq=False)
 class _Complex(Value):
-    parts: Sequence[Any] = ()  # real and imaginary
+    """A complex value, which the file holds as two real tensors."""
+
+    parts: Sequence[Operand] = ()  # real and imaginary
 
 
 class Lowering:
@@ -44,48 +60,65 @@ class Lowering:
     def __init__(self, target: Target, *, fuses: bool = True) -> None:
         self.target, self._fuses = target, fuses
         self.problems, self.warnings = Findings(), Findings()
-        # For each fused operator that keeps a state, what comes of each part of it.
-        self.kept: list[dict[Value, Any]] = []
-        self._initial: Mapping[Value, Any] = {}
+        # For each fused operator that holds a state, a map from each part of that state to the
+        # operator's final value for it.
+        self.kept: list[dict[Value, Operand]] = []
+        self._initial: Mapping[Value, np.ndarray] = {}
         self._offered: Set[Value] = set()
-        self._sizes: dict[str, Value] = {}  # the open ones by name, in the current subgraph
-        self._already_reported: set[Value] = set()  # whose type no file can hold
+        self._sizes: dict[str, Value] = {}  # each symbol's value in the current subgraph
+        # Values of a type that no file can hold. Only their origin is reported, not each use.
+        self._already_reported: set[Value] = set()
 
     def main(
-        self, jaxpr: Any, inputs: list[Value], state: Mapping[Value, Any], offered: Set[Value]
-    ) -> list[Any]:
-        """`state` has each part's first value. A fused operator may keep those `offered`."""
-        self._initial, self._offered, inputs = state, offered, [*inputs, *state]
+        self,
+        jaxpr: ClosedJaxpr,
+        inputs: list[Value],
+        state: Mapping[Value, np.ndarray],
+        offered: Set[Value],
+    ) -> list[Operand]:
+        """Lowers the exported function, which takes `inputs` and then the state's parts.
+
+        `state` maps each part to its initial value. A fused operator may hold the parts in
+        `offered`. Returns the function's results.
+        """
+        self._initial, self._offered = state, offered
+        inputs = [*inputs, *state]
         self._already_reported.update(v for v in inputs if v.dtype.name not in STORABLE)
-        for name, (position, place) in sizes.solve([value.shape for value in inputs]).items():
-            (self._sizes[name],) = self._call(functools.partial(_size, place), [inputs[position]])
+        for name, place in sizes.solve([value.shape for value in inputs]).items():
+            read = functools.partial(_read_symbol, place)
+            (self._sizes[name],) = self._call(read, [inputs[place.position]])
         return self.run(jaxpr, inputs)
 
-    def run(self, jaxpr: Any, inputs: Sequence[Any], source: Source = ()) -> list[Any]:
-        """Values are tensors and constants."""
+    def run(self, jaxpr: ClosedJaxpr, inputs: Sequence[Any], source: Source = ()) -> list[Any]:
+        """Lowers a jaxpr. Its inputs and its results are `Value`s or constants."""
         equations, results = flatten(jaxpr, inputs, source)
         return interpret(equations, results, {}, self._apply)
 
-    def _apply(self, equation: Equation, *operands: Any) -> list[Any]:
-        """An unsupported equation is noted, and gives tensors that no operator writes."""
+    def _apply(self, equation: Equation, *operands: Operand) -> Sequence[Operand | None]:
+        """Lowers an equation, and returns its results. An unread result may be None.
+
+        An unsupported equation is added to `problems`. Its results are placeholders that no
+        operator writes, so that lowering can go on and find the other problems.
+        """
         try:
             return self._equation(equation, list(operands))
         except Unsupported as reason:
-            name, call = equation.name, equation.original.params.get("call")
-            name = "an nnjax operator" if isinstance(call, marks.Call) else name
             follows = not self._already_reported.isdisjoint(_tensors(operands))
             # An earlier message may explain a type that a rule refuses, but not a missing rule.
             if not follows or not reason.args:
-                self.problems.add(f"{name} {reason}".strip(), equation.source)
+                self.problems.add(
+                    f"{_name_in_messages(equation)} {reason}".strip(), equation.source
+                )
             outputs = [v and Value.like(v.aval) for v in equation.outputs]
             self._already_reported.update(v for v in outputs if v and v.dtype.name not in STORABLE)
             return outputs
 
     def check_port(self, name: str, tensor: Value) -> None:
+        """Records a problem if a file cannot have this tensor as an input or an output."""
         if tensor.dtype.name not in STORABLE or 0 in tensor.shape:
             self.problems.add(f"{name}, an input or output of {tensor.dtype}{list(tensor.shape)}")
 
-    def _equation(self, equation: Equation, operands: list[Any]) -> list[Any]:
+    def _equation(self, equation: Equation, operands: list[Operand]) -> Sequence[Operand | None]:
         primitive, params = equation.original.primitive, equation.original.params
         types = [variable.aval for variable in equation.original.outvars]
         if equation.original.effects:
@@ -117,7 +150,7 @@ class Lowering:
             _check_parameters(equation)
         return self._rewrite(equation, operands)
 
-    def _builtin(self, call: Any, operands: list[Any], source: Source) -> list[Any]:
+    def _builtin(self, call: Builtin, operands: list[Operand], source: Source) -> Sequence[Operand]:
         if self.target == "micro" and (substitute := micro.substitute(call, operands)):
             return self._call(functools.partial(substitute, call), operands, source)
         results = fusion.apply(call, operands)
@@ -125,8 +158,8 @@ class Lowering:
             node.source = source
         return results
 
-    def _rewrite(self, equation: Equation, operands: list[Any]) -> list[Any]:
-        """Lowers the primitive's rule in its place."""
+    def _rewrite(self, equation: Equation, operands: list[Operand]) -> Sequence[Operand | None]:
+        """Lowers an equation by tracing and lowering its primitive's rule."""
         primitive, params = equation.original.primitive, equation.original.params
         types = [typed(v.aval.shape, v.aval.dtype) for v in equation.original.outvars]
         if primitive.name not in RULES:
@@ -152,7 +185,7 @@ class Lowering:
         )
 
         def rewritten(*arguments: Any) -> list[Any]:
-            # The equation has its own precision, so the caller's default is not for the rule.
+            # The equation already has its precision. The caller's default must not apply again.
             with jax.default_matmul_precision(None):
                 results = rule(site, *arguments)
             results = results if primitive.multiple_results else [results]
@@ -165,8 +198,10 @@ class Lowering:
             self.kept[count] |= zip(state, outputs[1:], strict=True)
         return outputs
 
-    def _call(self, f: Callable[..., Any], operands: list[Any], source: Source = ()) -> list[Any]:
-        """Traces a JAX function, which gets constants as they are, and lowers it."""
+    def _call(
+        self, f: Callable[..., Any], operands: Sequence[Operand], source: Source = ()
+    ) -> list[Any]:
+        """Traces and lowers `f(*operands)`, which gets each `Value` as a tracer."""
         tensors = {i: value for i, value in enumerate(operands) if isinstance(value, Value)}
         try:
             jaxpr, _ = marks.trace(
@@ -180,9 +215,18 @@ class Lowering:
         return self.run(jaxpr, list(tensors.values()), source)
 
     def _subgraph(
-        self, source: Source, jaxpr: Any, given: list[Any], captured: list[Value], passed: int = 0
+        self,
+        source: Source,
+        jaxpr: ClosedJaxpr,
+        given: Sequence[Operand],
+        captured: list[Value],
+        passed: int = 0,
     ) -> Region:
-        """Its inputs stand for the `captured` tensors. The constants among `given` go inside."""
+        """Lowers a jaxpr on the operands `given`, as a subgraph whose inputs are `captured`.
+
+        The constants among `given` are stored inside the subgraph. Its last `passed` inputs are
+        also outputs.
+        """
         inputs, outside = {tensor: Value.like(tensor) for tensor in captured}, self._sizes
         arguments = [inputs[value] if isinstance(value, Value) else value for value in given]
         self._sizes = {name: inputs[size] for name, size in outside.items()}
@@ -193,15 +237,17 @@ class Lowering:
     def _while(
         self,
         source: Source,
-        operands: list[Any],
+        operands: list[Operand],
         *,
-        cond_jaxpr: Any,
-        body_jaxpr: Any,
+        cond_jaxpr: ClosedJaxpr,
+        body_jaxpr: ClosedJaxpr,
         cond_nconsts: int,
         body_nconsts: int,
-    ) -> list[Any]:
+    ) -> list[Value]:
+        """Makes a WHILE. Subgraphs cannot read outer tensors, so the loop carries those too."""
         count = cond_nconsts + body_nconsts
-        fixed, initial = _tensors([*operands[:count], *self._sizes.values()]), operands[count:]
+        fixed = _tensors([*operands[:count], *self._sizes.values()])
+        initial = operands[count:]
         for value in *fixed, *initial:
             if value.dtype.name.startswith("complex"):
                 raise Unsupported("on complex numbers")
@@ -217,17 +263,29 @@ class Lowering:
         return results[: len(carry)]
 
 
+def _name_in_messages(equation: Equation) -> str:
+    if isinstance(equation.original.params.get("call"), marks.Call):
+        return "an nnjax operator"
+    # Newer versions of JAX bind this one primitive for several functions, such as `jnp.frexp`.
+    # If no line of the user's calls it, the class of its parameter is the best name: `Frexp`.
+    if equation.name == "call_hi_primitive":
+        classes = (type(value).__name__ for value in equation.original.params.values())
+        return called_function(equation.source) or next(classes, equation.name)
+    return equation.name
+
+
 def _check_parameters(equation: Equation, read: Collection[str] = ()) -> None:
     if settings := unhandled(equation.original, read):
         raise Unsupported(f"with {settings}")
 
 
-def _tensors(values: Sequence[Any]) -> list[Value]:
+def _tensors(values: Iterable[Operand]) -> list[Value]:
+    """Returns the distinct `Value`s among the operands, without the constants."""
     return list(dict.fromkeys(value for value in values if isinstance(value, Value)))
 
 
-def _paired(name: str, result: Any, operands: list[Any]) -> Any:
-    """Makes a complex number of two parts, or takes one of them."""
+def _paired(name: str, result: Shaped, operands: list[Operand]) -> Operand:
+    """Lowers `complex`, `real` or `imag`, which only pair two values or pick one of a pair."""
     if name == "complex":
         return _Complex(result.shape, result.dtype, parts=operands)
     if not isinstance(z := operands[0], _Complex):
@@ -240,8 +298,9 @@ def _paired(name: str, result: Any, operands: list[Any]) -> Any:
     return np.broadcast_to(part, z.shape)
 
 
-def _size(place: tuple[int, int, int], x: jax.Array) -> jax.Array:
-    axis, factor, offset = place
+def _read_symbol(place: sizes.SizeSource, x: jax.Array) -> jax.Array:
+    """Computes a symbol's value at run time, from the shape of the input x."""
+    _, axis, factor, offset = place
     code = schema().TensorType.INT32
     size = builtin("SHAPE", typed([x.ndim], np.int32), x, takes=STORABLE, out_type=code)[axis]
     return size if (factor, offset) == (1, 0) else jax.lax.div(size - offset, np.int32(factor))

@@ -1,68 +1,73 @@
-"""Operators, or types of them, that TFLite Micro lacks, in terms of those that it has.
+"""Substitutes for the operators that TFLite Micro lacks, or lacks for some types.
 
-A substitute is a JAX function `substitute(call, *operands)`, like a rule.
+A substitute is a JAX function `substitute(call, *operands)` that is traced and lowered like a rule.
+`_targets/substitutes/` has the other substitutes, which rewrite a finished file.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
+from nnjax._base.types import AnyArray
 from nnjax._jaxpr.rewrites import cumulative
 from nnjax.tflite._export.builtin import STORABLE, Builtin, builtin, typed
-from nnjax.tflite._format.kinds import MAIN_INPUT
+from nnjax.tflite._export.nodes import Operand
 from nnjax.tflite._targets.micro import TYPES
+from nnjax.tflite._targets.operators import record_of
 
-Substitute = Callable[..., Any]
+Substitute = Callable[..., AnyArray]
 
 
-def substitute(call: Builtin, operands: Sequence[Any]) -> Substitute | None:
-    dtype = operands[MAIN_INPUT.get(call.kind, 0)].dtype.name
-    if (call.kind, dtype) == ("SELECT_V2", "int64"):  # of an index in x64 mode, narrowed later
+def substitute(call: Builtin, operands: Sequence[Operand]) -> Substitute | None:
+    """Returns the substitute for this call, or None if it needs none or has none."""
+    dtype = operands[record_of(call.kind).main_input].dtype.name
+    if (call.kind, dtype) == ("SELECT_V2", "int64"):  # an index in x64 mode, narrowed later
         return _select
     if dtype in TYPES.get(call.kind, ()) or dtype not in ("float32", "int32", "bool", "int16"):
         return None
     if call.kind == "GATHER" and not operands[1].shape:
-        return _one_row
+        return None  # `for_micro` writes it as a SLICE
     if call.kind in ("ARG_MAX", "ARG_MIN") and dtype != "bool":
         return None
     return _SUBSTITUTES.get(call.kind)
 
 
-def _again(call: Builtin, dtype: Any, *operands: Any) -> Any:
+def _with_result_type(call: Builtin, dtype: DTypeLike, *operands: AnyArray) -> Array:
+    """Binds the same operator on other operands, with a result of type `dtype`."""
     results = jax.tree.map(lambda result: typed(result.shape, dtype), call.results)
     return builtin(call.kind, results, *operands, takes=STORABLE, **call.options)
 
 
-def _in_bytes(positions: Sequence[int], call: Builtin, *operands: Any) -> Array:
-    """Moves the operands at these positions as int8, one byte of each element at a time."""
-    dtype, rest, parts = call.results.dtype, {i: operands[i] for i in positions}, []
+def _in_bytes(positions: Sequence[int], call: Builtin, *operands: AnyArray) -> AnyArray:
+    """Runs an operator that only moves data on int8, once for each byte of the elements.
+
+    The operands at `positions` are the data. They are split into signed digits in base 256, and the
+    results are put together again.
+    """
+    dtype = call.results.dtype
+    rest = {i: operands[i] for i in positions}
+    parts: list[AnyArray] = []
     for _ in range(dtype.itemsize):
         low = {i: a.astype(np.int8) for i, a in rest.items()}
-        parts.append(_again(call, np.int8, *(low.get(i, a) for i, a in enumerate(operands))))
+        parts.append(
+            _with_result_type(call, np.int8, *(low.get(i, a) for i, a in enumerate(operands)))
+        )
         rest = {i: lax.div(_wide(a) - _wide(low[i]), np.int32(256)) for i, a in rest.items()}
     whole = functools.reduce(lambda high, low: 256 * _wide(high) + _wide(low), reversed(parts))
     return whole.astype(dtype)
 
 
-def _wide(x: Any) -> Any:
+def _wide(x: AnyArray) -> AnyArray:
     return x.astype(np.int32)
 
 
-def _one_row(call: Builtin, x: Any, index: Array) -> Array:
-    axis = call.options["axis"]
-    begin, sizes = index * np.int32(np.arange(x.ndim) == axis), [*x.shape]
-    sizes[axis] = 1
-    row = builtin("SLICE", typed(sizes, x.dtype), x, begin, sizes, takes=STORABLE)
-    return row.reshape(call.results.shape)
-
-
-def _select(_: Builtin, which: Any, a: Any, b: Any) -> Array:
+def _select(_: Builtin, which: AnyArray, a: AnyArray, b: AnyArray) -> Array:
     which, a, b = jnp.broadcast_arrays(which, a, b)
     if a.dtype == bool:
         return (which & a) | (~which & b)
@@ -71,7 +76,7 @@ def _select(_: Builtin, which: Any, a: Any, b: Any) -> Array:
 
 
 def _reduction(combine: Callable[[Array, Array], Array]) -> Substitute:
-    """Combines one half of the elements with the other, until one is left."""
+    """Returns a substitute that reduces an axis by combining its halves until one item is left."""
 
     def reduce(call: Builtin, x: Array, axes: np.ndarray) -> Array:
         for axis in axes.tolist():
@@ -91,18 +96,19 @@ def _tile(_: Builtin, x: Array, counts: np.ndarray) -> Array:
     return x
 
 
-def _floor_mod(call: Builtin, a: Any, b: Any) -> Array:
+def _floor_mod(call: Builtin, a: AnyArray, b: AnyArray) -> Array:
     rest = a - b * builtin("DIV", call.results, a, b)
     return rest + b * ((rest != 0) & ((rest < 0) != (b < 0))).astype(np.int32)
 
 
-def _position(call: Builtin, x: Array, axis: np.ndarray) -> Array:
-    return _again(call, np.int32, x.astype(np.float32), axis)
+def _arg_extreme(call: Builtin, x: Array, axis: np.ndarray) -> Array:
+    """Runs an ARG_MAX or an ARG_MIN on its input cast to float32."""
+    return _with_result_type(call, np.int32, x.astype(np.float32), axis)
 
 
 _SUBSTITUTES: dict[str, Substitute] = {
     **dict.fromkeys(("GATHER", "PAD", "TRANSPOSE"), functools.partial(_in_bytes, [0])),
-    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _position),
+    **dict.fromkeys(("ARG_MAX", "ARG_MIN"), _arg_extreme),
     "DYNAMIC_UPDATE_SLICE": functools.partial(_in_bytes, [0, 1]),
     "PADV2": functools.partial(_in_bytes, [0, 2]),
     "CUMSUM": lambda call, x, axis: cumulative(lax.add, x, axis=int(axis), **call.options),

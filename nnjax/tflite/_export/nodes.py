@@ -1,4 +1,8 @@
-"""The graph while it grows. Values point to the nodes that write them, so unused ones drop out."""
+"""The graph that lowering builds.
+
+Each value points to the node that writes it, and no list holds the nodes. So a node that the
+outputs do not depend on is never reached, and needs no removing.
+"""
 
 import dataclasses
 import itertools
@@ -9,31 +13,38 @@ import jax
 import numpy as np
 
 from nnjax._base.source import Source
+from nnjax._jaxpr.equations import Shaped
 from nnjax.tflite._export.builtin import Builtin, Named, compact, is_constant, typed
-from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._export.sizes import Size, is_open
 from nnjax.tflite._format.schema import schema
 
-_LARGE = 64  # repeated elements of a constant, beyond which an operator takes less room
+_LARGE = 64  # if a constant has more repeated elements, computing it takes less room than storing
 
 
 @dataclasses.dataclass(eq=False)
 class Value:
-    """A value that is known only on the device."""
+    """A tensor whose value is known only when the file runs."""
 
     shape: tuple[int, ...]
     dtype: np.dtype
     node: "Node | None" = None  # None for a subgraph's input
 
     @classmethod
-    def like(cls, value: Any) -> Self:
+    def like(cls, value: "Value | Shaped") -> Self:
         return cls(tuple(value.shape), value.dtype)
 
 
+# Lowering represents a constant by its NumPy array.
+Operand = Value | np.ndarray
+
+
 class Node:
+    """One TFLite operator. `order` counts up as nodes are made, which gives a running order."""
+
     _count = itertools.count()
 
-    def __init__(self, call: Builtin, operands: Sequence[Any]) -> None:
-        """`operands` are tensors and NumPy arrays, for the inputs that are not omitted."""
+    def __init__(self, call: Builtin, operands: Sequence[Operand]) -> None:
+        """`operands` has an item for each of the call's inputs that is not omitted."""
         self.call, self.operands = call, list(operands)
         self.order = next(self._count)
         self.source: Source = ()
@@ -41,26 +52,32 @@ class Node:
 
 
 class Region(NamedTuple):
+    """A subgraph, which consists of the nodes that its outputs and checks depend on."""
+
     inputs: list[Value]
     outputs: list[Value]
-    checks: Sequence[Value] = ()  # nothing reads them, but their operators may fail
+    checks: Sequence[Value] = ()  # unread values, kept because their operators fail on bad inputs
 
     @classmethod
-    def of(cls, inputs: Sequence[Value], results: Sequence[Any], passed: int = 0) -> Self:
-        """LiteRT needs each output to be a tensor of its own, which an operator writes.
+    def of(cls, inputs: Sequence[Value], results: Sequence[Operand], passed: int = 0) -> Self:
+        """Returns a region with these results, of which some may be copied by a RESHAPE.
 
-        A loop's body hands back its last `passed` inputs as they are.
+        LiteRT needs each output to be a distinct tensor that an operator writes. The last `passed`
+        inputs are added to the outputs with no copy: they are the values that a loop's body leaves
+        unchanged.
         """
         outputs: list[Value] = []
         for value in map(recomputed, results):
-            own = isinstance(value, Value) and value.node and value not in outputs
-            outputs.append(value if own else reshaped(value, value.shape))
+            if isinstance(value, Value) and value.node and value not in outputs:
+                outputs.append(value)
+            else:
+                outputs.append(reshaped(value, value.shape))
         return cls(list(inputs), [*outputs, *inputs[len(inputs) - passed :]])
 
     def nodes(self) -> list[Node]:
-        """Those that the outputs need, in running order."""
+        """Returns the nodes that the outputs and the checks need, in running order."""
         found: set[Node] = set()
-        pending: list[Any] = [*self.outputs, *self.checks]
+        pending: list[Operand] = [*self.outputs, *self.checks]
         while pending:
             node = getattr(pending.pop(), "node", None)
             if node is not None and node not in found:
@@ -69,15 +86,19 @@ class Region(NamedTuple):
         return sorted(found, key=lambda node: node.order)
 
 
-def emit(kind: str, results: Sequence[Any], *operands: Any, **options: Any) -> list[Value]:
+def emit(
+    kind: str, results: Sequence[Value | Shaped], *operands: Operand, **options: Any
+) -> list[Value]:
+    """Makes a node directly, with no rule. Its results get the shapes and dtypes of `results`."""
     types = [typed(result.shape, result.dtype) for result in results]
     call = Builtin(kind, types, [Named("", None)] * len(operands), options)
     return Node(call, operands).results
 
 
-def reshaped(value: Any, shape: Sequence[int]) -> Value:
-    """At most one size may be open, unless the shape is the value's own."""
-    result, sizes = Value(tuple(shape), value.dtype), [-1 if is_open(n) else n for n in shape]
+def reshaped(value: Operand, shape: Sequence[Size]) -> Value:
+    """Makes a RESHAPE. At most one size may be open, unless `shape` is the value's own shape."""
+    result = Value(tuple(shape), value.dtype)
+    sizes = [-1 if is_open(n) else n for n in shape]
     if sizes.count(-1) > 1:
         own = emit(
             "SHAPE", [typed([len(sizes)], np.int32)], value, out_type=schema().TensorType.INT32
@@ -87,9 +108,11 @@ def reshaped(value: Any, shape: Sequence[int]) -> Value:
 
 
 def shape_checks(value: Value) -> list[Value]:
-    """Operators that fail if LiteRT is given another shape, for which the graph would be wrong.
+    """Returns the results of two operators that fail if LiteRT's caller resizes this input.
 
-    One needs as many elements. The other needs each size to be the same, or 1.
+    The graph would be wrong for another shape. A RESHAPE fails unless the number of elements is the
+    same, and a BROADCAST_TO fails unless each size is the same or 1. An input with an open size
+    gets no checks.
     """
     if is_open(*value.shape):
         return []
@@ -97,10 +120,16 @@ def shape_checks(value: Value) -> list[Value]:
     return [reshaped(value, value.shape), *emit("BROADCAST_TO", [value], value, shape)]
 
 
-def recomputed(value: Any) -> Any:
-    """Computes a large constant that repeats itself, such as a loop's empty output."""
-    small = compact(value)
-    if not is_constant(value) or value.size - small.size <= _LARGE:
+def recomputed(value: Operand) -> Operand:
+    """Replaces a large, repetitive constant by a FILL or a BROADCAST_TO that computes it.
+
+    An example is the array of zeros into which a loop writes its outputs. Any other operand is
+    returned as it is.
+    """
+    if not is_constant(value):
+        return value
+    small = np.asarray(compact(value))
+    if value.size - small.size <= _LARGE:
         return value
     shape = np.array(value.shape, np.int32)
     if small.ndim or value.dtype.itemsize < 4:

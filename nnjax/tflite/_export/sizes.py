@@ -1,45 +1,58 @@
-"""Open sizes: the symbolic dimensions of `jax.export`, as numbers on the device.
+"""Open sizes, which are the symbolic dimensions of `jax.export`, and their values at run time.
 
-A dimension's text is the documented way to see inside it, and is an expression in Python too.
+The documented way to look inside a dimension is its text, such as "2*n + 1". Apart from `^` for a
+power, that text is also a Python expression, so it can be evaluated with `eval`.
 """
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import jax
 import jax.numpy as jnp
 
 _FUNCTIONS = "floordiv", "mod", "max", "min"
 
+# The size of an axis: an int, or a symbolic dimension, for which JAX has no public class.
+Size: TypeAlias = Any
 
-def is_open(*sizes: Any) -> bool:
+
+class SizeSource(NamedTuple):
+    """Where to read a symbol n at run time: from an axis whose size is `factor * n + offset`."""
+
+    position: int  # of the input that has the axis
+    axis: int
+    factor: int
+    offset: int
+
+
+def is_open(*sizes: Size) -> bool:
+    """Returns whether any of the sizes is symbolic."""
     return any(map(jax.export.is_symbolic_dim, sizes))
 
 
-def names_in(size: Any) -> set[str]:
+def names_in(size: Size) -> set[str]:
     return set(re.findall(r"[A-Za-z_]\w*", str(size))) - set(_FUNCTIONS)
 
 
-def evaluate(size: Any, values: Mapping[str, Any]) -> Any:
-    """`values` are Python's integers, or traced ones."""
+def evaluate(size: Size, values: Mapping[str, int | jax.Array]) -> Any:
+    """Computes a size from the `values` of its symbols, which are ints or traced integers."""
     traced = not all(isinstance(value, int) for value in values.values())
     extremes = (jnp.maximum, jnp.minimum) if traced else (max, min)
     functions = zip(_FUNCTIONS, (lambda a, b: a // b, lambda a, b: a % b, *extremes), strict=True)
     return eval(str(size).replace("^", "**"), {"__builtins__": {}, **dict(functions)}, dict(values))
 
 
-def solve(shapes: Sequence[Sequence[Any]]) -> dict[str, tuple[int, tuple[int, int, int]]]:
-    """For each name n: an input, and (axis, factor, offset) of a size `factor * n + offset`."""
-    found: dict[str, tuple[int, tuple[int, int, int]]] = {}
+def solve(shapes: Sequence[Sequence[Size]]) -> dict[str, SizeSource]:
+    """Returns, for each symbol in the inputs' shapes, the first axis that gives its value."""
+    found: dict[str, SizeSource] = {}
     for position, shape in enumerate(shapes):
         for axis, size in enumerate(shape):
             if len(names := names_in(size)) == 1 and "(" not in str(size) and "^" not in str(size):
                 offset, one = (evaluate(size, dict.fromkeys(names, n)) for n in (0, 1))
-                found.setdefault(names.pop(), (position, (axis, one - offset, offset)))
-    if missing := {name for shape in shapes for size in shape for name in names_in(size)} - {
-        *found
-    }:
+                found.setdefault(names.pop(), SizeSource(position, axis, one - offset, offset))
+    symbols = {name for shape in shapes for size in shape for name in names_in(size)}
+    if missing := symbols - found.keys():
         raise ValueError(
             f"The example inputs' shapes do not give the size {min(missing)}. "
             "One axis must be that size, or a multiple of it plus a number."
@@ -47,8 +60,8 @@ def solve(shapes: Sequence[Sequence[Any]]) -> dict[str, tuple[int, tuple[int, in
     return found
 
 
-def smallest(sizes: Iterable[Any]) -> dict[str, int]:
-    """The values that the file declares: the least for which no tensor is empty."""
+def smallest(sizes: Iterable[Size]) -> dict[str, int]:
+    """Gives all symbols one value: the least for which each of the sizes is positive."""
     distinct = {str(size) for size in sizes}
     names = {name for size in distinct for name in names_in(size)}
     for n in range(1, 2**16):

@@ -1,13 +1,15 @@
 """State that a file keeps between invocations.
 
-A fused operator keeps its own, if that starts at zero and goes from one invocation's end straight
-to the next one's start. All other state is in resource variables.
+A fused operator holds its own state in variable tensors, if that state starts at zero and the
+function passes it from one invocation to the next without reading or changing it. All other state
+is kept in resource variables.
 """
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.extend.core import ClosedJaxpr
 
 from nnjax.tflite._export.fusion import unshaped
 from nnjax.tflite._export.lowering import Lowering
@@ -18,12 +20,18 @@ from nnjax.tflite._format.graph import File
 
 
 def lower(
-    new_lowering: Callable[[], Lowering], jaxpr: Any, inputs: list[Value], initial: Sequence[Any]
+    new_lowering: Callable[[], Lowering],
+    jaxpr: ClosedJaxpr,
+    inputs: list[Value],
+    initial: Sequence[np.ndarray],
 ) -> tuple[Lowering, Region, list[int]]:
-    """The last of the jaxpr's inputs and results are the state.
+    """Lowers a jaxpr whose last inputs and last results are the parts of a state.
 
-    The region's last inputs and outputs are the parts of it that no operator keeps, whose
-    positions are returned too.
+    Every part is first offered to the fused operators. If the function turns out to use a part that
+    an operator took, that offer is withdrawn and the jaxpr is lowered again.
+
+    Returns the `Lowering`, the main region, and the positions in the state of the parts that need
+    resource variables. Those parts are the region's last inputs and last outputs.
     """
     state = [Value.like(value) for value in initial]
     offered = set(state)
@@ -36,7 +44,8 @@ def lower(
         after = dict(zip(state, results[len(outputs) :], strict=True))
         read = _read(outputs, after)
         claimed = [part for kept in lowering.kept for part in kept]
-        # Only now is it known what else the function does with the state that an operator took.
+        # An operator cannot hold a part that is also read elsewhere, that is changed after the
+        # operator, or that a second operator took too.
         refused = {
             part
             for kept in lowering.kept
@@ -52,7 +61,10 @@ def lower(
 
 
 def _read(outputs: list[Any], after: dict[Value, Any]) -> list[Value]:
-    """The parts of the state that an output depends on, at once or in a later invocation."""
+    """Returns the parts of the state that an output depends on, in this or a later invocation.
+
+    `after` maps each part to its next value.
+    """
     read: list[Value] = []
     while True:
         results = outputs + [after[part] for part in read]
@@ -64,9 +76,10 @@ def _read(outputs: list[Any], after: dict[Value, Any]) -> list[Value]:
 
 
 def in_resources(file: File, initial: dict[str, np.ndarray]) -> File:
-    """Makes variables of the main graph's last inputs and outputs, with these first values."""
+    """Turns the main graph's last inputs and outputs into variables with these initial values."""
     if not initial:
         return file
-    graph, places = file.graphs[0], enumerate(initial, -len(initial))
+    graph = file.graphs[0]
+    places = enumerate(initial, -len(initial))  # counted from the end
     ports = {name: (len(graph.inputs) + i, len(graph.outputs) + i) for i, name in places}
     return variables.kept(file, 0, ports, initial)

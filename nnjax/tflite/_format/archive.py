@@ -1,4 +1,4 @@
-"""The zip archive after a model's flatbuffer, in which labels and vocabularies travel."""
+"""The zip archive that may follow a model's flatbuffer, and holds labels and vocabularies."""
 
 import io
 import zipfile
@@ -6,11 +6,15 @@ import zipfile
 from nnjax.tflite._format.graph import MAX_BYTES
 from nnjax.tflite._format.reader import unpack
 
+# The magic numbers that start a zip file's entries, directory records and end record.
 _ENTRY, _DIRECTORY, _END = b"PK\x03\x04", b"PK\x01\x02", b"PK\x05\x06"
 
 
 def with_archive_of(old: bytes, new: bytes) -> bytes:
-    """An archive's offsets count from the start of the file, so it is written anew."""
+    """Returns the file `new`, followed by the archive of the file `old` if that has one.
+
+    An archive's offsets count from the start of the file, so it is rewritten entry by entry.
+    """
     if not _has_archive(old):
         return new
     result = io.BytesIO(new)
@@ -30,7 +34,11 @@ def with_archive_of(old: bytes, new: bytes) -> bytes:
 
 
 def _has_archive(content: bytes) -> bool:
-    """Whether the mark of any of its parts stands outside the weights, as in a damaged one too."""
+    """Returns whether any of zip's magic numbers occurs outside the model's buffers.
+
+    Weights may contain those bytes by chance. Any one number counts, so that a damaged archive is
+    found too.
+    """
     marks = {mark: content.count(mark) for mark in (_ENTRY, _DIRECTORY, _END) if mark in content}
     buffers = unpack(content).buffers or () if marks else ()
     data = [bytes(buffer.data) for buffer in buffers if buffer.data is not None]

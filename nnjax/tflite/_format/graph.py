@@ -1,25 +1,33 @@
-"""The one form of a file's graphs. Reading and exporting make it, and passes map it to another.
+"""The records that represent a `.tflite` file in memory.
 
-A record that was read keeps the schema's object as `stored`, so that writing it again loses no
-field that nnjax has no use for.
+The reader and export both produce a `File`, and each pass maps one `File` to another. A tensor or
+an operator that was read from a file keeps the schema's object as `stored`, so that the fields that
+nnjax does not use survive when it is written again.
+
+Throughout `nnjax.tflite`, `g` is the index of a subgraph, an operator's "kind" is its name in the
+schema, such as "ADD", and a "position" is a place among an operator's or a graph's inputs or
+outputs.
 """
 
 import dataclasses
 import functools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
 from nnjax._graph.graph import Quantization
+from nnjax.tflite._format.schema import SchemaObject
 
-MAX_BYTES = 2**31 - 1  # of a file, as of any flatbuffer, and of one tensor
-MAX_TABLES = 200_000  # subgraphs, tensors, operators and buffers together
+MAX_BYTES = 2**31 - 1  # the limit of a flatbuffer, and so of a file and of one tensor
+MAX_TABLES = 200_000  # the limit on a file's subgraphs, tensors, operators and buffers in all
 
 NARROW = "int8", "uint8", "int16"  # the types that most operators take for quantized numbers
-CUSTOM = "custom operator "  # with its name, the kind of one that is not built in
+CUSTOM = "custom operator "  # a custom operator's kind is this prefix and then its name
 
-Key = tuple[int, int]  # a subgraph's index, and a tensor's within it
+Key = tuple[int, int]  # identifies a tensor: its subgraph's index, and its index in that subgraph
+
+T = TypeVar("T")
 
 
 class FileTensor(NamedTuple):
@@ -27,11 +35,11 @@ class FileTensor(NamedTuple):
     type: str  # the schema's name, in lower case
     shape: tuple[int, ...]
     quantization: Quantization | None = None
-    data: np.ndarray | None = None  # of a constant
+    data: np.ndarray | None = None  # None unless the tensor is a constant
     variable: bool = False
-    open_axes: frozenset[int] = frozenset()  # those whose size the file leaves to the caller
-    problem: str | None = None  # why nnjax cannot take it
-    stored: Any = None
+    open_axes: frozenset[int] = frozenset()  # the axes whose size the caller may choose
+    problem: str | None = None  # why nnjax cannot use the tensor, such as "string tensors"
+    stored: SchemaObject = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -40,12 +48,12 @@ class FileTensor(NamedTuple):
 
 class FileOperator(NamedTuple):
     kind: str
-    inputs: tuple[int, ...]  # -1 where omitted
+    inputs: tuple[int, ...]  # the indices of tensors, with -1 for an omitted input
     outputs: tuple[int, ...]
-    options: Any = None  # the schema's object
+    options: SchemaObject = None  # the table of options, if the operator has one
     intermediates: tuple[int, ...] = ()
-    version: int | None = None  # by default, the lowest that LiteRT allows
-    stored: Any = None
+    version: int | None = None  # None means the lowest that LiteRT allows
+    stored: SchemaObject = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -58,7 +66,7 @@ class FileGraph:
 
     @functools.cached_property
     def readers(self) -> dict[int, list[tuple[FileOperator, int]]]:
-        """For each tensor, the operators that read it, and as which input."""
+        """For each tensor's index, the operators that read it, each with the input's position."""
         found: dict[int, list[tuple[FileOperator, int]]] = {}
         for op in self.operators:
             for position, index in enumerate(op.inputs):
@@ -72,7 +80,7 @@ class FileGraph:
 
 class FileSignature(NamedTuple):
     graph: int
-    inputs: dict[str, int]  # tensors by name
+    inputs: dict[str, int]  # each tensor's index, by its name in the signature
     outputs: dict[str, int]
 
 
@@ -81,7 +89,7 @@ class File(NamedTuple):
     signatures: dict[str, FileSignature]
     description: str = "nnjax"
     metadata: tuple[tuple[str, bytes], ...] = ()
-    content: bytes = b""  # that it was read from, which may end in a zip archive
+    content: bytes = b""  # the bytes that were read, which may end in a zip archive
 
     def tensor(self, key: Key) -> FileTensor:
         return self.graphs[key[0]].tensors[key[1]]
@@ -94,7 +102,11 @@ class File(NamedTuple):
         return self._replace(graphs=tuple(updated(*item) for item in enumerate(self.graphs)))
 
 
-def at(items: Sequence[Any] | None, index: int, where: str, what: str) -> Any:
+def at(items: Sequence[T] | None, index: int, where: str, what: str) -> T:
+    """Returns `items[index]`, for an index that a file supplies and that may be out of range.
+
+    In the error, `where` names the part of the file that holds the index, and `what` names an item.
+    """
     if not 0 <= index < len(items or ()):
         raise ValueError(f"{where} refers to {what} {index}, but there are {len(items or ())}.")
     return (items or ())[index]

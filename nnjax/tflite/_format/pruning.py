@@ -1,18 +1,27 @@
-"""Leaving out the operators, tensors and subgraphs that nothing needs."""
+"""Dead code elimination: removing the operators, tensors and subgraphs that nothing needs.
+
+An operator is needed if an output depends on it, or if it changes state. A WHILE or an IF also
+loses the inputs and outputs that are not needed. Each gets its own copies of its subgraphs, since
+two callers may need different parts of one.
+"""
 
 import copy
 import functools
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 from nnjax._jaxpr.dead_code import live_nodes
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileSignature
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._format.options import CALLED, called, table_of
+from nnjax.tflite._format.schema import SchemaObject
 
 
 def pruned(file: File, only: int | None = None) -> File:
-    """With `only`, that subgraph becomes the first, and the signatures of others are left out."""
+    """Returns the file without its dead code, and with its tensors and subgraphs renumbered.
+
+    With `only`, that subgraph becomes the first, and only its signatures and the subgraphs that it
+    calls are kept.
+    """
     roots = (
         [only]
         if only is not None
@@ -33,20 +42,25 @@ def pruned(file: File, only: int | None = None) -> File:
     )
 
 
-# An operator with the positions of the inputs and of the outputs that it keeps.
+# An operator, the positions of the inputs that it keeps, and those of the outputs that it keeps.
 _Kept = tuple[FileOperator, Sequence[int], Sequence[int]]
 
 
 class _Pruner:
     def __init__(self, file: File, count: int) -> None:
-        self.file, self.count = file, count
+        self.file = file
+        self.count = count  # the number of places given out so far in the new list of subgraphs
         self.graphs: dict[int, FileGraph] = {}
-        self.setups: dict[int, int] = {}  # all signatures share what CALL_ONCE runs
+        # The new index of each subgraph that a CALL_ONCE runs. All signatures share one copy.
+        self.setups: dict[int, int] = {}
 
     def copy(
         self, g: int, place: int, inputs: Iterable[int], outputs: Sequence[int]
     ) -> dict[int, int]:
-        """Copies a graph with these of its inputs and outputs. Returns where its tensors went."""
+        """Copies subgraph `g` to index `place`, with the inputs and outputs at these positions.
+
+        Returns the new index of each tensor that is kept, by its old index.
+        """
         graph, moved = self.file.graphs[g], dict[int, int]()
 
         def renumbered(indices: Iterable[int]) -> tuple[int, ...]:
@@ -67,10 +81,14 @@ class _Pruner:
         self.graphs[place] = FileGraph(tensors, operators, new_inputs, new_outputs, graph.name)
         return moved
 
-    def _with_copies(self, op: FileOperator, read: Sequence[int], written: Sequence[int]) -> Any:
+    def _with_copies(
+        self, op: FileOperator, read: Sequence[int], written: Sequence[int]
+    ) -> SchemaObject:
+        """Copies the subgraphs that `op` calls, and returns options that refer to the copies."""
         if op.kind not in CALLED:
             return op.options
-        table, inputs = copy.copy(table_of(op)), [i - 1 for i in read[1:]]
+        table = copy.copy(table_of(op))
+        inputs = [i - 1 for i in read[1:]]  # an IF's branches do not get its condition
         for field, g in zip(CALLED[op.kind], called(op), strict=True):
             place = self.setups.setdefault(g, self.count) if op.kind == "CALL_ONCE" else self.count
             setattr(table, field, place)
@@ -81,7 +99,10 @@ class _Pruner:
         return table
 
     def _needed(self, g: int, outputs: Iterable[int]) -> tuple[list[_Kept], set[int]]:
-        """The operators that these outputs and the state need, and the positions of the inputs."""
+        """Finds what subgraph `g` needs to change its state and compute the `outputs` (positions).
+
+        Returns the needed operators in running order, and the positions of the needed inputs.
+        """
         graph, kept = self.file.graphs[g], list[_Kept]()
         needed = {graph.outputs[i] for i in outputs}
 
@@ -95,7 +116,10 @@ class _Pruner:
         return kept[::-1], {i for i, index in enumerate(graph.inputs) if index in needed}
 
     def _part_of(self, op: FileOperator, written: set[int]) -> _Kept:
-        """A loop or a branch keeps only what these of its outputs need. Others stay whole."""
+        """Returns the inputs and outputs that `op` must keep to give its outputs at `written`.
+
+        Only a WHILE or an IF can lose any.
+        """
         if op.kind == "WHILE":
             cond, body = called(op)
             read = written | self._needed(cond, [0])[1]

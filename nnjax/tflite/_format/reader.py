@@ -1,4 +1,4 @@
-"""Reading a `.tflite` file into plain records, whose every index and size has been checked."""
+"""Reading a `.tflite` file into the records of `graph.py`, with checks of its indices and sizes."""
 
 import itertools
 import math
@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from nnjax._base.checks import printable
 from nnjax._graph.graph import Quantization
@@ -22,12 +23,13 @@ from nnjax.tflite._format.graph import (
     FileTensor,
     at,
 )
-from nnjax.tflite._format.schema import names, schema
+from nnjax.tflite._format.schema import SchemaObject, names, schema
 
 _DTYPES = "float32", "float16", "int32", "uint8", "int64", "bool", "int16", "int8"
 
 
 def read(path: str | os.PathLike[str]) -> File:
+    """Reads a file. The message of a `ValueError` calls the file "it", for the caller to name."""
     schema()
     with open(os.fspath(path), "rb") as file:
         if os.fstat(file.fileno()).st_size > MAX_BYTES:
@@ -60,12 +62,12 @@ def parse(content: bytes) -> File:
     return File(graphs, signatures, text(model.description), metadata, content)
 
 
-def _bytes(model: Any, buffer: int) -> bytes:
+def _bytes(model: SchemaObject, buffer: int) -> bytes:
     data = at(model.buffers, buffer, "its metadata", "buffer").data
     return b"" if data is None else bytes(data)
 
 
-def unpack(content: bytes) -> Any:
+def unpack(content: bytes) -> SchemaObject:
     """Returns the schema's `ModelT`, with every buffer's data inside it."""
     try:
         root = schema().Model.GetRootAs(content, 0)
@@ -85,7 +87,7 @@ def unpack(content: bytes) -> Any:
             f"it is damaged, or has over {MAX_TABLES:,} tensors, operators and buffers."
         )
     for i, buffer in enumerate(model.buffers or ()):
-        if buffer.offset > 1:
+        if buffer.offset > 1:  # the data lies after the flatbuffer
             if buffer.offset + buffer.size > len(content):
                 raise ValueError(f"it is truncated: buffer {i} lies past its end.")
             buffer.data = np.frombuffer(content, np.uint8, buffer.size, buffer.offset)
@@ -93,8 +95,11 @@ def unpack(content: bytes) -> Any:
     return model
 
 
-def _table_counts(root: Any) -> Iterator[int]:
-    """Tables may share their vectors, so a small file can hold a great many."""
+def _table_counts(root: SchemaObject) -> Iterator[int]:
+    """Yields counts whose sum is the number of tables that unpacking the file would create.
+
+    Tables may share their vectors, so a small file can unpack to a huge number of objects.
+    """
     yield root.SubgraphsLength() + root.BuffersLength() + root.OperatorCodesLength()
     yield root.SignatureDefsLength() + root.MetadataLength()
     for signature in map(root.SignatureDefs, range(root.SignatureDefsLength())):
@@ -110,23 +115,24 @@ def text(raw: bytes | str | None) -> str:
     return raw.decode(errors="backslashreplace") if isinstance(raw, bytes) else raw or ""
 
 
-def listed(vector: Any) -> list[Any]:
+def listed(vector: ArrayLike | None) -> list[Any]:
+    """Returns one of the schema's vectors as a list. An absent vector gives an empty list."""
     return [] if vector is None else np.asarray(vector).tolist()
 
 
-def _graph(model: Any, graph: Any, where: str) -> FileGraph:
+def _graph(model: SchemaObject, graph: SchemaObject, where: str) -> FileGraph:
     tensors = tuple(
         _tensor(model, tensor, f"tensor {i} of {where}")
         for i, tensor in enumerate(graph.tensors or ())
     )
 
-    def indices(vector: Any, where: str, optional: bool = False) -> tuple[int, ...]:
+    def indices(vector: ArrayLike | None, where: str, optional: bool = False) -> tuple[int, ...]:
         for index in listed(vector):
             if not (optional and index == -1):
                 at(tensors, index, where, "tensor")
         return tuple(listed(vector))
 
-    def operator(op: Any, where: str) -> FileOperator:
+    def operator(op: SchemaObject, where: str) -> FileOperator:
         code = at(model.operatorCodes, op.opcodeIndex, where, "operator code")
         number = max(code.builtinCode, code.deprecatedBuiltinCode)
         kind = names("BuiltinOperator").get(number, f"operator code {number}")
@@ -147,11 +153,9 @@ def _graph(model: Any, graph: Any, where: str) -> FileGraph:
     return FileGraph(tensors, tuple(operators), *sides, text(graph.name))
 
 
-def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
-    kind, shape = (
-        names("TensorType").get(tensor.type, "unknown").lower(),
-        tuple(listed(tensor.shape)),
-    )
+def _tensor(model: SchemaObject, tensor: SchemaObject, where: str) -> FileTensor:
+    kind = names("TensorType").get(tensor.type, "unknown").lower()
+    shape = tuple(listed(tensor.shape))
     itemsize = np.dtype(kind).itemsize if kind in _DTYPES else 1
     if len(shape) > 32 or min(shape, default=0) < 0:
         raise ValueError(f"{where} has the shape {list(shape[:33])}, which is not valid.")
@@ -200,7 +204,7 @@ def _tensor(model: Any, tensor: Any, where: str) -> FileTensor:
     )
 
 
-def _signature(signature: Any, graphs: Sequence[FileGraph]) -> FileSignature:
+def _signature(signature: SchemaObject, graphs: Sequence[FileGraph]) -> FileSignature:
     at(graphs, signature.subgraphIndex, "a signature", "subgraph")
     inputs, outputs = (
         {text(entry.name): entry.tensorIndex for entry in entries or ()}

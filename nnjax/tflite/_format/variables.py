@@ -8,11 +8,13 @@ from nnjax.tflite._format import options
 from nnjax.tflite._format.draft import Draft
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
 
-# This is in the name of a variable that holds what was a fused operator's state.
+# When a fused operator is rewritten as plain ones, its state moves to a resource variable. The
+# variable's name contains this word.
 UNFUSED = "unfused"
 
 
 def handle(draft: Draft, name: str) -> int:
+    """Appends a VAR_HANDLE for the variable `name`, and returns the handle's tensor."""
     resource = draft.add(FileTensor(f"{name}/handle", "resource", ()))
     return draft.emit("VAR_HANDLE", [], resource, container="", shared_name=name)
 
@@ -22,9 +24,9 @@ def assign(draft: Draft, resource: int, value: int) -> None:
 
 
 def set_up(draft: Draft, index: int, initial: Mapping[str, FileTensor]) -> FileGraph:
-    """Makes the draft start by giving variables their first values, once.
+    """Starts the draft with a CALL_ONCE that gives each variable its `initial` value.
 
-    Returns the subgraph that does so, which the caller must put at `index`.
+    Returns the subgraph that the CALL_ONCE runs, which the caller must put at `index` in the file.
     """
     table = options.table("CALL_ONCE", init_subgraph_index=index)
     draft.operators.insert(0, FileOperator("CALL_ONCE", (), (), table))
@@ -38,8 +40,13 @@ def set_up(draft: Draft, index: int, initial: Mapping[str, FileTensor]) -> FileG
 def kept(
     file: File, g: int, ports: Mapping[str, tuple[int, int]], initial: Mapping[str, np.ndarray]
 ) -> File:
-    """Replaces the input and the output at each pair of positions by a variable of that name."""
-    draft, tensors = Draft(g, file.graphs[g]), {}
+    """Returns the file with some state of subgraph `g` moved into resource variables.
+
+    `ports` maps each variable's name to the positions of an input and an output of the subgraph.
+    The input becomes a read of the variable, and the output becomes a write.
+    """
+    draft = Draft(g, file.graphs[g])
+    tensors = {}
     handles = {name: handle(draft, name) for name in ports}
     for name, (position, _) in ports.items():
         index = draft.emit("READ_VARIABLE", [handles[name]], draft.inputs[position])

@@ -1,26 +1,19 @@
-"""From a file's graphs to its bytes."""
+"""Serializing a `File` to the bytes of a `.tflite` file."""
 
 import copy
 import hashlib
-from typing import Any
 
 import numpy as np
 
-from nnjax.tflite._format import metadata, reader
 from nnjax.tflite._format.archive import with_archive_of
 from nnjax.tflite._format.graph import CUSTOM, MAX_BYTES, File, FileGraph, FileOperator, FileTensor
-from nnjax.tflite._format.schema import pack, schema
-from nnjax.tflite._format.versions import version
+from nnjax.tflite._format.schema import SchemaObject, pack, schema
 
 _SCHEMA_VERSION = 3
 
 
-def reread(file: File) -> File:
-    """What reading a rewritten file would give, once it is saved with its metadata refreshed."""
-    return reader.parse(serialize(metadata.refreshed(file)))
-
-
 def serialize(file: File) -> bytes:
+    """Returns the file's bytes. Every operator needs a version: see `_targets/writing.py`."""
     writer = _Writer()
     model = schema().ModelT(_SCHEMA_VERSION, writer.codes, [], file.description, writer.buffers)
     model.subgraphs = [writer.graph(graph) for graph in file.graphs]
@@ -34,27 +27,30 @@ def serialize(file: File) -> bytes:
     return with_archive_of(file.content, pack(model))
 
 
-def _by_name(tensors: dict[str, int]) -> list[Any]:
+def _by_name(tensors: dict[str, int]) -> list[SchemaObject]:
     return [schema().TensorMapT(*item) for item in tensors.items()]
 
 
 class _Writer:
+    """Converts records to the schema's objects, and collects the operator codes and buffers."""
+
     def __init__(self) -> None:
-        self.codes: list[Any] = []
+        self.codes: list[SchemaObject] = []
         self.buffers = [schema().BufferT()]
         self._code_indices: dict[tuple[str, int], int] = {}
         self._buffer_indices: dict[bytes, int] = {}
 
-    def graph(self, graph: FileGraph) -> Any:
+    def graph(self, graph: FileGraph) -> SchemaObject:
         tensors = [self.tensor(tensor) for tensor in graph.tensors]
-        operators = [self.operator(op, graph) for op in graph.operators]
+        operators = [self.operator(op) for op in graph.operators]
         return schema().SubGraphT(
             tensors, graph.inputs, graph.outputs, operators, graph.name or None
         )
 
-    def operator(self, op: FileOperator, graph: FileGraph) -> Any:
+    def operator(self, op: FileOperator) -> SchemaObject:
+        assert op.version is not None
         result = copy.copy(op.stored) or schema().OperatorT()
-        result.opcodeIndex = self.code(op.kind, op.version or version(op, graph))
+        result.opcodeIndex = self.code(op.kind, op.version)
         result.inputs, result.outputs = op.inputs, op.outputs
         result.intermediates, result.builtinOptions = op.intermediates or None, op.options
         table = "NONE" if op.options is None else type(op.options).__name__.removesuffix("T")
@@ -62,15 +58,16 @@ class _Writer:
         return result
 
     def code(self, kind: str, version: int) -> int:
+        """Returns the index of the operator code for this kind and version, and adds it if new."""
         if (kind, version) not in self._code_indices:
             name = kind.removeprefix(CUSTOM) if kind.startswith(CUSTOM) else None
             number = getattr(schema().BuiltinOperator, "CUSTOM" if name else kind)
             self._code_indices[kind, version] = len(self.codes)
-            # The older field is one byte, in which 127 points to the newer one.
+            # `deprecated_builtin_code` is one byte, in which 127 means "see `builtin_code`".
             self.codes.append(schema().OperatorCodeT(min(number, 127), name, version, number))
         return self._code_indices[kind, version]
 
-    def tensor(self, tensor: FileTensor) -> Any:
+    def tensor(self, tensor: FileTensor) -> SchemaObject:
         result = copy.copy(tensor.stored) or schema().TensorT(hasRank=True)
         result.name, result.shape, result.isVariable = tensor.name, tensor.shape, tensor.variable
         result.type = getattr(schema().TensorType, tensor.type.upper(), result.type)
@@ -86,7 +83,11 @@ class _Writer:
         return result
 
     def buffer(self, data: bytes) -> int:
-        """Equal constants share their bytes, but stay separate tensors, to be tuned apart."""
+        """Returns the index of a buffer that holds `data`, and adds one if there is none.
+
+        Equal constants share a buffer, but remain separate tensors so that they can be fine-tuned
+        separately.
+        """
         key = hashlib.sha256(data).digest()
         if key not in self._buffer_indices:
             self._buffer_indices[key] = len(self.buffers)

@@ -1,1 +1,1 @@
-"""From a file's graphs to a pure function with parameters."""
+"""Loading: turns the graphs of a .tflite file into a pure JAX function with parameters."""

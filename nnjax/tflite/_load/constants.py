@@ -1,12 +1,13 @@
 """Constant propagation: the values in a file that depend on no input and no state."""
 
 import collections
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
+from nnjax._base.types import AnyArray
 from nnjax._graph.graph import Operand
 from nnjax._graph.tensor import Tensor
 from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key
@@ -14,23 +15,28 @@ from nnjax.tflite._format.links import keys, operators_of, passed_to
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import operators
 
-_LARGEST = 2**26  # elements that are worth computing ahead, and safe to allocate
-_DEEPEST = 100  # operators in a row
+_LARGEST = 2**26  # a result with more elements is not worth folding, or safe to allocate
+_DEEPEST = 100  # the longest chain of operators, or of subgraph calls, that is followed
 
 
 class Constants:
-    """Each is computed when it is first asked for."""
+    """The values of a file's constant tensors. Each is computed on first use, and cached."""
 
     def __init__(
-        self, file: File, given: Mapping[Key, Any] | None = None, *, shapes_hold: bool = False
+        self, file: File, given: Mapping[Key, AnyArray] | None = None, *, shapes_hold: bool = False
     ) -> None:
-        """`given` replaces some of the file's data. Declared shapes count only if `shapes_hold`."""
-        self.file, self._shapes_hold = file, shapes_hold
-        self._values: dict[Key, Any] = dict(given or {})
+        """`given` replaces the file's data for some tensors.
+
+        `shapes_hold` says that the file's declared shapes are right, so that operators such as
+        SHAPE can be folded from them.
+        """
+        self.file = file
+        self._shapes_hold = shapes_hold
+        self._values: dict[Key, AnyArray | None] = dict(given or {})
         self._origins = _origins(file)
 
     def origin(self, key: Key) -> Key:
-        """The tensor from which this one's value is handed on unchanged, or else itself."""
+        """Returns the tensor that WHILE or IF passes unchanged to this one, or else `key`."""
         for _ in range(_DEEPEST):
             if len(origins := self._origins.get(key, set())) != 1 or None in origins:
                 break
@@ -38,20 +44,26 @@ class Constants:
         return key
 
     def value(self, key: Key, depth: int = 0) -> Any:
-        """None unless it is known."""
+        """Returns the tensor's value, or None if it is not a known constant.
+
+        The value is a NumPy array, unless it is one of the `given` arrays or is computed from a
+        tracer.
+        """
         key = self.origin(key)
         if key not in self._values and depth < _DEEPEST:
-            tensor, op = self.file.tensor(key), self.file.graphs[key[0]].writers.get(key[1])
+            tensor = self.file.tensor(key)
+            op = self.file.graphs[key[0]].writers.get(key[1])
             self._values[key] = tensor.data
             if op is not None and not tensor.variable:
                 results = self._results(key[0], op, depth + 1)
                 self._values |= zip(keys(key[0], op.outputs), results, strict=False)
         return self._values.get(key)
 
-    def call(self, g: int, op: FileOperator, inputs: list[Any]) -> list[Any]:
-        """Runs an operator on these values. Its new states follow its outputs."""
+    def call(self, g: int, op: FileOperator, inputs: Sequence[AnyArray | None]) -> list[Any]:
+        """Runs an operator of subgraph `g`. Returns its outputs, then its new states."""
         graph = self.file.graphs[g]
-        (spec, options), tensors = operators.translate(op, graph), []
+        spec, options = operators.translate(op, graph)
+        tensors = []
         for position, (index, value) in enumerate(zip(op.inputs, inputs, strict=True)):
             if position not in spec.reads:
                 stored = graph.tensors[index]
@@ -63,8 +75,10 @@ class Constants:
         typed = [result.astype(o.dtype) for result, o in zip(results, outputs, strict=False)]
         return typed + results[len(outputs) :]
 
-    def _results(self, g: int, op: FileOperator, depth: int) -> list[Any]:
-        graph, spec = self.file.graphs[g], operators.SPECS.get(op.kind)
+    def _results(self, g: int, op: FileOperator, depth: int) -> Sequence[AnyArray]:
+        """Returns the operator's outputs, or an empty list if it cannot be folded."""
+        graph = self.file.graphs[g]
+        spec = operators.SPECS.get(op.kind)
         if spec is None or spec.states or not op.inputs or any(operators.problems(op, graph)):
             return []
         inputs = [None if i < 0 else self.value((g, i), depth) for i in op.inputs]
@@ -75,7 +89,7 @@ class Constants:
         try:
             types = jax.eval_shape(lambda: self.call(g, op, inputs))
         except (ValueError, TypeError, IndexError, ArithmeticError):
-            return []  # running the model will name the fault
+            return []  # the error is reported when the model runs
         if any(result.size > _LARGEST for result in types):
             return []
         with jax.ensure_compile_time_eval():
@@ -88,7 +102,11 @@ def _operand(tensor: FileTensor) -> Operand:
 
 
 def _origins(file: File) -> dict[Key, set[Any]]:
-    """What each call hands to a subgraph's inputs and a loop's outputs. None if it changes."""
+    """Maps each subgraph input and each loop-invariant WHILE output to the tensors passed to it.
+
+    A set holds None if the tensor can get another value too: as a loop's carry, or a signature's
+    input.
+    """
     found = collections.defaultdict[Key, set[Any]](set)
     for signature in file.signatures.values():
         for key in keys(signature.graph, file.graphs[signature.graph].inputs):

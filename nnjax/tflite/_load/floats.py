@@ -1,4 +1,4 @@
-"""The float model that a quantized file stands for."""
+"""Dequantizes a file or a tensor, and quantizes real values back to codes."""
 
 import dataclasses
 from typing import Any
@@ -6,12 +6,16 @@ from typing import Any
 import numpy as np
 
 from nnjax._graph.operators.codes import scales
+from nnjax._numerics.rounding import nearest_steps
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor
 from nnjax.tflite._format.options import table, table_of
 
 
 def in_floats(file: File) -> File:
-    """Tensors and operators keep their indices."""
+    """Returns the file with all quantized and float16 tensors as float32.
+
+    Tensors and operators keep their indices, so the two files can be used side by side.
+    """
 
     def converted(graph: FileGraph) -> FileGraph:
         operators = tuple(_operator(op, graph) for op in graph.operators)
@@ -23,11 +27,12 @@ def in_floats(file: File) -> File:
 
 
 def has_scale(tensor: FileTensor) -> bool:
+    """Returns whether the tensor is quantized with a scale that is not all zeros."""
     return tensor.quantization is not None and bool(np.any(tensor.quantization.scale))
 
 
 def real(tensor: FileTensor, codes: Any) -> Any:
-    """The float32 that a tensor's values stand for."""
+    """Returns the float32 values that the tensor's `codes` stand for. Floats are only cast."""
     if tensor.quantization is None or codes.dtype.kind == "f":
         return codes.astype(np.float32)
     steps = codes.astype(np.float32) - tensor.quantization.zero_point
@@ -35,9 +40,11 @@ def real(tensor: FileTensor, codes: Any) -> Any:
 
 
 def codes(type: str, quantization: Any, values: Any) -> Any:
-    """The opposite of `real`. The codes are rounded and clamped, but still floats."""
-    info, steps = np.iinfo(type), (values / scales(quantization, values.ndim)).round()
-    return (steps + quantization.zero_point).clip(float(info.min), float(info.max))
+    """Returns the codes of this type for real `values`: rounded and clamped, but still floats."""
+    info = np.iinfo(type)
+    zero_point = quantization.zero_point
+    low, high = float(info.min - zero_point), float(info.max - zero_point)
+    return nearest_steps(values, scales(quantization, values.ndim), low, high) + zero_point
 
 
 def _tensor(tensor: FileTensor) -> FileTensor:
@@ -50,6 +57,7 @@ def _tensor(tensor: FileTensor) -> FileTensor:
 def _operator(op: FileOperator, graph: FileGraph) -> FileOperator:
     if op.kind in ("QUANTIZE", "DEQUANTIZE"):
         return FileOperator("CAST", op.inputs, op.outputs)
-    if op.kind == "SVDF" and has_scale(graph.tensors[op.inputs[0]]):  # it ignores its activation
+    if op.kind == "SVDF" and has_scale(graph.tensors[op.inputs[0]]):
+        # The integer SVDF ignores its activation, so the float one must have none.
         return op._replace(options=table("SVDF", rank=table_of(op).rank), version=None)
     return op._replace(intermediates=(), version=None)

@@ -1,14 +1,15 @@
-"""From a file's subgraphs to operand graphs.
+"""Translates a file's subgraphs into operand graphs.
 
-TFLite's state changes in place. Here each write makes a new operand, and a subgraph takes all
-the variables after its own inputs and returns them after its own outputs. Its constants come
-last among its inputs, so that weights can be parameters also inside a loop.
+TFLite updates its variables in place, but an operand graph is pure. So each write to a variable
+makes a new operand, and every subgraph takes all the variables after its own inputs, and returns
+them after its own outputs. Its constants come last among its inputs, so that weights can be
+parameters even inside a loop.
 """
 
 import dataclasses
 import itertools
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,15 +22,19 @@ from nnjax.tflite._format.links import resource_name
 from nnjax.tflite._format.options import called
 from nnjax.tflite._load import operators, state
 from nnjax.tflite._load.trained_operators import TrainedOperators
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target
 
 
 class Function(NamedTuple):
+    """An imported subgraph, and the keys of the constants that it takes as its last inputs."""
+
     subgraph: control.Subgraph
     constants: tuple[Key, ...]
 
 
 class Importer:
+    """Imports the subgraphs of one file, and holds what their scopes share."""
+
     def __init__(
         self,
         file: File,
@@ -38,21 +43,28 @@ class Importer:
         target: Target,
         trained: TrainedOperators | None = None,
     ) -> None:
-        """`floats` are the constants that reach the operators as float32, whatever their type.
+        """`floats` are the constants that operators receive as float32, whatever type the file has.
 
-        For training, `file` is the float form of an integer one, whose operators are `trained`.
+        To train an integer model, `file` is its float form, and `trained` supplies its integer
+        operators.
         """
+        self.file = file
+        self.variables = variables
+        self.floats = floats
+        self.target = target
         self.trained = trained
-        self.file, self.variables, self.floats, self.target = file, variables, floats, target
-        self.setup: list[int] = []  # the subgraphs of CALL_ONCE
-        self.callers: list[int] = []
-        self.size = itertools.count()
+        self.setup: list[int] = []  # the subgraphs that CALL_ONCE runs
+        self.callers: list[int] = []  # the stack of subgraphs that are being imported
+        self.size = itertools.count()  # of operators, with a subgraph's counted at each call
 
     def function(self, index: int) -> Function:
         return self.scope(index, {}).finish()
 
     def scope(self, index: int, handles: Mapping[int, str]) -> "_Scope":
-        """`handles` names the inputs, by position, that are handles of resource variables."""
+        """Imports the operators of subgraph `index`, and returns its unfinished scope.
+
+        `handles` maps the position of each input that is a resource handle to its variable's name.
+        """
         at(self.file.graphs, index, "an operator", "subgraph")
         if index in self.callers or len(self.callers) > 16:
             chain = " -> ".join(map(str, [*self.callers, index]))
@@ -75,16 +87,22 @@ class _Scope:
     """One subgraph, while it is being imported."""
 
     def __init__(self, importer: Importer, index: int, handles: Mapping[int, str]) -> None:
-        self.importer, self.index, self.graph = importer, index, importer.file.graphs[index]
+        self.importer = importer
+        self.index = index
+        self.graph = importer.file.graphs[index]
         self.operands: list[Operand] = []
-        self.keys: list[Key | None] = []  # of the tensor behind each operand
+        self.keys: list[Key | None] = []  # the file's tensor for each operand
         self.operations: list[Operation] = []
-        self.constants: dict[Key, int] = {}
+        self.constants: dict[Key, int] = {}  # the operand for each constant
+        # The variable's name for each tensor that is a resource handle.
         self.handles = {
             self.graph.inputs[i]: name for i, name in handles.items() if i < len(self.graph.inputs)
         }
+        # The operand for each tensor that has a value so far.
         self.current = {i: self.new(self.graph.tensors[i], (index, i)) for i in self.graph.inputs}
+        # The operand that holds each variable's latest value.
         self.state = {name: self.new(v.tensor, v.key) for name, v in importer.variables.items()}
+        # The variable's name for each of this subgraph's variable tensors.
         self.names = {
             v.key[1]: n for n, v in importer.variables.items() if v.key and v.key[0] == index
         }
@@ -92,6 +110,7 @@ class _Scope:
         self.inputs += self.state.values()
 
     def new(self, tensor: FileTensor, key: Key | None) -> int:
+        """Adds an operand for the tensor, and returns its index."""
         as_float = key in self.importer.floats
         dtype = np.dtype(np.float32) if as_float or tensor.type == "resource" else tensor.dtype
         self.operands.append(Operand(f"'{printable(tensor.name)}'", dtype, tensor.quantization))
@@ -105,6 +124,7 @@ class _Scope:
         return self.constants[key]
 
     def read(self, index: int, reader: str) -> int:
+        """Returns the operand with the current value of tensor `index`. `reader` is for errors."""
         if index in self.names:
             return self.state[self.names[index]]
         if index in self.current:
@@ -118,6 +138,7 @@ class _Scope:
         return self.constant((self.index, index))
 
     def write(self, index: int, writer: str) -> int:
+        """Returns a new operand for tensor `index`, which must not have a value yet."""
         tensor = self.graph.tensors[index]
         if index in self.current or tensor.data is not None:
             raise ValueError(
@@ -127,10 +148,16 @@ class _Scope:
         return self.current[index]
 
     def renew(self, name: str) -> int:
+        """Returns a new operand for the next value of the named variable."""
         self.state[name] = self.new(*self.importer.variables[name][:2])
         return self.state[name]
 
     def finish(self, constants: Sequence[Key] | None = None) -> Function:
+        """Returns the subgraph as a function, without dead code.
+
+        Its last inputs are `constants`, by default those that it reads. The two subgraphs of a
+        WHILE or an IF are given the same list, so that they take the same arguments.
+        """
         results = (i for i in self.graph.outputs if i not in self.handles)
         outputs = [*(self.read(i, f"subgraph {self.index}") for i in results), *self.state.values()]
         keys = tuple(self.constants if constants is None else constants)
@@ -140,6 +167,7 @@ class _Scope:
         return Function(control.Subgraph(graph.only(range(len(outputs))), inputs), keys)
 
     def add(self, place: int, name: str) -> None:
+        """Imports the operator at position `place`. `name` is for errors."""
         op = self.graph.operators[place]
         if op.kind == "CALL_ONCE":
             self.importer.setup += called(op)
@@ -153,6 +181,7 @@ class _Scope:
             self._compute(op, place, name)
 
     def _access(self, op: FileOperator, name: str) -> None:
+        """Imports READ_VARIABLE or ASSIGN_VARIABLE, which only gives an operand another role."""
         handle, *value = *op.inputs, *op.outputs
         if len(value) != 1 or (variable := self.handles.get(handle, "")) not in self.state:
             raise ValueError(f"{name} needs the handle of a variable, and one value.")
@@ -162,6 +191,7 @@ class _Scope:
             self.state[variable] = self.read(value[0], name)
 
     def _compute(self, op: FileOperator, place: int, name: str) -> None:
+        """Imports an ordinary operator. A recurrent one gets an extra output for each state."""
         if not op.inputs:
             raise ValueError(f"{name} has no inputs.")
         spec, options = operators.translate(op, self.graph, self.importer.target)
@@ -201,13 +231,15 @@ class _Scope:
         )
 
     def _is_hollow(self, index: int) -> bool:
+        """Returns whether the tensor is a placeholder: no value, and a shape of () or with a 0."""
         tensor = self.graph.tensors[index]
         unset = tensor.data is None and index not in self.current and index not in self.names
         return unset and not (tensor.shape and all(tensor.shape))
 
     def _call(self, op: FileOperator, name: str) -> None:
+        """Imports WHILE or IF, with its two subgraphs."""
         loop = op.kind == "WHILE"
-        arguments = op.inputs[not loop :]
+        arguments = op.inputs if loop else op.inputs[1:]  # IF's first input is its condition
         handles = {i: self.handles[t] for i, t in enumerate(arguments) if t in self.handles}
         scopes = [self.importer.scope(index, handles) for index in called(op)]
         for scope, results in zip(
@@ -218,7 +250,7 @@ class _Scope:
                 raise ValueError(
                     f"{name} does not fit the inputs and outputs of subgraph {scope.index}."
                 )
-            scope.finish()  # which finds the constants that are outputs
+            scope.finish()  # this adds any constants that are outputs to `scope.constants`
         keys = list(scopes[0].constants | scopes[1].constants)
         first, second = (scope.finish(keys).subgraph for scope in scopes)
 
@@ -229,11 +261,13 @@ class _Scope:
                 self.handles[index] = scopes[1].handles[inner]
         outputs = [self.write(i, name) for i in op.outputs if i not in self.handles]
         outputs += map(self.renew, self.state)
-        options: dict[str, Any] = {"then": first, "otherwise": second}
-        wanted = {i + 1 for i in first.static_inputs() | second.static_inputs()}
+        static = first.static_inputs() | second.static_inputs()
         if loop:
             options = {"cond": first, "body": second}
-            wanted = {i - 1 for i in wanted} | control.counters(first, second)
+            wanted = static | control.counters(first, second)
+        else:
+            options = {"then": first, "otherwise": second}
+            wanted = {i + 1 for i in static}
         self.operations.append(
             Operation(
                 name,

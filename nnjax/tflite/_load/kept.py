@@ -1,17 +1,22 @@
-"""Making a model keep the state that it hands out."""
+"""Turns a state that a model passes through its inputs and outputs into variables in the file."""
 
 from collections.abc import Mapping
 
 import numpy as np
 
 from nnjax._base import checks
-from nnjax.tflite._format import variables, writer
+from nnjax.tflite._format import variables
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor
-from nnjax.tflite._load.program import interface
+from nnjax.tflite._load.runner import interface
+from nnjax.tflite._targets import writing
 
 
 def with_kept_state(file: File, signature: str | None, pairs: Mapping[str, str]) -> File:
-    """`pairs` names the output that feeds each such input. Both leave the interface."""
+    """Returns the file with a variable, which starts at zero, in place of each of the `pairs`.
+
+    `pairs` maps an input's name to the output that feeds it at the next call, as in `{"h_in":
+    "h_out"}`. Both are removed from the subgraph and from its signatures.
+    """
     g, (inputs, outputs) = interface(file, signature)
     for before, after in pairs.items():
         checks.choice("an input in state", before, inputs)
@@ -26,19 +31,23 @@ def with_kept_state(file: File, signature: str | None, pairs: Mapping[str, str])
     ports = {n: (list(inputs).index(n), list(outputs).index(o)) for n, o in pairs.items()}
     file = variables.kept(file, g, ports, {name: _zeros(inputs[name]) for name in pairs})
     graph = file.graphs[g]
+    fed_back = set(pairs.values())
 
     def remaining(old: FileSignature) -> FileSignature:
-        sides = (old.inputs, graph.inputs, pairs), (old.outputs, graph.outputs, pairs.values())
-        found = (
-            {n: i for n, i in s.items() if i in kept and n not in gone} for s, kept, gone in sides
+        if old.graph != g:
+            return old
+        return FileSignature(
+            g,
+            {n: i for n, i in old.inputs.items() if i in graph.inputs and n not in pairs},
+            {n: i for n, i in old.outputs.items() if i in graph.outputs and n not in fed_back},
         )
-        return FileSignature(g, *found) if old.graph == g else old
 
     file = file._replace(signatures={key: remaining(old) for key, old in file.signatures.items()})
-    return writer.reread(file)
+    return writing.reread(file)
 
 
 def _form(tensor: FileTensor) -> tuple[object, ...]:
+    """Returns what an output must share with the input that it feeds. Axes of size 1 may differ."""
     return tensor.type, tensor.quantization, [size for size in tensor.shape if size != 1]
 
 

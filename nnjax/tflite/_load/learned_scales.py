@@ -1,6 +1,8 @@
-"""The scales of an integer model that fine-tuning may change, and the parameters for them.
+"""Finds the scales of an integer model that fine-tuning may change, and gives them parameters.
 
-A parameter is the natural logarithm of the factor on a scale in the file, so it starts at zero.
+A parameter is the natural logarithm of a factor on the file's scale, so it starts at zero. Tensors
+that must have equal scales form a group, with one parameter. A bias has none of its own, since its
+scale must be the input's scale times the weights'.
 """
 
 import collections
@@ -12,19 +14,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._base.types import AnyArray
 from nnjax._numerics.ratios import on_host
 from nnjax._numerics.tangents import moving_as
 from nnjax.tflite._format.graph import File, FileOperator, FileTensor, Key
-from nnjax.tflite._format.kinds import MOVING, PRODUCTS, bias_of, main_input
 from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._load.floats import has_scale
-from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._load.weights import Weight
+from nnjax.tflite._targets.operators import MOVING, PRODUCTS, STRUCTURAL, bias_of, main_input
 
-# A parameter counts up to this size. The runtimes abort where two scales are too far apart.
+# A parameter is clipped to this magnitude, since the runtimes abort if scales are too far apart.
 _MOST_CHANGE = 1.0
-# These use their scales only for multipliers. Others have tables, or scales that are dictated.
+# These operators use their scales only in fixed-point multipliers, which can be computed at run
+# time. The others build lookup tables from their scales, or require particular ones.
 _RESCALING = {
     *PRODUCTS,
     "ABS",
@@ -40,18 +43,23 @@ _RESCALING = {
 
 
 class LearnedScale(NamedTuple):
-    """The scale of some tensors that must have the same one."""
+    """The trainable scale of a group of tensors that must all have the same scale."""
 
     tensors: list[Key]
-    stored: np.ndarray
-    parameters: tuple[str, ...]  # its own, or for a bias those of the input and of the weights
+    stored: np.ndarray  # the scale in the file
+    parameters: tuple[str, ...]  # the name of its own, or for a bias the input's and the weights'
     is_of_bias: bool
 
-    def value(self, params: Mapping[str, Any]) -> Any:
-        """It is worked out in NumPy, so that a call and a saved file get the very same bits."""
+    def value(self, params: Mapping[str, AnyArray]) -> Any:
+        """Returns the scale for these parameters, without a derivative.
+
+        NumPy computes it, in a callback if need be, so that a call and a saved file get the same
+        bits.
+        """
         return on_host(self._from_logarithms, *(params[name] for name in self.parameters))
 
     def operand(self, params: Mapping[str, Array]) -> Array:
+        """Returns `value(params)`, with its derivative with respect to the parameters."""
         changes = (params[name].clip(-_MOST_CHANGE, _MOST_CHANGE) for name in self.parameters)
         return moving_as(self.value(params), self.stored * jnp.exp(sum(changes)))
 
@@ -63,8 +71,12 @@ class LearnedScale(NamedTuple):
 def added(
     in_floats: File, stored: File, weights: Mapping[str, Weight]
 ) -> tuple[File, dict[Key, LearnedScale]]:
-    """Gives the float form of a file one more constant for each scale that can be learned."""
-    found, (main, *others) = _find(stored, weights), in_floats.graphs
+    """Adds a constant for each learnable scale to `in_floats`, the float form of `stored`.
+
+    Returns the extended file, and the scales by the keys of their constants.
+    """
+    found = _find(stored, weights)
+    main, *others = in_floats.graphs
     constants = (FileTensor("scale", "float32", s.stored.shape, data=s.stored) for s in found)
     extended = dataclasses.replace(main, tensors=(*main.tensors, *constants))
     scales = {(0, index): scale for index, scale in enumerate(found, len(main.tensors))}
@@ -72,6 +84,8 @@ def added(
 
 
 def _find(file: File, weights: Mapping[str, Weight]) -> list[LearnedScale]:
+    """Returns the scales that can be learned, including those of the biases that follow them."""
+    # Group the tensors that must share a scale. A group is known by the key of its first member.
     operands = (key for g, op in operators_of(file) for key in keys(g, op.inputs + op.outputs))
     coded = sorted({key for key in operands if has_scale(file.tensor(key))})
     moved = (keys(g, op.inputs + op.outputs) for g, op in operators_of(file) if op.kind in MOVING)
@@ -86,7 +100,8 @@ def _find(file: File, weights: Mapping[str, Weight]) -> list[LearnedScale]:
     fixed = {group_of[key] for key in _needed_as_they_are(file) if key in group_of}
     trained = {weight.key for weight in weights.values()}
     fixed |= {group for group in tensors if not _may_change(file, tensors[group], trained)}
-    # A bias has the scale of the product that it is added to.
+    # A bias's scale is the input's scale times the weights'. `factors` has those two groups for
+    # each use of a bias. If the bias cannot follow them, they must not change either.
     factors = collections.defaultdict[Key, set[tuple[Key, ...]]](set)
     for g, op in operators_of(file):
         if op.kind in PRODUCTS and (bias := group_of.get((g, bias_of(op)))):
@@ -97,7 +112,8 @@ def _find(file: File, weights: Mapping[str, Weight]) -> list[LearnedScale]:
         if bias in fixed or len(products) > 1 or len(shapes) > 1:
             fixed.update(*products)
 
-    named, taken = dict[Key, str](), {*weights}
+    named: dict[Key, str] = {}  # the name of each group's parameter
+    taken = {*weights}
     for group in (group for group in tensors if group not in fixed and group not in factors):
         name = f"{file.tensor(tensors[group][0]).name}/log_scale"
         while name in taken:
@@ -120,7 +136,11 @@ def first_parameters(scales: Iterable[LearnedScale]) -> dict[str, np.ndarray]:
 
 
 def _needed_as_they_are(file: File) -> Iterator[Key]:
-    """The caller's code has the scales of the inputs and outputs, so those are among them."""
+    """Yields the tensors whose scales must not change.
+
+    These are the model's inputs and outputs, whose scales are in the caller's code, and the
+    operands of any operator that cannot take a learned scale.
+    """
     for g in {0, *(signature.graph for signature in file.signatures.values())}:
         yield from keys(g, file.graphs[g].inputs + file.graphs[g].outputs)
     for g, op in operators_of(file):
@@ -129,6 +149,7 @@ def _needed_as_they_are(file: File) -> Iterator[Key]:
 
 
 def _takes_any_scales(op: FileOperator) -> bool:
+    """Returns whether the operator can run with scales that are not known while tracing."""
     if op.kind not in (*_RESCALING, *MOVING, *STRUCTURAL):
         return False
     activation = ACTIVATIONS[getattr(table_of(op), "fusedActivationFunction", 0)]
@@ -136,6 +157,11 @@ def _takes_any_scales(op: FileOperator) -> bool:
 
 
 def _may_change(file: File, group: Collection[Key], weights: Collection[Key]) -> bool:
+    """Returns whether a group of tensors can learn its scale.
+
+    It must hold a weight or a computed tensor, have one type and one quantization throughout, not
+    be uint8, and have no scale of zero.
+    """
     tensors = [file.tensor(key) for key in group]
     is_trained = any(
         t.data is None or key in weights for key, t in zip(group, tensors, strict=True)

@@ -1,9 +1,7 @@
-"""TensorFlow's `TensorList` operators, on arrays that hold a list's items as rows.
+"""TensorFlow's `TensorList` operators. A list is an array with its items along the first axis.
 
-A new list may leave the sizes of its items open. It then has no elements until the first is set.
+A new list may leave the sizes of its items open. Those sizes are 0 until the first item is set.
 """
-
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,14 +9,14 @@ from jax import Array, lax
 
 from nnjax._graph.failures import only_if
 from nnjax._graph.operators import OPERATORS
-from nnjax._graph.operators.shapes import one, several
+from nnjax._graph.operators.shapes import Ints, one, several
 from nnjax._graph.tensor import Outputs, Tensor
 from nnjax.tflite._format.graph import CUSTOM
 
 PREFIX = CUSTOM + "FlexTensorList"
 
 
-def reserve(outputs: Outputs, *, shape: Any, count: Any) -> Array:
+def reserve(outputs: Outputs, *, shape: Ints, count: Ints) -> Array:
     return jnp.zeros([one(count), *(max(size, 0) for size in several(shape))], outputs[0].dtype)
 
 
@@ -39,4 +37,5 @@ def length(_: Outputs, items: Tensor) -> np.ndarray:
 
 
 def same(_: Outputs, items: Tensor) -> Array:
+    """Implements FromTensor and Stack, which change nothing, since a list is an array already."""
     return items.array

@@ -16,7 +16,11 @@ from nnjax._numerics.fixed_point import Multiplier, multiply, saturate, shift_ri
 
 
 def _squashed(f: Callable[..., np.ndarray], low: int, _: Outputs, x: Tensor) -> Array:
-    """An int8 function whose values from `low` to 1 fill the codes. It works in 32-bit Q4."""
+    """Computes Micro's int8 sigmoid or tanh, as a table of its results for all 256 codes.
+
+    `f` is the fixed-point function, which gets 32-bit numbers with 4 integer bits (Q4). Its range,
+    from `low` to 1, is spread over all the output's codes.
+    """
     steps = np.arange(-128, 128, dtype=np.int64) - x.zero_point
     mantissa, exponent = map(int, Multiplier.of(x.scale * 2**27))
     near = abs(steps) < math.floor(15 * 2.0 ** (27 - exponent))

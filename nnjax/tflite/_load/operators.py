@@ -1,4 +1,4 @@
-"""How each of TFLite's operators maps onto the graph's, and which forms have no mapping."""
+"""The table that maps TFLite's operators onto the graph's, and the checks for unsupported forms."""
 
 import dataclasses
 import functools
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from nnjax._graph import operands
+from nnjax._graph.graph import Operator
 from nnjax._graph.operators import OPERATORS, element_wise, indexing, reductions, shapes
 from nnjax.tflite._format.graph import NARROW, FileGraph, FileOperator
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
@@ -15,13 +16,11 @@ from nnjax.tflite._format.reader import listed
 from nnjax.tflite._format.schema import field_name
 from nnjax.tflite._load import adapters, lists, micro, variants
 from nnjax.tflite._load.variants import OperatorSpec
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target
+from nnjax.tflite._targets.operators import STRUCTURAL, main_type
 
-# These concern the graph's wiring, so the importer handles them itself.
-STRUCTURAL = "WHILE", "IF", "CALL_ONCE", "VAR_HANDLE", "READ_VARIABLE", "ASSIGN_VARIABLE"
-
-
-_OPTIONS: dict[str, Callable[[Any], Any]] = {
+# How to read each option that is not simply the field of that name in the operator's options table.
+_OPTIONS: dict[str, Callable[[Any], object]] = {
     "activation": lambda table: ACTIVATIONS[table.fusedActivationFunction],
     "asymmetric_inputs": lambda table: table.asymmetricQuantizeInputs,
     "padding": lambda table: ("SAME", "VALID")[table.padding],
@@ -35,9 +34,13 @@ _OPTIONS: dict[str, Callable[[Any], Any]] = {
 
 
 def _specs(
-    *kinds: str, operator: Any = None, adapter: Any = None, **fields: Any
+    *kinds: str, operator: Operator | None = None, adapter: Operator | None = None, **fields: Any
 ) -> dict[str, OperatorSpec]:
-    """By default an operator is the graph's of the same name, which an `adapter` takes first."""
+    """Returns an `OperatorSpec` with these `fields` for each of the `kinds`.
+
+    `operator` defaults to the graph's operator of the same name. An `adapter` wraps it, and is
+    called with it as the first argument.
+    """
     operators = {kind: operator or OPERATORS[kind] for kind in kinds}
     if adapter:
         operators = {kind: functools.partial(adapter, f) for kind, f in operators.items()}
@@ -63,6 +66,7 @@ _moving = functools.partial(_specs, unscaled=NARROW)
 _on_codes = functools.partial(_moving, adapter=adapters.on_codes)
 _reduction = functools.partial(_specs, options=("keep_dims",), reads={1: "axes"})
 
+# A later entry replaces an earlier one, so the first three lines give the defaults.
 SPECS: dict[str, OperatorSpec] = {
     **_specs(*sorted(element_wise.ELEMENT_WISE), *sorted(reductions.REDUCTIONS)),
     **_specs("QUANTIZE", "DEQUANTIZE"),
@@ -159,7 +163,7 @@ _ONLY_8_BITS = {"BATCH_MATMUL", "GELU", "HARD_SWISH", "LOG_SOFTMAX", "PRELU"}
 
 
 def states_of(op: FileOperator) -> tuple[int, ...]:
-    """The positions of a fused recurrent operator's states. Any other operator has none."""
+    """Returns the positions of a fused recurrent operator's state inputs, or () for any other."""
     return SPECS[op.kind].states if op.kind in SPECS else ()
 
 
@@ -169,7 +173,7 @@ def translate(
     """Returns the spec for this use of an operator, and the values of its options."""
     spec = SPECS[op.kind]
     spec = spec.refine(spec, op, graph, target) if spec.refine else spec
-    if target == "micro" and (own := micro.OPERATORS.get((op.kind, variants.main_type(op, graph)))):
+    if target == "micro" and (own := micro.OPERATORS.get((op.kind, main_type(op, graph)))):
         spec = dataclasses.replace(spec, operator=own)
     table = table_of(op)
     options = {
@@ -180,7 +184,7 @@ def translate(
 
 
 def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
-    """Describes each thing about an operator that nnjax lacks."""
+    """Yields a description of each feature of this operator that nnjax does not support."""
     if op.kind not in SPECS and op.kind not in STRUCTURAL:
         yield op.kind
         return
@@ -205,7 +209,8 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
                 yield f"{op.kind} with hybrid weights that have a zero point"
 
     table = table_of(op)
-    # Outside the recurrent operators, LiteRT applies only the four that clamp.
+    # Outside the recurrent operators, LiteRT applies only the first four activations: none and the
+    # three ReLUs.
     activations = len(ACTIVATIONS) if spec.states else 4 if "activation" in spec.options else 1
     if not 0 <= (code := getattr(table, "fusedActivationFunction", 0)) < activations:
         yield f"{op.kind} with the fused activation {code}"

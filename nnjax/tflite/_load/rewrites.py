@@ -1,4 +1,4 @@
-"""What converters write, and cannot be lowered one operator at a time."""
+"""Rewrites patterns from TensorFlow's converter that cannot be lowered one operator at a time."""
 
 import dataclasses
 import functools
@@ -15,26 +15,29 @@ _COPYING = "BROADCAST_TO", "EXPAND_DIMS", "RESHAPE"
 
 
 def for_running(file: File) -> File:
-    """Tensors keep their indices."""
+    """Returns the file with all these rewrites applied. Tensors keep their indices."""
     file = with_fixed_shapes_in_loops(file)
     return file._replace(graphs=tuple(map(_float_lookups, file.graphs)))
 
 
 def with_fixed_shapes_in_loops(file: File) -> File:
+    """Returns the file with its lists typed, and its row writes as DYNAMIC_UPDATE_SLICE."""
     file = _typed_lists(file)
     return rewritten(file, functools.partial(_write_row, Constants(file)))
 
 
 def _typed_lists(file: File) -> File:
-    """A list is a tensor of the type "variant". It gets the type of its items."""
+    """Gives each TensorList, which has the type "variant" in a file, the type of its items."""
     uses = [(g, op) for g, op in operators_of(file) if op.kind.startswith(lists.PREFIX)]
     if not uses:
         return file
+    # The positions, among an operator's inputs and then outputs, of the tensors with the item type.
     with_items = {"SetItem": (0, 2, 3), "GetItem": (0, 3), "Stack": (0, 2), "FromTensor": (0, 2)}
     linked = list(links(file))
     for g, op in uses:
-        tensors, positions = op.inputs + op.outputs, with_items.get(op.kind[len(lists.PREFIX) :])
-        linked.append(keys(g, (i for p, i in enumerate(tensors) if p in (positions or ()))))
+        tensors = op.inputs + op.outputs
+        positions = with_items.get(op.kind.removeprefix(lists.PREFIX), ())
+        linked.append(keys(g, (i for p, i in enumerate(tensors) if p in positions)))
     changed: dict[Key, FileTensor] = {}
     for key, group in groups(linked).items():
         if not isinstance(key, str) and file.tensor(key).type == "variant":
@@ -47,16 +50,21 @@ def _typed_lists(file: File) -> File:
 
 
 def _write_row(constants: Constants, draft: Draft, op: FileOperator) -> None:
-    """A loop writes one row as CONCATENATION(a[:i], row, a[i + 1:]), whose parts change shape."""
+    """Replaces CONCATENATION(a[:i], row, a[i + 1:]) by a DYNAMIC_UPDATE_SLICE.
+
+    The converter writes one row of a loop's output that way. JAX cannot trace it, since the shapes
+    of the two slices change with i.
+    """
     if op.kind != "CONCATENATION" or len(op.inputs) != 3 or getattr(op.options, "axis", None):
         return
 
     def made_by(index: int, *kinds: str) -> tuple[int, ...]:
+        """Returns the inputs of the tensor's producer if that is one of `kinds`, or else ()."""
         producer = draft.old.writers.get(index)
         return producer.inputs if producer is not None and producer.kind in kinds else ()
 
     def all_equal(index: int, value: int, depth: int = 0) -> bool:
-        """This can be known of a vector whose length is not."""
+        """Returns whether all elements are known to be `value`, even if the length is unknown."""
         if index >= 0 and (known := constants.value((draft.index, index))) is not None:
             return bool(np.all(known == value))
         parts = made_by(index, "CONCATENATION", "PACK") or made_by(index, "FILL")[1:]
@@ -64,7 +72,7 @@ def _write_row(constants: Constants, draft: Draft, op: FileOperator) -> None:
         return bool(parts) and depth < 4 and all(all_equal(p, value, depth + 1) for p in parts)
 
     def first_entry(index: int, others: int) -> int | None:
-        """The scalar at the head of a vector, whose other entries must be `others`."""
+        """Returns the tensor for a vector's first entry, or None unless the rest are `others`."""
         parts = made_by(index, "CONCATENATION", "PACK") or (index,)
         if not all(all_equal(part, others) for part in parts[1:]):
             return None
@@ -78,18 +86,23 @@ def _write_row(constants: Constants, draft: Draft, op: FileOperator) -> None:
         return
     terms = made_by(after, "ADD")
     if len(terms) == 2 and start in terms and all_equal(sum(terms) - start, 1):
+        # The head's size is [i, -1, ...] and its start is all zeros, so this is [i, 0, ...].
         corner = draft.emit("MAXIMUM", [head[2], head[1]], draft.like(head[2], "corner"))
         draft.emit("DYNAMIC_UPDATE_SLICE", [head[0], op.inputs[1], corner], op.outputs[0])
 
 
 def _float_lookups(graph: FileGraph) -> FileGraph:
-    """A hybrid embedding is GATHER of codes, then DEQUANTIZE. It trains as a GATHER of floats."""
+    """Makes the GATHER of each hybrid embedding give float32, so that its table can be trained.
+
+    A file has such an embedding as a GATHER of codes, followed by DEQUANTIZE.
+    """
     used_as_codes = set(graph.outputs)
     used_as_codes.update(i for op in graph.operators if op.kind != "DEQUANTIZE" for i in op.inputs)
     tensors = list(graph.tensors)
     for op in graph.operators:
         if op.kind == "GATHER" and op.inputs and len(op.outputs) == 1:
-            table, (index,) = tensors[op.inputs[0]], op.outputs
+            table = tensors[op.inputs[0]]
+            (index,) = op.outputs
             coded = table.quantization and table.quantization == tensors[index].quantization
             if coded and table.data is not None and index not in used_as_codes:
                 tensors[index] = tensors[index]._replace(type="float32", quantization=None)

@@ -1,4 +1,4 @@
-"""The shapes that a file's tensors really have. Those that it declares may be placeholders."""
+"""Finds the true shapes of a file's tensors by tracing. The declared ones may be placeholders."""
 
 import math
 from collections.abc import Iterator
@@ -11,13 +11,13 @@ from nnjax._graph.lowering import Values, observed
 from nnjax._numerics.quantized import shape_of
 from nnjax.tflite._format.graph import File, FileTensor, Key
 from nnjax.tflite._format.links import groups, links
-from nnjax.tflite._load.program import Program
+from nnjax.tflite._load.runner import Runner
 
 Shape = tuple[int, ...]
 
 
 def traced(file: File, stretch: int = 1) -> dict[Key, Shape]:
-    """Traces each signature. Its inputs' open sizes are `stretch` times the declared ones."""
+    """Returns the tensors' shapes when each open input size is `stretch` times the declared one."""
     shapes: dict[Key, Shape] = {}
 
     def note(graph: Graph, operation: Operation, values: Values) -> None:
@@ -25,10 +25,12 @@ def traced(file: File, stretch: int = 1) -> dict[Key, Shape]:
             shapes[graph.origins[index]] = shape_of(values[index])
 
     for signature in None, *(name for name, s in file.signatures.items() if s.graph):
-        program = Program(file, signature)
+        runner = Runner(file, signature)
         with observed(note):
-            jax.eval_shape(program, program.stored_weights(), program.input_types(stretch), None)
-    for key, group in groups(links(file)).items():  # what only passes through, or is a variable
+            jax.eval_shape(runner, runner.stored_weights(), runner.input_types(stretch), None)
+    # No operation touches a tensor that only passes through a subgraph or a variable. It takes the
+    # largest shape among the tensors that it is linked to.
+    for key, group in groups(links(file)).items():
         if key not in shapes and (known := [shapes[k] for k in group if k in shapes]):
             shapes[key] = max(known, key=math.prod)
     return shapes
@@ -40,7 +42,10 @@ def fits(tensor: FileTensor, shape: Shape) -> bool:
 
 
 def corrections(file: File) -> dict[Key, FileTensor]:
-    """Returns each tensor whose declared shape is wrong, with the right one."""
+    """Returns each tensor whose declared shape is wrong, with the right one.
+
+    An axis is marked as open if its size differs in a second trace, with larger inputs.
+    """
     traces = _traces(file)
     shapes = next(traces, {})
     wrong = {
@@ -61,7 +66,7 @@ def corrections(file: File) -> dict[Key, FileTensor]:
 
 
 def _traces(file: File) -> Iterator[dict[Key, Shape]]:
-    """Yields the shapes at ever larger open sizes, where the model runs at those."""
+    """Yields `traced` at ever larger open sizes, skipping those at which the model fails."""
     is_open = any(graph.tensors[i].open_axes for graph in file.graphs for i in graph.inputs)
     for stretch in (1, 2, 8, 32, 128, 512) if is_open else (1,):
         try:

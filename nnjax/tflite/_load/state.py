@@ -13,12 +13,14 @@ from nnjax.tflite._load.operators import states_of
 
 
 class Variable(NamedTuple):
+    """One array of a model's state."""
+
     tensor: FileTensor  # for its type and shape
-    key: Key | None  # None for a resource
-    start: float | None = None  # if not that of its type
+    key: Key | None  # None for a resource variable
+    start: float | None = None  # the initial value, if `in_floats` has dequantized it
 
     def zeros(self) -> np.ndarray:
-        """As in a fresh interpreter, where only int8 starts at its zero point."""
+        """Returns a fresh interpreter's value: the zero point for int8, and 0 for other types."""
         quantization = self.tensor.quantization if self.tensor.type == "int8" else None
         value = np.array(quantization.zero_point if quantization else 0, self.tensor.dtype)
         return np.broadcast_to(
@@ -26,6 +28,7 @@ class Variable(NamedTuple):
         )
 
     def in_floats(self) -> "Variable":
+        """Returns the variable as float32, starting at the value that its first code stands for."""
         if not floats.has_scale(self.tensor):
             return self
         start = floats.real(self.tensor, self.zeros().ravel()[:1]).sum()
@@ -33,6 +36,7 @@ class Variable(NamedTuple):
 
 
 def find_variables(file: File) -> dict[str, Variable]:
+    """Returns the resource variables and then the variable tensors, by unique names."""
     variables: dict[str, Variable] = {}
     for name, g, op in accesses(file):
         value = file.tensor((g, (*op.inputs, *op.outputs)[-1]))
@@ -57,7 +61,11 @@ def never_filled(file: File) -> list[str]:
 
 
 def _variable_tensors(graph: FileGraph) -> Iterator[int]:
-    """Older files do not mark a state as variable. They leave it unwritten."""
+    """Yields the index of each tensor that holds a state, perhaps more than once.
+
+    Older files do not mark states as variable. There, a state is an input of a recurrent operator
+    that has no data and that nothing writes.
+    """
     written = {*graph.inputs, *(i for op in graph.operators for i in op.outputs)}
     for op in graph.operators:
         recurrent = bool(states_of(op))

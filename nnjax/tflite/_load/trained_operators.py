@@ -1,43 +1,51 @@
-"""Which of an integer file's operators are wrapped for training, and with what."""
+"""Decides which operators of an integer file need a `StraightThrough` wrapper for training.
+
+A trainable model runs the file's float form. An operator that computes on codes is wrapped, so that
+it gives the device's values. One that only moves values, such as RESHAPE, can often stay as it is.
+"""
 
 import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from nnjax._graph.graph import Operator
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
-from nnjax.tflite._format.kinds import MOVING
 from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._load import operators
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._load.floats import has_scale
-from nnjax.tflite._load.training import Operator, StraightThrough, over_time
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._load.training import StraightThrough, over_time
+from nnjax.tflite._targets import Target
+from nnjax.tflite._targets.operators import MOVING, STRUCTURAL
 
 
 class Trained(NamedTuple):
     operator: Operator
-    scales: list[Key]  # the constants that it takes after the operator's own inputs
+    scales: list[Key]  # the constants with learned scales, which follow the operator's own inputs
 
 
 class TrainedOperators:
     def __init__(self, file: File, target: Target, scales: Mapping[Key, Key]) -> None:
-        """`scales` gives the constant that holds a tensor's scale, if that is learned."""
-        self._file, self._constants = file, Constants(file)
-        self._target, self._scales = target, scales
-        self._rounded = set[Key]()  # the tensors whose values stand for codes exactly
-        self._wrapped = set[Key]()  # operators, by their first outputs
+        """`scales` maps each tensor with a learned scale to the constant that holds that scale."""
+        self._file = file
+        self._constants = Constants(file)
+        self._target = target
+        self._scales = scales
+        self._rounded = set[Key]()  # the tensors whose float values are already on their grids
+        self._wrapped = set[Key]()  # the operators to wrap, each by the key of its first output
         for g, op in operators_of(file):
-            if op.kind not in operators.STRUCTURAL and op.outputs:
+            if op.kind not in STRUCTURAL and op.outputs:
                 self._visit(g, op)
 
     def _visit(self, g: int, op: FileOperator) -> None:
+        """Records whether the operator needs a wrapper, and which of its outputs are rounded."""
         graph = self._file.graphs[g]
         inputs, outputs = (_coded(graph, indices) for indices in (op.inputs, op.outputs))
         if not (inputs or outputs) or operators.SPECS[op.kind].shapes_only:
             return
         grids = {graph.tensors[index].quantization for index in inputs + outputs}
         are_rounded = all((g, index) in self._rounded for index in inputs)
-        # Moving values and rounding them can be done in either order, so a reader may round them.
+        # Moving values commutes with rounding them, so a later operator can do the rounding.
         if op.kind in MOVING and len(grids) == 1 and not are_rounded:
             are_computed = all(self._stored(g, index).data is None for index in inputs)
             if are_computed and not any(_leaves(graph, index) for index in outputs):
@@ -47,17 +55,17 @@ class TrainedOperators:
         self._rounded.update((g, i) for i in outputs if graph.tensors[i].dtype.itemsize <= 2)
 
     def _stored(self, g: int, index: int) -> FileTensor:
-        """The tensor, with its data also if that is handed into a subgraph."""
+        """Returns the tensor, with its data even if it is a constant passed into a subgraph."""
         data = self._file.tensor(self._constants.origin((g, index))).data
         return self._file.tensor((g, index))._replace(data=data)
 
     def at(
-        self, g: int, place: int, smooth: Operator, options: dict[str, Any], positions: list[int]
+        self, g: int, place: int, smooth: Operator, options: Mapping[str, Any], positions: list[int]
     ) -> Trained | None:
-        """The integer operator at this place, with the derivative of the smooth one.
+        """Returns the integer operator at `place` in subgraph `g`, with the derivative of `smooth`.
 
-        `positions` are those of the inputs that it takes as tensors. None is returned if the
-        smooth operator gives the same values.
+        `smooth` is its float form, which takes `options`. `positions` are those of the inputs that
+        are passed as tensors. Returns None if the operator needs no wrapper.
         """
         graph = self._file.graphs[g]
         op = graph.operators[place]
@@ -84,10 +92,11 @@ def _coded(graph: FileGraph, indices: Sequence[int]) -> list[int]:
 
 
 def _leaves(graph: FileGraph, index: int) -> bool:
-    """Whether a tensor goes to the caller, to a variable or to another subgraph."""
+    """Returns whether a tensor leaves its subgraph: for the caller, a variable or a subgraph."""
     readers = graph.readers.get(index, ())
-    return index in graph.outputs or any(op.kind in operators.STRUCTURAL for op, _ in readers)
+    return index in graph.outputs or any(op.kind in STRUCTURAL for op, _ in readers)
 
 
-def _for_one_step(operator: Operator, options: Mapping[str, Any]) -> Operator:
+def _for_one_step(operator: Operator, options: Mapping[str, object]) -> Operator:
+    """Binds the options except `time_major`, so that a sequence operator takes a single step."""
     return functools.partial(operator, **{k: v for k, v in options.items() if k != "time_major"})

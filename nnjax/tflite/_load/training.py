@@ -1,55 +1,61 @@
-"""Integer operators that take and give real numbers, and have a gradient.
+"""Differentiable wrappers for integer operators, with real numbers as inputs and outputs.
 
-Each rounds its inputs to their codes and computes exactly what the device does. The float operator
-runs beside it on the same values, and supplies only the derivative.
+A wrapper rounds its inputs to their codes, computes exactly what the device does, and dequantizes
+the results. The float operator runs beside it on the same values, and supplies only the derivative.
+This is a straight-through estimator.
 """
 
 import dataclasses
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Collection, Mapping, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.types import AnyArray
 from nnjax._graph import operands
 from nnjax._graph.fence import fenced
-from nnjax._graph.graph import Operand
+from nnjax._graph.graph import Operand, Operator, Quantization
 from nnjax._graph.operators.codes import scales
 from nnjax._graph.tensor import Outputs, Tensor
-from nnjax._numerics.quotient import exact_quotient
+from nnjax._numerics.rounding import nearest_steps
 from nnjax._numerics.tangents import moving_as
 from nnjax._sequence.operators import scan
 from nnjax.tflite._format.graph import FileTensor
-from nnjax.tflite._format.kinds import MOVING
 from nnjax.tflite._load.floats import has_scale, real
+from nnjax.tflite._targets.operators import MOVING
 
-Operator = Callable[..., Any]
-
+# These have an infinite derivative at zero, so it is taken at half a step or more.
 _STEEP_AT_ZERO = "LOG", "RSQRT", "SQRT"
+# The gradient of these passes through even where a result is at the end of its grid.
 _NEVER_CLAMPED = "LOGISTIC", "SOFTMAX", "TANH", *MOVING
-_MOST_STEPS = 2**31 - 512  # which leaves room in int32 for a bias's offset
+_MOST_STEPS = 2**31 - 512  # leaves room in int32 for a bias's offset
 
 
 class Grid(NamedTuple):
-    """The values that a quantized tensor can hold: from `low` to `high` whole steps."""
+    """The values that a quantized tensor can hold: its scale times `low` to `high` whole steps."""
 
     tensor: FileTensor
-    offset: np.ndarray  # the code for no steps
-    low: Any
-    high: Any
+    offset: np.ndarray  # code minus steps: the zero point, or a correction for each entry of a bias
+    low: np.float32 | np.ndarray
+    high: np.float32 | np.ndarray
     learned: Array | None = None  # a scale that takes the place of the tensor's
 
     @classmethod
     def of(cls, tensor: FileTensor, learned: Array | None = None) -> "Grid":
         assert tensor.quantization is not None
-        info, offset = np.iinfo(tensor.type.replace("64", "32")), tensor.quantization.zero_point
+        info = np.iinfo(tensor.type.replace("64", "32"))
+        offset = tensor.quantization.zero_point
         lowest = info.min
         if tensor.data is not None:
-            # Optimized kernels count on weights to spare the lowest code.
+            # Optimized kernels assume that symmetric weights never use the lowest code, such as
+            # -128. It is allowed only if the file's weights use it already.
             lowest = min(int(tensor.data.min(initial=0)), info.min + (not offset))
-            if info.bits == 32:  # float32 cannot tell all the codes of a bias apart
+            if info.bits == 32:
+                # Float32 cannot tell all the codes of a bias apart. The offset holds the rounding
+                # error, so that an unchanged bias gets its own codes back.
                 steps = np.round(real(tensor, tensor.data) / _steps_of(tensor, tensor.data.ndim))
                 offset = tensor.data - steps.clip(-_MOST_STEPS, _MOST_STEPS).astype(np.int64)
         ends = (end - np.int64(offset) for end in (lowest, info.max))
@@ -58,18 +64,18 @@ class Grid(NamedTuple):
 
     @property
     def current(self) -> FileTensor:
-        """The tensor with the scale that is in force."""
+        """The tensor, with the learned scale in place of its own if there is one."""
         if self.learned is None or self.tensor.quantization is None:
             return self.tensor
         quantization = self.tensor.quantization._replace(scale=lax.stop_gradient(self.learned))
         return self.tensor._replace(quantization=quantization)
 
     def nearest_codes(self, values: Array) -> Array:
-        steps = exact_quotient(values, _steps_of(self.current, values.ndim))
-        return self._codes(jnp.clip(lax.round(steps), self.low, self.high))
+        scale = _steps_of(self.current, values.ndim)
+        return self._codes(nearest_steps(jnp.asarray(values), scale, self.low, self.high))
 
     def codes_of_rounded(self, values: Array) -> Array:
-        """A quicker way, for values that are on the grid already."""
+        """Returns `nearest_codes(values)` more cheaply, for values that are on the grid already."""
         steps = values * (1 / _steps_of(self.current, values.ndim))
         return self._codes(lax.round(steps, lax.RoundingMethod.TO_NEAREST_EVEN))
 
@@ -80,11 +86,12 @@ class Grid(NamedTuple):
         return jnp.asarray(codes, jax.dtypes.canonicalize_dtype(self.tensor.dtype))
 
     def with_derivative(self, rounded: Array, smooth: Array) -> Array:
-        """The rounded values, which move with the smooth ones unless those were clamped.
+        """Returns `rounded`, with the derivative of `smooth`, or zero where `smooth` was clamped.
 
-        They move with a learned scale as in LSQ (Esser and others, 2020).
+        The derivative with respect to a learned scale is that of LSQ (Esser and others, 2020).
         """
-        fixed, step = lax.stop_gradient(smooth), _steps_of(self.current, smooth.ndim)
+        fixed = lax.stop_gradient(smooth)
+        step = _steps_of(self.current, smooth.ndim)
         is_free = lax.ge(fixed, (self.low - 0.5) * step) & lax.le(fixed, (self.high + 0.5) * step)
         like = lax.select(is_free, smooth, fixed)
         if self.learned is not None:
@@ -93,8 +100,8 @@ class Grid(NamedTuple):
         return moving_as(rounded, like)
 
 
-def _steps_of(tensor: FileTensor, rank: int) -> Any:
-    """The scales, in a shape that broadcasts. A channel with a scale of zero gets one."""
+def _steps_of(tensor: FileTensor, rank: int) -> AnyArray:
+    """Returns the tensor's scales in a shape that broadcasts, with 1 in place of any zero."""
     assert tensor.quantization is not None
     scale = scales(tensor.quantization, rank)
     return scale + (scale == 0).astype(np.float32)
@@ -102,18 +109,23 @@ def _steps_of(tensor: FileTensor, rank: int) -> Any:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class StraightThrough:
-    """Its operands are the operator's own, and then the scales that are being learned."""
+    """An operator with the values of `exact`, the integer one, and the derivative of `smooth`.
+
+    It takes the operator's own inputs, and then the scales that are being learned. A "place" is an
+    index into `tensors`.
+    """
 
     kind: str
     exact: Operator
     smooth: Operator
     tensors: Sequence[FileTensor | None]  # its inputs, then its outputs, then its new states
-    rounded: Collection[int]  # the places among those of the inputs that are on their grids already
-    learned: Sequence[int]  # the place of the tensor that each of the scales is for
+    rounded: Collection[int]  # the places of the inputs that are on their grids already
+    learned: Sequence[int]  # for each learned scale, the place of its tensor
 
-    def __call__(self, outputs: Outputs, *tensors: Tensor, **options: Any) -> tuple[Any, ...]:
+    def __call__(self, outputs: Outputs, *tensors: Tensor, **options: object) -> tuple[Array, ...]:
         count = len(tensors) - len(self.learned)
-        inputs, learned = tensors[:count], [scale.array for scale in tensors[count:]]
+        inputs = tensors[:count]
+        learned = [scale.array for scale in tensors[count:]]
         grids = self._grids(learned)
         floats = {
             place: jnp.asarray(x.array)
@@ -121,9 +133,11 @@ class StraightThrough:
             if x.present and x.dtype.kind == "f"
         }
 
-        # In a function of its own, it is one equation for JAX's transformations to go through.
+        # Under jit, the integer arithmetic is a single equation for JAX's transformations to visit.
         @jax.jit
-        def in_integers(floats: dict[int, Array], learned: list[Array]) -> Any:
+        def in_integers(
+            floats: dict[int, Array], learned: list[Array]
+        ) -> tuple[dict[int, Array], list[Array]]:
             return self._in_integers(outputs, inputs, options, floats, self._grids(learned))
 
         newly_rounded, results = in_integers(*lax.stop_gradient((floats, learned)))
@@ -150,25 +164,30 @@ class StraightThrough:
         self,
         outputs: Outputs,
         inputs: Sequence[Tensor],
-        options: Mapping[str, Any],
+        options: Mapping[str, object],
         floats: Mapping[int, Array],
         grids: Mapping[int, Grid],
     ) -> tuple[dict[int, Array], list[Array]]:
-        """Returns the inputs that it had to round, and the results, all as real numbers."""
+        """Runs the integer operator on the codes of `floats`.
 
-        def quantization(place: int) -> Any:
-            # An operator that moves codes only compares its scales, which were equal in the file.
+        Returns the inputs that had to be rounded, by place, and the results. Both are dequantized.
+        """
+
+        def quantization(place: int) -> Quantization | None:
+            # An operator that moves codes only compares its scales, which it cannot do if they are
+            # traced. It gets the file's scales, which are equal wherever the learned ones are.
             is_needed = place in grids and self.kind not in MOVING
             tensor = grids[place].current if is_needed else self.tensors[place]
-            return tensor and tensor.quantization
+            return tensor.quantization if tensor else None
 
-        coded, newly_rounded = list(inputs), {}
+        coded = list(inputs)
+        newly_rounded = {}
         for place, x in floats.items():
             if place in self.rounded:
                 x = grids[place].codes_of_rounded(x)
             elif place in grids:
                 x = grids[place].nearest_codes(x)
-                if x.dtype.itemsize <= 2:  # a bias is neither coarse nor clamped
+                if x.dtype.itemsize <= 2:  # a bias's rounding is too fine to matter
                     newly_rounded[place] = real(grids[place].current, x)
             coded[place] = Tensor(inputs[place].name, x, quantization(place))
         stored = {place: t for place, t in enumerate(self.tensors) if place >= len(inputs) and t}
@@ -184,6 +203,7 @@ class StraightThrough:
         ]
 
     def _joined(self, grid: Grid | None, exact: Array, smooth: Array) -> Array:
+        """Returns one result, with the values of `exact` and the derivative of `smooth`."""
         if exact.dtype.kind != "f":
             return exact
         if grid is not None and self.kind not in _NEVER_CLAMPED:
@@ -192,7 +212,11 @@ class StraightThrough:
 
 
 def over_time(step: Operator, time_major: bool) -> Operator:
-    """A sequence LSTM from its step, so that each step's derivative starts from the exact state."""
+    """Returns a sequence LSTM that scans `step`, the wrapped operator for a single step.
+
+    That way each step's derivative is taken at the exact integer state, not at a float one that
+    drifts.
+    """
     positions = 0, *operands.states(operands.LSTM)
 
     def operator(outputs: Outputs, *tensors: Tensor) -> tuple[Array, ...]:

@@ -1,6 +1,7 @@
-"""An entry of the table of operators, and the kinds of operator that have several variants.
+"""`OperatorSpec`, and the functions for the kinds of operator that have several variants.
 
-A `refine_` function picks the variant for one use, and a `check_` function names what nnjax lacks.
+A `refine_` function picks the variant for one use of an operator. A `check_` function yields a
+description of each unsupported feature of that use.
 """
 
 import dataclasses
@@ -8,49 +9,55 @@ import functools
 import math
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
 
 import jax.numpy as jnp
 
 from nnjax._cells.int8_lstm import TinyCellParams
 from nnjax._cells.micro_lstm import MicroLSTMParams
 from nnjax._graph import operands
+from nnjax._graph.graph import Operator
 from nnjax._graph.operators import OPERATORS
 from nnjax.tflite._format.graph import NARROW, FileGraph, FileOperator
-from nnjax.tflite._format.kinds import bias_type, main_input
 from nnjax.tflite._format.options import ACTIVATIONS, table_of
 from nnjax.tflite._format.reader import listed
 from nnjax.tflite._format.schema import schema
 from nnjax.tflite._load import adapters
-from nnjax.tflite._targets.micro import Target, lstm_extras
+from nnjax.tflite._targets import Target
+from nnjax.tflite._targets.fused_lstm import LSTMVariant, extras
+from nnjax.tflite._targets.operators import bias_type, main_type
 
 
 @dataclasses.dataclass(frozen=True)
 class OperatorSpec:
-    """What the graph needs to know of a kind of operator."""
+    """How one kind of TFLite operator maps onto an operation of the graph."""
 
-    operator: Callable[..., Any]
-    options: tuple[str, ...] = ()  # fields of its table in snake case, or in `operators._OPTIONS`
-    fixed: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # more options, with values
-    # By position, the inputs that are options and not tensors. One named None is ignored.
+    operator: Operator
+    # The options to read: fields of its options table in snake case, or `operators._OPTIONS` keys.
+    options: tuple[str, ...] = ()
+    # Further options, with their values.
+    fixed: Mapping[str, object] = dataclasses.field(default_factory=dict)
+    # The inputs that are passed as options, as position: option name. A name of None drops one.
     reads: Mapping[int, str | None] = dataclasses.field(default_factory=dict)
-    bounds: tuple[int, ...] = ()  # inputs that decide a shape in some uses
-    shapes_only: bool = False  # whether it reads no value
+    # The positions of inputs that decide a shape only in some uses, such as the start of a SLICE.
+    # Unlike those in `reads`, they stay tensors and may be computed.
+    bounds: tuple[int, ...] = ()
+    shapes_only: bool = False  # whether it reads only its inputs' shapes
     states: tuple[int, ...] = ()  # the inputs that its last results are written back to
     hybrid: bool = False  # whether it takes 8-bit weights beside a float input
-    unscaled: tuple[str, ...] = ()  # the narrow integers that it takes without a scale
-    # Where one kind stands for several operators, this gives the spec for a use of it.
+    unscaled: tuple[str, ...] = ()  # the 8-bit and 16-bit types that it takes without a scale
+    # For a kind with several variants, this returns the spec for one use of it.
     refine: "Callable[[OperatorSpec, FileOperator, FileGraph, Target], OperatorSpec] | None" = None
-    # Yields what nnjax lacks for a use of it, to follow the kind in a sentence.
+    # Yields the unsupported features of one use, as phrases that follow the kind: "in integers".
     check: Callable[[FileOperator, FileGraph], Iterator[str]] | None = None
 
 
 def refine_reshape(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, _: Target
 ) -> OperatorSpec:
-    """The shape is an input if that is a vector, and otherwise an option.
+    """Takes the new shape from the second input if that is a vector, or else from the options.
 
-    A file may declare any shape for a tensor that is computed, so that one's value decides.
+    A file may declare a wrong shape for a tensor that is not constant. For such an input, the
+    choice waits until its value is known.
     """
     shape = listed(table_of(op).newShape)
     option = () if shape == [0] else tuple(shape)
@@ -65,7 +72,11 @@ def refine_reshape(
 def refine_product(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, target: Target
 ) -> OperatorSpec:
-    """Sums of 16-bit codes are int64, unless the bias is int32."""
+    """Picks the `Rounding` with which the target rescales a product's integer sums.
+
+    An int16 input has int64 sums and "short" rounding, unless its bias is int32. Other sums are
+    rounded "twice". LiteRT's FULLY_CONNECTED always rounds "once".
+    """
     narrow = main_type(op, graph) != "int16" or bias_type(op, graph) == "int32"
     rounding = "twice" if narrow else "short"
     if (op.kind, target) == ("FULLY_CONNECTED", "litert"):
@@ -76,6 +87,7 @@ def refine_product(
 def refine_sum(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, target: Target
 ) -> OperatorSpec:
+    """Picks LiteRT's int16 sum by shifts, if the options ask and all scales are powers of two."""
     tensors = [graph.tensors[i] for i in op.inputs + op.outputs]
     scales = [t.quantization.scale for t in tensors if t.type == "int16" and t.quantization]
     shifts = [math.log2(scale) for scale in scales if isinstance(scale, float) and scale]
@@ -88,7 +100,7 @@ def refine_sum(
 
 
 def refine_svdf(spec: OperatorSpec, op: FileOperator, graph: FileGraph, _: Target) -> OperatorSpec:
-    """The integer form ignores the activation."""
+    """Picks the integer SVDF for an int8 input. That form ignores the activation."""
     if main_type(op, graph) != "int8":
         return spec
     return dataclasses.replace(spec, operator=OPERATORS["QUANTIZED_SVDF"], options=("rank",))
@@ -97,6 +109,7 @@ def refine_svdf(spec: OperatorSpec, op: FileOperator, graph: FileGraph, _: Targe
 def refine_lstm(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, target: Target
 ) -> OperatorSpec:
+    """Picks the basic LSTM, an integer one, or a float one whose weights may alias its state."""
     if getattr(op.options, "kernelType", 0):
         return OperatorSpec(adapters.basic_lstm, states=operands.states(operands.BASIC_LSTM))
     if main_type(op, graph) in ("int8", "int16"):
@@ -111,7 +124,10 @@ def refine_lstm(
 def _integer_lstm(
     spec: OperatorSpec, op: FileOperator, graph: FileGraph, target: Target
 ) -> OperatorSpec:
-    """If only one runtime supports the form, it follows that one, whatever the target."""
+    """Picks LiteRT's or Micro's integer LSTM.
+
+    If only one of the two runtimes supports this form, that one is followed, whatever the target.
+    """
     options = tuple(
         name for name in spec.options if name not in ("activation", "asymmetric_inputs")
     )
@@ -120,7 +136,7 @@ def _integer_lstm(
         kind = functools.partial(MicroLSTMParams, dtype=main_type(op, graph))
         return dataclasses.replace(spec, fixed={"gate_scales": (), "kind": kind})
     *sums, hidden = (graph.tensors[i].quantization for i in op.intermediates)
-    fixed: dict[str, Any] = {"gate_scales": tuple(q.scale if q else 0.0 for q in sums)}
+    fixed: dict[str, object] = {"gate_scales": tuple(q.scale if q else 0.0 for q in sums)}
     if hidden is not None:
         fixed["hidden_scale"], fixed["hidden_zero_point"] = hidden[:2]
     if _has_tiny_cell(op, graph):
@@ -139,21 +155,18 @@ def _litert_has(op: FileOperator, graph: FileGraph) -> bool:
 
 def _micro_has(op: FileOperator, graph: FileGraph) -> bool:
     integer = main_type(op, graph) in ("int8", "int16")
-    return integer and op.kind != "LSTM" and not lstm_extras(op)
+    return integer and op.kind != "LSTM" and not extras(LSTMVariant.of(op, graph))
 
 
 def _has_tiny_cell(op: FileOperator, graph: FileGraph) -> bool:
+    """Returns whether the cell's scale is so small that LiteRT skips the cell's tanh."""
     inputs = operands.named(operands.LSTM, op.inputs, -1)
     cell = graph.tensors[inputs["c"]].quantization
-    coupled = inputs["input_weights_i"] < 0  # with CIFG, LiteRT would read stale memory
+    # With coupled gates, LiteRT's result depends on stale memory, so nnjax does not imitate it.
+    coupled = inputs["input_weights_i"] < 0
     return (
         not coupled and cell is not None and cell.axis is None and 2**-30 <= cell.scale < 2**-15.5
     )
-
-
-def main_type(op: FileOperator, graph: FileGraph) -> str:
-    indices = (*op.inputs, *op.outputs)
-    return next(graph.tensors[i].type for i in (*indices[main_input(op) :], *indices) if i >= 0)
 
 
 def check_floats(op: FileOperator, graph: FileGraph) -> Iterator[str]:

@@ -1,16 +1,22 @@
-"""Which constants are weights, and their way from the file to parameters and back."""
+"""Finds the constants that are weights, and converts them between their three forms.
+
+A weight is `stored` in the file, is a `parameter` in `Model.params`, and is an `operand` when an
+operator receives it. For example, a hybrid weight is stored as int8 codes, is a float32 parameter,
+and is quantized again to make the operand.
+"""
 
 import collections
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from nnjax._graph.operators.codes import scales
-from nnjax._numerics.quantized import QuantizedWeights, float_codes, symmetric
+from nnjax._numerics.quantized import QuantizedWeights, Weights, float_codes, symmetric
+from nnjax._numerics.rounding import nearest_steps
 from nnjax._numerics.tangents import straight_through
 from nnjax.tflite._format.graph import File, FileGraph, FileTensor, Key
 from nnjax.tflite._format.links import passed_to
@@ -18,42 +24,49 @@ from nnjax.tflite._format.options import called
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.operators import SPECS
 
+# For these operators, a constant with one element is a setting, such as an exponent, not a weight.
 _WITH_SCALARS = "FILL", "ONE_HOT", "PADV2", "POW"
-# This ends the name of the vector that `quantize` multiplies a dense layer's result by, in place of
-# a scale for each channel. It is no weight, and the layer's float parameters include it.
+# In place of per-channel scales, `quantize` may multiply a dense layer's result by a vector whose
+# name has this suffix. That vector is not a weight. In a trainable model, it is multiplied into the
+# layer's float parameters.
 CHANNEL_SCALES = "/channel_scales"
 
 
 class Weight(NamedTuple):
-    """A constant that is a parameter. If it is hybrid, 8-bit codes in the file stand for floats."""
+    """A constant tensor of the file that becomes an entry of `Model.params`."""
 
     key: Key
     tensor: FileTensor
     stored: np.ndarray
-    hybrid: bool
+    hybrid: bool  # whether it has 8-bit codes that float operators read
     widened: bool  # whether operators take it as float32
-    trained: bool = False  # whether an integer operator's codes are a float32 parameter
-    factors: Any = np.float32(1)  # for each row, from a dense layer's vector of channel scales
+    trained: bool = False  # whether it is an integer operator's, with a float32 parameter
+    factors: np.ndarray | np.float32 = np.float32(1)  # for each row: see CHANNEL_SCALES
 
     def parameter(self) -> np.ndarray:
+        """Returns the weight's initial value in `Model.params`."""
         if self.trained:
             return floats.real(self.tensor, self.stored) * self.factors
         if not self.hybrid:
             return self.stored.astype(np.float32) if self.stored.dtype.kind == "f" else self.stored
         return (self.stored.astype(np.float32) - self._zero_point) * self._scale
 
-    def stored_operand(self) -> Any:
-        """The `operand` of the parameter as it was loaded, which needs no rounding."""
+    def stored_operand(self) -> np.ndarray | QuantizedWeights:
+        """Returns the operand for the file's own values, which need no rounding."""
         if self._stays_coded:
             return QuantizedWeights(self.stored, self._scale.ravel())
         return floats.real(self.tensor, self.stored) if self.trained else self.parameter()
 
-    def operand(self, parameter: Array) -> Any:
-        """What the operators get: the parameter, rounded as the file would round it."""
+    def operand(self, parameter: Array) -> Weights:
+        """Returns the value that operators receive for this parameter.
+
+        Float16 and hybrid weights are rounded as a saved file would round them, with a
+        straight-through gradient. An integer operator rounds its own weights.
+        """
         if self.trained and np.ndim(self.factors):
             # Only the change is divided, so that a value which has not changed keeps its code.
             change = lax.optimization_barrier((parameter - self.parameter()) * (1 / self.factors))
-            return self.stored_operand() + change
+            return floats.real(self.tensor, self.stored) + change
         if self.stored.dtype == np.float16:
             return _to_float16(parameter).astype(jnp.float32 if self.widened else jnp.float16)
         if not self.hybrid:
@@ -63,11 +76,15 @@ class Weight(NamedTuple):
         return QuantizedWeights(codes, scale.ravel()) if self._stays_coded else codes * scale
 
     def quantize(self, parameter: Array) -> tuple[Array, Array]:
-        """Returns codes and scales. A tensor, or a channel, that has not changed keeps its own."""
+        """Returns the codes and the scales of a hybrid parameter.
+
+        A scale is replaced only if the values that it covers no longer lie on its grid. A
+        tensor with a zero point, or in uint8, always keeps its scale, and its values are clamped.
+        """
         axes = tuple(axis for axis, size in enumerate(self._scale.shape) if size == 1)
         info = np.iinfo(self.stored.dtype)
-        codes = lax.round(parameter / self._scale) + self._zero_point
-        codes = codes.clip(info.min, info.max)
+        low, high = info.min - self._zero_point, info.max - self._zero_point
+        codes = nearest_steps(parameter, self._scale, low, high) + self._zero_point
         if self._zero_point or info.min == 0:  # the operators that follow may assume this scale
             return codes, jnp.asarray(self._scale)
         same = (codes * self._scale == parameter).all(axes, keepdims=True)
@@ -79,7 +96,7 @@ class Weight(NamedTuple):
 
     @property
     def _stays_coded(self) -> bool:
-        """Whether `QuantizedWeights` can hold it: symmetric, with one scale or one for each row."""
+        """Whether the operand is `QuantizedWeights`: symmetric int8, scaled per tensor or row."""
         symmetric = self.hybrid and not self._zero_point and self.stored.dtype == np.int8
         return symmetric and self._scale.size == len(self._scale)
 
@@ -93,7 +110,7 @@ class Weight(NamedTuple):
 
     @property
     def _zero_point(self) -> int:
-        relabelled = self.stored.dtype != self.tensor.dtype
+        relabelled = self.stored.dtype != self.tensor.dtype  # int8 bytes in a uint8 tensor
         return (
             0 if relabelled or not self.tensor.quantization else self.tensor.quantization.zero_point
         )
@@ -105,7 +122,7 @@ _to_float16 = straight_through(
 
 
 def find_weights(file: File) -> dict[str, Weight]:
-    """By name. Tensors that have the same name get `#2`, `#3` and so on after it."""
+    """Returns the file's weights by tensor name. A repeated name gets `#2`, `#3` and so on."""
     setup = {called(op)[0] for g in file.graphs for op in g.operators if op.kind == "CALL_ONCE"}
     weights: dict[str, Weight] = {}
     seen = collections.Counter[str]()
@@ -129,8 +146,8 @@ def find_weights(file: File) -> dict[str, Weight]:
     return weights
 
 
-def _factors(graph: FileGraph, index: int) -> Any:
-    """The channel scales of the dense layer whose weights or bias this is, or else 1."""
+def _factors(graph: FileGraph, index: int) -> np.ndarray | np.float32:
+    """Returns the channel scales of the dense layer that has this weight or bias, or else 1."""
     shape = graph.tensors[index].shape
     for dense, _ in graph.readers.get(index, ()):
         is_dense = dense.kind == "FULLY_CONNECTED" and dense.outputs
@@ -143,18 +160,22 @@ def _factors(graph: FileGraph, index: int) -> Any:
 
 
 def _is_hybrid(tensor: FileTensor, uses: set[str]) -> bool:
-    """Whether all its uses take its codes for the same floats."""
+    """Returns whether every use dequantizes the tensor's codes, and all to the same floats."""
     alike = tensor.type == "int8" or len(uses) == 1  # a product reads uint8 as int8
     return tensor.quantization is not None and uses <= {"product", "float"} and alike
 
 
 def places(file: File, key: Key) -> list[Key]:
-    """A constant, and every tensor that its codes reach unchanged: all must have its scale."""
+    """Returns the constant and every tensor that its codes reach unchanged. All share its scale."""
     return _reach(file, key, "GATHER")
 
 
 def _reach(file: File, key: Key, through: str | None) -> list[Key]:
-    """Follows a tensor into subgraphs, and as the first input of one more kind of operator."""
+    """Returns `key` and the tensors that its value is passed on to.
+
+    The value is followed through WHILE and IF, and from the first input to the outputs of any
+    operator of the kind `through`.
+    """
     found, seen = [key], {key}
     for g, index in found:
         for op, position in file.graphs[g].readers.get(index, ()):
@@ -169,8 +190,11 @@ def _reach(file: File, key: Key, through: str | None) -> list[Key]:
 def _uses(file: File, key: Key) -> Iterator[str]:
     """Yields each way that a constant is used.
 
-    As a weight it is read as "float", as "half", as the codes of a hybrid "product" or as an
-    "integer". Any "other" use needs the values as they are stored.
+    - "float": an operator reads it as float32, perhaps by dequantizing it.
+    - "half": an operator reads it as float16.
+    - "product": it holds the codes of a hybrid product.
+    - "integer": it is a weight or a bias of an integer operator.
+    - "other": the use is not a weight's, and needs the stored values. A shape is one example.
     """
     tensor = file.tensor(key)
     through = "DEQUANTIZE" if tensor.type == "float16" else None

@@ -1,16 +1,32 @@
-"""From a float file to a quantized one.
+"""Post-training quantization of a float `.tflite` model.
 
 The integer modes take these steps:
 
-1. `preparation` leaves only operators that may have an integer form.
-2. `calibration` reads the data once. It measures the tensors, and keeps a `sample`.
-3. `plan` gives each tensor a type and a scale, by its `groups` and `spans`.
-4. `compensation` rounds the weights.
-5. `effects` simulates the plan on the sample. By that, `clipping` shortens some ranges, `widening`
-   picks the operators that `max_error` calls for, and `report` names the causes of the error.
-6. `integers` writes the operators.
+1. `preparation` rewrites the graph into operators that may have an integer form.
+2. `calibration` runs the float model over the data once. It measures each tensor's range, and keeps
+   a `sample` of the frames.
+3. `plan` gives each tensor a type, a scale and a zero point. `groups` finds the tensors that must
+   share those, and `spans` the range that each group must cover.
+4. `compensation` rounds the weights, with GPTQ-style error compensation and bias correction.
+5. `effects` simulates the plan on the sample. With its estimates, `clipping` shortens ranges that
+   outliers have stretched, `widening` picks the operators that `max_error` needs in a wider type,
+   and `report` names the main causes of the error.
+6. `integers` writes the integer operators.
 
-`weights` has the two modes that round nothing else.
+`weights` has the two weight-only modes, float16 and hybrid.
+
+Terms used in this package:
+
+- A *code* is a quantized integer q, which stands for `scale * (q - zero_point)`. So the scale is
+  also the *step* between neighbouring values.
+- An *encoding* is a type with its scale and zero point.
+- A *group* is a set of tensors that must share one encoding, and its *span* is the range of real
+  values that this encoding must cover.
+- The *reach* of a range is its largest absolute value.
+- A *product* is a dense layer or a convolution, and its *sums* are its accumulators.
+- A *port* is an input or an output of the model.
+- *The sample* is the part of the data that calibration keeps. `_data` defines frames and streams.
+- `g` is the index of a subgraph.
 """
 
 import functools
@@ -18,27 +34,27 @@ import math
 import numbers
 import warnings
 from collections.abc import Callable, Iterable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Literal, NamedTuple, get_args
 
 from nnjax._base import checks
+from nnjax._base.types import PyTree
 from nnjax.tflite import _convert
 from nnjax.tflite._data.frames import frames_in
 from nnjax.tflite._data.ports import FilePorts, Frame
-from nnjax.tflite._format import metadata
 from nnjax.tflite._format.graph import File
 from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.model import Model
 from nnjax.tflite._load.operators import states_of
-from nnjax.tflite._load.program import Program
-from nnjax.tflite._quantize import forms, integers, preparation, tokens, weights, widening
+from nnjax.tflite._load.runner import Runner
+from nnjax.tflite._quantize import forms, integers, masks, preparation, tokens, weights, widening
 from nnjax.tflite._quantize.calibration import calibrate
 from nnjax.tflite._quantize.clipping import with_clipped_ranges
 from nnjax.tflite._quantize.comparison import compare
 from nnjax.tflite._quantize.compensation import rounded_weights
 from nnjax.tflite._quantize.effects import Effects
 from nnjax.tflite._quantize.plan import Plan
-from nnjax.tflite._targets.micro import TARGETS, Target
+from nnjax.tflite._targets import TARGETS, Target, metadata
 from nnjax.tflite._targets.substitutes import for_micro
 
 Mode = Literal["float16", "hybrid", "int8", "16x8"]
@@ -47,36 +63,38 @@ MODES = get_args(Mode)
 
 def quantize(
     model: Model,
-    data: Iterable[Any] | Callable[[], Iterable[Any]] | None = None,
+    data: Iterable[PyTree] | Callable[[], Iterable[PyTree]] | None = None,
     *,
     mode: Mode = "int8",
     target: Target = "litert",
     float_io: bool = False,
     max_error: float | None = None,
 ) -> Model:
-    """Returns a smaller model, which `small.save(path, small.params)` writes.
+    """Quantizes a float model. Write the result with `small.save(path, small.params)`.
 
     Args:
-        model: A float model from `load`. Its file's weights are taken.
-        data: For `"int8"` and `"16x8"`: an iterable, or a function that returns one. It yields
-            samples, which are tuples of inputs or dicts of them by name, or streams, which are
-            lists of samples. A model with a state runs on the samples both ways: each from a
-            fresh state, and all as one stream. A state that the model hands out is fed back,
-            and may be left out. The data is read once, and at most 32 MB of it is kept.
-        mode: `"float16"` and `"hybrid"` round only weights, and are for LiteRT. `"int8"` and
-            `"16x8"` leave no float operator, unless `max_error` calls for one. Weights are then
-            int8, and activations int8 or int16.
-        target: `"litert"`, or `"micro"` for TFLite Micro. The result follows its rounding.
-        float_io: Keep float inputs and outputs around an integer model.
-        max_error: The most that an output's RMS error may be on the data, as a share of the
-            output's RMS, such as 0.05. As few operators as it takes are widened to int16, and
-            then to float. An operator with no integer form may then stay float too. The limit
-            is checked on the part of the data that is kept.
+        model: A float model from `load`. The weights are those stored in its file.
+        data: Calibration data, which `"int8"` and `"16x8"` need: an iterable, or a function that
+            returns one. Each item is a sample (a tuple of inputs, or a dict of them by name) or a
+            stream (a list of samples). A model with a state runs on the samples in two ways: each
+            from a fresh state, and all as one stream. If the model returns its state as an output,
+            nnjax feeds that back, so the data may leave it out. The data is read once, and at most
+            32 MB of it is kept.
+        mode: `"float16"` and `"hybrid"` quantize only the weights, and are for LiteRT. `"int8"` and
+            `"16x8"` have int8 weights, with int8 and int16 activations respectively. They leave no
+            float operator, unless `max_error` calls for one.
+        target: `"litert"`, or `"micro"` for TFLite Micro. The returned model rounds as that runtime
+            does.
+        float_io: Whether an integer model keeps float inputs and outputs.
+        max_error: The largest RMS error that any output may have on the data, as a fraction of that
+            output's RMS, such as 0.05. To meet it, as few operators as possible are widened to
+            int16, and then to float. An operator with no integer form may then stay float too. The
+            limit is checked on the part of the data that is kept.
 
     Raises:
-        ValueError: The data does not fit or cannot calibrate the model; or some operators have
-            no integer form on the target, all of which are listed; or the file has several
-            signatures, and `load` was not told which one to take.
+        ValueError: The data does not fit or cannot calibrate the model; or some operators have no
+            integer form on the target, all of which are listed; or the file has several signatures,
+            and `load` was not told which one to take.
 
     Warns:
         UserWarning: Metadata that described the old tensors or operators was left out; or
@@ -95,10 +113,12 @@ def quantize(
 
 
 class Result(NamedTuple):
+    """A quantized model, with what the report needs. The weight-only modes set only `model`."""
+
     model: Model
-    plan: Plan | None = None  # these are of the integer modes
+    plan: Plan | None = None
     effects: Effects | None = None
-    widened: tuple[str, ...] = ()
+    widened: tuple[str, ...] = ()  # a line for each operator or port that `max_error` widened
 
 
 def quantized(
@@ -110,7 +130,11 @@ def quantized(
     max_error: float | None,
     read_again: Callable[[], Iterable[Frame]] | None = None,
 ) -> Result:
-    """With `read_again`, `max_error` is checked on all the data, and not on a sample of it."""
+    """Does the work of `quantize` and of `nnjax convert --quantize`.
+
+    `frames` returns the data, fitted to the given ports. If `read_again` can supply the data once
+    more, `max_error` is checked on all of it, and not only on the sample.
+    """
     checks.choice("mode", mode, MODES)
     checks.choice("target", target, TARGETS)
     checks.flag("float_io", float_io)
@@ -123,13 +147,13 @@ def quantized(
         _check_max_error(max_error, only_weights)
 
     try:
-        file = preparation.as_floats(model._stored, model._program)
+        file = preparation.as_floats(model._stored, model._runner)
         if only_weights:
             rounded = weights.in_float16 if mode == "float16" else weights.in_hybrid_form
             return Result(_convert.as_model(rounded(file), model._signature, target))
         if model._signature is None:
             check_one_signature(file)
-        file, ids = tokens.with_integer_ids(pruned(file, model._program.index))
+        file, ids = tokens.with_integer_ids(pruned(file, model._runner.index))
         assert frames is not None
         activation_type = "int8" if mode == "int8" else "int16"
         job = _Job(model, file, ids, activation_type, target, float_io, read_again)
@@ -138,7 +162,7 @@ def quantized(
         raise ValueError(f"Cannot quantize the model: {error}") from None
 
 
-def _check_max_error(max_error: Any, only_weights: bool) -> None:
+def _check_max_error(max_error: object, only_weights: bool) -> None:
     if isinstance(max_error, bool) or not isinstance(max_error, numbers.Real):
         raise TypeError(f"max_error must be a number, got {checks.describe(max_error)}.")
     if not 0 < float(max_error) < math.inf:
@@ -148,7 +172,7 @@ def _check_max_error(max_error: Any, only_weights: bool) -> None:
 
 
 class _Job(NamedTuple):
-    """The making of an integer model."""
+    """The inputs and the steps of quantizing one model to integers."""
 
     model: Model
     file: File
@@ -162,20 +186,26 @@ class _Job(NamedTuple):
         file = preparation.prepared(self.file, self.activation_type, self.target)
         forms.check(file, self.target)
         plan, effects = self._planned(file, frames)
-        return Result(self._written(plan, effects), plan, effects)
+        small = self._written(plan, effects)
+        masks.check(
+            plan, functools.cache(lambda: self._error(small, plan, plan.calibration.sample))
+        )
+        return Result(small, plan, effects)
 
     def within(self, max_error: float, frames: Callable[[FilePorts], Iterable[Frame]]) -> Result:
-        """A fused operator cannot be widened, so it is unfused if int16 around it is not enough."""
+        """Quantizes the model, and widens operators until its error is within `max_error`.
+
+        A fused operator cannot be widened. If int16 around it is not enough, the model is planned
+        again with that operator unfused.
+        """
         file = preparation.prepared(self.file, self.activation_type, self.target)
         plan, effects = self._planned(file, frames)
         notes: tuple[str, ...] = ()
         if any(states_of(op) for _, op in operators_of(file)):
             if result := self._widened(max_error, plan, effects, ["int16"]):
                 return result
-            sample = plan.calibration.sample
             file = preparation.prepared(self.file, None, self.target)
-            again = self.read_again or (lambda: sample)
-            plan, effects = self._planned(file, lambda _: again())
+            plan, effects = self._planned(file, self._frames_again(plan))
             notes = ("int16: the cells of the fused operators, which are written out",)
         if result := self._widened(max_error, plan, effects, ["int16", "float32"]):
             return result._replace(widened=result.widened + notes)
@@ -184,8 +214,28 @@ class _Job(NamedTuple):
     def _planned(
         self, file: File, frames: Callable[[FilePorts], Iterable[Frame]]
     ) -> tuple[Plan, Effects]:
-        program = Program(file, None)
-        calibration = calibrate(program, frames(FilePorts(program)))
+        """Calibrates the file, and returns its plan, with clipped ranges, and its `Effects`."""
+        if (selecting := masks.as_selections(file)) is None:
+            return self._calibrated(file, frames)
+        plan, effects = self._calibrated(selecting, frames)
+        sample = plan.calibration.sample
+        if self._error(_convert.as_model(selecting, None, self.target), plan, sample) < 1e-3:
+            return plan, effects
+        return self._calibrated(file, self._frames_again(plan))
+
+    def _frames_again(self, plan: Plan) -> Callable[[FilePorts], Iterable[Frame]]:
+        """Returns the data for a second calibration: all of it if possible, or else the sample."""
+        return lambda _: self.read_again() if self.read_again else plan.calibration.sample
+
+    def _error(self, other: Model, plan: Plan, frames: Iterable[Frame]) -> float:
+        """Returns the worst relative error of another form of the model, on these frames."""
+        return compare(self.model, other, plan.calibration.feeding, frames, plan.state_pairs).worst
+
+    def _calibrated(
+        self, file: File, frames: Callable[[FilePorts], Iterable[Frame]]
+    ) -> tuple[Plan, Effects]:
+        runner = Runner(file, None)
+        calibration = calibrate(runner, frames(FilePorts(runner)))
         plan = Plan(calibration, self.activation_type, self.target, self.float_io)
         effects = Effects(plan, rounded_weights(plan))
         return with_clipped_ranges(plan, effects), effects
@@ -199,13 +249,14 @@ class _Job(NamedTuple):
     def _widened(
         self, max_error: float, plan: Plan, effects: Effects, types: list[str]
     ) -> Result | None:
+        """Returns a result within `max_error`, or None if widening to `types` is not enough."""
         written = functools.lru_cache(1)(lambda plan: self._written(plan, effects))
-        feeding, sample = plan.calibration.feeding, plan.calibration.sample
+        sample = plan.calibration.sample
 
         @functools.cache
         def measure(plan: Plan) -> float:
             frames = self.read_again() if self.read_again and sample.is_partial else sample
-            return compare(self.model, written(plan), feeding, frames, plan.state_pairs).worst
+            return self._error(written(plan), plan, frames)
 
         if (found := widening.within(max_error, plan, effects, types, measure)) is None:
             return None

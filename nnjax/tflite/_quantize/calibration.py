@@ -1,9 +1,14 @@
-"""Running a float model on data, and measuring each of its tensors on the way."""
+"""Calibration: runs the float model on the data, and collects statistics of its tensors.
+
+The statistics are ranges (for the scales), histograms (for clipping) and the second moments of each
+product's inputs (for rounding its weights). They are accumulated inside the compiled model, so the
+intermediate tensors are never returned.
+"""
 
 import collections
 import functools
 import itertools
-from collections.abc import Hashable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -12,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from nnjax._base import checks
+from nnjax._base.types import AnyArray, PyTree
 from nnjax._cells.lstm import LSTMState, by_gate
 from nnjax._graph.graph import Graph, Operation
 from nnjax._graph.lowering import Values, observed
@@ -22,73 +28,87 @@ from nnjax.tflite._data.feeding import ALONE, STREAM, Feeding
 from nnjax.tflite._data.player import Player
 from nnjax.tflite._data.ports import FilePorts, Frame
 from nnjax.tflite._format.graph import File, FileTensor, Key
-from nnjax.tflite._format.kinds import MOVING
 from nnjax.tflite._format.links import keys
-from nnjax.tflite._load.operators import STRUCTURAL
-from nnjax.tflite._load.program import Program
+from nnjax.tflite._load.runner import Runner
 from nnjax.tflite._quantize import forms, histogram, moments
 from nnjax.tflite._quantize.histogram import Histogram
 from nnjax.tflite._quantize.sample import Sample
+from nnjax.tflite._targets.operators import MOVING, STRUCTURAL
 
-# By a tensor's key. An LSTM's output also has (key, "c") for its cell and (key, gate) for the sums.
-# A dense layer's output has (key, "rows") for its sums if each row's largest weight were 1.
-Ranges = Mapping[Hashable, tuple[float, float]]
+# What a range is measured for: a tensor, or a value inside the operator that writes that tensor.
+# - (key, "c") is an LSTM's cell state, and (key, gate) a gate's sum before layer normalization.
+# - (key, "rows") is a dense layer's sums, with each row of weights scaled to a largest value of 1.
+Name = Key | tuple[Key, str]
+Ranges = Mapping[Name, tuple[float, float]]
 
-# A state can grow without bound along windows that were never meant to follow each other. So they
-# widen a range at most this much, which leaves the windows themselves ten bits of int16.
+# If independent windows are run as one stream, a state can grow without bound. So a range that is
+# measured that way is capped at this multiple of the range from fresh states. That leaves ten bits
+# of int16 for the windows themselves.
 _MOST_GROWTH = 16
 
 
 class Calibration(NamedTuple):
-    """All that one reading of the data has shown."""
+    """The statistics from one pass over the data."""
 
-    program: Program
+    runner: Runner
     feeding: Feeding[FilePorts]
     ranges: Ranges  # each includes zero
     histograms: Mapping[Key, Histogram]  # of the tensors for which `is_source` holds
     moments: Mapping[Key, np.ndarray]  # by the key of the weights
     sample: Sample
     size: float  # how many numbers an invocation computes, on average
-    always_ends: bool  # false if the values decide when a loop ends, so that clipping could hang it
+    always_ends: bool  # false if a loop's exit depends on floats, so that clipping could hang it
 
 
 class _Totals(NamedTuple):
-    extremes: Any  # for each name, how far its values reach below and above zero
-    counts: Any  # for each source, its histogram
+    """The running statistics. Each leaf is an array, or a mutable `jax.Ref` while `_Meter` runs."""
+
+    extremes: Any  # [names, 2]: the negated minimum and the maximum, both at least zero
+    counts: Any  # [sources, bins]: the histograms
     moments: dict[Key, Any]
 
 
+_Results = tuple[tuple[Array, ...], PyTree]  # an invocation's outputs, and its new state
+
+
 def reach_of(span: tuple[float, float]) -> float:
-    """The largest size within a range."""
+    """Returns the largest absolute value in a range."""
     return max(map(abs, span))
 
 
 def is_source(file: File, key: Key) -> bool:
-    """Whether values are rounded into a tensor, and not just moved there."""
+    """Whether a tensor's values originate there, as opposed to being copied from another tensor."""
     writer = file.graphs[key[0]].writers.get(key[1])
     return writer is None or writer.kind not in (*MOVING, *STRUCTURAL)
 
 
-def calibrate(program: Program, frames: Iterable[Frame]) -> Calibration:
-    feeding, meter, sample = Feeding(FilePorts(program)), _Meter(program), Sample()
-    weights, invoke = jax.device_put(program.stored_weights()), jax.jit(meter, donate_argnums=0)
-    fresh = jax.device_put(program.first_state(weights))
-    totals, calls = dict[str, _Totals](), collections.Counter[str]()
+def calibrate(runner: Runner, frames: Iterable[Frame]) -> Calibration:
+    """Runs the model on the frames in each way that `Feeding` reads them, and merges the ranges."""
+    feeding = Feeding(FilePorts(runner))
+    meter = _Meter(runner)
+    sample = Sample()
+    weights = jax.device_put(runner.stored_weights())
+    invoke = jax.jit(meter, donate_argnums=0)
+    fresh = jax.device_put(runner.first_state(weights))
+    totals, calls = dict[str, _Totals](), collections.Counter[str]()  # by reading
 
-    def step(reading: str, inputs: list[np.ndarray], state: Any) -> Any:
+    def step(reading: str, inputs: list[np.ndarray], state: PyTree) -> _Results:
         if reading not in totals:
             totals[reading], calls[reading] = meter.zeros(), 0
         totals[reading], results = invoke(totals[reading], weights, inputs, state or fresh)
         calls[reading] += 1
         return results
 
-    players, fed = dict[str, Player](), feeding.pairs
+    players = dict[str, Player]()
+    fed = feeding.pairs
     for reading, frame, pairs in feeding.invocations(frames):
-        if not fed.items() <= feeding.pairs.items():  # an input has turned out to be no state
+        # If a guessed pair of a state input and output proves wrong, the stream so far was fed
+        # wrong values, so drop its statistics.
+        if not fed.items() <= feeding.pairs.items():
             totals.pop(STREAM, None)
         fed = feeding.pairs
         if reading not in players:
-            players[reading] = Player(program, functools.partial(step, reading))
+            players[reading] = Player(runner, functools.partial(step, reading))
         players[reading](frame, pairs)
         if reading == STREAM:
             sample.add(frame)
@@ -100,14 +120,16 @@ def calibrate(program: Program, frames: Iterable[Frame]) -> Calibration:
         most = _MOST_GROWTH * extremes[ALONE].max(1, keepdims=True)
         extremes[STREAM] = np.fmin(extremes[STREAM], most)
         del totals[STREAM], calls[STREAM]
-    ranges = dict(_ranges(program.file, meter.names, np.max([*extremes.values()], 0)))
+    ranges = dict(_ranges(runner.file, meter.names, np.max([*extremes.values()], 0)))
     _, counts, sums = jax.tree.map(lambda *parts: sum(map(np.float64, parts)), *totals.values())
     histograms = dict(zip(meter.sources, map(Histogram, counts), strict=False))
     size = counts.sum() / calls.total()
-    return Calibration(program, feeding, ranges, histograms, sums, sample, size, meter.always_ends)
+    return Calibration(runner, feeding, ranges, histograms, sums, sample, size, meter.always_ends)
 
 
-def _ranges(file: File, names: Iterable[Any], extremes: np.ndarray) -> Iterator[Any]:
+def _ranges(
+    file: File, names: Iterable[Name], extremes: np.ndarray
+) -> Iterator[tuple[Name, tuple[float, float]]]:
     for name, (below, above) in zip(names, extremes.tolist(), strict=False):
         if np.isnan([below, above]).any() and isinstance(name[0], int):
             raise not_finite(file.tensor(name))
@@ -120,13 +142,14 @@ def not_finite(tensor: FileTensor) -> ValueError:
 
 
 class _Meter:
-    """One invocation of the model, which adds to the totals."""
+    """The model, instrumented so that each invocation also updates the totals."""
 
-    def __init__(self, program: Program) -> None:
-        self._program, self._file = program, program.file
-        self._shapes = moments.shapes(program.file)
-        # The row of each in the totals, which it gets when it is first traced.
-        self.names, self.sources = dict[Any, int](), dict[Key, int]()
+    def __init__(self, runner: Runner) -> None:
+        self._runner, self._file = runner, runner.file
+        self._shapes = moments.shapes(runner.file)
+        # Rows in the totals are assigned when a value is first traced.
+        self.names = dict[Name, int]()  # rows of `extremes`
+        self.sources = dict[Key, int]()  # rows of `counts`
         self.always_ends = True
 
     def zeros(self) -> _Totals:
@@ -134,36 +157,39 @@ class _Meter:
         computed = [key for key in tensors if self._file.tensor(key).data is None]
         sources = sum(is_source(self._file, key) for key in computed)
         return _Totals(
-            np.zeros((2 * len(tensors), 2), np.float32),  # with room for what is inside operators
+            np.zeros((2 * len(tensors), 2), np.float32),  # spare rows for values inside operators
             np.zeros((sources, histogram.BINS), np.float32),
             {key: np.zeros(shape, np.float32) for key, shape in self._shapes.items()},
         )
 
-    def __call__(self, totals: _Totals, weights: Any, inputs: Any, state: Any) -> Any:
-        counts = jnp.zeros(totals.counts.size, jnp.int32)  # float32 could not count far in ones
+    def __call__(
+        self, totals: _Totals, weights: PyTree, inputs: list[Array], state: PyTree
+    ) -> tuple[_Totals, _Results]:
+        # One invocation counts in int32, since adding 1 to a float32 has no effect from 2**24 on.
+        counts = jnp.zeros(totals.counts.size, jnp.int32)
         references = jax.tree.map(jax.new_ref, totals._replace(counts=counts))
-        # A graph's tensors are noted all at once, which takes far fewer kernels.
-        pending = collections.defaultdict[int, dict[Any, Array]](dict)
+        # A subgraph's tensors are measured together at its end, which takes far fewer XLA kernels.
+        pending = collections.defaultdict[int, dict[Name, Array]](dict)
 
         def observe(graph: Graph, operation: Operation, values: Values) -> None:
             pending[id(graph)] |= self._inspect(references, graph, operation, values)
             if operation is graph.operations[-1]:
-                self._note(references, pending.pop(id(graph)))
+                self._record(references, pending.pop(id(graph)))
 
-        main = self._file.graphs[self._program.index]
-        self._note(
-            references, dict(zip(keys(self._program.index, main.inputs), inputs, strict=True))
+        main = self._file.graphs[self._runner.index]
+        self._record(
+            references, dict(zip(keys(self._runner.index, main.inputs), inputs, strict=True))
         )
         with observed(observe):
-            results = self._program(weights, inputs, state)
+            results = self._runner(weights, inputs, state)
         new = jax.tree.map(jax.freeze, references)
         counts = totals.counts + new.counts.reshape(totals.counts.shape).astype(jnp.float32)
         return new._replace(counts=counts), results
 
     def _inspect(
         self, totals: _Totals, graph: Graph, operation: Operation, values: Values
-    ) -> dict[Any, Any]:
-        """Adds to the moments, and returns the arrays whose ranges are wanted, by their names."""
+    ) -> dict[Name, Array]:
+        """Adds an operation's inputs to the moments, and returns the arrays to measure, by name."""
         found = {graph.origins[index]: values[index] for index in operation.outputs}
         found.pop(None, None)
         if operation.operator is control.while_loop:
@@ -186,11 +212,12 @@ class _Meter:
             found |= {(key, name): x for name, x in _inside_lstm(operation, values).items()}
         return found
 
-    def _note(self, totals: _Totals, arrays: Mapping[Any, Any]) -> None:
+    def _record(self, totals: _Totals, arrays: Mapping[Name, AnyArray]) -> None:
+        """Adds the float arrays to the ranges, and those that are sources to the histograms."""
         floats = {name: jnp.ravel(x) for name, x in arrays.items() if x.dtype == np.float32}
         if not floats:
             return
-        by_size = collections.defaultdict[int, list[Any]](list)
+        by_size = collections.defaultdict[int, list[Name]](list)
         for name, x in floats.items():
             by_size[x.size].append(name)
         stacks = [jnp.stack([floats[name] for name in names]) for names in by_size.values()]
@@ -211,16 +238,21 @@ class _Meter:
 
 
 def _normalized_sums(operation: Operation, values: Values) -> Array:
+    """Returns a dense layer's sums without bias, each divided by its row's largest |weight|."""
     x, weights = (jnp.asarray(values[i]) for i in operation.inputs[:2] if i is not None)
     sums = jnp.matmul(x.reshape(-1, weights.shape[1]), weights.T, precision="highest")
     return sums / jnp.maximum(abs(weights).max(1), 1e-20)[None]
 
 
 def _inside_lstm(operation: Operation, values: Values) -> dict[str, Array]:
-    """At each step, the largest |c|, and a bound on each gate's sum."""
+    """Runs a fused LSTM again, and returns the values inside it at each time step.
+
+    "c" is the absolute cell state. With layer normalization, each gate's letter also maps to a
+    bound on the absolute value of that gate's sum before it is normalized.
+    """
     x, *tensors = (Tensor("an operand", None if i is None else values[i]) for i in operation.inputs)
     options = dict(operation.options)
-    p: Any
+    p: Any  # `LSTMParams`, whose weights are plain arrays in a float model
     p, state = lstm.parameters(x, *tensors, **options)
 
     def cell(x: Array, state: LSTMState) -> tuple[dict[str, Array], LSTMState]:

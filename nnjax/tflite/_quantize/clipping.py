@@ -1,7 +1,8 @@
-"""Cutting a range short where the finer steps gain more than the clipped values lose.
+"""Clipping: shortens a range where the finer steps gain more than the saturated outliers lose.
 
-The histograms say which ranges are stretched by a few values, and where to cut them. The effect
-on the model's outputs decides.
+The histograms show which ranges are stretched by a few values, and suggest where to clip them. The
+simulated error of the model's outputs decides. A *limit* is the absolute value at which a group is
+clipped, and every error here is a relative squared error, as `Simulation.error` gives it.
 """
 
 import collections
@@ -15,18 +16,21 @@ from nnjax.tflite._quantize.groups import Group
 from nnjax.tflite._quantize.histogram import Histogram
 from nnjax.tflite._quantize.plan import Plan
 
-_LONG_TAIL = 6  # a range is worth trying if it is this many times the size of 90% of its values
-_SHARES = 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1  # of each tensor's values, to cut off all at once
-_MOST_TUNED = 12  # groups
+# A group is a candidate if its reach is over this many times the 90th percentile of its magnitudes.
+_LONG_TAIL = 6
+# The fractions of values that `_without_extremes` tries treating as outliers.
+_SHARES = 1e-5, 1e-4, 1e-3, 3e-3, 1e-2, 3e-2, 0.1
+_MOST_TUNED = 12  # how many groups get a search for a limit of their own
 
-# Other data may be louder, or depend more on its large values. So a range is only cut for a clear
-# gain. An error counts double for a range that clips this share of the values:
-_RISKY_SHARE = 1e-3
+# Other data may be louder, or depend more on its large values, so a range is clipped only for a
+# clear gain.
+_RISKY_SHARE = 1e-3  # a limit that clips this fraction of the values has its error counted double
 _GOOD_ENOUGH = 1e-4  # a squared error below which nothing is gained
 _WORTHWHILE = 0.8  # a shorter range must leave at most this share of the squared error
 
 
 def with_clipped_ranges(plan: Plan, effects: Effects) -> Plan:
+    """Returns the plan with limits on those ranges whose clipping lowers the outputs' error."""
     histograms = {
         group: histogram
         for group, histogram in plan.histograms.items()
@@ -45,9 +49,12 @@ def with_clipped_ranges(plan: Plan, effects: Effects) -> Plan:
 
 
 def _reached_in_sample(plan: Plan, groups: Iterable[Group]) -> list[Group]:
-    """The effect of cutting a range is unknown if its large values are not in the sample."""
+    """Returns the groups that get to at least half of their full reach on the sample.
+
+    The effect of clipping any other group is unknown, since its large values are not in the sample.
+    """
     try:
-        ranges = calibrate(plan.calibration.program, plan.calibration.sample).ranges
+        ranges = calibrate(plan.calibration.runner, plan.calibration.sample).ranges
     except ValueError:  # such as an input that is zero in all of the sample
         return []
     reaches = collections.defaultdict[Group, float](float)
@@ -57,6 +64,11 @@ def _reached_in_sample(plan: Plan, groups: Iterable[Group]) -> list[Group]:
 
 
 def _clipped(plan: Plan, effects: Effects, histograms: Mapping[Group, Histogram]) -> Plan:
+    """Clips all the candidates together, then tunes the limits of those that cause most error.
+
+    Each limit is tuned in isolation, so the tuned limits are dropped if together they double the
+    error.
+    """
     plan, error = _without_extremes(plan, effects, histograms)
     limits = dict(plan.limits)
     ranked = effects.ranked(plan, histograms, is_robust=True)
@@ -77,8 +89,13 @@ def _reach(plan: Plan, group: Group) -> float:
 def _without_extremes(
     plan: Plan, effects: Effects, histograms: Mapping[Group, Histogram]
 ) -> tuple[Plan, float]:
-    """An extreme input stretches many ranges, and cutting any one of them would gain little."""
-    best, last = (plan, error := effects.error(plan, is_robust=True)), plan.limits
+    """Clips all the candidates at twice a common quantile. Returns the best plan and its error.
+
+    One extreme input stretches many ranges at once, so clipping any one of them would gain little.
+    """
+    error = effects.error(plan, is_robust=True)
+    best = plan, error
+    last = plan.limits
     least = error + _GOOD_ENOUGH
     for share in _SHARES:
         limits = {
@@ -86,7 +103,9 @@ def _without_extremes(
         }
         limits = {group: r for group, r in limits.items() if 4 * r < _reach(plan, group)}
         if limits != last and _WORTHWHILE * least > _GOOD_ENOUGH:
-            error = effects.error(tried := plan.with_limits(last := limits), is_robust=True)
+            last = limits
+            tried = plan.with_limits(limits)
+            error = effects.error(tried, is_robust=True)
             if (cost := _with_risk(error, share) + _GOOD_ENOUGH) < _WORTHWHILE * least:
                 best, least = (tried, error), cost
     return best
@@ -95,14 +114,19 @@ def _without_extremes(
 def _best_limit(
     plan: Plan, effects: Effects, group: Group, histogram: Histogram, others: float
 ) -> float:
-    """Goes down by half octaves for as long as that may help, with only this group rounded.
+    """Returns the largest limit for one group whose cost is close to the lowest found.
 
-    `others` is the error that the other groups cause.
+    The search simulates only this group's rounding, and lowers the limit by half an octave at a
+    time for as long as that may help. `others` is the error that the other groups cause. A group
+    that grows with the model's inputs is risky to clip, so it pays for the values that it clips,
+    and its gain must be notable beside `others`.
     """
-    reach, is_risky = _reach(plan, group), group in plan.groups.growing
+    reach = _reach(plan, group)
+    is_risky = group in plan.groups.growing
     floor = max(others / _MOST_TUNED, _GOOD_ENOUGH) if is_risky else _GOOD_ENOUGH / 100
     limit = min(reach, 8 * plan.limits.get(group, math.inf))
-    errors, costs = [math.inf], dict[float, float]()
+    errors = [math.inf]
+    costs = dict[float, float]()  # by limit
     while errors[-1] <= 3 * min(errors) and min(errors) > (1 - _WORTHWHILE) * floor:
         tried = plan.with_limits({**plan.limits, group: limit})
         errors.append(effects.error(tried, [group], is_robust=True))

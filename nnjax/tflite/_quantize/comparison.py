@@ -1,4 +1,4 @@
-"""How far a quantized model's outputs are from the float model's, on data."""
+"""Measures how far a quantized model's outputs are from the float model's, by running both."""
 
 import collections
 import functools
@@ -15,44 +15,52 @@ from nnjax.tflite._data.ports import FilePorts, Frame
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.model import Model
 
-_QUIET_SHARE = 0.1  # of the frames
-_LEVELS_IN_AN_OCTAVE = 8
+_QUIET_SHARE = 0.1  # the fraction of the frames that count as the quietest
+_LEVELS_IN_AN_OCTAVE = 8  # frames are binned by their inputs' RMS, at this resolution
 
 
 class OutputError(NamedTuple):
     largest: float
     rms: float
-    relative: float  # to the RMS of the float output
+    relative: float  # `rms` divided by the RMS of the float output
 
 
 class Comparison(NamedTuple):
-    """Errors are by the reading of the data, and then by the output's name."""
+    """The outputs' errors, keyed by the reading of the data and then by the output's name."""
 
     errors: dict[str, dict[str, OutputError]]
-    quietest: dict[str, dict[str, OutputError]]  # on the tenth of the frames with the least input
-    worst: float  # the largest relative error of a judged output, in a reading that may be meant
+    quietest: dict[str, dict[str, OutputError]]  # on the tenth of frames with the lowest input RMS
+    worst: float  # the largest relative error of the `judged_outputs`, in any plausible reading
 
 
 def judged_outputs(outputs: Collection[str], states: Collection[str]) -> list[str]:
-    """The outputs whose error counts. A state that is only fed back is none of them."""
+    """Returns the outputs whose error counts: all but fed-back states, unless none is left."""
     return [name for name in outputs if name not in states] or list(outputs)
 
 
 def is_recorded(given: np.ndarray, computed: np.ndarray) -> np.ndarray:
-    """Where the data for an input holds what the float model gave at the frame before."""
+    """Returns, element-wise, whether an input's data equals the float model's previous output.
+
+    If it does, the data was recorded from a run in which that output was fed back.
+    """
     return np.isclose(given, computed, 1e-3, 1e-4)
 
 
 def compare(
     model: Model, small: Model, feeding: Feeding[FilePorts], frames: Iterable[Frame], states: Pairs
 ) -> Comparison:
-    """Each model carries its own state. `states` are fed back too, where they are recorded."""
+    """Runs the float `model` and the quantized `small` on the frames, and returns the errors.
+
+    Each model carries its own state. The pairs in `states` are fed back too, at each frame where
+    the data holds a recording of that state.
+    """
 
     @functools.cache
     def player(_reading: str, m: Model) -> Player:
-        return Player(m._program, lambda inputs, state: m(m.params, *inputs, state=state))
+        return Player(m._runner, lambda inputs, state: m(m.params, *inputs, state=state))
 
-    # By reading, output and level: frames, numbers, squared error, squared signal, largest error.
+    # By (reading, output) and then by input level, five totals: the number of frames, the number of
+    # elements, the squared error, the squared float output, and the largest error.
     totals = collections.defaultdict[tuple[str, str], dict[float, np.ndarray]](dict)
     fed = set[str]()
     for reading, frame, pairs in feeding.invocations(frames):
@@ -64,15 +72,16 @@ def compare(
         exact, rounded = (player(reading, m)(frame, pairs) for m in (model, small))
         level = _level(frame, states.keys() | pairs.keys())
         for (name, wanted), (key, tensor) in zip(
-            exact.items(), small._program.outputs.items(), strict=True
+            exact.items(), small._runner.outputs.items(), strict=True
         ):
-            a, total = np.asarray(wanted, np.float64), totals[reading, name]
+            a = np.asarray(wanted, np.float64)
             gaps = abs(floats.real(tensor, rounded[key]) - a)
-            sums = total.setdefault(level, np.zeros(5))
+            sums = totals[reading, name].setdefault(level, np.zeros(5))
             sums[:4] += 1, a.size, np.square(gaps).sum(), np.square(a).sum()
             sums[4] = max(sums[4], gaps.max(initial=0))
 
-    found, judged = Comparison({}, {}, 0.0), judged_outputs(model.outputs, fed)
+    found = Comparison({}, {}, 0.0)
+    judged = judged_outputs(model.outputs, fed)
     for reading, name in sorted(totals, key=lambda key: key[0] != STREAM):
         error = _error([*totals[reading, name].values()])
         found.errors.setdefault(reading, {})[name] = error
@@ -90,14 +99,17 @@ def _same(given: np.ndarray | None, computed: np.ndarray | None) -> bool:
 
 
 def _level(frame: Frame, states: Collection[str]) -> float:
-    """The logarithm of the inputs' RMS, in steps. Silence has none, and gets infinity."""
+    """Returns the frame's loudness bin, from the logarithm of its inputs' RMS.
+
+    States are left out. A silent frame gets infinity, so that it never counts among the quietest.
+    """
     inputs = (x for name, x in frame.inputs.items() if name not in states and x.dtype.kind == "f")
     power = sum(np.square(x, dtype=np.float64).mean() for x in inputs if x.size)
     return round(_LEVELS_IN_AN_OCTAVE * math.log2(power) / 2) if power else math.inf
 
 
 def _quietest(by_level: dict[float, np.ndarray]) -> list[np.ndarray]:
-    """The sums of the lowest levels, or none if the frames are too few or too much alike."""
+    """Returns the totals of the quietest levels, or none if the frames are too few or too alike."""
     sums = [by_level[level] for level in sorted(by_level) if level < math.inf]
     frames = np.cumsum([0, *(part[0] for part in sums)])
     count = int(np.searchsorted(frames, _QUIET_SHARE * frames[-1]))
@@ -112,5 +124,5 @@ def _error(parts: list[np.ndarray]) -> OutputError:
 
 
 def relative(error: float, signal: float) -> float:
-    """From two sums of squares."""
+    """Returns the relative RMS error, given the sums of squares of the error and of the signal."""
     return float(error / signal) ** 0.5 if signal else 0.0

@@ -1,4 +1,8 @@
-"""What each rounding of a plan does to the model's outputs."""
+"""Estimates how much each rounding in a plan adds to the error of the model's outputs.
+
+This module translates a plan into the arguments of a `Simulation`: a grid for each place where an
+activation is rounded, and the rounded weights.
+"""
 
 import collections
 import functools
@@ -9,15 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from nnjax.tflite._format.graph import FileOperator, Key
-from nnjax.tflite._format.kinds import MOVING, PRODUCTS, bias_of, main_input
 from nnjax.tflite._format.links import keys, operators_of
-from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms, squares
 from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._quantize.rounding import Encoding
-from nnjax.tflite._quantize.simulation import Grid, Simulation, Site
+from nnjax.tflite._quantize.simulation import Grid, PortSite, Simulation, Site
+from nnjax.tflite._targets.operators import MOVING, PRODUCTS, STRUCTURAL, bias_of, main_input
 
-# What is rounded: a group of tensors that have one scale, or a tensor of weights.
+# A cause of error: a group of activations that share one scale, or a tensor of weights.
 Cause = Key
 
 
@@ -27,25 +30,26 @@ class Read(NamedTuple):
     graph: int
     op: FileOperator
     tensor: int
-    is_fine: bool  # whether `powers` computes it again in finer ranges
+    is_fine: bool  # whether `powers` recomputes the tensor at finer scales
 
 
 class Effects:
-    """Simulates a plan, or any other that `with_limits` and `with_types` have made of it."""
+    """Simulates a plan, or any plan derived from it by `with_limits` and `with_types`."""
 
     def __init__(self, plan: Plan, rounded: Mapping[Key, np.ndarray]) -> None:
         self._plan, self.rounded = plan, rounded
         pairing = plan.calibration.feeding.ports.pairing
-        self.ports: dict[Site, Key] = {
+        self.ports: dict[PortSite, Key] = {
             (side, name): key
             for side, named in (("input", pairing.input_keys), ("output", pairing.output_keys))
             for name, key in named.items()
             if plan.file.tensor(key).type == "float32"
         }
         self.reads = dict(_reads(plan))
+        # The places at which each group is rounded.
         self.sites = collections.defaultdict[Cause, list[Site]](list)
-        for site, key in self.ports.items():
-            self.sites[plan.groups.of[key]].append(site)
+        for port, key in self.ports.items():
+            self.sites[plan.groups.of[key]].append(port)
         for site, read in self.reads.items():
             self.sites[plan.groups.of[read.graph, read.tensor]].append(site)
         # The operators that multiply by each tensor of int8 weights.
@@ -58,14 +62,15 @@ class Effects:
 
     @functools.cached_property
     def _simulation(self) -> Simulation:
-        measured, sites = self._plan.calibration, [*self.ports, *self.reads]
+        measured = self._plan.calibration
+        sites: list[Site] = [*self.ports, *self.reads]
         data = measured.feeding, measured.sample, self._plan.state_pairs
-        return Simulation(measured.program, *data, sites, measured.size)
+        return Simulation(measured.runner, *data, sites, measured.size)
 
     def error(
         self, plan: Plan, causes: Collection[Cause] | None = None, *, is_robust: bool = False
     ) -> float:
-        """As `Simulation.error`, if only these are rounded. By default all are."""
+        """Returns `Simulation.error` with only `causes` rounded, or by default with all of them."""
         return self._simulation.error(*self._roundings(plan, causes), is_robust=is_robust)
 
     def error_on_all_frames(self, plan: Plan, *, is_robust: bool = False) -> float:
@@ -75,6 +80,7 @@ class Effects:
     def _roundings(
         self, plan: Plan, causes: Collection[Cause] | None
     ) -> tuple[dict[Site, Grid], dict[Key, np.ndarray]]:
+        """Returns the activations' grids and the rounded weights and biases for these causes."""
         grids, weights = dict[Site, Grid](), dict[Key, np.ndarray]()
         for cause in self.causes if causes is None else causes:
             grids |= {site: self.grid(plan, site) for site in self.sites.get(cause, ())}
@@ -85,13 +91,15 @@ class Effects:
         return grids, weights
 
     def grid(self, plan: Plan, site: Site) -> Grid:
+        """Returns the grid to which the plan rounds the value at a site."""
         if site in self.ports:
             return _coarsest(plan.stored(self.ports[site]), plan.port(self.ports[site]))
         g, op, index, is_fine = self.reads[site]
-        step, low, high = _coarsest(plan.stored((g, index)), encoding := plan.read_as(g, op, index))
+        encoding = plan.read_as(g, op, index)
+        step, low, high = _coarsest(plan.stored((g, index)), encoding)
         if is_fine and encoding.type == "int16":
             step /= squares.FINER**2
-        # The integer forms of these have a finite value at zero.
+        # Integer LOG and RSQRT are finite at zero, so their simulated input is at least one step.
         return Grid(step, step if op.kind in ("LOG", "RSQRT") and step else low, high)
 
     def ranked(
@@ -104,10 +112,10 @@ class Effects:
 def ranked(
     causes: list[Cause], error: Callable[[list[Cause]], float]
 ) -> Iterator[tuple[float, Cause]]:
-    """Yields the squared error that each cause gives on its own, the largest first.
+    """Yields (squared error, cause) for each cause rounded on its own, the largest error first.
 
-    A set of causes gives about the sum of their errors. So only the halves that may hold the next
-    one are looked into, and a few of hundreds are found in a few dozen runs.
+    The error of a set of causes is about the sum of their errors. So this bisects whichever set has
+    the largest error, and finds the worst few among hundreds of causes in a few dozen runs.
     """
     heap = [(-error(causes), causes)] if causes else []
     while heap:
@@ -120,12 +128,17 @@ def ranked(
 
 
 def _coarsest(*encodings: Encoding) -> Grid:
+    """Returns a grid with the largest step and the narrowest bounds among the encodings."""
     lows, highs = zip(*(encoding.bounds for encoding in encodings), strict=True)
     return Grid(max(encoding.step for encoding in encodings), max(lows), min(highs))
 
 
 def _reads(plan: Plan) -> Iterator[tuple[Site, Read]]:
-    """An operator that moves codes rounds nothing, unless it must convert them first."""
+    """Yields each place at which an operator reads an activation that may be rounded.
+
+    An operator that only moves codes rounds nothing, so it is skipped unless it may have to
+    requantize them first.
+    """
     joins = {(g, op.outputs) for g, op, *_ in plan.groups.joins}
     for g, op in operators_of(plan.file):
         graph = plan.file.graphs[g]

@@ -1,4 +1,4 @@
-"""Folding a bias or a batch norm into the product before it, which saves it a rounding."""
+"""Folds a bias or a batch norm into the product before it, which saves a rounding."""
 
 import math
 from typing import NamedTuple
@@ -7,33 +7,37 @@ import numpy as np
 
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
-from nnjax.tflite._format.kinds import PRODUCTS, bias_of, bias_position
 from nnjax.tflite._format.options import table_of
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._quantize.rearranging import moved, rearranged
+from nnjax.tflite._targets.operators import PRODUCTS, bias_of, bias_position
 
 
 class _Folded(NamedTuple):
-    gain: np.ndarray  # for each channel
+    """A chain of constant ADDs and MULs, as the per-channel function `gain * y + offset`."""
+
+    gain: np.ndarray
     offset: np.ndarray
-    operators: list[FileOperator]  # the ADDs and MULs that these stand for
+    operators: list[FileOperator]  # the ADDs and MULs in the chain
 
 
 def with_folded_constants(file: File) -> File:
-    constants, dropped = Constants(file), set[Key]()
-    aliases, biases = dict[Key, int](), dict[tuple[int, int, bytes], int]()
+    constants = Constants(file)
+    dropped = set[Key]()  # the outputs of the folded operators
+    aliases = dict[Key, int]()  # for each of those, the tensor to read in its place
+    biases = dict[tuple[int, int, bytes], int]()  # by subgraph, weights and the bias's values
 
     def rewrite(draft: Draft, op: FileOperator) -> None:
         g = draft.index
-        folded = _following(constants, g, op) if _can_fold_into(op, draft.old) else None
+        folded = _foldable_chain(constants, g, op) if _can_fold_into(op, draft.old) else None
         op = op._replace(inputs=tuple(aliases.get((g, i), i) for i in op.inputs))
         if op.outputs and (g, op.outputs[0]) in dropped:
             (x,) = (index for index in op.inputs if draft.tensors[index].data is None)
             aliases[g, op.outputs[0]] = x
         elif folded and folded.operators:
             dropped.update((g, other.outputs[0]) for other in folded.operators)
-            op = _with(draft, op, folded, biases)
-        draft.operators.append(op)  # pruning removes those that were folded
+            op = _folded_product(draft, op, folded, biases)
+        draft.operators.append(op)  # pruning later removes the folded operators
 
     return rewritten(file, rewrite)
 
@@ -45,18 +49,28 @@ def _can_fold_into(op: FileOperator, graph: FileGraph) -> bool:
     return all(t.data is not None and t.type == "float32" and t.data.size for t in constants)
 
 
-def _following(constants: Constants, g: int, product: FileOperator) -> _Folded:
-    """Follows the product's result for as long as it has one reader that is of use."""
-    graph, (index,) = constants.file.graphs[g], product.outputs
-    shape, is_shared = graph.tensors[index].shape, len(graph.readers[product.inputs[1]]) > 1
+def _foldable_chain(constants: Constants, g: int, product: FileOperator) -> _Folded:
+    """Returns the chain of constant ADDs and MULs after a product that can be folded into it.
+
+    The chain continues while each result has a single reader, and may pass through operators that
+    only rearrange elements, such as TRANSPOSE. A MUL would change the weights, so it ends the chain
+    if another operator shares them.
+    """
+    graph = constants.file.graphs[g]
+    (index,) = product.outputs
+    shape = graph.tensors[index].shape
+    is_shared = len(graph.readers[product.inputs[1]]) > 1
+    # Each element is labelled with its channel, and the labels go through every rearrangement.
     channels = np.broadcast_to(np.arange(shape[-1], dtype=np.float32), shape)
-    found, moves = _Folded(np.ones(shape[-1]), np.zeros(shape[-1]), []), list[FileOperator]()
+    found = _Folded(np.ones(shape[-1]), np.zeros(shape[-1]), [])
+    moves = list[FileOperator]()  # the rearrangements that `channels` has yet to go through
     while index not in graph.outputs and len(graph.readers.get(index, ())) == 1:
         ((op, position),) = graph.readers[index]
         if moved(op, graph) == [index] and len(op.outputs) == 1:
             moves.append(op)
         elif op.kind == "ADD" or (op.kind == "MUL" and not is_shared):
-            data, result = graph.tensors[op.inputs[1 - position]].data, graph.tensors[op.outputs[0]]
+            data = graph.tensors[op.inputs[1 - position]].data
+            result = graph.tensors[op.outputs[0]]
             is_plain = (
                 not table_of(op).fusedActivationFunction and op.outputs[0] not in graph.outputs
             )
@@ -81,23 +95,25 @@ def _following(constants: Constants, g: int, product: FileOperator) -> _Folded:
 def _by_channel(
     data: np.ndarray, channels: np.ndarray, count: int, result: FileTensor
 ) -> np.ndarray | None:
-    """The constant's value for each channel, or None if it varies within one."""
+    """Returns the constant's value for each channel, or None if it varies within a channel."""
     if channels.shape != result.shape or not np.isfinite(data).all() or not math.prod(result.shape):
         return None
-    values, where, spread = (
-        np.zeros(count),
-        channels.astype(int),
-        np.broadcast_to(data, result.shape),
-    )
+    where = channels.astype(int)
+    spread = np.broadcast_to(data, result.shape)
+    values = np.zeros(count)
     values[where] = spread
     return values if np.array_equal(values[where], spread) else None
 
 
-def _with(
+def _folded_product(
     draft: Draft, op: FileOperator, folded: _Folded, biases: dict[tuple[int, int, bytes], int]
 ) -> FileOperator:
-    """The steps of an unrolled model get one bias between them, as they have one weight tensor."""
-    inputs, weights = list(op.inputs[: bias_position(op)]), draft.tensors[op.inputs[1]]
+    """Returns the product with the gain folded into its weights, and the offset into its bias.
+
+    `biases` lets the time steps of an unrolled model share one bias, as they share their weights.
+    """
+    inputs = list(op.inputs[: bias_position(op)])
+    weights = draft.tensors[op.inputs[1]]
     if (folded.gain != 1).any():
         others = [axis for axis in range(len(weights.shape)) if axis != PRODUCTS[op.kind]]
         data = (np.expand_dims(folded.gain, others) * weights.data).astype(np.float32)

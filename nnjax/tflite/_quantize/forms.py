@@ -1,4 +1,4 @@
-"""Which operators have an integer form, in which types, and what that asks of their scales."""
+"""Which operators have an integer form, in which types, and with which constraints on scales."""
 
 import copy
 import math
@@ -8,46 +8,35 @@ from typing import Any
 import numpy as np
 
 from nnjax._base.checks import tallied
-from nnjax._graph.graph import Quantization
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
-from nnjax.tflite._format.kinds import COMPARISONS, MOVING, PRODUCTS, main_input
 from nnjax.tflite._format.links import operators_of
 from nnjax.tflite._format.options import table_of
-from nnjax.tflite._load.operators import STRUCTURAL
-from nnjax.tflite._targets import micro
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import RUNTIMES, Target, micro
+from nnjax.tflite._targets.operators import (
+    COMPARISONS,
+    MOVING,
+    PRODUCTS,
+    RECORDS,
+    STRUCTURAL,
+    main_input,
+    record_of,
+)
 
 LSTM = "UNIDIRECTIONAL_SEQUENCE_LSTM"
 WITH_WEIGHTS = {*PRODUCTS, "BATCH_MATMUL", LSTM, "SVDF"}
-# All their operands have one scale.
-OF_ONE_SCALE = MOVING | COMPARISONS | {"ARG_MAX", "ARG_MIN", "AVERAGE_POOL_2D", "RELU6", "TOPK_V2"}
-_COMPUTING = {*PRODUCTS, LSTM} | set(
-    """ABS ADD BATCH_MATMUL CAST ELU EXP GELU HARD_SWISH L2_NORMALIZATION LEAKY_RELU LOG LOGISTIC
-    LOG_SOFTMAX MEAN MUL PRELU RELU RELU_0_TO_1 RELU_N1_TO_1 RSQRT SOFTMAX SQRT SUB SUM SVDF
-    TANH""".split()  # noqa: SIM905
-)
-_ONLY_INT8 = set(
-    """ARG_MAX ARG_MIN BATCH_MATMUL ELU EMBEDDING_LOOKUP GELU HARD_SWISH L2_NORMALIZATION
-    LOG_SOFTMAX ONE_HOT PRELU RELU_0_TO_1 RELU_N1_TO_1 SVDF""".split()  # noqa: SIM905
-)
-
-# The outputs whose scale the operator dictates.
-FIXED: dict[tuple[str, str], Quantization] = {
-    **{(kind, "int8"): Quantization(2**-8, -128) for kind in ("LOGISTIC", "SOFTMAX")},
-    **{(kind, "int8"): Quantization(2**-7) for kind in ("TANH", "L2_NORMALIZATION")},
-    **{(kind, "int16"): Quantization(2**-15) for kind in ("LOGISTIC", "SOFTMAX", "TANH")},
-    ("LOG_SOFTMAX", "int8"): Quantization(2**-4, 127),
-    ("CAST", "int16"): Quantization(1.0),
-}
-# These turn a small error in a small input into a large one, so they run in int16.
+# Operators whose inputs and outputs must all share one scale and zero point.
+OF_ONE_SCALE = MOVING | COMPARISONS | {kind for kind, r in RECORDS.items() if r.shares_scale}
+# Operators that amplify a small error in their input, and therefore run in int16.
 STEEP = {"EXP", "LOG", "RSQRT", "SQRT"}
 SOFTMAXES = {"LOG_SOFTMAX", "SOFTMAX"}
+# Operators whose output is bounded, however large their input is.
 BOUNDED = {"L2_NORMALIZATION", "LOGISTIC", LSTM, "SOFTMAX", "TANH"}
-# The inputs beyond which an operator's output no longer changes.
+# The range of inputs outside which an operator's output no longer changes.
 SATURATION = {"RELU": (0, math.inf), "LOGISTIC": (-8, 8), "TANH": (-4, 4)}
 
 
 def floats(op: FileOperator, graph: FileGraph) -> list[int]:
+    """Returns the indices of the operator's float32 tensors: its inputs, and then its outputs."""
     return [i for i in op.inputs + op.outputs if i >= 0 and graph.tensors[i].type == "float32"]
 
 
@@ -57,17 +46,17 @@ def types(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
 
 
 def types_with_weights(op: FileOperator, graph: FileGraph, target: Target) -> list[str]:
-    """Likewise, once its weights are stored constants."""
-    if op.kind == "CAST":  # an integer is its own code
-        return ["int16"] * (graph.tensors[op.outputs[0]].type == "float32")
+    """Returns what `types` will return once the operator's weights are stored constants."""
+    found = list(record_of(op.kind).integer_types)
+    if op.kind == "CAST":  # a cast to float keeps each integer as a code with a scale of 1
+        return found if graph.tensors[op.outputs[0]].type == "float32" else []
     if (op.kind, target) == ("SQRT", "micro"):  # `powers` writes it with RSQRT
         return ["int16"]
-    found = ["int8", "int16"] if op.kind in OF_ONE_SCALE or op.kind in _COMPUTING else []
     table = op.kind.startswith("GATHER") and graph.tensors[op.inputs[0]].data is not None
-    if op.kind in _ONLY_INT8 or table or (op.kind, target) == (LSTM, "litert"):
+    if table or (op.kind, target) == (LSTM, "litert"):
         found = found[:1]
     if (op.kind, target) == ("FULLY_CONNECTED", "micro") and has_channel_scales(op, graph):
-        found = ["int16"]  # its sums are rounded twice, which would lose too much in 8 bits
+        found = ["int16"]  # `products` adds a MUL, and rounding twice loses too much in 8 bits
     if (op.kind, target) == ("SOFTMAX", "micro") and graph.tensors[op.inputs[0]].shape[-1] >= 512:
         found = ["int16"]  # in int8 it overflows, or aborts, once its exponentials sum to 512
     if target == "micro" and op.kind not in COMPARISONS:
@@ -76,12 +65,13 @@ def types_with_weights(op: FileOperator, graph: FileGraph, target: Target) -> li
 
 
 def has_channel_scales(op: FileOperator, graph: FileGraph) -> bool:
-    """Whether a dense layer has rows whose largest weights differ."""
+    """Whether a dense layer needs per-channel scales, since its rows' largest weights differ."""
     weights = graph.tensors[op.inputs[1]].data
     return weights is not None and bool(np.ptp(abs(weights).max(1)))
 
 
 def integer_options(op: FileOperator) -> Any:
+    """Returns a copy of the operator's options, with the flags for other quantizations cleared."""
     table = copy.copy(table_of(op) if op.kind in ("ADD", "SUB", *PRODUCTS) else op.options)
     for field in "asymmetricQuantizeInputs", "potScaleInt16", "quantizedBiasType":
         if hasattr(table, field):
@@ -103,7 +93,7 @@ def check(file: File, target: Target) -> None:
     )
     if found:
         title = (
-            f"these have no integer form in {micro.RUNTIMES[target]}, and may stay float only "
+            f"these have no integer form in {RUNTIMES[target]}, and may stay float only "
             "with max_error or --max-error:"
         )
         raise ValueError("\n  ".join([title, *found]))

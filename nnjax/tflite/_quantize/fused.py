@@ -1,7 +1,10 @@
-"""The integer forms of the fused LSTM and of SVDF. Each gives the operator, and y's encoding."""
+"""The integer forms of the fused LSTM and of SVDF.
+
+`lstm` and `svdf` take the encoding of the input x. They return the operator with its quantized
+operands, and the encoding of its output y.
+"""
 
 import math
-from typing import Any
 
 import numpy as np
 
@@ -13,7 +16,7 @@ from nnjax.tflite._quantize.rounding import LARGEST_BIAS, Encoding, for_bias, fo
 
 
 class _Operands:
-    """A fused operator's inputs by name, which are replaced as they are rounded."""
+    """A fused operator's inputs by name. Quantizing one replaces its index in `indices`."""
 
     def __init__(self, draft: EncodedDraft, order: tuple[str, ...], op: FileOperator) -> None:
         self.draft, self.indices = draft, operands.named(order, op.inputs, -1)
@@ -21,8 +24,11 @@ class _Operands:
     def has(self, name: str) -> bool:
         return self.indices[name] >= 0
 
-    def data(self, name: str) -> Any:
-        return self.draft.old.tensors[self.indices[name]].data if self.has(name) else np.zeros(1)
+    def data(self, name: str) -> np.ndarray:
+        """Returns a constant operand's float values, or a single zero if it is omitted."""
+        if not self.has(name):
+            return np.zeros(1)
+        return np.asarray(self.draft.old.tensors[self.indices[name]].data)
 
     def round(self, name: str, encoding: Encoding) -> Encoding:
         if self.has(name):
@@ -32,7 +38,10 @@ class _Operands:
     def product(
         self, weights: str, bias: str, unit: float, types: tuple[str, str] = ("int8", "int32")
     ) -> None:
-        """Weights for an input of the scale `unit`, and a bias at the scale of their sums."""
+        """Quantizes weights whose input has the scale `unit`, and the bias at the sums' scale.
+
+        The weights' scale is raised if the bias would otherwise exceed `LARGEST_BIAS`.
+        """
         least = abs(self.data(bias)).max() / (unit * LARGEST_BIAS)
         encoding = self.round(weights, for_weights(self.data(weights), types[0], None, least))
         self.round(bias, for_bias(unit, encoding, types[1]))
@@ -40,16 +49,13 @@ class _Operands:
 
 def lstm(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
     plan = draft.plan
-    given, output = _Operands(draft, operands.LSTM, op), (draft.index, op.outputs[0])
-    y, sums = plan.stored((draft.index, given.indices["h"])), []
+    given = _Operands(draft, operands.LSTM, op)
+    output = draft.index, op.outputs[0]
+    y = plan.stored((draft.index, given.indices["h"]))
+    sums = []  # the encoding of each gate's sum, which the file holds in an intermediate tensor
     for gate in "ifgo":
-        w, r, p, norm, bias = (
-            f"{field}_{gate}"
-            for field in (
-                *("input_weights", "recurrent_weights", "peephole_weights"),
-                *("layer_norm_weights", "bias"),
-            )
-        )
+        w, r, p = (f"{kind}_weights_{gate}" for kind in ("input", "recurrent", "peephole"))
+        norm, bias = f"layer_norm_weights_{gate}", f"bias_{gate}"
         if given.has(norm):
             given.product(norm, bias, 2**-10, ("int16", "int32"))
             given.round(w, for_weights(given.data(w)))
@@ -63,7 +69,7 @@ def lstm(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperat
 
     hidden = y
     if given.has("projection_weights"):
-        reach = math.tanh(2 * plan.ranges.get((output, "c"), (0, 0))[1])  # of o * tanh(c)
+        reach = math.tanh(2 * plan.ranges.get((output, "c"), (0, 0))[1])  # bounds o * tanh(c)
         hidden = Encoding.of_range(0, reach, "int8", symmetric=True)
         given.product("projection_weights", "projection_bias", hidden.scale)
     name = draft.tensors[op.outputs[0]].name
@@ -76,17 +82,20 @@ def lstm(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperat
 
 def svdf(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
     plan = draft.plan
-    given, rank = _Operands(draft, operands.SVDF, op), op.options.rank
-    state, time = plan.stored((draft.index, given.indices["state"])), given.data("time_weights")
+    given = _Operands(draft, operands.SVDF, op)
+    rank = op.options.rank
+    state = plan.stored((draft.index, given.indices["state"]))
+    time = given.data("time_weights")
     given.round("feature_weights", for_weights(given.data("feature_weights")))
-    # The finest scale at which a unit's sum stays within int32, whatever the state holds.
+    # `least` is the finest scale of the time weights at which a unit's sum stays within int32,
+    # whatever the state holds.
     largest = abs(time).reshape(-1, rank * time.shape[1]).sum(1).max() * 2**15
     least = max(largest, abs(given.data("bias")).max() / state.scale) / LARGEST_BIAS
     weights = given.round("time_weights", for_weights(time, "int16", None, least))
     given.indices["bias"] = draft.bias(
         given.indices["bias"], len(time) // rank, for_bias(state.scale, weights)
     )
-    # LiteRT insists on this activation, and neither runtime applies it.
+    # LiteRT requires an integer SVDF to declare RELU, though neither runtime applies it.
     options = table("SVDF", rank=rank, fused_activation_function=ACTIVATIONS.index("relu"))
     y = plan.for_group((draft.index, op.outputs[0]), "int8")
     return op._replace(inputs=tuple(given.indices.values()), options=options), y

@@ -1,7 +1,7 @@
-"""The groups of tensors that must have one scale, and which of them are int16 in an int8 model.
+"""Finds the groups of tensors that must share a scale, and which are int16 in an int8 model.
 
-A group holds the operands of an operator that only moves codes, and a state on its way round a
-loop or from one invocation to the next.
+The operands of an operator that only moves codes are in one group. So are the tensors that a state
+passes through on its way round a loop, or from one invocation to the next.
 """
 
 import collections
@@ -13,21 +13,22 @@ from nnjax.tflite._data.feeding import Feeding
 from nnjax.tflite._data.pairs import Pairs
 from nnjax.tflite._data.ports import FilePorts
 from nnjax.tflite._format.graph import File, FileOperator, Key
-from nnjax.tflite._format.kinds import PRODUCTS
 from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import called
-from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms, squares
 from nnjax.tflite._quantize.calibration import Ranges, reach_of
+from nnjax.tflite._targets.operators import PRODUCTS, STRUCTURAL
 
-Group = Key  # its first tensor
+Group = Key  # a group is identified by the key of its first tensor
 
 _JOINING = "CONCATENATION", "PACK"
-_SMALLEST_PART = 2  # a part shares the scale of a whole that is at most this many times as large
+# An input of a joining operator shares the output's scale if the output's reach is at most this
+# many times its own.
+_SMALLEST_PART = 2
 
 
 class Computation(NamedTuple):
-    """An operator from some groups to another."""
+    """An operator, seen as an edge from the groups that it reads to the group that it writes."""
 
     graph: int
     op: FileOperator
@@ -36,6 +37,23 @@ class Computation(NamedTuple):
 
 
 class Groups:
+    """The groups of a file's tensors, and the dataflow between those groups.
+
+    Attributes:
+        state_pairs: The keys of the input and the output of each handed-out state.
+        of: The group of each tensor.
+        computations: The float operators whose output has a scale of its own.
+        joins: An edge for each input of a CONCATENATION or PACK that keeps its own scale, and is
+            therefore requantized to the output's.
+        with_one_source: The groups whose values come from one operator, input or constant.
+        carried: The groups that hold a state, of a loop or between invocations.
+        fine_readers: The outputs of the operators that read a sum of squares or its terms, up to
+            and including the root or logarithm. `powers` gives those inputs finer scales.
+        wide: The groups that are int16 even in an int8 model.
+        growing: The groups that grow with the model's inputs, since no bounded function such as
+            tanh comes between.
+    """
+
     def __init__(self, file: File, state_pairs: list[list[Key]], ranges: Ranges) -> None:
         self.state_pairs = state_pairs
         floats = [
@@ -52,7 +70,8 @@ class Groups:
         linked += (operands for _, op, operands in moving if op.kind not in _JOINING)
         unjoined = groups(linked)
 
-        # A part keeps a scale of its own if it is much smaller than the whole, and has other uses.
+        # An input of a join keeps its own scale if its range is much smaller than the output's, and
+        # it is also computed with or returned.
         used = {*keys(0, file.graphs[0].outputs), *(k for *_, o in computing for k in o[:-1])}
         apart = []
         for g, op, operands in moving:
@@ -70,15 +89,14 @@ class Groups:
             Computation(g, op, [self.of[key] for key in operands[:-1]], self.of[operands[-1]])
             for g, op, operands in computing
         ]
-        # The parts that are converted as they are joined, each with the whole.
         self.joins = [Computation(g, op, [self.of[a]], self.of[b]) for g, op, (a, b) in apart]
         sources = collections.Counter(c.output for c in self.computations + self.joins)
         sources.update(self.of[key] for key in keys(0, file.graphs[0].inputs))
         sources.update(self.of[key] for key in tensors if file.tensor(key).data is not None)
         self.with_one_source = {group for group, count in sources.items() if count == 1}
         self.carried = {self.of[key] for key in itertools.chain(_carried(file), *self.state_pairs)}
-        # By their outputs, the operators from the squares up to a root or a logarithm.
-        self._squares, self.fine_readers = set[Key](), set[Key]()
+        self._squares = set[Key]()  # the outputs of the squares under a root or a logarithm
+        self.fine_readers = set[Key]()
         for g, op, *_ in self.computations:
             graph = file.graphs[g]
             is_function = op.kind in squares.FUNCTIONS
@@ -87,7 +105,6 @@ class Groups:
                 found = self._squares if squares.is_square(link) else self.fine_readers
                 found.add((g, link.outputs[0]))
         self.wide = self._wide()
-        # The groups that grow with the inputs, since no saturating function comes between.
         states = {key for pair in state_pairs for key in pair}
         inputs = {self.of[key] for key in keys(0, file.graphs[0].inputs) if key not in states}
         unbounded = (c for c in self.computations + self.joins if c.op.kind not in forms.BOUNDED)
@@ -97,15 +114,17 @@ class Groups:
         """Returns the groups that are int16 in an int8 model, since 8 bits would lose too much."""
         everything = self.computations + self.joins
         sources, results = _edges(everything), _edges(everything, forward=True)
-        # In a cell, rounding errors go round and add up.
+        # Groups on a cycle through a state: rounding errors there accumulate over time.
         found = set[Group]().union(
             *(_reached([s], sources) & _reached([s], results) for s in self.carried)
         )
-        # A filter over a state is a product too, and must not round each term.
+        # SUM(state * weights) is a dot product in two operators, whose terms must not be rounded to
+        # 8 bits.
         factors = [c for c in everything if c.op.kind == "MUL"]
         filters = {c.output for c in factors if self.carried.intersection(c.inputs)}
         found |= {c.output for c in everything if c.op.kind == "SUM" and filters & {*c.inputs}}
-        # What a steep function gives spans many octaves, until it has been multiplied back.
+        # The result of a steep function spans many octaves, until it has been multiplied back into
+        # a normal range, as in x * rsqrt(variance).
         steep = {c.output for c in everything if c.op.kind in forms.STEEP}
         plain = [c for c in everything if c.op.kind not in forms.WITH_WEIGHTS]
         found |= steep | _reached(steep, _edges(factors, forward=True))
@@ -116,6 +135,7 @@ class Groups:
         magnitudes = {c.output for c in roots if (c.graph, c.op.outputs[0]) in self.fine_readers}
         products = (c for c in everything if c.op.kind in PRODUCTS)
         found |= {c.output for c in products if magnitudes.intersection(c.inputs)}
+        # Whatever leads to a wide group is wide too, back to the nearest operator with weights.
         return found | _reached(found, _edges(plain))
 
 
@@ -124,6 +144,7 @@ def _reach(ranges: Ranges, key: Key) -> float:
 
 
 def _edges(computations: Iterable[Computation], forward: bool = False) -> dict[Group, set[Group]]:
+    """Maps each group to those that it is computed from, or with `forward` to those it feeds."""
     found = collections.defaultdict[Group, set[Group]](set)
     for _, _, inputs, output in computations:
         for group in inputs:
@@ -132,7 +153,7 @@ def _edges(computations: Iterable[Computation], forward: bool = False) -> dict[G
 
 
 def _reached(starts: Iterable[Group], edges: Mapping[Group, set[Group]]) -> set[Group]:
-    """Returns the groups that one edge or more lead to."""
+    """Returns the groups that can be reached from `starts` along at least one edge."""
     found, pending = set[Group](), list(starts)
     while pending:
         new = edges.get(pending.pop(), set()) - found
@@ -142,6 +163,7 @@ def _reached(starts: Iterable[Group], edges: Mapping[Group, set[Group]]) -> set[
 
 
 def _carried(file: File) -> Iterator[Key]:
+    """Yields the tensors that are assigned to a variable, and the WHILE outputs that change."""
     for g, op in operators_of(file):
         if op.kind == "ASSIGN_VARIABLE":
             yield g, op.inputs[1]
@@ -152,10 +174,11 @@ def _carried(file: File) -> Iterator[Key]:
 
 
 def state_pairs(feeding: Feeding[FilePorts], ranges: Ranges) -> Pairs:
-    """The float inputs that a caller may feed from outputs, and that therefore share their scales.
+    """Returns the float inputs that a caller may feed from outputs, each with its output.
 
-    Besides those that calibration fed back, an input after the first may be a state for which the
-    data held recorded values. It is not, if its values are far larger than the output's.
+    Both get one scale, so that a device can copy the codes. Besides the pairs that calibration fed
+    back, any input after the first may be a state whose values were recorded in the data. That is
+    ruled out if its reach is over 8 times the output's.
     """
     pairing, inputs = feeding.ports.pairing, feeding.ports.inputs
 

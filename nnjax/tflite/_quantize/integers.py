@@ -1,21 +1,24 @@
-"""Writing each float operator in its integer form, with conversions where two scales meet."""
+"""Writes each float operator in its integer form, and requantizes where two encodings meet."""
 
 from collections.abc import Collection, Mapping
 
 import numpy as np
 
 from nnjax.tflite._format.graph import File, FileOperator, FileSignature, Key
-from nnjax.tflite._format.kinds import COMPARISONS, PRODUCTS, main_input
 from nnjax.tflite._format.pruning import pruned
-from nnjax.tflite._load.operators import STRUCTURAL
 from nnjax.tflite._quantize import forms, fused, powers, products, squares
 from nnjax.tflite._quantize.encoded import EncodedDraft
 from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._quantize.rounding import Encoding
+from nnjax.tflite._targets.operators import COMPARISONS, PRODUCTS, STRUCTURAL, main_input, record_of
 
 
 def written(plan: Plan, rounded: Mapping[Key, np.ndarray], ids: Collection[int]) -> File:
-    """`ids` are the positions of the inputs that hold token ids, and were floats."""
+    """Returns the integer file for a plan.
+
+    `rounded` has the weights and biases from `compensation`. `ids` are the positions of the inputs
+    that hold token ids, which were floats in the original model.
+    """
     main, *others = (EncodedDraft(plan, g, rounded) for g in range(len(plan.file.graphs)))
     main.inputs = [
         main.for_ids(index, plan.float_io) if i in ids else main.boundary(index, is_input=True)
@@ -41,6 +44,7 @@ def written(plan: Plan, rounded: Mapping[Key, np.ndarray], ids: Collection[int])
 
 
 def _write(draft: EncodedDraft, op: FileOperator) -> None:
+    """Adds one operator in its planned type, with any conversions of its inputs and outputs."""
     if op.kind in STRUCTURAL or not (floats := forms.floats(op, draft.old)):
         draft.operators.append(op)
         return
@@ -48,12 +52,13 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
     type = plan.type_of(g, op)
     encodings = {i: plan.read_as(g, op, i) for i in op.inputs if i in floats}
     results = {i: plan.for_group((g, i), type) for i in op.outputs if i in floats}
-    if fixed := forms.FIXED.get((op.kind, type)):
+    if fixed := record_of(op.kind).fixed_output.get(type):
         results = {op.outputs[0]: Encoding(type, fixed)}
     op = op._replace(options=forms.integer_options(op), version=None)
 
     if op.kind in _WITH_WEIGHTS and type != "float32":
-        inputs, x = list(op.inputs), encodings[op.inputs[main_input(op)]]
+        inputs = list(op.inputs)
+        x = encodings[op.inputs[main_input(op)]]
         inputs[main_input(op)] = draft.read(inputs[main_input(op)], x)
         op = op._replace(inputs=tuple(inputs))
         op, results[op.outputs[0]] = _WITH_WEIGHTS[op.kind](draft, op, x)
@@ -77,7 +82,10 @@ def _write(draft: EncodedDraft, op: FileOperator) -> None:
 
 
 def _clamped_logistic(draft: EncodedDraft, op: FileOperator) -> None:
-    """Puts back the clamp that `preparation` took away, since XNNPACK fails on huge floats."""
+    """Writes a float LOGISTIC with its input clamped, since XNNPACK fails on huge floats.
+
+    `preparation` removed the original clamp, which the integer form does not need.
+    """
     (x,) = op.inputs
     for kind, bound in ("MAXIMUM", -100), ("MINIMUM", 100):
         x = draft.emit(kind, [x, draft.constant(bound, np.float32)], draft.like(x, "clamped"))

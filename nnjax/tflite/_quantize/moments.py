@@ -1,11 +1,11 @@
-"""The second moments of the inputs that each weight tensor multiplies.
+"""The second moments of the inputs that each weight tensor multiplies, for `compensation`.
 
-A product is seen as a stack of matrices `[groups, units, width]`. Each takes rows of its width: a
-dense layer's inputs, or the pixels under a convolution's window.
+A product is seen as a stack of matrices `[groups, units, width]`, where the groups are those of a
+grouped convolution. Each matrix multiplies rows of length `width`: a dense layer's inputs, or the
+patches under a convolution's window.
 """
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -18,30 +18,35 @@ from nnjax.tflite._format.graph import File, FileOperator, Key
 from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._quantize import forms
 
-# The moments of a product take memory by the square of its width, and rounding by the cube.
+# The most elements in one product's moments. Their memory grows with the square of the width, and
+# the time to round the weights with its cube.
 _MOST_NUMBERS = 1025**2
 _CONVOLUTIONS = "CONV_2D", "DEPTHWISE_CONV_2D"
 
 
 def _order(op: FileOperator, rank: int) -> tuple[int, ...]:
-    """The weights' axes: first the units, then those of a row in the order of JAX's patches."""
+    """Returns the permutation that puts the units first, then a row's axes as in JAX's patches."""
     orders = {"CONV_2D": (0, 3, 1, 2), "DEPTHWISE_CONV_2D": (3, 0, 1, 2)}
     return orders.get(op.kind, tuple(range(rank)))
 
 
 def as_rows(op: FileOperator, weights: np.ndarray) -> np.ndarray:
-    """The weights as `[units, width]`."""
+    """Returns the weights as a matrix `[units, width]`."""
     moved = weights.transpose(_order(op, weights.ndim))
     return moved.reshape(len(moved), -1)
 
 
 def from_rows(op: FileOperator, rows: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """Inverts `as_rows`, for weights of the given shape."""
     order = _order(op, len(shape))
     return rows.reshape([shape[axis] for axis in order]).transpose(np.argsort(order))
 
 
 def measured(op: FileOperator) -> list[int]:
-    """The weight tensors that have moments. An LSTM's gates all share those of its forget gate."""
+    """Returns the indices of the operator's weight tensors for which moments are collected.
+
+    An LSTM's gates all multiply the same inputs, so the forget gate's weights stand for them all.
+    """
     if op.kind == forms.LSTM:
         given = operands.named(operands.LSTM, op.inputs, -1)
         return [given["input_weights_f"], given["recurrent_weights_f"]]
@@ -49,7 +54,7 @@ def measured(op: FileOperator) -> list[int]:
 
 
 def shapes(file: File) -> dict[Key, tuple[int, int, int]]:
-    """The shape of the moments, by the key of the weights. Very wide products are left out."""
+    """Returns the shape of the moments, by the weights' key. Very wide products are left out."""
     found = {}
     for g, op in operators_of(file):
         for key in keys(g, measured(op)):
@@ -64,9 +69,13 @@ def shapes(file: File) -> dict[Key, tuple[int, int, int]]:
 
 
 def rows(op: FileOperator, operation: Operation, values: Values) -> list[Array]:
-    """What each of the `measured` tensors multiplies in this run of the operator."""
-    inputs: Any = operation.inputs
-    x, options = jnp.asarray(values[inputs[0]]), dict(operation.options)
+    """Returns the array that each of the `measured` tensors multiplies in this invocation.
+
+    For an LSTM's recurrent weights that is its output, which is the same h one time step later.
+    """
+    inputs = [index for index in operation.inputs if index is not None]
+    x = jnp.asarray(values[inputs[0]])
+    options = dict(operation.options)
     if op.kind == forms.LSTM:
         return [x, values[operation.outputs[0]]]
     if op.kind not in _CONVOLUTIONS:
@@ -83,7 +92,11 @@ def rows(op: FileOperator, operation: Operation, values: Values) -> list[Array]:
 
 
 def of_rows(rows: Array) -> Array:
-    """The sums over `[rows, groups, width]` that `products` and `means` read."""
+    """Returns the moments `[groups, width + 1, width + 1]` of inputs `[rows, groups, width]`.
+
+    The extra last row holds the plain sum of the inputs, and their count. Read the result with
+    `products` and `means`.
+    """
     power = jnp.square(rows).mean(-1, keepdims=True)
     ones = jnp.ones_like(power)
     left = jnp.concatenate([rows * jnp.where(power > 1e-30, 1 / power, 0), ones], -1)
@@ -91,9 +104,13 @@ def of_rows(rows: Array) -> Array:
 
 
 def products(sums: np.ndarray) -> np.ndarray:
-    """The sum of the rows' outer products. Rows are normalized, so that quiet ones count too."""
+    """Returns the sum of the inputs' outer products, `[groups, width, width]`.
+
+    Each input was normalized to an RMS of 1, so that quiet ones count as much as loud ones.
+    """
     return sums[:, :-1, :-1]
 
 
 def means(sums: np.ndarray) -> np.ndarray:
+    """Returns the mean of the inputs, `[groups, width]`."""
     return sums[:, -1, :-1] / np.maximum(sums[:, -1, -1:], 1)

@@ -1,13 +1,14 @@
-"""Roots and logarithms in int16, in a form that keeps small values.
+"""Writes SQRT, RSQRT and LOG in int16, in a form that keeps small values accurate.
 
-A square of 16-bit codes has 30 bits, so most of a spectrum's powers would round to zero. Such a
-sum of squares is therefore computed again in finer ranges, where the large values saturate. The
-function is applied in each range, and each element takes the finest result that is valid for it.
+The square of a 16-bit code has 30 bits, so most of a spectrum's powers would round to zero in
+int16. A sum of squares is therefore computed again at up to two finer scales, at which its large
+values saturate. The function is applied in each of these *ranges*, and each element takes its
+result from the finest range that is valid for it.
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,17 +19,20 @@ from nnjax.tflite._quantize import squares
 from nnjax.tflite._quantize.encoded import EncodedDraft
 from nnjax.tflite._quantize.rounding import LARGEST_BIAS
 
-# LiteRT's tables for LOG and RSQRT draw a line through each so many codes. That is far off for the
-# first few hundred, which therefore get a range of their own.
+# LiteRT computes LOG and RSQRT by linear interpolation in a table, with an entry every this many
+# codes. That is far off for the first few hundred codes, which therefore get a range of their own.
 _TABLE_STEP = 128
 
 
 class _Range(NamedTuple):
+    """The function's input at one scale."""
+
     tensor: int
-    is_valid: int | None  # a tensor that tells where; None for the coarsest range
+    is_valid: int | None  # a boolean tensor, true where `tensor` is usable; None if everywhere
 
 
 def write(draft: EncodedDraft, op: FileOperator) -> None:
+    """Adds the operators that compute an int16 SQRT, RSQRT or LOG."""
     (x,), (y,) = op.inputs, op.outputs
     ranges = [_Range(x, None), *_computed_again(draft, x)]
     is_native = (op.kind, draft.plan.target) == ("SQRT", "litert")
@@ -44,7 +48,11 @@ def write(draft: EncodedDraft, op: FileOperator) -> None:
 
 
 def _apply(draft: EncodedDraft, kind: str, x: int, y: int, least_code: int) -> int:
-    """Micro has no SQRT, so it gets x * rsqrt(x), which is right from `least_code` on."""
+    """Adds `y = kind(x)`, and returns y.
+
+    Micro has no integer SQRT, so it gets `x * rsqrt(x)`. The reciprocal root then saturates for
+    codes of x below `least_code`.
+    """
     if (kind, draft.plan.target) != ("SQRT", "micro"):
         return draft.emit(kind, [x], y)
     largest = (least_code * _scale(draft.tensors[x])) ** -0.5
@@ -53,7 +61,10 @@ def _apply(draft: EncodedDraft, kind: str, x: int, y: int, least_code: int) -> i
 
 
 def _stretched(draft: EncodedDraft, x: int, kind: str) -> _Range:
-    """The same codes, further apart. Zero has no logarithm, so it is taken for the code 1."""
+    """Returns a range that spreads the smallest codes of x out, one to each entry of the table.
+
+    Zero has no logarithm, so for LOG it is treated as the code 1.
+    """
     finer = _quantization(_scale(draft.tensors[x]) / _TABLE_STEP)
     small = draft.emit("QUANTIZE", [x], draft.like(x, "small", quantization=finer))
     if kind == "LOG":
@@ -63,25 +74,28 @@ def _stretched(draft: EncodedDraft, x: int, kind: str) -> _Range:
 
 
 def _computed_again(draft: EncodedDraft, x: int) -> Iterator[_Range]:
+    """Yields up to two finer ranges of x, coarsest first, if x is a sum of squares in int16."""
     writers = {index: op for op in draft.operators for index in op.outputs}
     chain = squares.chain(draft.tensors, writers, x)
     if not chain or any(draft.tensors[op.outputs[0]].type != "int16" for op in chain):
         return
-    # A square's scale cannot be finer than that of the exact product.
+    # The largest useful factor: a square's scale cannot be finer than its input's scale squared.
     finest = min(
         _scale(draft.tensors[op.outputs[0]]) / _scale(draft.tensors[op.inputs[0]]) ** 2
         for op in chain
         if squares.is_square(op)
     )
     tolerance = math.ceil(_rounding_error(draft.tensors, chain) / _scale(draft.tensors[x])) + 1
-    coarse, factor = draft.plain(x), 1
+    coarse = draft.plain(x)
+    factor = 1
     for _ in range(2):
         if (ratio := min(squares.FINER, int(0.99 * finest / factor))) < 4:
             return
         factor *= ratio
         tensor = _finer_chain(draft, chain, factor)
         fine = draft.plain(tensor)
-        # A small sum is valid, unless it falls short because one of its terms has saturated.
+        # The finer sum is valid where the coarser one is small enough to fit, unless it falls short
+        # of the coarser one by more than rounding explains, because a term has saturated.
         is_small = _less(draft, coarse, draft.constant(2**15 // ratio - 2))
         expected = draft.emit("MUL", [coarse, draft.constant(ratio)], draft.like(fine, "expected"))
         slack = draft.constant(min(tolerance, 2**15) * ratio)
@@ -92,10 +106,11 @@ def _computed_again(draft: EncodedDraft, x: int) -> Iterator[_Range]:
 
 
 def _finer_chain(draft: EncodedDraft, chain: Sequence[FileOperator], factor: int) -> int:
-    """Writes the operators again, with the scale of each result divided by the factor."""
+    """Copies the chain with each result's scale divided by `factor`. Returns the last result."""
     made: dict[int, int] = {}
     for op in chain:
-        (y,), inputs = op.outputs, list(op.inputs)
+        (y,) = op.outputs
+        inputs = list(op.inputs)
         quantization = _quantization(_scale(draft.tensors[y]) / factor)
         made[y] = draft.like(y, f"{factor} times finer", quantization=quantization)
         for position, index in enumerate(() if squares.is_square(op) else op.inputs):
@@ -112,18 +127,21 @@ def _finer_chain(draft: EncodedDraft, chain: Sequence[FileOperator], factor: int
     return made[chain[-1].outputs[0]]
 
 
-def _finer_bias(bias: Any, factor: int) -> FileTensor:
+def _finer_bias(bias: FileTensor, factor: int) -> FileTensor:
+    assert bias.quantization is not None
+    assert bias.data is not None
     scales = (np.array(bias.quantization.scale) / factor).astype(np.float32).tolist()
     scales = tuple(scales) if isinstance(scales, list) else scales
     data = np.minimum(bias.data * factor, LARGEST_BIAS)
     return bias._replace(quantization=bias.quantization._replace(scale=scales), data=data)
 
 
-def _rounding_error(tensors: Sequence[Any], chain: Sequence[FileOperator]) -> float:
-    """The most by which rounding along the chain can have changed its result."""
+def _rounding_error(tensors: Sequence[FileTensor], chain: Sequence[FileOperator]) -> float:
+    """Returns a bound, in real units, on the rounding error in the chain's result."""
     errors: dict[int, float] = {}
     for op in chain:
-        result, gain = tensors[op.outputs[0]], 1.0
+        result = tensors[op.outputs[0]]
+        gain = 1.0  # by how much the operator can amplify its inputs' errors
         if op.kind == "SUM":
             gain = math.prod(tensors[op.inputs[0]].shape) / math.prod(result.shape)
         elif op.kind in ("FULLY_CONNECTED", "MUL") and not squares.is_square(op):

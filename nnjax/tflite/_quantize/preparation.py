@@ -1,4 +1,4 @@
-"""Rewriting a float file so that as many of its operators as can be have an integer form."""
+"""Rewrites a float file so that as many of its operators as possible have an integer form."""
 
 import copy
 import functools
@@ -12,41 +12,43 @@ from nnjax.tflite._convert.expansion import expanded
 from nnjax.tflite._convert.simplify import simplified
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator
-from nnjax.tflite._format.kinds import PRODUCTS
-from nnjax.tflite._format.options import ACTIVATIONS, table_of
+from nnjax.tflite._format.options import table_of
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load import floats
 from nnjax.tflite._load.constants import Constants
-from nnjax.tflite._load.operators import STRUCTURAL, states_of
-from nnjax.tflite._load.program import Program, integer_operators
+from nnjax.tflite._load.operators import states_of
+from nnjax.tflite._load.runner import Runner, integer_operators
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.folding import with_folded_constants
 from nnjax.tflite._quantize.unpacking import with_unpacked_states
-from nnjax.tflite._targets import micro, vendors
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target, fused_lstm, vendors
+from nnjax.tflite._targets.operators import PRODUCTS, STRUCTURAL
+from nnjax.tflite._targets.substitutes import gathers
 
-_MOST_RUNS = 16
 
-
-def as_floats(stored: File, program: Program) -> File:
-    """Float16 and hybrid weights become the float32 that they stand for."""
-    if kinds := integer_operators(program.file):
+def as_floats(stored: File, runner: Runner) -> File:
+    """Returns the file with float16 and hybrid weights as float32. Refuses an integer model."""
+    if kinds := integer_operators(runner.file):
         raise ValueError(f"it is quantized already: its {kinds[0]} computes in integers.")
     file = floats.in_floats(stored)
     return file.with_tensors(
         {
             weight.key: file.tensor(weight.key)._replace(data=weight.parameter())
-            for weight in program.weights.values()
+            for weight in runner.weights.values()
             if weight.hybrid
         }
     )
 
 
 def prepared(file: File, activation_type: str | None, target: Target) -> File:
-    """Returns the file, ready to be calibrated. Without a type, no operator stays fused."""
+    """Returns the file, ready for calibration.
+
+    A fused operator stays fused only if it has an integer form in `activation_type`, so None
+    unfuses them all.
+    """
     file = _convert.convert(file, {}, target)
     file = rewritten(file, _with_plain_states)
-    file = expanded(file, functools.partial(_has_no_form, activation_type, target), target)
+    file = expanded(file, functools.partial(_must_unfuse, activation_type, target), target)
     constants = Constants(file)
     file = rewritten(file, functools.partial(_with_stored_weights, constants))
 
@@ -54,17 +56,21 @@ def prepared(file: File, activation_type: str | None, target: Target) -> File:
         if op.kind in _REWRITES and forms.floats(op, draft.old):
             _REWRITES[op.kind](draft, op)
         elif (op.kind, target) == ("GATHER", "micro") and forms.floats(op, draft.old):
-            (_as_slices if draft.tensors[op.inputs[1]].shape else _one_row)(draft, op)
+            # Micro's GATHER lacks int16. A stored table stays int8, but a computed tensor may need
+            # int16, so it is gathered with slices.
+            is_computed = draft.tensors[op.inputs[0]].data is None
+            if is_computed:
+                gathers.as_slices(draft, op)
 
     file = with_unpacked_states(simplified(file))
     file = pruned(with_folded_constants(pruned(rewritten(file, rewrite))))
     return rewritten(file, _with_own_constants)
 
 
-def _has_no_form(
+def _must_unfuse(
     activation_type: str | None, target: Target, op: FileOperator, graph: FileGraph
 ) -> bool:
-    """Whether it is a fused operator that must become a loop or a step."""
+    """Whether a fused operator has no usable integer form, and so must be unfused."""
     if not states_of(op):
         return False
     if op.kind not in (forms.LSTM, "SVDF"):
@@ -75,17 +81,16 @@ def _has_no_form(
         return False
     if target == "micro" and not vendors.starts_from_zero(op, graph):
         return True
-    given, table = operands.named(operands.LSTM, op.inputs, -1), table_of(op)
-    return (
-        table.fusedActivationFunction != ACTIVATIONS.index("tanh")
-        or len(graph.tensors[given["recurrent_weights_f"]].shape) != 2
-        or op.inputs.count(given["h"]) > 1
-        or {"peepholes", "a projection"} <= {*micro.lstm_extras(op)}  # LiteRT gets these wrong
-    )
+    h = operands.named(operands.LSTM, op.inputs, -1)["h"]
+    limits = fused_lstm.limits(fused_lstm.LSTMVariant.of(op, graph), target, in_integers=True)
+    return bool(limits) or op.inputs.count(h) > 1
 
 
 def _with_plain_states(draft: Draft, op: FileOperator) -> None:
-    """Older files leave a state unmarked, and give an omitted operand no elements."""
+    """Marks a fused operator's states as variables, and its empty operands as omitted.
+
+    Older files leave a state unmarked, and write an omitted operand as a tensor with no elements.
+    """
     if states := states_of(op):
         for index in (op.inputs[position] for position in states):
             if draft.tensors[index].data is None and index not in draft.inputs:
@@ -98,6 +103,8 @@ def _with_plain_states(draft: Draft, op: FileOperator) -> None:
 
 
 def _with_stored_weights(constants: Constants, draft: Draft, op: FileOperator) -> None:
+    """Replaces weights that are computed from constants by their values."""
+
     def stored(index: int) -> int:
         value = None if index < 0 else constants.value((draft.index, index))
         if value is None or draft.tensors[index].data is not None:
@@ -109,7 +116,10 @@ def _with_stored_weights(constants: Constants, draft: Draft, op: FileOperator) -
 
 
 def _with_own_constants(draft: Draft, op: FileOperator) -> None:
-    """A constant takes the scale of what it is moved to, so each such use gets its own."""
+    """Gives an operator that shares scales between its tensors a private copy of each constant.
+
+    The constant takes that shared scale, which may differ between its uses.
+    """
     if op.kind in forms.OF_ONE_SCALE or op.kind in STRUCTURAL:
         shared = {i for i in forms.floats(op, draft.old) if draft.tensors[i].data is not None}
         inputs = tuple(draft.add(draft.tensors[i]) if i in shared else i for i in op.inputs)
@@ -121,9 +131,13 @@ def _times(factor: float, draft: Draft, op: FileOperator) -> None:
 
 
 def _divide(draft: Draft, op: FileOperator) -> None:
-    """The runtimes' integer DIV fails on a zero, and gives noise for a small quotient."""
+    """Rewrites `a / b` as a product with the reciprocal of b. A computed b must be positive.
+
+    The runtimes' integer DIV fails on a zero divisor, and gives noise for a small quotient.
+    """
     a, b = op.inputs
-    maker, activation = draft.old.writers.get(b), table_of(op).fusedActivationFunction
+    maker = draft.old.writers.get(b)
+    activation = table_of(op).fusedActivationFunction
     if (divisor := draft.tensors[b].data) is not None:
         with np.errstate(divide="ignore"):
             inverse = draft.constant(1 / divisor, np.float32, f"{draft.tensors[b].name}/inverse")
@@ -160,7 +174,7 @@ def _cast(draft: Draft, op: FileOperator) -> None:
 
 
 def _logistic(draft: Draft, op: FileOperator) -> None:
-    """Export clamps its input far out, which codes have no need of."""
+    """Drops the wide clamp that export puts before a LOGISTIC, since codes saturate anyway."""
     (x,) = op.inputs
     for kind, sign in ("MINIMUM", 1), ("MAXIMUM", -1):
         maker = draft.old.writers.get(x)
@@ -171,11 +185,13 @@ def _logistic(draft: Draft, op: FileOperator) -> None:
 
 
 def _svdf(draft: Draft, op: FileOperator) -> None:
-    """The integer form ignores its activation, so that becomes an operator."""
-    table, kinds = copy.copy(table_of(op)), ("RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT")
+    """Moves an SVDF's activation into operators of its own, since the integer form ignores it."""
+    table = copy.copy(table_of(op))
+    kinds = "RELU", "RELU_N1_TO_1", "RELU6", "TANH", "SIGN_BIT"  # by activation code, from 1
     if not (activation := table.fusedActivationFunction):
         return
-    table.fusedActivationFunction, sums = 0, draft.like(op.outputs[0], "sums")
+    table.fusedActivationFunction = 0
+    sums = draft.like(op.outputs[0], "sums")
     draft.operators.append(op._replace(outputs=(sums,), options=table))
     if kinds[activation - 1] == "RELU_N1_TO_1":
         low = draft.emit("MAXIMUM", [sums, draft.constant(-1, np.float32)], draft.like(sums, "low"))
@@ -186,46 +202,6 @@ def _svdf(draft: Draft, op: FileOperator) -> None:
         _cast(draft, FileOperator("CAST", (negative,), op.outputs))
     else:
         draft.emit(kinds[activation - 1], [sums], *op.outputs)
-
-
-def _one_row(draft: Draft, op: FileOperator) -> None:
-    """Micro's GATHER takes no int16, and its SLICE does."""
-    x, index = op.inputs
-    shape = draft.tensors[x].shape
-    if draft.tensors[x].data is not None:
-        return
-    along = np.arange(len(shape)) == table_of(op).axis % len(shape)
-    sizes = tuple(np.where(along, 1, shape).tolist())
-    corner = draft.like(index, "corner", shape=along.shape)
-    draft.emit("MUL", [index, draft.constant(along)], corner)
-    row = draft.like(x, "row", shape=sizes)
-    draft.reshape(draft.emit("SLICE", [x, corner, draft.constant(sizes)], row), *op.outputs)
-
-
-def _as_slices(draft: Draft, op: FileOperator) -> None:
-    """Likewise, for constant indices that form a few runs, as those of sliding windows do."""
-    x, indices, table = draft.tensors[op.inputs[0]], draft.tensors[op.inputs[1]].data, table_of(op)
-    if x.data is not None or indices is None or not indices.size or table.batchDims:
-        return
-    axis, flat = table.axis % len(x.shape), indices.ravel()
-    runs = np.split(flat, 1 + np.flatnonzero(np.diff(flat) != 1))
-    if len(runs) > _MOST_RUNS or len(x.shape) > 5 or flat.min() < 0 or flat.max() >= x.shape[axis]:
-        return
-
-    def sizes(count: int) -> tuple[int, ...]:
-        return *x.shape[:axis], count, *x.shape[axis + 1 :]
-
-    parts = []
-    for run in runs:
-        corner = draft.constant(run[0] * (np.arange(len(x.shape)) == axis))
-        inputs = op.inputs[0], corner, draft.constant(sizes(len(run)))
-        parts.append(
-            draft.emit("SLICE", inputs, draft.like(op.inputs[0], "run", shape=sizes(len(run))))
-        )
-    if len(parts) > 1:
-        whole = draft.like(op.inputs[0], "runs", shape=sizes(len(flat)))
-        parts = [draft.emit("CONCATENATION", parts, whole, axis=axis)]
-    draft.reshape(parts[0], *op.outputs)
 
 
 _REWRITES: dict[str, Callable[[Draft, FileOperator], object]] = {

@@ -1,13 +1,10 @@
-"""The integer forms of dense layers and convolutions, with a scale for each channel."""
-
-from typing import Any
+"""The integer forms of dense layers and convolutions, with per-channel scales."""
 
 import numpy as np
 
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._format import options
 from nnjax.tflite._format.graph import FileOperator, FileTensor
-from nnjax.tflite._format.kinds import PRODUCTS, bias_of, bias_position
 from nnjax.tflite._load.weights import CHANNEL_SCALES
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import reach_of
@@ -21,18 +18,23 @@ from nnjax.tflite._quantize.rounding import (
     for_weights,
     shared_steps,
 )
+from nnjax.tflite._targets.operators import PRODUCTS, bias_of, bias_position
 
-# A channel's bias may be this many times the largest sum. More would coarsen all the channels.
+# In `_dense_then_scaled`, all channels' sums share one scale, which a large bias would coarsen. So
+# a channel whose bias is over this many times the largest sum gets a coarser weight scale instead.
 _LARGEST_SHARE = 4
 
 
 def product(draft: EncodedDraft, op: FileOperator, x: Encoding) -> tuple[FileOperator, Encoding]:
-    """Returns the operator that writes y, and y's encoding."""
+    """Quantizes a product whose input has the encoding `x`.
+
+    Returns the operator that writes the output y, which the caller adds, and y's encoding.
+    """
     weights, axis = op.inputs[1], PRODUCTS[op.kind]
-    values: Any = draft.old.tensors[weights].data
-    added: Any = draft.old.tensors[bias_of(op)].data if bias_of(op) >= 0 else 0
+    values = np.asarray(draft.old.tensors[weights].data)
+    added = np.asarray(draft.old.tensors[bias_of(op)].data if bias_of(op) >= 0 else 0)
     bias = np.resize(abs(added), values.shape[axis])
-    least = bias / (x.scale * LARGEST_BIAS)
+    least = bias / (x.scale * LARGEST_BIAS)  # the finest weight scales at which the bias fits
     y = draft.plan.for_group((draft.index, op.outputs[0]), x.type)
     if (op.kind, draft.plan.target) != ("FULLY_CONNECTED", "micro"):
         w = for_weights(values, "int8", axis, least)
@@ -57,20 +59,26 @@ def _dense_then_scaled(
     bias: np.ndarray,
     least: np.ndarray,
 ) -> FileOperator:
-    """Vendors' kernels get a dense layer wrong unless it has one scale.
+    """Writes a dense layer with per-channel scales as a per-tensor one, followed by a MUL.
 
-    So each row keeps the codes that its own scale gives it, under the largest of those scales. A
-    MUL by a vector, which is returned, then brings each channel back to its size.
+    Some vendors' kernels for Micro get per-channel scales wrong in a dense layer. So each row keeps
+    the codes that its own scale gives it, but the tensor declares only the largest of those scales.
+    A MUL by a vector then restores each channel's size. This adds the dense layer, and returns the
+    MUL.
+
+    `bias` has the absolute value of each channel's bias, and `least` its finest allowed scale.
     """
-    (output,), weights = op.outputs, op.inputs[1]
-    values: Any = draft.old.tensors[weights].data
+    (output,) = op.outputs
+    weights = op.inputs[1]
+    values = np.asarray(draft.old.tensors[weights].data)
     measured = draft.plan.ranges.get(((draft.index, output), "rows"), (0, 0))
-    # The largest sum of real inputs times weights' codes, before the bias.
+    # `reach` is the largest sum of real inputs times the weights' codes, without the bias.
     largest_input = x.scale * 32767 / HEADROOM
     possible = largest_input * (abs(values).sum(1) / np.maximum(abs(values).max(1), 1e-20)).max()
     reach = 127 * max(min(reach_of(measured), HEADROOM * possible), largest_input)
     steps = abs(values).max(1) / 127
-    # Sums lose nothing by being as coarse as the result, which holds the bias too.
+    # `room` is the largest bias allowed, in the units of `reach`. It may always be as large as y's
+    # range, since y holds the bias too, and the sums lose nothing by being as coarse as y.
     room = max(_LARGEST_SHARE * reach, y.bounds[1] / steps.max())
     own = np.max([steps, least, bias / room], 0)
     w = Encoding("int8", Quantization(float(np.float32(own.max()))))

@@ -1,4 +1,7 @@
-"""Following elements through the operators that only put them in other places."""
+"""Tracks elements through operators that only rearrange them, such as RESHAPE and SLICE.
+
+Each element gets a number as its label, and the operator is run on the labels.
+"""
 
 import numpy as np
 
@@ -12,7 +15,10 @@ _KINDS = set(
 
 
 def moved(op: FileOperator, graph: FileGraph) -> list[int]:
-    """The float inputs whose elements an operator puts in places that never change, if any."""
+    """Returns the float inputs of an operator that rearranges elements in a fixed pattern.
+
+    The list is empty for any other operator, such as one with computed indices or open axes.
+    """
     tensors = {index: graph.tensors[index] for index in op.inputs if index >= 0}
     if op.kind not in _KINDS or any(graph.tensors[i].open_axes for i in (*tensors, *op.outputs)):
         return []
@@ -23,9 +29,9 @@ def moved(op: FileOperator, graph: FileGraph) -> list[int]:
 def rearranged(
     constants: Constants, g: int, op: FileOperator, labels: dict[int, np.ndarray]
 ) -> list[np.ndarray]:
-    """Runs the operator on labels for the elements of its `moved` inputs.
+    """Returns the labels of the operator's outputs, given those of its `moved` inputs.
 
-    The labels are float32, so there can be 2**24 of them.
+    Labels are float32, so they are exact only up to 2**24.
     """
     tensors = constants.file.graphs[g].tensors
     inputs = [labels.get(index, tensors[index].data) for index in op.inputs]

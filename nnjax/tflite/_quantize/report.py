@@ -1,9 +1,9 @@
-"""Where a quantized model's accuracy went."""
+"""Names the tensors whose rounding costs a quantized model the most accuracy."""
 
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
@@ -19,24 +19,27 @@ from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._quantize.sample import Sample
 from nnjax.tflite._quantize.simulation import Simulation
 
-_COUNT = 5  # of the causes to name
-_NOTABLE_ZEROS = 0.05  # the share of a tensor's values
+_COUNT = 5  # how many causes to name
+_NOTABLE_ZEROS = 0.05  # the report remarks on a tensor if this fraction of it rounds to zero
 
 
 class Loss(NamedTuple):
-    relative: float  # an RMS error over the RMS of what it is an error of
+    """One line of the report: a tensor, and the error that its rounding causes."""
+
+    relative: float  # the relative RMS error of the outputs or, without data, of the weights
     name: str
     type: str
     remark: str = ""
 
 
 def of_plan(plan: Plan, effects: Effects) -> list[Loss]:
-    """The outputs' error if only one tensor is rounded, for those that do the most harm."""
+    """Returns the worst causes in an integer model, each with the error that it alone gives."""
     causes = itertools.islice(effects.ranked(plan), _COUNT)
     return [Loss(error**0.5, *_described(plan, effects, cause)) for error, cause in causes if error]
 
 
 def _described(plan: Plan, effects: Effects, cause: Cause) -> tuple[str, str, str]:
+    """Returns the name, the type and the remark of a cause's `Loss`."""
     if cause in effects.products:
         return _of_weights(plan.file.tensor(cause), effects.rounded[cause], "int8")
     sites = effects.sites[cause]
@@ -47,7 +50,8 @@ def _described(plan: Plan, effects: Effects, cause: Cause) -> tuple[str, str, st
     # A group is named after a port or a state, or else after the tensor that sets its range.
     ports = (name for (_, name), key in effects.ports.items() if plan.groups.of[key] == cause)
     source = max(members, key=lambda key: _importance(plan, key))
-    name, remarks = next(ports, plan.file.tensor(source).name), [f"steps of {step:.3g}"]
+    name = next(ports, plan.file.tensor(source).name)
+    remarks = [f"steps of {step:.3g}"]
     if (histogram := plan.histograms.get(cause)) is not None:
         if (zeros := histogram.share_below(step / 2)) >= _NOTABLE_ZEROS:
             remarks.append(f"{zeros:.0%} of its values round to zero")
@@ -73,37 +77,45 @@ def _of_weights(tensor: FileTensor, rounded: np.ndarray, type: str) -> tuple[str
 def of_weights(
     model: Model, small: Model, feeding: Feeding[FilePorts], sample: Sample | None
 ) -> list[Loss]:
-    """For the modes that round only weights. Without data, each gets its own relative error."""
-    program, changed = model._program, dict(_changed_weights(model, small))
+    """Returns the worst causes in a float16 or hybrid model.
+
+    With a sample of data, a tensor's loss is the simulated error of the outputs. Without one, it is
+    the relative error of the weights themselves.
+    """
+    runner = model._runner
+    changed = dict(_changed_weights(model, small))
 
     def own_error(causes: list[Cause]) -> float:
-        pairs = ((np.asarray(program.file.tensor(key).data), changed[key][0]) for key in causes)
+        pairs = ((np.asarray(runner.file.tensor(key).data), changed[key][0]) for key in causes)
         return max(relative(np.square(b - a).sum(), np.square(a).sum()) ** 2 for a, b in pairs)
 
     def effect(causes: list[Cause]) -> float:
         return simulation.error({}, {key: changed[key][0] for key in causes})
 
     if sample is not None:
-        tensors = (t for graph in program.file.graphs for t in graph.tensors if t.data is None)
+        tensors = (t for graph in runner.file.graphs for t in graph.tensors if t.data is None)
         size = sum(math.prod(tensor.shape) for tensor in tensors) + 100 * sample.frame_size
-        simulation = Simulation(program, feeding, sample, feeding.pairs, (), size)
+        simulation = Simulation(runner, feeding, sample, feeding.pairs, (), size)
     causes = itertools.islice(ranked([*changed], own_error if sample is None else effect), _COUNT)
     return [
-        Loss(error**0.5, *_of_weights(program.file.tensor(key), *changed[key]))
+        Loss(error**0.5, *_of_weights(runner.file.tensor(key), *changed[key]))
         for error, key in causes
         if error
     ]
 
 
 def _changed_weights(model: Model, small: Model) -> Iterator[tuple[Key, tuple[np.ndarray, str]]]:
-    """Pairs each float32 tensor with the nearest one of its name and shape in the small model."""
-    forms: dict[Any, list[tuple[np.ndarray, str]]] = {}
-    for weight in small._program.weights.values():
+    """Yields the key of each float32 weight tensor, with its values and type in the small model.
+
+    Tensors are matched by name and shape. Among several matches, the closest in value is taken.
+    """
+    forms: dict[tuple[str, tuple[int, ...]], list[tuple[np.ndarray, str]]] = {}
+    for weight in small._runner.weights.values():
         values = floats.real(weight.tensor, weight.stored)
         forms.setdefault((weight.tensor.name, values.shape), []).append(
             (values, weight.tensor.type)
         )
-    for weight in model._program.weights.values():
+    for weight in model._runner.weights.values():
         found = forms.get((weight.tensor.name, weight.stored.shape))
         if found and weight.tensor.type == "float32":
             exact = weight.stored

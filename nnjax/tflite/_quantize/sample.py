@@ -1,4 +1,4 @@
-"""A part of the data, of a limited size, that can be read again."""
+"""A bounded subset of the calibration data, kept so that it can be read again."""
 
 from collections.abc import Iterable, Iterator
 
@@ -8,23 +8,26 @@ from nnjax.tflite._data.ports import Frame
 
 MOST_BYTES = 2**25
 MOST_FRAMES = 2**13
-_PIECES = 16  # of consecutive frames, in a full sample
+_PIECES = 16  # a full sample has about this many pieces, each of consecutive frames
 
 
 class Sample:
-    """Keeps all the frames while they fit.
+    """Keeps all the frames for as long as they fit in `MOST_BYTES` and `MOST_FRAMES`.
 
-    After that it keeps pieces that are evenly spaced, and the piece with the largest input.
+    Beyond that, it keeps evenly spaced pieces of the data, and the piece with the largest input.
     """
 
     def __init__(self) -> None:
-        self._pieces: dict[int, list[Frame]] = {}  # by their place in the data
-        self._sizes: dict[int, float] = {}  # as shares of the limit
-        self._place, self._stride = 0, 1
-        self._peak, self._loudest = 0.0, 0
+        self._pieces: dict[int, list[Frame]] = {}  # by place: a piece's number in the data
+        self._sizes: dict[int, float] = {}  # as fractions of the limit
+        self._place = 0  # of the piece that is being filled
+        self._stride = 1  # pieces whose place is a multiple of this are kept
+        self._peak = 0.0  # the largest absolute input so far
+        self._loudest = 0  # the place of the piece that holds it
 
     @property
     def is_partial(self) -> bool:
+        """Whether some of the data has been dropped."""
         return len(self._pieces) <= self._place
 
     def add(self, frame: Frame) -> None:
@@ -51,18 +54,18 @@ class Sample:
             self._stride *= 2
 
     def taken_from(self, frames: Iterable[Frame]) -> Iterator[Frame]:
-        """Adds each frame as it goes by."""
+        """Yields the frames, and adds each to the sample on the way."""
         for frame in frames:
             self.add(frame)
             yield frame
 
     @property
     def frame_size(self) -> int:
-        """The most numbers in a frame."""
+        """The number of elements in the largest frame."""
         return max(sum(x.size for x in frame.inputs.values()) for frame in self)
 
     def __iter__(self) -> Iterator[Frame]:
-        """A piece that follows a gap starts a stream."""
+        """Yields the kept frames. The first frame after a gap starts a new stream."""
         for place, (first, *others) in self._pieces.items():
             yield first._replace(starts=first.starts or place - 1 not in self._pieces)
             yield from others

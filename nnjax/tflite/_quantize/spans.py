@@ -1,4 +1,8 @@
-"""The range of values that each group's codes must span."""
+"""Finds each group's span: the range of real values that its encoding must cover.
+
+A span starts as the calibrated range. It is narrowed to the values that its readers can tell apart,
+clipped if the plan says so, and then adjusted to what the runtimes' kernels need.
+"""
 
 import collections
 import math
@@ -8,29 +12,31 @@ import numpy as np
 
 from nnjax._base.checks import printable
 from nnjax.tflite._format.graph import File, Key
-from nnjax.tflite._format.kinds import MOVING, PRODUCTS
 from nnjax.tflite._format.links import keys, operators_of
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.calibration import Ranges, is_source, not_finite, reach_of
 from nnjax.tflite._quantize.groups import Computation, Group, Groups
+from nnjax.tflite._targets.operators import MOVING, PRODUCTS
 
 Span = tuple[float, float]
 
 FINEST = 2**-10  # a result's range is at least this fraction of its inputs'
 _LINEAR = "ABS", "ADD", "LEAKY_RELU", "MEAN", "RELU", "SUB", "SUM"
-_LARGEST_CELL = 64  # as in the fused LSTM. It is far beyond where the cell's tanh saturates.
-_MASKED = 16  # a logit that is so far below all others has no share in a softmax
+# The limit on an unfused LSTM's cell state, as in the fused operator. Its tanh saturates far
+# sooner.
+_LARGEST_CELL = 64
+_MASKED = 16  # a logit this far below all the others contributes nothing to a softmax
 
 
 def spans(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span]:
-    """What the data has shown of each group, as far as its readers can tell values apart."""
+    """Returns each group's calibrated range, cut to the values that its readers can tell apart."""
     found = dict.fromkeys(groups.of.values(), (0.0, 0.0))
     for key, group in groups.of.items():
         found[group] = _hull(found[group], ranges.get(key) or _of_constant(file, key))
-    for group, bounds in _of_interest(file, groups, ranges, found).items():
-        found[group] = _within(found[group], bounds)
+    for group, bounds in _bounds_of_interest(file, groups, ranges, found).items():
+        found[group] = _intersection(found[group], bounds)
     for group in _lstm_cells(file, groups):
-        found[group] = _within(found[group], (-_LARGEST_CELL, _LARGEST_CELL))
+        found[group] = _intersection(found[group], (-_LARGEST_CELL, _LARGEST_CELL))
     for key, group in groups.of.items():
         if not np.isfinite(found[group]).all() and not np.isfinite(ranges.get(key, 0)).all():
             raise not_finite(file.tensor(key))
@@ -40,14 +46,14 @@ def spans(file: File, groups: Groups, ranges: Ranges) -> dict[Group, Span]:
 def limited(
     file: File, groups: Groups, full: Mapping[Group, Span], limits: Mapping[Group, float]
 ) -> dict[Group, Span]:
-    """Cuts some spans off at a size, and then fits them all to what the operators need."""
-    found = {**full, **{group: _within(full[group], (-r, r)) for group, r in limits.items()}}
+    """Returns the spans, clipped to ±limit where one is given, and adjusted for the operators."""
+    found = {**full, **{group: _intersection(full[group], (-r, r)) for group, r in limits.items()}}
     for computation in groups.computations:
         _fit_to_operator(file, groups, computation, found)
     return found
 
 
-def _within(a: Span, b: Span) -> Span:
+def _intersection(a: Span, b: Span) -> Span:
     return max(a[0], b[0]), min(a[1], b[1])
 
 
@@ -56,8 +62,13 @@ def _hull(a: Span, b: Span) -> Span:
 
 
 def _of_constant(file: File, key: Key) -> Span:
-    """A constant that is only copied or selected adds no range: calibration sees what is used."""
-    tensor, readers = file.tensor(key), file.graphs[key[0]].readers.get(key[1], ())
+    """Returns the range of a float constant, or (0, 0) for any other tensor.
+
+    A constant that is only copied or selected also gives (0, 0), since calibration measures the
+    values that are actually used where they arrive.
+    """
+    tensor = file.tensor(key)
+    readers = file.graphs[key[0]].readers.get(key[1], ())
     if (
         tensor.data is None
         or tensor.type != "float32"
@@ -69,27 +80,35 @@ def _of_constant(file: File, key: Key) -> Span:
     return float(tensor.data.min()), float(tensor.data.max())
 
 
-def _of_interest(
+def _bounds_of_interest(
     file: File, groups: Groups, ranges: Ranges, measured: Mapping[Group, Span]
 ) -> dict[Group, Span]:
-    """Beyond these bounds, nothing that reads a group can tell values apart."""
-    everything, found, lowest = (-math.inf, math.inf), dict[Group, Span](), dict[Group, float]()
+    """Returns the bounds beyond which nothing that reads a group can tell its values apart.
+
+    A group that only a sigmoid reads gets ±8. An ADD passes its result's bounds on to its larger
+    term: in `sigmoid(a + b)` with b in [-1, 1], a gets ±9.
+    """
+    everything = -math.inf, math.inf
+    found = dict[Group, Span]()
+    lowest = dict[Group, float]()  # the lowest computed value, which leaves out selected constants
     for key, group in groups.of.items():
         if key in ranges and is_source(file, key):
             lowest[group] = min(lowest.get(group, 0), ranges[key][0])
     found |= {groups.of[key]: everything for key in keys(0, file.graphs[0].outputs)}
     found |= {join.inputs[0]: everything for join in groups.joins}
+    # By the larger term of an ADD: that operator, with only its other term as an input.
     terms = collections.defaultdict[Group, list[Computation]](list)
     for g, op in operators_of(file):
         read = op.inputs + op.outputs * (op.kind == forms.LSTM)
         operands = [groups.of[key] for key in keys(g, () if op.kind in MOVING else read)]
-        if op.kind == "ADD":  # a sum can pass its own bounds on, to the larger of its terms
+        if op.kind == "ADD":
             operands.sort(key=lambda group: reach_of(measured[group]))
-            larger, total = operands.pop(), groups.of[g, op.outputs[0]]
+            larger = operands.pop()
+            total = groups.of[g, op.outputs[0]]
             terms[larger].append(Computation(g, op, operands, total))
         for group in operands:
             span = forms.SATURATION.get(op.kind, everything)
-            if op.kind in forms.SOFTMAXES:  # below that lies only a mask's huge constant
+            if op.kind in forms.SOFTMAXES:  # anything lower is a mask's huge negative constant
                 span = lowest.get(group, -math.inf) - _MASKED, math.inf
             found[group] = _hull(found.get(group, (0, 0)), span)
 
@@ -104,9 +123,10 @@ def _of_interest(
 
 
 def _lstm_cells(file: File, groups: Groups) -> Iterator[Group]:
-    """Yields c and f * c of each state `c = f * c + ...` of which only the tanh is used.
+    """Yields the groups of c and `f * c` for each unfused LSTM state `c = f * c + ...`.
 
-    Along a stream such a state can grow without bound, and its small values are those that matter.
+    Only states that are otherwise used through a tanh alone qualify. Such a state can grow without
+    bound along a stream, while its small values are the ones that matter.
     """
     readers = collections.defaultdict[Group, list[Computation]](list)
     for computation in groups.computations:
@@ -125,16 +145,22 @@ def _lstm_cells(file: File, groups: Groups) -> Iterator[Group]:
 def _fit_to_operator(
     file: File, groups: Groups, computation: Computation, found: dict[Group, Span]
 ) -> None:
-    """A runtime may abort, or compute noise, where a scale is far finer than its neighbours."""
+    """Adjusts the spans in `found` around one operator.
+
+    Most rules widen a span, since a runtime may abort, or compute noise, where one scale is far
+    finer than its neighbours. Those for MUL and RSQRT also cut off results that cannot occur.
+    """
     g, op, inputs, output = computation
     reaches = [reach_of(found[group]) or 1 for group in inputs]
-    if op.kind == "MUL" and output in groups.with_one_source:  # a factor may have been cut short
-        found[output] = _within(found[output], (-math.prod(reaches), math.prod(reaches)))
+    if op.kind == "MUL" and output in groups.with_one_source:  # a factor may have been clipped
+        found[output] = _intersection(found[output], (-math.prod(reaches), math.prod(reaches)))
     low, high = found[output]
     if op.kind in ("LOGISTIC", "TANH", *forms.SOFTMAXES):
         found[inputs[0]] = _hull(found[inputs[0]], (-FINEST, FINEST))
-    elif op.kind == "RSQRT":  # the largest result is that of the smallest input above zero
-        # A sum of squares has finer steps, so it may go on while the smallest result has 32 codes.
+    elif op.kind == "RSQRT":
+        # The largest result comes from the smallest input above zero, which is one step of int16. A
+        # sum of squares has finer steps, so its span stays uncut as long as the smallest result is
+        # at least 32 codes.
         is_fine = (g, op.outputs[0]) in groups.fine_readers
         if not is_fine or high > (reaches[0] / 2**18) ** -0.5:
             found[output] = low, min(high, (reaches[0] / 2**14) ** -0.5)

@@ -1,11 +1,11 @@
-"""Finding the sums of squares under a root or a logarithm: magnitudes, norms and log powers."""
+"""Finds the sums of squares under a root or a logarithm: magnitudes, norms and log powers."""
 
 from collections.abc import Mapping, Sequence
 
 from nnjax.tflite._format.graph import FileOperator, FileTensor
 
 FUNCTIONS = "LOG", "RSQRT", "SQRT"
-FINER = 128  # the ratio between the ranges in which such a sum is computed
+FINER = 128  # the largest ratio between successive scales at which `powers` computes such a sum
 REARRANGING = set(
     "EXPAND_DIMS GATHER RESHAPE SLICE SQUEEZE STRIDED_SLICE TRANSPOSE".split()  # noqa: SIM905
 )
@@ -18,7 +18,11 @@ def is_square(op: FileOperator) -> bool:
 
 
 def terms(op: FileOperator, tensors: Sequence[FileTensor]) -> list[int] | None:
-    """The computed inputs of an operator that only adds them up, with positive weights, if any."""
+    """Returns the computed inputs of an operator that can be part of a sum of squares, or None.
+
+    Such an operator only rearranges or adds its inputs, or combines them with constants that are
+    not negative.
+    """
     computed = [i for i in op.inputs if i >= 0 and tensors[i].data is None]
     constants = [data for i in op.inputs if i >= 0 and (data := tensors[i].data) is not None]
     if op.kind in _OF_ONE_INPUT:
@@ -32,7 +36,10 @@ def terms(op: FileOperator, tensors: Sequence[FileTensor]) -> list[int] | None:
 def chain(
     tensors: Sequence[FileTensor], writers: Mapping[int, FileOperator], index: int
 ) -> list[FileOperator]:
-    """The operators from the squares to this tensor, or none if it is no sum of squares."""
+    """Returns the operators from the squares to the tensor `index`, in running order.
+
+    The list is empty if the tensor is not a sum of squares, or if the chain is too long.
+    """
     found: list[FileOperator] = []
     pending = [index]
     while pending:

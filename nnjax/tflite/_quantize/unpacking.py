@@ -1,7 +1,8 @@
-"""Giving each part of a packed state a variable of its own, and so a scale of its own.
+"""Gives each part of a packed state its own variable, and so its own scale.
 
-Many models keep h and c, or the caches of several layers, in one tensor. They cut it up at the
-start of a step, and join the new parts at its end.
+Many models keep h and c, or the caches of several layers, in one tensor. They slice it at the start
+of a step, and concatenate the new parts at the end. To find the parts, each element of the variable
+gets a numeric label, which is followed through those operators.
 """
 
 import functools
@@ -19,21 +20,21 @@ from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.constants import Constants
 from nnjax.tflite._quantize.rearranging import moved, rearranged
 
-_MOST_LABELS = 2**24
+_MOST_LABELS = 2**24  # float32 holds whole numbers exactly up to here
 
 
 class _Packed(NamedTuple):
-    """The only accesses of a variable."""
+    """A variable that is initialized once, and read once and written once in each invocation."""
 
     name: str
     read: FileOperator
     write: FileOperator
-    setup: int  # the subgraph that gives it its first value
-    first: FileOperator
+    setup: int  # the subgraph that initializes it
+    first: FileOperator  # the assignment in that subgraph
 
 
 class _Part(NamedTuple):
-    places: np.ndarray  # of its elements in the flattened variable
+    places: np.ndarray  # the positions of its elements in the flattened variable
     after: int  # the tensor that holds its next value
     before: list[int]  # the tensors that hold its present value
 
@@ -46,12 +47,15 @@ def with_unpacked_states(file: File) -> File:
 
 
 def _packed(file: File, name: str) -> _Packed | None:
+    """Returns a variable's accesses, or None unless its next value comes from a rearrangement."""
     found = [(g, op) for other, g, op in accesses(file) if other == name]
-    main, setups = file.graphs[0], {i for op in file.graphs[0].operators for i in _setups(op)}
+    main = file.graphs[0]
+    setups = {i for op in main.operators for i in _setups(op)}
     if [op.kind for _, op in found] != ["READ_VARIABLE", "ASSIGN_VARIABLE", "ASSIGN_VARIABLE"]:
         return None
     (_, read), (g, write), (setup, first) = found
-    initial, writer = file.tensor((setup, first.inputs[1])), main.writers.get(write.inputs[1])
+    initial = file.tensor((setup, first.inputs[1]))
+    writer = main.writers.get(write.inputs[1])
     is_plain = not g and setup in setups and initial.data is not None and initial.type == "float32"
     is_packed = is_plain and writer is not None and moved(writer, main)
     return _Packed(name, read, write, setup, first) if is_packed else None
@@ -62,10 +66,14 @@ def _setups(op: FileOperator) -> list[int]:
 
 
 class _Labels:
-    """Numbers the elements of the variable from 0, and then those of other computed tensors."""
+    """Labels the elements of the tensors that are cut from the state or joined into the next.
+
+    The variable's own elements are numbered from 0, and those of other tensors follow.
+    """
 
     def __init__(self, file: File, packed: _Packed) -> None:
-        self.of, self._count = dict[int, np.ndarray](), 0
+        self.of = dict[int, np.ndarray]()  # by tensor
+        self._count = 0
         graph, constants = file.graphs[0], Constants(file)
         self._start(packed.read.outputs[0], graph.tensors[packed.read.outputs[0]].shape)
         self.size = self._count  # of the variable
@@ -87,17 +95,23 @@ class _Labels:
         self.of[index] = np.arange(start, self._count).astype(np.float32).reshape(shape)
 
     def is_state(self, index: int) -> bool:
+        """Whether all of a tensor's elements are copied from the variable's present value."""
         return index in self.of and bool((self.of[index] < self.size).all())
 
 
 def _parts(file: File, packed: _Packed) -> list[_Part]:
-    """Walks back from the outputs to the smallest pieces of the state that have a next value.
+    """Returns the parts into which the variable can be split.
 
-    There are no parts if the walk reaches the whole variable.
+    This walks back from the model's outputs and side effects. It stops at each piece of the state
+    whose next value is a tensor of its own. If the walk reaches the whole variable, there are no
+    parts.
     """
-    graph, labels = file.graphs[0], _Labels(file, packed)
-    holders = {a.tobytes(): index for index, a in reversed(labels.of.items())}  # the first of each
-    following, parts = labels.of[packed.write.inputs[1]].ravel(), dict[bytes, _Part]()
+    graph = file.graphs[0]
+    labels = _Labels(file, packed)
+    # For each sequence of labels, the first tensor that holds it.
+    holders = {a.tobytes(): index for index, a in reversed(labels.of.items())}
+    following = labels.of[packed.write.inputs[1]].ravel()  # the labels of the next state
+    parts = dict[bytes, _Part]()
     has_effects = (op for op in graph.operators if not op.outputs or called(op))
     pending = [
         *graph.outputs,
@@ -122,6 +136,7 @@ def _parts(file: File, packed: _Packed) -> list[_Part]:
 
 
 def _unpacked(file: File, packed: _Packed, parts: list[_Part]) -> File:
+    """Returns the file with one variable for each part, in place of the packed variable."""
     main, setup = Draft(0, file.graphs[0]), Draft(packed.setup, file.graphs[packed.setup])
     setup.operators = [op for op in setup.old.operators if op is not packed.first]
     values = np.asarray(setup.tensors[packed.first.inputs[1]].data).ravel()

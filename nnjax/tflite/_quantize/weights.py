@@ -1,4 +1,4 @@
-"""The modes that round only weights."""
+"""The two modes that quantize only weights, and so need no calibration: float16 and hybrid."""
 
 import copy
 import functools
@@ -11,13 +11,14 @@ from nnjax.tflite import _convert
 from nnjax.tflite._convert.expansion import expanded
 from nnjax.tflite._format.draft import Draft, rewritten
 from nnjax.tflite._format.graph import File, FileOperator, FileTensor
-from nnjax.tflite._format.kinds import PRODUCTS
 from nnjax.tflite._format.options import table_of
 from nnjax.tflite._format.pruning import pruned
 from nnjax.tflite._load.weights import find_weights
 from nnjax.tflite._quantize import forms
 from nnjax.tflite._quantize.rounding import for_weights
+from nnjax.tflite._targets.operators import PRODUCTS
 
+# The names of each fused operator's inputs, in order.
 _ORDERS = {
     **dict.fromkeys(("RNN", "UNIDIRECTIONAL_SEQUENCE_RNN"), operands.RNN),
     **dict.fromkeys(("LSTM", forms.LSTM), operands.LSTM),
@@ -26,6 +27,7 @@ _ORDERS = {
 
 
 def in_float16(file: File) -> File:
+    """Returns the file with its weights stored in float16, each followed by a DEQUANTIZE."""
     file = _convert.convert(file, {}, "litert")
     weights = {weight.key for weight in find_weights(file).values()}
 
@@ -46,6 +48,7 @@ def in_float16(file: File) -> File:
 
 
 def in_hybrid_form(file: File) -> File:
+    """Returns the file with int8 weights and float activations, for LiteRT's hybrid kernels."""
     # LiteRT's hybrid bidirectional operators have faults, and its basic LSTM has no such form.
     file = expanded(
         _convert.convert(file, {}, "litert"),
@@ -55,8 +58,9 @@ def in_hybrid_form(file: File) -> File:
 
     @functools.cache
     def rounded(draft: Draft, index: int, axis: int | None) -> int:
-        _check_range(tensor := draft.tensors[index], float(np.finfo(np.float32).max))
-        return draft.add(for_weights(tensor.data, "int8", axis).applied(tensor))
+        tensor = draft.tensors[index]
+        _check_range(tensor, float(np.finfo(np.float32).max))
+        return draft.add(for_weights(np.asarray(tensor.data), "int8", axis).applied(tensor))
 
     def rewrite(draft: Draft, op: FileOperator) -> None:
         names = _ORDERS.get(op.kind, ("x", "weights") if op.kind in PRODUCTS else ())
@@ -88,6 +92,7 @@ def in_hybrid_form(file: File) -> File:
 
 
 def _check_range(tensor: FileTensor, largest: float, infinite: bool = False) -> None:
+    """Refuses weights that are NaN or beyond ±`largest`. With `infinite`, ±inf is allowed."""
     sizes = abs(np.asarray(tensor.data))
     if not ((sizes <= largest) | (infinite & np.isinf(sizes))).all():
         name = printable(tensor.name)

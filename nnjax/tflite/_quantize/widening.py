@@ -1,4 +1,7 @@
-"""Widening as few operators as it takes to bring a model's error within a limit."""
+"""Mixed precision: widens as few operators as possible to bring the error within `max_error`.
+
+The simulation picks the operators, and the real integer model confirms the choice.
+"""
 
 import collections
 import itertools
@@ -13,15 +16,17 @@ from nnjax.tflite._quantize.groups import Group
 from nnjax.tflite._quantize.plan import Plan
 from nnjax.tflite._quantize.rounding import TYPES
 
-_MOST_TRIES = 6  # of the real integer model, each of which is compiled
+_MOST_TRIES = 6  # candidates to measure with the real integer model, since each must be compiled
 
 
-class _Step(NamedTuple):
+class _Widening(NamedTuple):
     """Removes one cause of error, by widening the operators that write and read it."""
 
     cause: Cause
     type: str
-    at_ports: bool  # this step only adds the inputs and outputs, to another with the same cause
+    # If set, this widens the model's inputs and outputs in the cause's group instead. It has an
+    # effect only together with the widening of the operators, for the same cause and type.
+    at_ports: bool
 
 
 def within(
@@ -31,91 +36,112 @@ def within(
     types: Sequence[str],
     measure: Callable[[Plan], float],
 ) -> Plan | None:
-    """The simulation picks the operators, and the integer model itself confirms the choice.
+    """Returns a plan whose error is at most `max_error`, or None if `types` are not enough.
 
-    `measure` gives that model's error. Returns None if these types are not enough.
+    `types` are those to widen to, narrowest first. `measure` returns the relative RMS error of the
+    real integer model for a plan.
     """
     if measure(plan) <= max_error:
         return plan
     if plan.limits and _clips_too_much(plan, effects, max_error):
         plan = plan.with_limits({})
-    goal, tried = max_error**2, plan
-    everything = _applied(plan, effects, _steps(effects.causes, types[-1]))
+    goal = max_error**2  # for the simulation, whose errors are squared
+    tried = plan
+    everything = _applied(plan, effects, _widenings(effects.causes, types[-1]))
     for tries in itertools.count(1):
         if (error := measure(tried)) <= max_error:
             return tried
         if tries == _MOST_TRIES:
             break
-        # The simulation lacks some errors, so it must aim lower by what it missed.
+        # The simulation misses some errors, so lower its goal by the ratio that it was off by.
         goal = 0.9 * min(goal, effects.error(tried) * (max_error / error) ** 2)
-        if (steps := _fewest(goal, plan, effects, types)) is None:
+        if (widenings := _fewest(goal, plan, effects, types)) is None:
             break
-        tried = _applied(plan, effects, steps)
+        tried = _applied(plan, effects, widenings)
     return everything if measure(everything) <= max_error else None
 
 
 def _clips_too_much(plan: Plan, effects: Effects, max_error: float) -> bool:
-    """Clipping spares ordinary frames at the cost of extreme ones, which no wider type undoes."""
-    wide = _applied(plan, effects, _steps(effects.sites, "int16"))
+    """Whether clipping alone uses up over a quarter of the allowed squared error.
+
+    Clipping helps ordinary frames at the cost of extreme ones, which no wider type undoes.
+    """
+    wide = _applied(plan, effects, _widenings(effects.sites, "int16"))
     clipped, whole = map(effects.error_on_all_frames, (wide, wide.with_limits({})))
     return clipped - whole > max_error**2 / 4
 
 
-def _fewest(goal: float, plan: Plan, effects: Effects, types: Sequence[str]) -> list[_Step] | None:
-    def is_enough(steps: Iterable[_Step]) -> bool:
-        return effects.error(_applied(plan, effects, steps)) <= goal
+def _fewest(
+    goal: float, plan: Plan, effects: Effects, types: Sequence[str]
+) -> list[_Widening] | None:
+    """Returns a small set of widenings that meets `goal` in the simulation, or None.
 
-    narrower: list[_Step] = []  # all that the narrower types can do
+    It takes the worst causes until they are enough, and then drops the widenings that turn out to
+    be needless. A wider type is tried only if the narrower ones cannot meet the goal.
+    """
+
+    def is_enough(widenings: Iterable[_Widening]) -> bool:
+        return effects.error(_applied(plan, effects, widenings)) <= goal
+
+    narrower: list[_Widening] = []  # every widening to the types that were not enough
     for type in types:
         causes = list(effects.sites) if type == "int16" else effects.causes
-        if not is_enough(everything := [*narrower, *_steps(causes, type)]):
+        if not is_enough(everything := [*narrower, *_widenings(causes, type)]):
             narrower = everything
             continue
-        chosen: list[_Step] = []
+        chosen: list[_Widening] = []
         for _, cause in effects.ranked(_applied(plan, effects, narrower), causes):
-            chosen += _steps([cause], type)
+            chosen += _widenings([cause], type)
             if is_enough([*narrower, *chosen]):
                 break
-        # The inputs and outputs keep their types if they can. Then the smallest causes go first.
-        steps = sorted([*reversed(chosen), *narrower], key=lambda step: not step.at_ports)
-        return _needed(steps, [], is_enough)
+        # `_needed` drops from the front first. The ports lead, so that they keep their types if
+        # they can, and the smallest causes follow.
+        widenings = sorted(
+            [*reversed(chosen), *narrower], key=lambda widening: not widening.at_ports
+        )
+        return _needed(widenings, [], is_enough)
     return None
 
 
-def _steps(causes: Iterable[Cause], type: str) -> list[_Step]:
-    return [_Step(cause, type, at_ports) for cause in causes for at_ports in (False, True)]
+def _widenings(causes: Iterable[Cause], type: str) -> list[_Widening]:
+    return [_Widening(cause, type, at_ports) for cause in causes for at_ports in (False, True)]
 
 
 def _needed(
-    steps: list[_Step], others: list[_Step], is_enough: Callable[[list[_Step]], bool]
-) -> list[_Step]:
-    """Drops the steps that the others can do without, a half at a time."""
+    widenings: list[_Widening],
+    others: list[_Widening],
+    is_enough: Callable[[list[_Widening]], bool],
+) -> list[_Widening]:
+    """Returns those of `widenings` that are still needed beside `others`, found by bisection."""
     if is_enough(others):
         return []
-    if len(steps) < 2:
-        return steps
-    first, second = steps[: len(steps) // 2], steps[len(steps) // 2 :]
+    if len(widenings) < 2:
+        return widenings
+    first, second = widenings[: len(widenings) // 2], widenings[len(widenings) // 2 :]
     first = _needed(first, others + second, is_enough)
     return first + _needed(second, others + first, is_enough)
 
 
-def _applied(plan: Plan, effects: Effects, steps: Iterable[_Step]) -> Plan:
-    groups, ports, steps = dict[Group, str](), dict[Key, str](), set(steps)
-    for cause, type, at_ports in sorted(steps, key=lambda step: TYPES.index(step.type)):
+def _applied(plan: Plan, effects: Effects, widenings: Iterable[_Widening]) -> Plan:
+    """Returns the plan with exactly these widenings. Where several overlap, the widest wins."""
+    groups, ports = dict[Group, str](), dict[Key, str]()
+    widenings = set(widenings)
+    for cause, type, at_ports in sorted(widenings, key=lambda widening: TYPES.index(widening.type)):
         sites = effects.sites.get(cause, [])
         if not at_ports:
             reads = (effects.reads[site][:2] for site in sites if site in effects.reads)
             for g, op in [*reads, *effects.products.get(cause, ())]:
                 groups[plan.groups.of[g, forms.floats(op, plan.file.graphs[g])[-1]]] = type
             groups[cause] = type
-        elif _Step(cause, type, False) in steps:
+        elif _Widening(cause, type, False) in widenings:
             ports |= {effects.ports[site]: type for site in sites if site in effects.ports}
     return plan.with_types(groups, ports)
 
 
 def changes(plan: Plan, effects: Effects) -> list[str]:
-    """Names what runs in float, and what is wider than it would be without a limit."""
-    usual, found = plan.with_types({}, {}), collections.defaultdict[str, list[str]](list)
+    """Returns a line for each operator that runs in float, and each widened operator or port."""
+    usual = plan.with_types({}, {})
+    found = collections.defaultdict[str, list[str]](list)  # names by type
     for (side, name), key in effects.ports.items():
         if (type := plan.port(key).type) != usual.port(key).type:
             found[type].append(f"the {side} '{printable(name)}'")

@@ -1,61 +1,25 @@
-"""What TFLite Micro computes rightly.
+"""Checking whether TFLite Micro computes an operator correctly.
 
-It lacks some operators and many types, and for some of those it gives wrong numbers with no error.
-The rules here are for its reference kernels. `vendors` has those for the ones that firmware uses.
+Micro lacks some operators and many types, and for some of those it gives wrong numbers with no
+error. The checks here are for its reference kernels. `vendors.py` has the checks for the optimized
+kernels that firmware uses.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, Literal, get_args
 
 import numpy as np
 
 from nnjax._base.checks import tallied
 from nnjax._graph import operands
-from nnjax._graph.graph import Quantization
 from nnjax._graph.tensor import describe
 from nnjax.tflite._format.graph import CUSTOM, File, FileGraph, FileOperator
-from nnjax.tflite._format.kinds import bias_type, main_input
-from nnjax.tflite._format.options import ACTIVATIONS
-from nnjax.tflite._targets import vendors
+from nnjax.tflite._targets import fused_lstm, vendors
+from nnjax.tflite._targets.operators import RECORDS, bias_type, main_input
 from nnjax.tflite._targets.use import Use
 
-Target = Literal["litert", "micro"]
-TARGETS = get_args(Target)
-RUNTIMES = {"litert": "LiteRT", "micro": "TFLite Micro"}
-
-_ANY = "float32 int8 uint8 int16 int32 int64 bool"
-
-# For each operator, the types that its main input may have.
-TYPES: dict[str, list[str]] = {
-    kind: types.split()
-    for types, kinds in {
-        "float32": """ADD_N CEIL COS CUMSUM EXP FLOOR FLOOR_DIV FLOOR_MOD LOG NEG ROUND SIN SQRT
-            SQUARE""",
-        "float32 int8": """ARG_MAX ARG_MIN ELU EMBEDDING_LOOKUP GATHER GATHER_ND HARD_SWISH
-            L2_NORMALIZATION LOG_SOFTMAX MIRROR_PAD PRELU REDUCE_MAX REDUCE_MIN SVDF""",
-        "float32 int8 int16": """ABS AVERAGE_POOL_2D BATCH_MATMUL CONV_2D DEPTHWISE_CONV_2D
-            EXPAND_DIMS FULLY_CONNECTED LEAKY_RELU LOGISTIC MAX_POOL_2D MEAN RELU RELU6 RSQRT
-            SELECT_V2 SOFTMAX SUM TANH TRANSPOSE TRANSPOSE_CONV UNIDIRECTIONAL_SEQUENCE_LSTM""",
-        "float32 int8 int32": "DIV FILL",
-        "float32 int8 int16 int32": """ADD DYNAMIC_UPDATE_SLICE MUL PAD PADV2 QUANTIZE SPLIT SPLIT_V
-            SQUARED_DIFFERENCE SUB UNPACK""",
-        "float32 int8 int16 int32 int64": "MAXIMUM MINIMUM PACK",
-        "float32 int8 int16 int32 bool": "CAST SLICE STRIDED_SLICE",
-        "float32 int8 int32 int64": "GREATER GREATER_EQUAL LESS LESS_EQUAL",
-        "float32 int8 int32 int64 bool": "EQUAL NOT_EQUAL",
-        "float32 int8 int16 int32 int64 bool": "CONCATENATION",
-        "float32 int32 int64": "ZEROS_LIKE",
-        "int8 uint8 int16": "DEQUANTIZE",
-        "bool": "LOGICAL_AND LOGICAL_NOT LOGICAL_OR REDUCE_ALL",
-        _ANY: """BATCH_TO_SPACE_ND BROADCAST_ARGS BROADCAST_TO DEPTH_TO_SPACE L2_POOL_2D RESHAPE
-            RESIZE_BILINEAR RESIZE_NEAREST_NEIGHBOR REVERSE_V2 SHAPE SPACE_TO_BATCH_ND
-            SPACE_TO_DEPTH SQUEEZE""",
-        "": "ASSIGN_VARIABLE CALL_ONCE IF READ_VARIABLE VAR_HANDLE WHILE",
-    }.items()
-    for kind in kinds.split()
-}
-# The custom operators that come with Micro, which nnjax cannot judge, with their names there.
+# The custom operators that come with Micro, each with its name in Micro's op resolver. nnjax does
+# not check their tensors.
 _SHIPPED = {
     **{
         f"{CUSTOM}Signal{name}": name
@@ -67,24 +31,16 @@ _SHIPPED = {
     f"{CUSTOM}TFLite_Detection_PostProcess": "DetectionPostprocess",
     f"{CUSTOM}ethos-u": "EthosU",
 }
-TYPES |= {kind: [] for kind in _SHIPPED}
-MOST_PARTS = 10  # of a CONCATENATION
-
-
-def lstm_extras(op: FileOperator) -> list[str]:
-    """The variants of an LSTM that it uses. Micro has none of them."""
-    given = operands.named(operands.LSTM, op.inputs[: len(operands.LSTM)], -1)
-    marks = {
-        "CIFG": given["input_weights_i"] < 0,
-        "peepholes": given["peephole_weights_o"] >= 0,
-        "a projection": given["projection_weights"] >= 0,
-        "layer norm": given["layer_norm_weights_o"] >= 0,
-    }
-    return [name for name, used in marks.items() if used]
+# For each operator that Micro has, the types of main input that it takes. Empty means unchecked.
+TYPES: dict[str, tuple[str, ...]] = {
+    **{kind: r.micro_types for kind, r in RECORDS.items() if r.micro_types is not None},
+    **dict.fromkeys(_SHIPPED, ()),
+}
+MOST_PARTS = 10  # the most inputs that Micro's CONCATENATION takes
 
 
 def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
-    """Names each thing about an operator that Micro lacks or gets wrong, on anyone's kernels."""
+    """Yields each reason why Micro's or a vendor's kernel cannot run `op` correctly."""
     found = list(reference_problems(op, graph))
     yield from found
     if not found and TYPES[op.kind]:
@@ -92,7 +48,7 @@ def problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
 
 
 def reference_problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
-    """Likewise, on its reference kernels alone."""
+    """Yields each reason why Micro's reference kernel cannot run `op` correctly."""
     if op.kind not in TYPES:
         usual = "write a kernel for it" if op.kind.startswith(CUSTOM) else _OTHERS
         yield op.kind + _advice(
@@ -119,7 +75,7 @@ def reference_problems(op: FileOperator, graph: FileGraph) -> Iterator[str]:
 
 
 def registration(kind: str) -> str:
-    """The method of `MicroMutableOpResolver` that adds an operator."""
+    """Returns the call of `MicroMutableOpResolver` that adds an operator, such as `AddTanh()`."""
     name = kind.title().replace("_", "")
     for spelling in "LSTM", "MatMul", "CumSum", "PadV2":
         name = name.replace(spelling.capitalize(), spelling)
@@ -150,6 +106,10 @@ _CHECKS: list[tuple[str, _Check]] = []
 
 
 def _check(kinds: str) -> Callable[[_Check], None]:
+    """Registers a check for the operators in `kinds`, which are separated by spaces.
+
+    A check yields phrases that follow the operator's kind in a message, such as "without a bias".
+    """
     return lambda check: _CHECKS.append((kinds, check))
 
 
@@ -163,11 +123,9 @@ def _hybrid(use: Use) -> Iterator[str]:
 
 @_check("UNIDIRECTIONAL_SEQUENCE_LSTM")
 def _lstm(use: Use) -> Iterator[str]:
-    extras = lstm_extras(use.op)
-    if use.options.fusedActivationFunction != ACTIVATIONS.index("tanh"):
-        extras.append("an activation other than tanh")
-    if use.options.diagonalRecurrentTensors:
-        extras.append("diagonal weights")
+    variant = fused_lstm.LSTMVariant.of(use.op, use.graph)
+    limits = fused_lstm.limits(variant, "micro", in_integers=use.main.type != "float32")
+    extras = [limit.feature for limit in limits]
     if len(use.inputs) != len(operands.LSTM):
         extras.append(f"{len(use.inputs)} inputs")
     if extras:
@@ -179,7 +137,7 @@ def _lstm(use: Use) -> Iterator[str]:
         yield "with a cell scale that is no power of two"
 
 
-def _is_power_of_two(scale: Any) -> bool:
+def _is_power_of_two(scale: object) -> bool:
     return isinstance(scale, float) and scale > 0 and abs((math.log2(scale) + 0.5) % 1 - 0.5) < 1e-3
 
 
@@ -207,26 +165,19 @@ def _indices(use: Use) -> Iterator[str]:
         yield f"to {use.output.type}"
 
 
-_CONSTANT_INPUTS = {
-    **dict.fromkeys(("FILL", "SPLIT", "TRANSPOSE_CONV"), (0,)),
-    **dict.fromkeys(("BROADCAST_TO", "EXPAND_DIMS", "PAD", "PADV2", "TRANSPOSE"), (1,)),
-    **{"SPLIT_V": (2,), "STRIDED_SLICE": (1, 2, 3)},
-}
-
-
-@_check(" ".join(_CONSTANT_INPUTS))
+@_check(" ".join(kind for kind, record in RECORDS.items() if record.micro_constant_inputs))
 def _constant_inputs(use: Use) -> Iterator[str]:
-    values = [use.data(position) for position in _CONSTANT_INPUTS[use.op.kind]]
+    values = [use.data(position) for position in RECORDS[use.op.kind].micro_constant_inputs]
     if any(value is None for value in values):
         yield "with sizes or axes that are computed" + _advice("nnjax convert works them out")
     elif use.op.kind == "TRANSPOSE" and (values[0] < 0).any():
         yield "with a negative axis"
 
 
-@_check("BROADCAST_TO L2_NORMALIZATION PAD PADV2 PRELU SLICE STRIDED_SLICE")
+@_check(" ".join(kind for kind, record in RECORDS.items() if record.micro_max_rank))
 def _rank(use: Use) -> Iterator[str]:
-    most = 4 if use.op.kind in ("L2_NORMALIZATION", "PRELU", "STRIDED_SLICE") else 5
-    if max(len(use.main.shape), len(use.output.shape)) > most:
+    most = RECORDS[use.op.kind].micro_max_rank
+    if most and max(len(use.main.shape), len(use.output.shape)) > most:
         yield f"on more than {most} axes"
 
 
@@ -270,11 +221,12 @@ def _concatenation(use: Use) -> Iterator[str]:
 
 @_check("LOGISTIC SOFTMAX TANH")
 def _output_scale(use: Use) -> Iterator[str]:
-    needed = Quantization(2**-7) if use.op.kind == "TANH" else Quantization(2**-8, -128)
+    needed = RECORDS[use.op.kind].fixed_output["int8"]
     if use.output.type == "int8" and use.output.quantization != needed:
         yield f"without {describe(needed)} for its output"
 
 
+# For each operator and each type of its input, the types that its output may have.
 _CONVERSIONS = {
     "CAST": dict.fromkeys(TYPES["CAST"], " ".join(TYPES["CAST"])),
     "QUANTIZE": {

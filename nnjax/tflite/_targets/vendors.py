@@ -1,22 +1,23 @@
-"""The forms that TFLite Micro's reference kernels compute rightly, and a vendor's do not.
+"""The uses of operators that TFLite Micro's reference kernels get right and a vendor's do not.
 
-Firmware is built with Arm's CMSIS-NN, Espressif's ESP-NN or Cadence's Xtensa kernels in their
-place. `tests/tflite/test_vendors.py` has the source of each rule.
+Firmware is built with Arm's CMSIS-NN, Espressif's ESP-NN or Cadence's Xtensa kernels in place of
+the reference ones. Each such use is a `Fault`, and `substitutes/` rewrites most of them.
+`tests/tflite/test_vendors.py` gives the source of each.
 """
 
 import math
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from nnjax._graph import operands
 from nnjax.tflite._format.graph import FileGraph, FileOperator
-from nnjax.tflite._format.kinds import bias_type
+from nnjax.tflite._targets.operators import bias_type
 from nnjax.tflite._targets.use import Use
 from nnjax.tflite._targets.windows import Window, has_window
 
-Predicate = Callable[[Use], Any]
+Predicate = Callable[[Use], bool]
 
 _INTEGERS = "int8 int16"
 _ALL = "float32 int8 int16 int32 int64"
@@ -24,9 +25,11 @@ _WINDOWED = "AVERAGE_POOL_2D CONV_2D DEPTHWISE_CONV_2D MAX_POOL_2D TRANSPOSE_CON
 
 
 class Fault(NamedTuple):
+    """A use of an operator that some vendor's kernel refuses, crashes on or gets wrong."""
+
     kinds: tuple[str, ...]
     types: tuple[str, ...]  # of the main input
-    description: str  # which follows the kind and the type
+    description: str  # follows "CONV_2D on int8", for example, in a message
     applies: Predicate
 
 
@@ -34,7 +37,7 @@ _FAULTS: list[Fault] = []
 
 
 def faults(use: Use) -> Iterator[Fault]:
-    """The operator must be one that the reference kernels compute rightly."""
+    """Yields the faults that apply. The operator must already pass `micro.reference_problems`."""
     if use.op.kind not in _WINDOWED.split() or has_window(use):
         for fault in _FAULTS:
             if use.op.kind in fault.kinds and use.main.type in fault.types and fault.applies(use):
@@ -48,6 +51,8 @@ def problems(use: Use) -> Iterator[str]:
 
 
 def _fault(kinds: str, types: str, description: str) -> Callable[[Predicate], Fault]:
+    """Registers a predicate, and replaces it by its `Fault`. Spaces separate kinds and types."""
+
     def register(applies: Predicate) -> Fault:
         _FAULTS.append(Fault(tuple(kinds.split()), tuple(types.split()), description, applies))
         return _FAULTS[-1]
@@ -56,7 +61,7 @@ def _fault(kinds: str, types: str, description: str) -> Callable[[Predicate], Fa
 
 
 def starts_from_zero(op: FileOperator, graph: FileGraph) -> bool:
-    """Whether an LSTM's state is zeroed before each run, and is for that operator alone."""
+    """Returns whether an LSTM's state is zeroed before each run, and read by nothing else."""
 
     def is_zeroed(index: int) -> bool:
         writer, tensor = graph.writers.get(index), graph.tensors[index]
@@ -238,10 +243,8 @@ def pointwise_stride(use: Use) -> bool:
     "Helium",
 )
 def strided_row(use: Use) -> bool:
-    (_, height, width, depth), ((rows, taps), (_, stride), (_, gap), _) = (
-        use.main.shape,
-        Window.of(use),
-    )
+    _, height, width, depth = use.main.shape
+    (rows, taps), (_, stride), (_, gap), _ = Window.of(use)
     if use.op.kind == "DEPTHWISE_CONV_2D" and not depth == 1 < use.output.shape[3]:
         return False
     is_special = height == rows == gap == 1 < min(taps, stride) and stride * depth % 4 == 0
@@ -303,7 +306,8 @@ def transposed_geometry(use: Use) -> bool:
         size * stride + max(taps - stride, 0) * use.options.padding
         for size, stride, taps in zip(use.main.shape[1:], strides, (height, width), strict=False)
     )
-    as_convolution = max(strides) <= 2 and use.main.shape[3] > 16  # which is CMSIS-NN's other way
+    # In this case CMSIS-NN runs an ordinary convolution, which does not overrun.
+    as_convolution = max(strides) <= 2 and use.main.shape[3] > 16
     overruns = strides[1] > max(width, strides[0]) or widths[0][0] % strides[0] != 0
     return use.output.shape[1:3] != usual or (overruns and not as_convolution)
 

@@ -4,22 +4,23 @@ from typing import NamedTuple
 
 from jax import lax
 
-from nnjax.tflite._format.kinds import PRODUCTS
+from nnjax.tflite._targets.operators import PRODUCTS
 from nnjax.tflite._targets.use import Use
 
 Pair = tuple[int, int]
 
 
 class Window(NamedTuple):
-    """Each field is for the height, and then the width."""
+    """The sliding window of an operator. Each field has the height's value, then the width's."""
 
-    taps: Pair
+    taps: Pair  # the size of the kernel
     strides: Pair
     dilations: Pair
-    widths: list[Pair]  # of the padding before and after the larger of the two images
+    widths: list[Pair]  # the padding before and after the input, or a TRANSPOSE_CONV's output
 
     @property
     def spans(self) -> list[int]:
+        """The number of pixels from the window's first tap to its last, with the dilation."""
         return [(n - 1) * gap + 1 for n, gap in zip(self.taps, self.dilations, strict=True)]
 
     @classmethod
@@ -35,7 +36,7 @@ class Window(NamedTuple):
 
 
 def has_window(use: Use) -> bool:
-    """Whether a convolution or a pooling is well formed, as far as `Window` needs."""
+    """Returns whether a convolution or a pooling is well formed enough for `Window.of`."""
     tensors = use.main, use.output, *[use.inputs.get(1)] * (use.op.kind in PRODUCTS)
     has_images = all(t and len(t.shape) == 4 and all(t.shape) for t in tensors)
     return has_images and min(use.options.strideH, use.options.strideW) > 0

@@ -1,8 +1,9 @@
 """The recipes from which `random_steps.py` writes a step, in a module for each topic.
 
 A recipe takes the `Writer` of `step_writer.py` and returns one expression. To cover another
-primitive, add a recipe. Its result must be of order 1, and must not hang on a tie or on a threshold
-over many elements. It names its types as `float` and `int`, since a step may run with 64 bits.
+primitive, add a recipe. Its values must have a magnitude near 1, and must not depend on a tie, or
+on a threshold over many elements. It names its types as `float` and `int`, since a step may run
+with 64 bits.
 
 Adding a recipe changes the step that each seed gives.
 """

@@ -13,7 +13,7 @@ from step_recipes.table import NAMESPACE, recipe, root
 
 @jax.custom_jvp
 def steep_tanh(a):
-    """Its slope is clipped from below."""
+    """A tanh whose derivative is at least 0.8."""
     return jnp.tanh(a)
 
 
@@ -33,7 +33,7 @@ halved_tangent.defjvp(lambda primals, tangents: (primals[0], 0.5 * tangents[0]))
 
 @jax.custom_vjp
 def clipped_gradient(a):
-    """The bound is low enough that most steps reach it."""
+    """The identity, with a cotangent that is clipped so tightly that most steps reach the bound."""
     return a
 
 

@@ -51,27 +51,27 @@ def dynamic_slice(s):
 
 
 def _any_index(s, size):
-    """It may be negative, or out of range on either side."""
+    """Draws an index that may be negative, or out of range on either side."""
     if s.chance(0.25):
         return s.between(-size, size - 1)
     return s.let(f"{s.index(size + 4)} - {s.choice(0, 2, size + 2)}")
 
 
 def _distinct_indices(s, size):
-    """No two name one element, even if they are negative. Some may be out of range."""
+    """Draws indices of distinct elements, even if some are negative or out of range."""
     offsets = f"np.array({s.permutation(size)[: s.between(1, 4)]})"
     return offsets if s.chance(0.3) else f"{_any_index(s, size)} + {offsets}"
 
 
 def _any_indices(s, size, count):
-    """Some may be equal, negative or out of range."""
+    """Draws `count` indices, of which some may be equal, negative or out of range."""
     if s.chance(0.25):
         return f"np.array({[s.between(-size, size + 1) for _ in range(count)]})"
     return f"({s.ids(2 * size + 4, count)} + {s.index(2)} - {size + 2})"
 
 
 def _places(s, a, *, distinct):
-    """What goes between the brackets, and a mode that keeps the places distinct if they must be."""
+    """Returns the text for `a.at[...]`, and a mode that keeps the places `distinct` if asked."""
     size, count = a.shape[axis := s.axis(a)], s.between(2, 5)
     modes = None, "drop", "clip"
     if s.chance(0.4):
@@ -139,7 +139,11 @@ def scatter_arithmetic(s):
 
 @recipe(by_index=True)
 def scatter_extremes(s):
-    """JAX's derivative is NaN at an index that is out of range, so only one of them has any."""
+    """Scatters by min and by max.
+
+    JAX's derivative is NaN at an index that is out of range, so only the scatter that is not
+    differentiated has such indices.
+    """
     a, (first, second) = s.comparable(s.take(1, 2)), s.choice(("min", "max"), ("max", "min"))
     ids, update = s.ids(a.shape[0], 3), s.comparable(s.other(3, *a.shape[1:]))
     anywhere = _scatter(s, s.let(f"lax.stop_gradient({a})"), second)
@@ -148,7 +152,7 @@ def scatter_extremes(s):
 
 @recipe(by_index=True)
 def scatter_a_function(s):
-    """JAX has no derivative for it."""
+    """Uses `.at[].apply`, under `stop_gradient` since JAX has no derivative for it."""
     places, mode = _places(s, a := s.take(1, 2), distinct=False)
     return f"{a} - lax.stop_gradient({a}).at[{places}].apply(jnp.cos, mode={mode!r})"
 

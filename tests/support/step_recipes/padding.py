@@ -7,7 +7,7 @@ from step_recipes.table import recipe
 
 @recipe
 def singular_in_x(s):
-    """None of it needs the state, so it can be computed ahead of the loop."""
+    """Divides by x's norm. That needs no state, so it can be computed ahead of the loop."""
     a, x = s.vector(), s.argument("x", (size := s.size(at_least=7),))
     w, gain = s.weight(*a.shape, size, terms=size), s.weight(size)
     s.needs_padding = True

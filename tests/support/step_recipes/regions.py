@@ -107,7 +107,7 @@ def mapped_while_loop(s):
 
 
 def in_any_region(s, a, inner, kinds):
-    """Hands a through one of these kinds of branch or loop. `inner(s, value)` changes it there."""
+    """Passes `a` through one of the `kinds` of branch or loop, where `inner(s, a)` changes it."""
     kind, i = s.choice(*kinds), s.variable("i", (), "int32")
     counters = [i] if kind.endswith("loop") else []
     names = []

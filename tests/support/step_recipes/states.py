@@ -84,7 +84,7 @@ def _leaf_to_write(s):
 
 @recipe(depth=0, by_index=True)
 def written_state(s):
-    """Any of its versions may be read afterwards, which a write in place must not spoil."""
+    """Writes to a leaf, and then reads any of its versions, which a write in place must keep."""
     versions = [leaf := _leaf_to_write(s)]
     for _ in range(s.between(1, 3)):
         versions.append(s.let(write_to(s, versions[-1])))

@@ -29,5 +29,5 @@ def recipe(write=None, **facts):
 
 
 def root(*sizes):
-    """The usual size of a sum with so many terms."""
+    """Returns the typical magnitude of a sum of `prod(sizes)` random terms of order 1."""
     return round(math.prod(sizes) ** 0.5, 1)

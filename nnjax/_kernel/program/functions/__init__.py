@@ -1,16 +1,17 @@
-"""Element-wise primitives as JAX functions of simpler ones, for scalars.
+"""Element-wise primitives, such as exp, written as scalar JAX functions of simpler primitives.
 
-A renderer traces each once for a type, and writes its equations out for whole vectors. Those for
-floats serve both float32 and float64. Results below the normal range may be anything down to zero:
-XLA's threads flush them anyway.
+A back end traces each function once for a dtype, and emits its equations for whole vectors. The
+float functions serve both float32 and float64. A result that would be subnormal may be anything
+down to zero, since XLA's threads flush subnormals anyway.
 
-Every back end shares them, so they have no branches, no tables in memory and no calls. They allow
-for a float division that is off by two units in the last place, and for an `fma` that rounds twice.
+Every back end shares these functions, so they have no branches, no tables in memory and no calls.
+They tolerate a float division that is off by two units in the last place, and an `fma` that rounds
+twice.
 
 Coefficients that are marked as fitted minimize the largest relative error of the function's result.
 They come from Lawson's reweighted least squares, in float64 on 2,000 Chebyshev nodes. From the
-lowest power up, each was rounded to float32, and the others were then fitted again.
-Those that are marked as interpolated come from `mpmath.chebyfit`, with 40 digits or more.
+lowest power up, each was rounded to float32, and the others were then fitted again. Those that are
+marked as interpolated come from `mpmath.chebyfit`, with 40 digits or more.
 """
 
 import functools
@@ -31,9 +32,6 @@ from nnjax._kernel.program.functions import (
     threefry,
     trigonometry,
 )
-from nnjax._kernel.program.functions.exact import narrow as narrow
-from nnjax._kernel.program.functions.exact import rounded_to_odd as rounded_to_odd
-from nnjax._kernel.program.functions.exact import widen as widen
 
 FOR_FLOATS: dict[str, Callable[..., Array]] = {
     "exp": exponentials.exp,

@@ -32,7 +32,7 @@ _COMPLEMENT = (
     *(1.0215827, 2.7486432, 4.4715447, 2.332015, -5.5051646),
     *(-6.5965376, 12.501709, 11.989387, -35.5403, 13.630765),
 )
-# Interpolated for float64: the same, and the complement for x up to 27.
+# Interpolated for float64: the functions of `_NEAR` and `_COMPLEMENT`, the latter for x up to 27.
 _NEAR_64 = (
     *(0.12837916709551256, -0.37612638903183543, 0.11283791670945006),
     *(-0.02686617064323777, 0.0052239776071164225, -0.0008548325975389692),
@@ -51,7 +51,8 @@ _COMPLEMENT_64 = (
     *(-2537024.32238782, 2174230.3554244596),
 )
 # Interpolated: (erf_inv(x) / x - sqrt(pi) / 2) / w in sqrt(2 + w) - 2.75, where w = -log(1 - x**2).
-# Each holds for every x of its type. That for float64 is only a first guess, of 6 digits.
+# Each series covers every x of its dtype. The one for float64 is only a first guess, good to 6
+# digits.
 _INVERSE = (
     *(0.23577939, -0.029754926, -0.013846401, 0.011841704),
     *(-0.0023132674, -0.002483291, 0.0021054551, -0.00023872558),
@@ -82,10 +83,8 @@ def erf(x: Array) -> Array:
 
 
 def erfc(x: Array) -> Array:
-    size, series = (
-        at_most(lax.abs(x), by_width(x, 9.5, 27.0)),
-        by_width(x, _COMPLEMENT, _COMPLEMENT_64),
-    )
+    size = at_most(lax.abs(x), by_width(x, 9.5, 27.0))
+    series = by_width(x, _COMPLEMENT, _COMPLEMENT_64)
     high = high_half(size)
     low = size - high
     # 1 / (size + 2) is inverse * (1 + excess), which is more precise than any one float.
@@ -102,7 +101,8 @@ def erfc(x: Array) -> Array:
 
 def erf_inv(x: Array) -> Array:
     size, slope = lax.abs(x), math.sqrt(math.pi) / 2
-    w, series = -log((1 - size) * (1 + size)), by_width(x, _INVERSE, _INVERSE_64)
+    w = -log((1 - size) * (1 + size))
+    series = by_width(x, _INVERSE, _INVERSE_64)
     v = lax.sqrt(2 + w) - 2.75
     y = size * fma(w, fma(v, polynomial(v, series[1:]), series[0]), slope)
     if x.dtype == np.float64:  # a step of Halley's method triples the digits

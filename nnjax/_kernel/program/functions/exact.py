@@ -1,4 +1,4 @@
-"""Functions with only one right result, which they find from the bits."""
+"""Functions whose results are exactly defined. Most work on the bits of a float."""
 
 import functools
 
@@ -28,21 +28,25 @@ def sign(x: Array) -> Array:
 
 
 def flushed(x: Array) -> Array:
-    """A subnormal float becomes zero, and keeps its sign. An integer stays as it is."""
+    """Flushes a subnormal float to a zero of the same sign. An integer is returned as it is."""
     if x.dtype.kind != "f":
         return x
     return where(lax.abs(x) < np.finfo(x.dtype).tiny, from_bits(to_bits(x) & format_of(x).sign), x)
 
 
 def round_away(x: Array) -> Array:
-    """To the nearest whole number, with halves away from zero."""
-    size, large = lax.abs(x), 2.0 ** format_of(x).fraction  # from there on, every float is whole
+    """Rounds to the nearest integer, with halves away from zero."""
+    size = lax.abs(x)
+    large = 2.0 ** format_of(x).fraction  # every float from here up is an integer
     even = at_most(size, large) + large - large
     return times_sign(where(size < large, even + (size - even == 0.5).astype(x.dtype), size), x)
 
 
 def nextafter(x: Array, y: Array) -> Array:
-    """As in XLA, it steps through the subnormals too, so it compares only their bits."""
+    """Steps through the subnormals too, as XLA does.
+
+    It compares bit patterns, since a comparison of floats would take subnormals for zero.
+    """
     sign = format_of(x).sign
 
     def rank(a: Array) -> Array:
@@ -54,26 +58,31 @@ def nextafter(x: Array, y: Array) -> Array:
 
 
 def rem(x: Array, y: Array) -> Array:
-    """For significands a and m, and exponents that differ by d, this is a * 2**d modulo m.
+    """Returns the exact remainder of x / y, as C's `fmod` does, without a loop.
 
-    A few squarings give the power of two.
+    If x and y have the integer significands a and m, and their exponents differ by d, then the
+    remainder's significand is a * 2**d modulo m. Repeated squaring modulo m gives the power of two.
     """
-    size, divisor, form, squarings = lax.abs(x), lax.abs(y), format_of(x), by_width(x, 3, 5)
-    d, m = (to_bits(size) >> form.fraction) - (to_bits(divisor) >> form.fraction), significand(y)
+    size, divisor = lax.abs(x), lax.abs(y)
+    form = format_of(x)
+    squarings = by_width(x, 3, 5)
+    d = (to_bits(size) >> form.fraction) - (to_bits(divisor) >> form.fraction)
+    m = significand(y)
     inverse = 1 / to_float(m)
 
     def reduced(*factors: Array) -> Array:
-        """Their product, less a multiple of m. It is within m of zero if the product fits a word.
+        """Returns the product of the factors, minus a multiple of m.
 
-        The quotient, two bits shorter than m, is only estimated. It is off by a few at most, so
-        the difference fits in a word, and the products may wrap around.
+        The result is within m of zero if the product fits in a word. The quotient, two bits shorter
+        than m, is only estimated. It is off by a few at most, so the difference fits in a word even
+        where the products wrap around.
         """
         estimate = functools.reduce(lax.mul, map(to_float, factors))
         quotient = to_bits(fma(estimate, inverse, form.rounder)) - form.bits(form.rounder)
         return functools.reduce(lax.mul, factors) - quotient * m
 
     one = jnp.ones_like(m)
-    # A word's highest bit is negative, but its square is right.
+    # A shift into the sign bit gives a negative number, but its square is still right.
     scale = reduced(one << (d >> squarings & form.width - 1))
     for _ in range(squarings):
         scale = reduced(reduced(scale, scale))
@@ -84,7 +93,7 @@ def rem(x: Array, y: Array) -> Array:
 
 
 def widen(x: Array) -> Array:
-    """From float16 or bfloat16 to float32. Not every CPU has an instruction for it."""
+    """Converts float16 or bfloat16 to float32. Not every CPU has an instruction for that."""
     bits = lax.bitcast_convert_type(x, jnp.uint16).astype(jnp.int32)
     if x.dtype == jnp.bfloat16:
         return from_bits(bits << 16)
@@ -95,13 +104,16 @@ def widen(x: Array) -> Array:
 
 
 def rounded_to_odd(x: Array) -> Array:
-    """From float64 to a float32 that `narrow` rounds as it would round x itself."""
+    """Converts float64 to a float32 that `narrow` rounds as it would round x itself.
+
+    The last bit is set if any lower bit is dropped, which avoids the error of rounding twice.
+    """
     dropped = 2**29 - 1
     return from_bits((to_bits(x) | (to_bits(x) & dropped) + dropped) & ~dropped).astype(jnp.float32)
 
 
 def narrow(x: Array, *, dtype: np.dtype) -> Array:
-    """From float32 to float16 or bfloat16, with halves rounded to even."""
+    """Converts float32 to float16 or bfloat16, with halves rounded to even."""
     size = to_bits(x) & ~_SIGN
     if dtype == jnp.bfloat16:
         bits, nan = size + 0x7FFF + (size >> 16 & 1) >> 16, 0x7FC0

@@ -25,23 +25,27 @@ _LN2 = Fraction(Context(prec=40).ln(2))
 
 
 def ln2_parts(x: Array) -> tuple[float, float]:
-    """log(2) in two parts. The first has so few bits that its product with an exponent is exact."""
+    """Returns log(2) as high + low. High is so short that its product with an exponent is exact."""
     return in_two_parts(_LN2, by_width(x, 9, 32))
 
 
 def exp_limits(x: Array) -> tuple[float, float]:
-    """Just beyond the range in which exp gives a normal number."""
+    """Returns limits for x just outside the range in which exp(x) is a normal number."""
     return by_width(x, (-88.0, 89.0), (-709.0, 710.0))
 
 
 def _rounded(x: Array, factor: float | None = None) -> tuple[Array, Array]:
-    """(e, n): the whole number n next to x * factor, and bits that end in n plus the bias."""
+    """Returns (e, n): n is x * factor rounded to an integer, as a float.
+
+    The low bits of the integer e hold n plus the exponent's bias.
+    """
     rounder = format_of(x).rounder + format_of(x).bias
     shifted = x + rounder if factor is None else fma(x, factor, rounder)
     return to_bits(shifted), shifted - rounder
 
 
 def _power_of_two(e: Array) -> Array:
+    """Returns 2**n, where the low bits of e hold n plus the exponent's bias."""
     return from_bits(e << format_of(e).fraction)
 
 
@@ -56,13 +60,17 @@ def _reduced_exp(r: Array) -> Array:
 
 
 def _exp_parts(x: Array) -> tuple[Array, Array]:
-    """(e, p) with exp(x) = 2**n * (1 + p), where the low bits of e hold n plus the bias."""
-    (e, n), (high, low) = _rounded(x, 1 / math.log(2)), ln2_parts(x)
+    """Returns (e, p) with exp(x) = 2**n * (1 + p). The low bits of e hold n plus the bias."""
+    e, n = _rounded(x, 1 / math.log(2))
+    high, low = ln2_parts(x)
     return e, _reduced_exp(fma(n, -low, fma(n, -high, x)))
 
 
 def _scaled(e: Array, p: Array) -> Array:
-    """From such parts. 2**n alone may be out of range, so it is applied in two halves."""
+    """Returns 2**n * (1 + p), from the results of `_exp_parts`.
+
+    2**n alone may be out of range, so it is applied in two halves.
+    """
     bias = format_of(p).bias
     span = 2 * (bias + 1)
     n = (e & 2 * span - 1 ^ span) - span - bias
@@ -82,15 +90,19 @@ def half_exp(x: Array) -> Array:
 
 
 def exp_within_range(x: Array) -> Array:
-    """For x within 87 of zero."""
+    """exp(x) with no clamping, for |x| up to 87."""
     e, p = _exp_parts(x)
     scale = _power_of_two(e)
     return fma(scale, p, scale)
 
 
 def exp_of_sum(large: Array, small: Array) -> Array:
-    """The sum is not rounded to a float first. It may be a tenth below the `exp_limits`."""
-    (e, n), (ln2_high, ln2_low) = _rounded(large + small, 1 / math.log(2)), ln2_parts(large)
+    """exp(large + small), without first rounding the sum to a float.
+
+    The sum is not clamped. It may be as much as a tenth below the lower of the `exp_limits`.
+    """
+    e, n = _rounded(large + small, 1 / math.log(2))
+    ln2_high, ln2_low = ln2_parts(large)
     high, low = fma(n, -ln2_high, large), fma(n, -ln2_low, small)
     r = high + low
     return _scaled(e, high + fma(r * r, _series(r), low))
@@ -104,7 +116,7 @@ def exp2(x: Array) -> Array:
 
 
 def _dwarfs_one(x: Array) -> float:
-    """From here on, adding 1 to exp(x) changes nothing."""
+    """Returns a limit above which exp(x) + 1 rounds to exp(x)."""
     return by_width(x, 20.0, 40.0)
 
 
@@ -132,7 +144,7 @@ def tanh(x: Array) -> Array:
 
 
 def log_parts(x: Array) -> tuple[Array, Array]:
-    """(n, f) with x = 2**n * (1 + f), where 1 + f is between the roots of 1/2 and of 2."""
+    """Returns (n, f) with x = 2**n * (1 + f), where 1 + f is between sqrt(1/2) and sqrt(2)."""
     form = format_of(x)
     n = to_bits(x) - form.bits(math.sqrt(0.5)) >> form.fraction
     # Few CPUs can convert vectors of int64.
@@ -140,6 +152,7 @@ def log_parts(x: Array) -> tuple[Array, Array]:
 
 
 def log(x: Array, base_two: bool = False, correction: Array | None = None) -> Array:
+    """The natural or base-2 logarithm. A small `correction` is added to the natural logarithm."""
     whole, f = log_parts(x)
     s = f / (f + 2)  # log(1 + f) = 2 * atanh(s)
     tail = s * s * polynomial(s * s, [2 / k for k in range(3, by_width(x, 11, 23), 2)])

@@ -1,4 +1,4 @@
-"""The hyperbolic functions and their inverses, but for tanh, which is among the exponentials."""
+"""The hyperbolic functions and their inverses. tanh is in `exponentials`."""
 
 import math
 
@@ -24,7 +24,10 @@ def cosh(x: Array) -> Array:
 
 
 def _inverse(size: Array, grown: Array) -> Array:
-    """log(1 + grown). For a huge size, `grown` may have overflowed, and it is log(2 * size)."""
+    """Returns log(1 + grown), the last step of asinh and acosh.
+
+    For a huge `size`, `grown` may have overflowed, so the result is computed as log(2 * size).
+    """
     is_huge = size > by_width(size, 2.0**25, 2.0**54)  # so that adding 1 changes nothing
     result = log1p(where(is_huge, size, grown))
     return where(is_huge, result + math.log(2), result)
@@ -44,6 +47,7 @@ def acosh(x: Array) -> Array:
 def atanh(x: Array) -> Array:
     size = lax.abs(x)
     ratio = size / (1 - size)
-    # This equals the ratio, but only a small part of it has the division's error if x is small.
+    # This equals 2 * ratio. In this form, for a small x, the division's error affects only a small
+    # term.
     grown = 2 * fma(size, ratio, size)
     return where(size > 1, np.nan, times_sign(0.5 * log1p(grown), x))

@@ -34,7 +34,10 @@ _CUBE_ROOT = 0.68168944, 0.364522, -0.043308407, 0.0023130875
 
 
 class _Pair(NamedTuple):
-    """A sum with almost half as many digits again as a float. The high part is a `high_half`."""
+    """A number held as high + low, with almost 1.5 times the digits of a float.
+
+    The high part has only half a float's digits, as `high_half` leaves it.
+    """
 
     high: Array
     low: Array
@@ -46,12 +49,15 @@ def _sum(largest: Array, *others: Array) -> _Pair:
 
 
 def _product(a: _Pair, b: _Pair) -> tuple[Array, Array]:
-    """As two terms, of which the first is exact."""
+    """Returns a * b as the sum of two terms, of which the first is exact."""
     return a.high * b.high, fma(a.high, b.low, a.low * (b.high + b.low))
 
 
 def _precise_log(x: Array) -> _Pair:
-    """A power's error is that of the logarithm times up to 88 or 709, so a float is not enough."""
+    """Returns log(x) with extra precision.
+
+    A power's relative error is up to 88 times the logarithm's, or 709 times in float64.
+    """
     n, f = log_parts(x)
     # log(1 + f) = 2 * atanh(s) = 2 / 3 * s * (3 + s**2 + 3 / 5 * s**4 + ...), for s = f / (f + 2).
     inverse, f_high = 1 / (f + 2), high_half(f)
@@ -62,16 +68,18 @@ def _precise_log(x: Array) -> _Pair:
     tail = square * square * polynomial(square, [3 / k for k in range(5, by_width(x, 13, 29), 2)])
     series = _sum(jnp.full_like(x, 3), high * high, fma(low, s + high, tail))
     parts = in_two_parts(Fraction(2, 3), format_of(x).digits // 2)
-    two_thirds, (ln2_high, ln2_low) = _Pair(*(jnp.full_like(x, a) for a in parts)), ln2_parts(x)
+    two_thirds = _Pair(*(jnp.full_like(x, a) for a in parts))
+    ln2_high, ln2_low = ln2_parts(x)
     large, small = _product(_sum(*_product(_Pair(high, low), series)), two_thirds)
     return _sum(n * ln2_high, large, fma(n, ln2_low, small))
 
 
 def _exponent(y: Array, x: Array) -> tuple[_Pair, Array, Array]:
-    """A power's exponent of any type, with whether it is whole and whether it is odd."""
+    """Returns the exponent y as a pair in x's dtype, whether it is whole, and whether it is odd."""
     form = format_of(x)
     if y.dtype != x.dtype:
-        # A float holds the rest exactly, up to where every power is out of range.
+        # y is an integer. Without its low bits it is exact as a float, unless it is so large that
+        # every power is out of range.
         low = y & min(form.bias, np.iinfo(y.dtype).max)
         pair = _sum((y - low).astype(x.dtype), low.astype(x.dtype))
         return pair, jnp.ones_like(y, bool), y & 1 != 0
@@ -85,7 +93,8 @@ def _exponent(y: Array, x: Array) -> tuple[_Pair, Array, Array]:
 
 
 def power(x: Array, y: Array) -> Array:
-    size, (exponent, is_whole, is_odd) = lax.abs(x), _exponent(y, x)
+    size = lax.abs(x)
+    exponent, is_whole, is_odd = _exponent(y, x)
     large, small = _product(exponent, _precise_log(size))
     is_ordinary = (size > 0) & (size < np.inf)
     total = where(is_ordinary, large + small, (exponent.high + exponent.low) * (size - 1) * np.inf)
@@ -97,7 +106,8 @@ def power(x: Array, y: Array) -> Array:
 
 
 def cbrt(x: Array) -> Array:
-    bits, (_, fraction, bias) = to_bits(lax.abs(x)), format_of(x)
+    bits = to_bits(lax.abs(x))
+    _, fraction, bias = format_of(x)
     # |x| = 8**n * m, with m from 1 to 8. The product and the shift divide by three.
     n = (((bits >> fraction) + -bias % 3) * math.ceil(2**16 / 3) >> 16) - math.ceil(bias / 3)
     m = from_bits(bits - (3 * n << fraction))

@@ -1,4 +1,4 @@
-"""What the functions are built from."""
+"""Building blocks for the functions: float formats, bit casts, `fma` and polynomials."""
 
 import functools
 import math
@@ -31,36 +31,39 @@ class Format(NamedTuple):
         return self.fraction + 1
 
     @property
-    def sign(self) -> Any:
+    def sign(self) -> np.signedinteger:
+        """The mask of the sign bit."""
         return np.dtype(f"int{self.width}").type(-(2 ** (self.width - 1)))
 
     @property
     def rounder(self) -> float:
-        """Adding it rounds to a whole number, and leaves that in the low bits."""
+        """A constant whose addition rounds a float to an integer, held in the sum's low bits."""
         return 1.5 * 2**self.fraction
 
-    def bits(self, value: float) -> Any:
+    def bits(self, value: float) -> np.signedinteger:
+        """Returns the bit pattern of a float in this format."""
         return np.dtype(f"float{self.width}").type(value).view(f"int{self.width}")
 
 
 def by_width(x: Array, single: T, double: T) -> T:
-    """Chooses by whether x has 32 bits or 64."""
+    """Returns `double` if x has 64 bits, and `single` otherwise."""
     return double if x.dtype.itemsize == 8 else single
 
 
 def format_of(x: Array) -> Format:
-    """That of a float, or of its bits."""
+    """Returns the float format of x's width. x may be a float, or its bits."""
     return by_width(x, Format(32, 23, 127), Format(64, 52, 1023))
 
 
 def in_two_parts(value: Fraction, bits: int) -> tuple[float, float]:
-    """A positive constant rounded to so many bits, and the rest of it."""
+    """Returns a positive constant rounded to `bits` significant bits, and the remainder."""
     unit = Fraction(2) ** (math.frexp(value)[1] - bits)
     high = round(value / unit) * unit
     return float(high), float(value - high)
 
 
 def fma(*operands: Array | float) -> Array:
+    """a * b + c. Python floats among the operands take the dtype of the arrays."""
     number = next(a.dtype.type for a in operands if not isinstance(a, float))
     return _multiply_add_p.bind(*(number(a) if isinstance(a, float) else a for a in operands))
 
@@ -74,38 +77,39 @@ def from_bits(bits: Array) -> Array:
 
 
 def significand(x: Array) -> Array:
-    """The digits of a normal number, as an integer."""
+    """Returns the significand of a normal number as an integer, with its leading one."""
     one = 2 ** format_of(x).fraction
     return to_bits(x) & one - 1 | one
 
 
 def to_float(whole: Array) -> Array:
-    """An integer as the float of the same width."""
+    """Converts an integer to the float dtype of the same width."""
     return whole.astype(by_width(whole, jnp.float32, jnp.float64))
 
 
 def high_half(x: Array) -> Array:
-    """x cut to half its digits. A product of two such is exact, whether or not `fma` is fused."""
+    """Truncates x to half its digits, so that the product of two such values is exact."""
     return from_bits(to_bits(x) & -(2 ** by_width(x, 12, 27)))
 
 
 def times_sign(x: Array, of: Array) -> Array:
+    """Flips the sign of x where the sign bit of `of` is set."""
     return from_bits(to_bits(x) ^ to_bits(of) & format_of(x).sign)
 
 
 def logical_shift(bits: Array, count: Array | int) -> Array:
-    """To the right, with zeros from the left."""
+    """Shifts right, filling with zeros."""
     return lax.shift_right_logical(bits, jnp.asarray(count, bits.dtype))
 
 
 def where(condition: Array, yes: Array | float, no: Array | float) -> Array:
-    """A number takes the type of the array beside it, even where JAX has 64-bit types on."""
+    """A select in which a Python number takes the other case's dtype, even in x64 mode."""
     dtype = jnp.result_type(yes, no)
     return lax.select(condition, jnp.asarray(yes, dtype), jnp.asarray(no, dtype))
 
 
 def at_most(x: Array, limit: float) -> Array:
-    """NaN passes through, and this is one instruction where `minimum` takes several."""
+    """Returns min(x, limit), and keeps a NaN. It is one instruction, where `minimum` is several."""
     return lax.select(x.dtype.type(limit) < x, x.dtype.type(limit), x)
 
 
@@ -114,7 +118,10 @@ def at_least(x: Array, limit: float) -> Array:
 
 
 def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
-    """From the lowest power up, in pairs, so that few steps wait for one another."""
+    """Evaluates a polynomial by Estrin's scheme, whose chain of dependent steps is short.
+
+    The coefficients go from the lowest power up.
+    """
     terms: list[Any] = list(coefficients)
     while len(terms) > 1:
         pairs = [fma(x, high, low) for low, high in zip(terms[::2], terms[1::2], strict=False)]
@@ -123,5 +130,8 @@ def polynomial(x: Array, coefficients: Sequence[float]) -> Array:
 
 
 def horner(x: Array, *coefficients: Any) -> Array:
-    """`lax.polynomial`, which fixes the order of the roundings."""
+    """Evaluates a polynomial by Horner's rule, which is the order that `lax.polynomial` fixes.
+
+    The coefficients go from the lowest power up.
+    """
     return functools.reduce(lambda total, low: fma(x, total, low), reversed(coefficients))

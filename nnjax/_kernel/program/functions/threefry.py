@@ -1,12 +1,11 @@
 """The Threefry-2x32 hash behind JAX's random numbers, as an element-wise primitive.
 
-JAX's own primitive has two results, and an operation of a program has one. So this one takes the
-`words` of the hash that are wanted, and returns their exclusive or.
+JAX's own primitive has two results, but a program's operation has only one. So this primitive has a
+parameter `words`, and returns the exclusive or of those words of the hash: (0,), (1,) or (0, 1).
 """
 
 import functools
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -20,20 +19,23 @@ from jax.interpreters import batching, mlir
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _PARITY = np.uint32(0x1BD11BDA)
 
-# The high word of a pair, after the pair is shifted left. With equal words, that is a rotation.
+# Shifts the two-word integer (high, low) left, and returns its high word. If the words are equal,
+# that is a rotation.
 _funnel_shift_p = Primitive("funnel_shift")
 _funnel_shift_p.def_abstract_eval(lambda high, low, count: high)
 
 
-def threefry(key: Sequence[Array], counter: Sequence[Array], words: tuple[int, ...]) -> Array:
-    """The key and the counter are two words each, of uint32. They are broadcast together."""
+def threefry(
+    key: Sequence[Array], counter: Sequence[Array | np.uint32], words: tuple[int, ...]
+) -> Array:
+    """Hashes a counter with a key. Each is two uint32 words, and all four broadcast together."""
     shape = np.broadcast_shapes(*(a.shape for a in (*key, *counter)))
     operands = (jnp.broadcast_to(a, shape) if a.ndim else a for a in (*key, *counter))
     return _threefry_p.bind(*operands, words=words)
 
 
 def rounds(key_0: Array, key_1: Array, a: Array, b: Array, *, words: tuple[int, ...]) -> Array:
-    """What a kernel computes: 20 rounds, with the key added after every fourth."""
+    """The hash as a kernel computes it: 20 rounds, with the key added after every fourth."""
     keys = key_0, key_1, key_0 ^ key_1 ^ _PARITY
     a, b = a + key_0, b + key_1
     for i in range(1, 6):
@@ -52,7 +54,9 @@ def _picked(both: Sequence[Array], words: tuple[int, ...]) -> Array:
     return functools.reduce(lax.bitwise_xor, (both[word] for word in words))
 
 
-def _batch(operands: Sequence[Array], axes: Any, *, words: tuple[int, ...]) -> tuple[Array, int]:
+def _batch(
+    operands: Sequence[Array], axes: Sequence[int | None], *, words: tuple[int, ...]
+) -> tuple[Array, int]:
     return jax.vmap(functools.partial(_by_xla, words=words), tuple(axes))(*operands), 0
 
 

@@ -1,4 +1,8 @@
-"""The circular functions and their inverses."""
+"""The trigonometric functions and their inverses.
+
+Argument reduction is in fixed point. An angle is an integer count of units, where a unit is
+2**-width of a full turn and width is 32 or 64. Integer overflow then drops the whole turns.
+"""
 
 import functools
 import math
@@ -34,7 +38,7 @@ _ARCTANGENT = (
     *(-0.333333, 0.19998534, -0.14264102, 0.10951506, -0.08401582),
     *(0.05792723, -0.031148937, 0.0108996965, -0.0017904058),
 )
-# The same for float64: two Taylor series, and two interpolants.
+# For float64: Taylor series for the sine and the cosine, and interpolants for the other two.
 _SINE_64 = tuple((-1) ** k / math.factorial(2 * k + 1) for k in range(1, 10))
 _COSINE_64 = tuple((-1) ** k / math.factorial(2 * k) for k in range(1, 10))
 _ARCSINE_64 = (
@@ -57,7 +61,7 @@ _ARCTANGENT_64 = (
 
 @functools.cache
 def _pi() -> Fraction:
-    """To almost 1,400 bits, by Machin's formula."""
+    """Returns pi to almost 1,400 bits, by Machin's formula."""
     one = 2**1400
     fifth, other = (
         sum((-1) ** k * (one // ((2 * k + 1) * n ** (2 * k + 1))) for k in range(302))
@@ -67,9 +71,10 @@ def _pi() -> Fraction:
 
 
 def _inverse_turn(form: Format) -> list[np.ndarray]:
-    """The words of 1 / (2 * pi), from the whole units that the last bit of 1.0 stands for.
+    """Returns the bits of 1 / (2 * pi) as words, the most significant first.
 
-    Angles count in units of 2**-width turns, so that an integer drops the whole turns.
+    They are scaled to give the angle of one ulp of 1.0: the first word has its whole units, and the
+    others have the fraction.
     """
     count, size = (form.bias + 1) // form.width + 3, form.width // 8
     bits = 2 ** (count * form.width - form.fraction) // (2 * _pi())
@@ -77,10 +82,10 @@ def _inverse_turn(form: Format) -> list[np.ndarray]:
 
 
 def _units_per_last_place(size: Array) -> list[Array]:
-    """The angle that the last bit of a size of 1 or more stands for, in units.
+    """Returns the angle of one ulp of `size`, in units, as three words. `size` is at least 1.
 
-    The first word has the whole units, and two more have the fraction. These are three
-    words of 1 / (2 * pi), from a place that the exponent gives.
+    The first word has the whole units, and the other two have the fraction. They are a window into
+    the bits of 1 / (2 * pi), which selects and shifts move according to the exponent.
     """
     form = format_of(size)
     exponent = (to_bits(size) >> form.fraction) - form.bias
@@ -93,7 +98,7 @@ def _units_per_last_place(size: Array) -> list[Array]:
 
 
 def _angle(size: Array) -> tuple[Array, Array]:
-    """A size of 1 or more as whole units, and a float within 3 of zero to add to them.
+    """Returns the angle `size`, of 1 or more, as whole units and a float within 3 of zero to add.
 
     This is Payne and Hanek's reduction. No float is closer than one unit to a multiple of pi / 2,
     so the fraction needs no more than a float's precision.
@@ -101,8 +106,9 @@ def _angle(size: Array) -> tuple[Array, Array]:
     whole, upper, lower = _units_per_last_place(size)
     m, form = significand(size), format_of(size)
     bits, digits = form.width - 3, form.digits
-    # The next `bits` times m overflow a word. A product of floats gives the high bits roughly, and
-    # one of integers gives the low ones exactly, which include the error of the first.
+    # The product of m and the fraction's first `bits` bits overflows a word. A float product
+    # estimates its high bits. An integer product gives its low bits exactly, and so also the
+    # estimate's error.
     middle = logical_shift(upper, 3)
     rest = (upper & 7) << digits - 3 | logical_shift(lower, form.width + 3 - digits)
     factor = to_float(m)
@@ -113,14 +119,16 @@ def _angle(size: Array) -> tuple[Array, Array]:
 
 
 def _reduced(x: Array) -> tuple[Array, Array, Array]:
-    """(q, sin(r), cos(r)) with |x| = r + n * pi / 2, where the two high bits of q hold n."""
+    """Returns (q, sin(r), cos(r)) with |x| = r + n * pi / 2. The top two bits of q hold n mod 4."""
     size, form = lax.abs(x), format_of(x)
     units, fraction = _angle(size)
     offset = units << 2 >> 2  # from the nearest quarter turn
     # The head and the unit's high part have half of a float's digits, so their product is exact.
-    half, unit = form.digits // 2, 2 * _pi() / 2**form.width
+    half = form.digits // 2
+    unit = 2 * _pi() / 2**form.width
     last = 2 ** (form.width - 2 - half)
-    high, (unit_high, unit_low) = offset + last // 2 & -last, in_two_parts(unit, half)
+    high = offset + last // 2 & -last
+    unit_high, unit_low = in_two_parts(unit, half)
     head, tail = to_float(high), to_float(offset - high) + fraction
     nan_if_infinite = size - size
     r = fma(head, unit_high, fma(tail, float(unit), fma(head, unit_low, nan_if_infinite)))
@@ -131,11 +139,13 @@ def _reduced(x: Array) -> tuple[Array, Array, Array]:
 
 
 def _odd(x: Array, coefficients: tuple[float, ...]) -> Array:
+    """Returns x + x**3 * P(x**2), for the polynomial P with these coefficients."""
     square = x * x
     return fma(x * square, polynomial(square, coefficients), x)
 
 
 def _sine_in(quadrant: Array, sine: Array, cosine: Array) -> Array:
+    """Returns sin(r + n * pi / 2), from the results of `_reduced`."""
     return times_sign(where(quadrant << 1 < 0, cosine, sine), from_bits(quadrant))
 
 
@@ -160,14 +170,13 @@ def _plus_right_angles(angle: Array, count: Array) -> Array:
 
 
 def _arcsine_parts(x: Array) -> tuple[Array, Array]:
-    """Whether |x| is over 1/2, with acos(|x|) if it is and asin(|x|) if not."""
+    """Returns whether |x| > 1/2, and an angle: acos(|x|) if so, and asin(|x|) if not."""
     size = lax.abs(x)
     is_large = size > 0.5
     square = where(is_large, fma(size, -0.5, 0.5), size * size)
-    sine = where(is_large, 2 * lax.sqrt(square), size)  # twice that of half the angle
-    return is_large, fma(
-        sine * square, polynomial(square, by_width(x, _ARCSINE, _ARCSINE_64)), sine
-    )
+    sine = where(is_large, 2 * lax.sqrt(square), size)  # if large, 2 * sin(acos(|x|) / 2)
+    series = by_width(x, _ARCSINE, _ARCSINE_64)
+    return is_large, fma(sine * square, polynomial(square, series), sine)
 
 
 def asin(x: Array) -> Array:
@@ -177,12 +186,13 @@ def asin(x: Array) -> Array:
 
 def acos(x: Array) -> Array:
     is_large, angle = _arcsine_parts(x)
-    angle, count = times_sign(angle, x), where(is_large, where(x < 0, 2.0, jnp.zeros_like(x)), 1.0)
+    angle = times_sign(angle, x)
+    count = where(is_large, where(x < 0, 2.0, jnp.zeros_like(x)), 1.0)
     return _plus_right_angles(where(is_large, angle, -angle), count)
 
 
 def _arctangent(x: Array) -> Array:
-    """For x within 1 of zero."""
+    """atan(x), for |x| up to 1."""
     return _odd(x, by_width(x, _ARCTANGENT, _ARCTANGENT_64))
 
 

@@ -1,35 +1,38 @@
 """The arithmetic of complex numbers, on their real and imaginary parts.
 
 A part that is known to be zero costs nothing, so a real number times a complex one takes two
-products. The results are accurate relative to their magnitude, but not in each part by itself.
-A function's keyword-only arguments are the parameters that it honours.
+products. A result's error is small relative to its magnitude, but not always relative to each part.
+A function's keyword-only arguments are the primitive's parameters that it honours.
 """
 
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from nnjax._jaxpr import rewrites
-from nnjax._kernel.program.pairs.parts import Pair, is_zero, zero_like
+from nnjax._kernel.program.pairs.parts import ArrayOrPair, Pair, constant_part, is_zero, zero_like
 
 
-def _add(a: Any, b: Any) -> Any:
+def _add(a: Array, b: Array) -> Array:
     return b if is_zero(a) else a if is_zero(b) else lax.add(a, b)
 
 
-def _subtract(a: Any, b: Any) -> Any:
+def _subtract(a: Array, b: Array) -> Array:
     return a if is_zero(b) else lax.sub(a, b)
 
 
-def product(multiply: Callable[[Any, Any], Any], a: Pair, b: Pair) -> Pair:
-    """From a product of real arrays. Both parts are sums, which a kernel forms in one stage."""
+def product(multiply: Callable[[Array, Array], Array], a: Pair, b: Pair) -> Pair:
+    """Returns the complex product of a and b, given a bilinear `multiply` of real arrays.
 
-    def term(x: Any, y: Any, negated: bool = False) -> Any:
+    The smaller operand takes the minus sign, so that both parts are plain sums of products, which a
+    kernel computes in one stage each.
+    """
+
+    def term(x: Array, y: Array, negated: bool = False) -> Array:
         if is_zero(x) or is_zero(y):
             return zero_like(x)
         if negated:
@@ -43,8 +46,8 @@ def product(multiply: Callable[[Any, Any], Any], a: Pair, b: Pair) -> Pair:
 _times = functools.partial(product, lax.mul)
 
 
-def converted(value: Any, dtype: np.dtype) -> Any:
-    """To or from a complex type."""
+def converted(value: ArrayOrPair, dtype: np.dtype) -> ArrayOrPair:
+    """Converts to or from a complex dtype."""
     if dtype.kind != "c":
         real, imaginary = value
         return (real != 0) | (imaginary != 0) if dtype.kind == "b" else real.astype(dtype)
@@ -53,12 +56,12 @@ def converted(value: Any, dtype: np.dtype) -> Any:
 
 
 def _ratio(small: Array, large: Array) -> Array:
-    """Zero over zero is zero."""
+    """Returns small / large, with 0 / 0 taken as zero."""
     return jnp.where(small == 0, small, lax.div(small, large))
 
 
 def _divide(a: Pair, b: Pair) -> Pair:
-    """Smith's method, which squares neither part of the divisor."""
+    """Divides by Smith's method, which avoids overflow by squaring neither part of the divisor."""
     if is_zero(b.second):
         return Pair(*(lax.div(part, b.first) for part in a))
     is_flat = lax.abs(b.first) >= lax.abs(b.second)
@@ -69,7 +72,7 @@ def _divide(a: Pair, b: Pair) -> Pair:
 
 
 def _size_parts(z: Pair) -> tuple[Array, Array]:
-    """(m, q) with |z| = m * sqrt(1 + q). Neither overflows."""
+    """Returns (m, q) such that |z| = m * sqrt(1 + q). Neither overflows."""
     x, y = map(lax.abs, z)
     large, small = lax.max(x, y), lax.min(x, y)
     return large, lax.square(jnp.where(small == large, 1, small / large))
@@ -110,7 +113,7 @@ def _log1p(z: Pair) -> Pair:
 
 
 def _root(z: Pair, is_below: Array) -> Pair:
-    """The square root, with a negative imaginary part where z `is_below` the real axis."""
+    """Returns the square root, with a negative imaginary part where z `is_below` the real axis."""
     x, y = z
     large = lax.sqrt(lax.abs(x) / 2 + _abs(z) / 2)
     small = _ratio(lax.abs(y), 2 * large)
@@ -119,9 +122,8 @@ def _root(z: Pair, is_below: Array) -> Pair:
 
 
 def _rsqrt(z: Pair) -> Pair:
-    return _divide(
-        Pair(np.ones((), z.first.dtype), zero_like(z.first)), _root(z, jnp.signbit(z.second))
-    )
+    one = Pair(constant_part(1, z.first.dtype), zero_like(z.first))
+    return _divide(one, _root(z, jnp.signbit(z.second)))
 
 
 def _sinh(z: Pair) -> Pair:
@@ -135,14 +137,14 @@ def _cosh(z: Pair) -> Pair:
 
 
 def _tanh(z: Pair) -> Pair:
-    """Beyond 40 the result is 1 in any precision, and up to there no square overflows."""
+    """The real part is clipped to 40, where tanh is 1 in any precision and no square overflows."""
     sinh, cosine = lax.sinh(jnp.clip(z.first, -40, 40)), lax.cos(z.second)
     divisor = sinh * sinh + cosine * cosine
     return Pair(sinh * lax.sqrt(1 + sinh * sinh) / divisor, lax.sin(z.second) * cosine / divisor)
 
 
 def _swapped(z: Pair) -> Pair:
-    """i times the conjugate, which takes each odd hyperbolic function to its circular one."""
+    """Returns i * conj(z). For example, sin(z) is `_swapped(sinh(_swapped(z)))`."""
     return Pair(z.second, z.first)
 
 
@@ -150,7 +152,7 @@ def _conjugate(z: Pair) -> Pair:
     return Pair(z.first, lax.neg(z.second))
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Array | Pair]] = {
     "abs": _abs,
     **dict.fromkeys(("add", "add_any"), lambda a, b: Pair(*map(_add, a, b))),
     "complex": Pair,
@@ -178,7 +180,7 @@ RULES: dict[str, Callable[..., Any]] = {
 
 
 def _logistic(z: Array) -> Array:
-    """It takes the exponential that cannot overflow."""
+    """Uses exp(z) or exp(-z), whichever cannot overflow."""
     is_left = z.real < 0
     small = lax.exp(jnp.where(is_left, z, -z))
     return jnp.where(is_left, small, 1) / (1 + small)
@@ -191,6 +193,7 @@ def _power(z: Array, exponent: Array) -> Array:
 
 
 def _product_along(z: Array, *, axes: Sequence[int]) -> Array:
+    """Computes `reduce_prod` as a tree of element-wise multiplications."""
     kept = [size for axis, size in enumerate(z.shape) if axis not in axes]
     count = math.prod(z.shape[axis] for axis in axes)
     z = jnp.moveaxis(z, axes, range(len(axes))).reshape(count, *kept)
@@ -199,7 +202,7 @@ def _product_along(z: Array, *, axes: Sequence[int]) -> Array:
     return z[0] if count else jnp.ones(kept, z.dtype)
 
 
-# These are functions of whole complex arrays, in terms of the primitives above.
+# These rules take whole complex arrays, not pairs. They are traced, and then rewritten by `RULES`.
 COMPOSED: dict[str, Callable[..., Array]] = {
     **{name: rewrites.ELEMENT_WISE[name] for name in ("integer_pow", "one_minus_square", "square")},
     "cumprod": rewrites.ON_ARRAYS["cumprod"],

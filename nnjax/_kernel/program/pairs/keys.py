@@ -1,11 +1,10 @@
-"""The primitives of Threefry keys, with the bits that JAX gives.
+"""The primitives of Threefry keys, on pairs of words. They give the same bits as JAX's own.
 
-A function's keyword-only arguments are the parameters that it honours.
+A function's keyword-only arguments are the primitive's parameters that it honours.
 """
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -19,12 +18,17 @@ from nnjax._kernel.program.pairs.parts import Pair, from_words, to_words
 _ZERO = np.uint32(0)
 
 
-def _hashed(key: Sequence[Array], counter: Sequence[Any]) -> Pair:
+def _hashed(key: Sequence[Array], counter: Sequence[Array | np.uint32]) -> Pair:
     return Pair(*(threefry(key, counter, (word,)) for word in (0, 1)))
 
 
-def _with_counters(key: Pair, shape: tuple[int, ...]) -> tuple[Any, Any]:
-    """Keys with new axes at the end, and counters that number the elements along those."""
+def _with_counters(
+    key: Pair, shape: tuple[int, ...]
+) -> tuple[list[Array], tuple[np.uint32, Array]]:
+    """Returns the key and the counter to hash for an array of this `shape` from each key.
+
+    The key's words gain trailing axes of size one, and the counter numbers the elements of `shape`.
+    """
     rank = key.first.ndim
     spread = [lax.expand_dims(word, range(rank, rank + len(shape))) for word in key]
     return spread, (_ZERO, lax.iota(np.uint32, math.prod(shape)).reshape(shape))
@@ -42,12 +46,12 @@ def _bits(key: Pair, *, bit_width: int, shape: tuple[int, ...]) -> Array:
     return high << 32 | low
 
 
-def _seed(seed: Array, *, impl: Any) -> Pair:
+def _seed(seed: Array, *, impl: object) -> Pair:
     high = seed >> 32 if seed.dtype.itemsize == 8 else jnp.zeros_like(seed)
     return Pair(high.astype(np.uint32), seed.astype(np.uint32))
 
 
-RULES: dict[str, Callable[..., Any]] = {
+RULES: dict[str, Callable[..., Array | Pair | list[Array]]] = {
     "random_bits": _bits,
     "random_clone": lambda key: key,
     "random_fold_in": lambda key, data: _hashed(key, (_ZERO, data)),
@@ -74,7 +78,8 @@ def _bits_unpartitioned(keys: Array, *, bit_width: int, shape: tuple[int, ...]) 
     return _for_each_key(lambda key: threefry_prng_impl.random_bits(key, bit_width, shape), keys)
 
 
-# With `jax_threefry_partitionable` off, JAX's own functions say how the counters are laid out.
+# With `jax_threefry_partitionable` off, the counters are laid out differently, so these rules trace
+# JAX's own implementation.
 UNPARTITIONED: dict[str, Callable[..., Array]] = {
     "random_bits": _bits_unpartitioned,
     "random_split": _split_unpartitioned,

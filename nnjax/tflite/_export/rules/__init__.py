@@ -19,10 +19,11 @@ from nnjax.tflite._export.rules import (
     shapes,
 )
 
-# RSQRT has no rule of its own: XNNPACK gives NaN for 0, and the built-in kernels clamp infinity.
+# `rsqrt` uses its rewrite and not TFLite's RSQRT. At 0, XNNPACK's RSQRT returns NaN, and the
+# built-in kernel returns a finite number.
 _REWRITES = rewrites.ELEMENT_WISE | rewrites.ON_ARRAYS | DEFINITIONS
 
-# A rule that uses one of TFLite's own operators takes the place of a rewrite.
+# Later entries win, so a rule that uses one of TFLite's own operators overrides a rewrite.
 RULES: dict[str, Rule] = {
     **{name: by_rewriting(f) for name, f in _REWRITES.items()},
     **arithmetic.RULES,

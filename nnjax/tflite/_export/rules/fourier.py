@@ -1,6 +1,6 @@
-"""Fourier transforms, and the complex numbers around them.
+"""Rules for Fourier transforms, and for the arithmetic on complex numbers around them.
 
-No file holds a complex number: `lowering` keeps the two parts as separate tensors.
+An exported file has no complex tensors: `lowering` keeps the real and imaginary parts separate.
 """
 
 import functools
@@ -10,12 +10,16 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
+from nnjax._base.types import AnyArray
+from nnjax._jaxpr.equations import JaxEquation
 from nnjax._jaxpr.rewrites import ELEMENT_WISE
 from nnjax._jaxpr.rewrites.fourier import fft
 from nnjax.tflite._export.builtin import Ints, Rule, Site, Unsupported, by_rewriting
 from nnjax.tflite._export.rules import arithmetic
 
+# The primitives that can be applied to the real and the imaginary parts separately.
 _LINEAR = """add add_any sub neg broadcast_in_dim concatenate copy cumsum dynamic_slice
     dynamic_update_slice gather pad reduce_sum reshape rev scatter scatter-add scatter-sub select_n
     slice split squeeze stack stop_gradient tile transpose unstack"""
@@ -23,8 +27,11 @@ _LINEAR = """add add_any sub neg broadcast_in_dim concatenate copy cumsum dynami
 _SCATTERS: dict[str, Rule] = {"scatter-add": lax.scatter_add, "scatter-sub": lax.scatter_sub}
 
 
-def rule_for(equation: Any, params: dict[str, Any]) -> Rule:
-    """For an equation with a complex operand or result. `params` are those of its usual rule."""
+def rule_for(equation: JaxEquation, params: dict[str, Any]) -> Rule:
+    """Returns the rule for an equation that has a complex operand or result.
+
+    `params` are the parameters that the primitive's usual rule takes. The result has them bound.
+    """
     name = equation.primitive.name
     if params.get("update_jaxpr") is not None:  # the function need not be linear
         raise Unsupported("with an update_jaxpr on complex numbers")
@@ -37,11 +44,11 @@ def rule_for(equation: Any, params: dict[str, Any]) -> Rule:
     return functools.partial(_RULES[name], **params)
 
 
-def _joined(real: Any, imaginary: Any) -> Array:
+def _joined(real: ArrayLike, imaginary: ArrayLike) -> Array:
     return lax.complex(*jnp.broadcast_arrays(real, imaginary))
 
 
-def _on_each_part(equation: Any, _: Site, *operands: Any) -> Any:
+def _on_each_part(equation: JaxEquation, _: Site, *operands: AnyArray) -> Array | list[Array]:
     primitive, params = equation.primitive, equation.params
 
     def on(part: Callable[[Any], Any]) -> Any:
@@ -55,14 +62,15 @@ def _on_each_part(equation: Any, _: Site, *operands: Any) -> Any:
     return [*map(_joined, *parts)] if primitive.multiple_results else _joined(*parts)
 
 
-def _product(equation: Any, _: Site, a: Any, b: Any) -> Array:
+def _product(equation: JaxEquation, _: Site, a: AnyArray, b: AnyArray) -> Array:
+    """Computes a complex `mul` or `dot_general` from four real ones."""
     params = {k: None if isinstance(v, np.dtype) else v for k, v in equation.params.items()}
     times = functools.partial(equation.primitive.bind, **params)
     real = times(a.real, b.real) + times(a.imag, -b.imag)
     return _joined(real, times(a.real, b.imag) + times(a.imag, b.real))
 
 
-def _convert(site: Site, x: Any) -> Array:
+def _convert(site: Site, x: Array) -> Array:
     if site.result.dtype.kind != "c":
         return x.real.astype(site.result.dtype)
     if site.result.dtype != np.complex64:
@@ -70,16 +78,16 @@ def _convert(site: Site, x: Any) -> Array:
     return x if x.dtype.kind == "c" else _joined(x.astype(np.float32), np.float32(0))
 
 
-def _squared_size(z: Any) -> Array:
+def _squared_magnitude(z: AnyArray) -> AnyArray:
     return z.real * z.real + z.imag * z.imag
 
 
-def _divide(_: Site, a: Any, b: Any) -> Array:
-    product, size = a * b.conj(), _squared_size(b)
+def _divide(_: Site, a: AnyArray, b: AnyArray) -> Array:
+    product, size = a * b.conj(), _squared_magnitude(b)
     return _joined(product.real / size, product.imag / size)
 
 
-def _exp(_: Site, z: Any) -> Array:
+def _exp(_: Site, z: AnyArray) -> Array:
     return _joined(jnp.exp(z.real) * jnp.cos(z.imag), jnp.exp(z.real) * jnp.sin(z.imag))
 
 
@@ -96,7 +104,7 @@ _RULES: dict[str, Rule] = {
     **RULES,
     **{name: by_rewriting(ELEMENT_WISE[name]) for name in ("integer_pow", "square")},
     "mul": arithmetic.RULES["mul"],
-    "abs": lambda _, z: jnp.sqrt(_squared_size(z)),
+    "abs": lambda _, z: jnp.sqrt(_squared_magnitude(z)),
     "convert_element_type": _convert,
     "div": _divide,
     "exp": _exp,

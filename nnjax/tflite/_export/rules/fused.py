@@ -1,6 +1,8 @@
-"""TFLite's fused recurrent operators.
+"""Writing a recurrent layer as one of TFLite's fused operators.
 
-Only the unidirectional ones are written, since LiteRT's bidirectional ones have faults.
+Only the unidirectional operators are written, since LiteRT's bidirectional ones have bugs. In this
+file, `time` is the time axis of x, and `keeps` tells whether the operator holds its state between
+invocations.
 """
 
 from collections.abc import Iterator
@@ -11,59 +13,56 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from nnjax._base.types import AnyArray
+from nnjax._cells.base import Parameters
 from nnjax._cells.int8_lstm import Int8LSTMParams
 from nnjax._cells.lstm import LSTMParams
 from nnjax._cells.rnn import RNNParams
 from nnjax._cells.svdf import SVDFParams
 from nnjax._cells.table import cell_of
 from nnjax._graph import operands
-from nnjax._numerics.quantized import QuantizedWeights, is_quantized, row_scales, shape_of
+from nnjax._numerics.quantized import QuantizedWeights, Weights, is_quantized, row_scales, shape_of
 from nnjax.tflite._export.builtin import Named, builtin, by_row, is_constant, typed, zeros
 from nnjax.tflite._export.rules import lstm
 from nnjax.tflite._export.rules.indexing import take
-from nnjax.tflite._export.sizes import is_open
+from nnjax.tflite._export.sizes import Size, is_open
 from nnjax.tflite._format.options import ACTIVATIONS
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target, fused_lstm
 
 Params = RNNParams | LSTMParams | SVDFParams
 
 _LSTMS = LSTMParams, Int8LSTMParams
-_LSTM_VARIANTS = {
-    "peephole_weights": "take peepholes",
-    "projection_weights": "take a projection",
-    "layer_norm_weights": "apply layer norm",
-}
 
 
-def exists(params: Any, target: Target | None, keeps_state: bool) -> bool:
-    """The SVDF operator takes one frame, so it serves only a stream."""
-    kinds = {RNNParams: target == "litert", SVDFParams: keeps_state}
+def exists(params: Parameters, target: Target | None, keeps_state: bool) -> bool:
+    """Returns whether the target has a fused operator for this kind of cell.
+
+    The SVDF operator takes one frame at a time, so it is used only if it holds the state between
+    invocations.
+    """
+    kinds: dict[type, bool] = {RNNParams: target == "litert", SVDFParams: keeps_state}
     return target is not None and kinds.get(type(params), isinstance(params, _LSTMS))
 
 
-def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Iterator[str]:
-    """Each completes "the fused operator cannot ..."."""
+def obstacles(params: Any, target: Target | None, batch: Size, steps: Size) -> Iterator[str]:
+    """Yields each reason why this layer cannot be fused, to follow "the fused operator cannot"."""
     if is_open(batch, steps if isinstance(params, SVDFParams) else 1):
         yield "take an open size on that axis"
-    activations = set(ACTIVATIONS)
     if isinstance(params, _LSTMS):
-        # With the identity, LiteRT's LSTM reads a stale buffer.
-        activations = {"tanh"} if target == "micro" else activations - {"identity"}
-        if target == "micro":
-            yield from (text for f, text in _LSTM_VARIANTS.items() if vars(params)[f] is not None)
-            if lstm.is_coupled(params):
-                yield "couple two gates"
-            if not all(map(is_constant, jax.tree.leaves(params))):
-                yield "take weights that depend on an input"  # with CMSIS-NN
+        in_integers = isinstance(params, Int8LSTMParams)
+        limits = fused_lstm.limits(
+            lstm.variant(params), target or "litert", in_integers=in_integers
+        )
+        yield from (limit.action for limit in limits)
+        if target == "micro" and not all(map(is_constant, jax.tree.leaves(params))):
+            yield "take weights that depend on an input"  # CMSIS-NN refuses those
+    elif params.activation not in ACTIVATIONS:
+        yield f"apply the activation {params.activation!r}"
     if isinstance(params, Int8LSTMParams):
-        if params.peephole_weights is not None and params.projection_weights is not None:
-            yield "take both peepholes and a projection in int8"  # LiteRT gets those wrong
         y, hidden = lstm.output_and_hidden(params)
         if target == "micro" and params.projection_weights is None and hidden != y:
             yield "take a hidden scale that is not the output's"  # Micro ignores it
         return
-    if params.activation not in activations:
-        yield f"apply the activation {params.activation!r}"
     counts = cell_of(params).scale_counts(params)
     weights = [(w, n) for f, n in counts.items() if (w := getattr(params, f)) is not None]
     hybrid = [(w, count) for w, count in weights if is_quantized(w)]
@@ -78,28 +77,39 @@ def obstacles(params: Any, target: Target | None, batch: Any, steps: Any) -> Ite
 
 
 def sequence(
-    params: Any, x: Any, aux: Any, lengths: Any, *, time_major: bool, reverse: bool, keeps: bool
+    params: Any,
+    x: AnyArray,
+    aux: AnyArray | None,
+    lengths: AnyArray | None,
+    *,
+    time_major: bool,
+    reverse: bool,
+    keeps: bool,
 ) -> tuple[Array, Array]:
-    """Returns y, and the last output that each row computed.
+    """Runs a fused operator over x. Returns y, and each row's output at its last valid step.
 
-    Padding that comes last changes nothing before it. So a row runs forward over its frames in
-    the order in which they are taken, and is masked afterwards.
+    The operator has no lengths, and only runs forward. Padding at the end of a row cannot affect
+    the steps before it, so the operator runs over the padding too, and y is masked afterwards. For
+    `reverse`, the valid frames of each row are reversed before the operator and after it.
     """
-    if aux is not None:  # a second input is more columns of the first
-        x, weights = _beside(x, aux), _beside(params.input_weights, params.aux_weights)
+    if aux is not None:  # aux becomes more features of x
+        x = _beside(x, aux)
+        weights = _beside(params.input_weights, params.aux_weights)
         params = params.replace(input_weights=weights, aux_weights=None)
-    time, leading = 0 if time_major else 1, x.shape[:-1]
+    time = 0 if time_major else 1
+    leading = x.shape[:-1]
     rows = x.reshape(x.shape[0], -1, x.shape[-1]) if time_major else x.reshape(-1, *x.shape[-2:])
     steps, batch = rows.shape[time], rows.shape[1 - time]
     t, row = (jax.lax.broadcasted_iota(np.int32, rows.shape[:2], a) for a in (time, 1 - time))
     if lengths is not None:
         lengths = jnp.expand_dims(jnp.clip(lengths.astype(np.int32), 0, steps).ravel(), time)
 
-    def at(a: Array, t: Array, row: Array) -> Array:
+    def at(a: AnyArray, t: Array, row: Array) -> Array:
+        """Gathers the frames of `a` at these steps and rows. A negative step counts as 0."""
         t = jnp.maximum(t, 0)
         return take(a.reshape(-1, a.shape[2]), t * batch + row if time_major else row * steps + t)
 
-    def in_order(a: Array) -> Array:
+    def in_order(a: AnyArray) -> AnyArray:
         if not reverse:
             return a
         return jnp.flip(a, time) if lengths is None else at(a, lengths - 1 - t, row)
@@ -120,7 +130,9 @@ def sequence(
 
 
 def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) -> Array:
-    batch, options = x.shape[1 - time], _options(params, params.input_weights)
+    """Binds a float or hybrid RNN or LSTM operator on x, which has three axes."""
+    batch = x.shape[1 - time]
+    options = _options(params, params.input_weights)
     params = _with_bias(params, shape_of(params.recurrent_weights)[0])
     given = {"x": x, "h": _state("h", batch, params.output_size, keeps)}
     if isinstance(params, LSTMParams):
@@ -138,26 +150,30 @@ def _sequence(params: RNNParams | LSTMParams, x: Array, time: int, keeps: bool) 
 
 
 def _frames(params: SVDFParams, x: Array, time: int, keeps: bool) -> Array:
-    """An operator for each frame. They share their weights and their state."""
-    params, batch, share_key = _with_bias(params, params.output_size), x.shape[1 - time], object()
+    """Binds an SVDF operator for each frame of x. They all share their weights and their state."""
+    params = _with_bias(params, params.output_size)
+    batch = x.shape[1 - time]
+    share_key = object()
     tensors = [_parts(params, field, [field])[field] for field in operands.SVDF[1:-1]]
     tensors.append(_state("state", batch, np.prod(shape_of(params.time_weights)).item(), keeps))
     shared = [tensor._replace(share_key=share_key) for tensor in tensors]
-    result, options = typed((batch, params.output_size)), _options(params, params.feature_weights)
+    result = typed((batch, params.output_size))
+    options = _options(params, params.feature_weights)
     frames = jnp.unstack(x, axis=time)
     ys = [builtin("SVDF", result, frame, *shared, rank=params.rank, **options) for frame in frames]
     return jnp.stack(ys, time)
 
 
-def _options(params: Params, weights: Any) -> dict[str, Any]:
+def _options(params: Params, weights: Weights) -> dict[str, Any]:
+    is_asymmetric = isinstance(weights, QuantizedWeights) and bool(weights.asymmetric_inputs)
     return {
         "fused_activation_function": ACTIVATIONS.index(params.activation),
-        "asymmetric_quantize_inputs": is_quantized(weights) and bool(weights.asymmetric_inputs),
+        "asymmetric_quantize_inputs": is_asymmetric,
     }
 
 
-def _parts(params: Params, field: str, names: list[str]) -> dict[str, Any]:
-    """Splits a field into a tensor for each name."""
+def _parts(params: Params, field: str, names: list[str]) -> dict[str, Named]:
+    """Splits a field along its first axis into an operand for each name, such as one per gate."""
     value, count = getattr(params, field), len(names)
     if value is None:
         return {}
@@ -169,7 +185,7 @@ def _parts(params: Params, field: str, names: list[str]) -> dict[str, Any]:
 
 
 def _gate_scales(weights: QuantizedWeights, gates: int) -> np.ndarray:
-    """`[gates, rows of a gate]`."""
+    """Returns the scale of each row of the weights, with the shape `[gates, rows per gate]`."""
     with jax.ensure_compile_time_eval():
         return np.asarray(row_scales(weights)).reshape(gates, -1)
 
@@ -178,12 +194,17 @@ def _with_bias(params: Any, size: int) -> Any:
     return params.replace(bias=np.zeros(size, np.float32)) if params.bias is None else params
 
 
-def _beside(a: Any, b: Any) -> Any:
+def _beside(a: AnyArray, b: AnyArray) -> AnyArray:
+    """Concatenates along the last axis. The result of two constants is a constant."""
     return (np if is_constant(a) and is_constant(b) else jnp).concatenate([a, b], axis=-1)
 
 
 def _state(name: str, batch: int, width: int, keeps: bool) -> Any:
-    """A variable tensor outlives an invocation. Unless it is to, each one zeroes it first."""
+    """Returns the variable tensor in which a fused operator has its state.
+
+    Such a tensor keeps its value between invocations. So unless `keeps` is set, a FILL zeroes it at
+    each one.
+    """
     if keeps:
         return Named(name, np.zeros((batch, width), np.float32), variable=True)
     return zeros([batch, width], variable=True)

@@ -1,18 +1,18 @@
-"""Primitives that read or write at computed positions.
+"""Rules for the primitives that read or write at computed indices.
 
-LiteRT fails on an index that is out of range, so each is first clamped as JAX clamps it.
+LiteRT fails on an index that is out of range, so each index is first clamped as JAX clamps it.
 """
 
 import functools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.types import AnyArray
 from nnjax._jaxpr.indexed import MODES
 from nnjax.tflite._export.builtin import (
     STORABLE,
@@ -27,8 +27,8 @@ from nnjax.tflite._export.builtin import (
 from nnjax.tflite._export.sizes import is_open
 
 
-def take(x: Any, indices: Any, axis: int = 0) -> Array:
-    """The indices must be in range."""
+def take(x: AnyArray, indices: AnyArray, axis: int = 0) -> Array:
+    """Binds a GATHER along an axis. The indices must be in range."""
     result = typed((*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]), x.dtype)
     return builtin("GATHER", result, Named("table", x), indices, takes=STORABLE, axis=axis)
 
@@ -38,22 +38,22 @@ def check_mode(mode: lax.GatherScatterMode) -> None:
         raise Unsupported(f"with mode={mode.name}")
 
 
-def _clamped(start: Any, last: int) -> Array:
+def _clamped(start: AnyArray, last: int) -> Array:
     wide = start if start.dtype == np.int64 else start.astype(np.int32)
     return jnp.clip(wide, 0, last).astype(np.int32)
 
 
 def _gather(
     site: Site,
-    x: Any,
-    indices: Any,
+    x: AnyArray,
+    indices: AnyArray,
     *,
     dimension_numbers: lax.GatherDimensionNumbers,
     slice_sizes: Sequence[int],
     mode: lax.GatherScatterMode,
-    fill_value: Any,
+    fill_value: complex | None,
 ) -> Array:
-    """Merges the axes that are indexed into one, for a single GATHER."""
+    """Flattens the indexed axes of x into one, so that a single GATHER reads all the slices."""
     check_mode(mode)
     numbers, batch = dimension_numbers, indices.shape[:-1]
     starts = dict(zip(numbers.start_index_map, jnp.unstack(indices, axis=-1), strict=True))
@@ -86,8 +86,11 @@ def _gather(
     return jnp.moveaxis(taken, range(len(batch), taken.ndim), places)
 
 
-def _dynamic_slice(_: Site, x: Any, *starts: Any, slice_sizes: Sequence[int]) -> Array:
-    """A SLICE from a computed start would make LiteRT allocate its result at each call."""
+def _dynamic_slice(_: Site, x: AnyArray, *starts: AnyArray, slice_sizes: Sequence[int]) -> AnyArray:
+    """Uses a SLICE for each axis whose start is constant, and a GATHER for each other axis.
+
+    A SLICE from a computed start would make LiteRT allocate its result at each invocation.
+    """
     for axis, (start, size) in enumerate(zip(starts, slice_sizes, strict=True)):
         last = x.shape[axis] - size
         if last == 0 or (is_constant(start) and not is_open(last)):
@@ -98,12 +101,12 @@ def _dynamic_slice(_: Site, x: Any, *starts: Any, slice_sizes: Sequence[int]) ->
     return x
 
 
-def update_slice(x: Any, update: Any, start: Any) -> Array:
-    """This operator clamps by itself."""
+def update_slice(x: AnyArray, update: AnyArray, start: AnyArray) -> Array:
+    """Binds a DYNAMIC_UPDATE_SLICE. `start` may be out of range, since the operator clamps it."""
     return builtin("DYNAMIC_UPDATE_SLICE", typed(x.shape, x.dtype), x, update, start)
 
 
-def _dynamic_update_slice(_: Site, x: Any, update: Any, *starts: Any) -> Array:
+def _dynamic_update_slice(_: Site, x: AnyArray, update: AnyArray, *starts: AnyArray) -> AnyArray:
     if x.shape == update.shape or not update.size:
         return update if update.size else x
     return update_slice(x, update, jnp.stack([start.astype(np.int32) for start in starts]))

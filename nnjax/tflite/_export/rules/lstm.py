@@ -1,4 +1,4 @@
-"""The operands of the fused LSTM, and its integer form."""
+"""The names of the fused LSTM's operands, and the export of an int8 LSTM as that operator."""
 
 from typing import Any
 
@@ -6,26 +6,40 @@ import numpy as np
 from jax import Array
 
 from nnjax._cells.int8_lstm import Int8LSTMParams
+from nnjax._cells.lstm import LSTMParams
 from nnjax._graph import operands
 from nnjax._graph.graph import Quantization
 from nnjax._numerics.quantized import shape_of
 from nnjax.tflite._export.builtin import STORABLE, Named, builtin, by_row, typed
 from nnjax.tflite._format.options import ACTIVATIONS
+from nnjax.tflite._targets.fused_lstm import LSTMVariant
 
 FIELDS = *operands.GATES, "projection_weights", "projection_bias"
 
 
-def is_coupled(params: Any) -> bool:
+def is_coupled(params: LSTMParams | Int8LSTMParams) -> bool:
+    """Returns whether the input and forget gates are coupled (CIFG), which leaves three gates."""
     return bool(shape_of(params.recurrent_weights)[0] == 3 * params.units)
 
 
-def operand_names(params: Any, field: str) -> list[str]:
+def variant(params: LSTMParams | Int8LSTMParams) -> LSTMVariant:
+    return LSTMVariant(
+        activation=params.activation if isinstance(params, LSTMParams) else "tanh",
+        is_coupled=is_coupled(params),
+        has_peepholes=params.peephole_weights is not None,
+        has_projection=params.projection_weights is not None,
+        has_layer_norm=params.layer_norm_weights is not None,
+    )
+
+
+def operand_names(params: LSTMParams | Int8LSTMParams, field: str) -> list[str]:
+    """Returns the names of the operands that a field is split into, such as one for each gate."""
     names = operands.by_gate(field)
     return names[1:] if is_coupled(params) and field in operands.GATES else names
 
 
 def output_and_hidden(p: Int8LSTMParams) -> tuple[Quantization, Quantization]:
-    """Returns the quantizations of h, and of the product that precedes a projection."""
+    """Returns the quantizations of h, and of `o * tanh(c)`, which a projection reads."""
     y = Quantization(float(p.output_scale), int(p.output_zero_point))
     return y, Quantization(
         y.scale if p.hidden_scale is None else float(p.hidden_scale),
@@ -34,11 +48,17 @@ def output_and_hidden(p: Int8LSTMParams) -> tuple[Quantization, Quantization]:
 
 
 def in_integers(p: Int8LSTMParams, x: Array, time: int, keeps: bool) -> Array:
+    """Binds the fully integer LSTM operator on x, which has three axes, and returns y.
+
+    `time` is the time axis. `keeps` tells whether the operator holds its state between invocations.
+    """
+
     def each(scales: Any, count: int) -> list[Quantization]:
         return [by_row([scale]) for scale in np.broadcast_to(np.float32(scales), count)]
 
-    def state(name: str, width: int, dtype: Any, codes: Quantization) -> Any:
-        result, zero = typed((x.shape[1 - time], width), dtype), np.array(codes.zero_point, dtype)
+    def state(name: str, width: int, dtype: type[np.integer], codes: Quantization) -> Named | Array:
+        result = typed((x.shape[1 - time], width), dtype)
+        zero = np.array(codes.zero_point, dtype)
         if keeps:
             return Named(name, np.zeros(result.shape, dtype), codes, variable=True)
         inputs = Named("zero", zero, codes), list(result.shape)

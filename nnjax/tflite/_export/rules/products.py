@@ -1,13 +1,13 @@
-"""Matrix products and convolutions."""
+"""Rules for matrix products and convolutions."""
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.types import AnyArray
 from nnjax.tflite._export.builtin import (
     Ints,
     Named,
@@ -23,11 +23,16 @@ from nnjax.tflite._export.builtin import (
 from nnjax.tflite._format.schema import schema
 
 
-def dense(x: Any, weights: Any, scales: Any = None, asymmetric_inputs: bool = False) -> Array:
-    """W·x along the last axis of x. With scales, W is int8 and the product is the hybrid one."""
+def dense(
+    x: AnyArray, weights: AnyArray, scales: AnyArray | None = None, asymmetric_inputs: bool = False
+) -> Array:
+    """Binds a FULLY_CONNECTED that computes `x @ weights.T`.
+
+    With `scales`, the weights are int8 and the operator is hybrid: it quantizes x at run time.
+    """
     rows, units = x.reshape(-1, x.shape[-1]), len(weights)
-    # LiteRT's default delegate, XNNPACK, would round x in its own way whatever the file says.
-    # It leaves alone an operator whose bias is not a constant.
+    # LiteRT's default delegate, XNNPACK, would quantize a hybrid operator's x in its own way,
+    # whatever the file says. It skips an operator whose bias is not a constant, hence `zeros`.
     bias = _zero_bias(units) if scales is None else zeros([units])
     sums = builtin(
         "FULLY_CONNECTED",
@@ -41,20 +46,23 @@ def dense(x: Any, weights: Any, scales: Any = None, asymmetric_inputs: bool = Fa
 
 
 def _zero_bias(units: int) -> Named:
-    """An ADD that follows is fused into it."""
+    """Returns a bias of zeros, which `fusion` replaces if a constant is added to the result."""
     return Named("bias", np.zeros(units, np.float32))
 
 
-def _check_floats(site: Site, *operands: Any) -> None:
-    for value in (*operands, site.result):
-        if value.dtype != np.float32:
-            raise Unsupported(f"on {value.dtype}")
+def _check_floats(site: Site, *operands: AnyArray) -> None:
+    for dtype in (*(operand.dtype for operand in operands), site.result.dtype):
+        if dtype != np.float32:
+            raise Unsupported(f"on {dtype}")
 
 
-def _dot(site: Site, a: Any, b: Any, *, dimension_numbers: Any) -> Array:
+def _dot(
+    site: Site, a: AnyArray, b: AnyArray, *, dimension_numbers: lax.DotDimensionNumbers
+) -> Array:
     _check_floats(site, a, b)
 
-    def as_rows(x: Any, summed: Ints, batch: Ints) -> Any:
+    def as_rows(x: AnyArray, summed: Ints, batch: Ints) -> AnyArray:
+        """Returns x with the three axes `[batch, free, summed]`."""
         free = [axis for axis in range(x.ndim) if axis not in (*summed, *batch)]
         sizes = (math.prod(x.shape[axis] for axis in axes) for axes in (batch, free, summed))
         return x.transpose([*batch, *free, *summed]).reshape(*sizes)
@@ -71,8 +79,8 @@ def _dot(site: Site, a: Any, b: Any, *, dimension_numbers: Any) -> Array:
 
 def _convolution(
     site: Site,
-    x: Any,
-    kernel: Any,
+    x: AnyArray,
+    kernel: Array,
     *,
     window_strides: Ints,
     padding: Sequence[tuple[int, int]],
@@ -82,21 +90,24 @@ def _convolution(
     feature_group_count: int,
     batch_group_count: int,
 ) -> Array:
-    """A 1-D convolution is a 2-D one over an image of one row."""
+    """Binds a CONV_2D or a DEPTHWISE_CONV_2D. A 1-D input becomes an image of one row."""
     _check_floats(site, x, kernel)
     if x.ndim > 4 or batch_group_count > 1:
         raise Unsupported("in three dimensions, or with batch groups")
     missing: Ints = (1,) * (4 - x.ndim)
     x_order, kernel_order, y_order = ([n, *space, c] for n, c, *space in dimension_numbers)
     x, kernel = x.transpose(x_order), kernel.transpose(kernel_order)
-    y_shape, back = [site.result.shape[i] for i in y_order], np.argsort(y_order).tolist()
+    y_shape = [site.result.shape[i] for i in y_order]
+    back = np.argsort(y_order).tolist()
     if any(gap > 1 for gap in lhs_dilation):
         ends = [(n - 1) * step + 1 for n, step in zip(y_shape[1:], window_strides, strict=False)]
-        kernel = lax.pad(kernel, np.float32(0), _inside([(0, 0, gap - 1) for gap in rhs_dilation]))
+        kernel = lax.pad(
+            kernel, np.float32(0), _spatial_padding([(0, 0, gap - 1) for gap in rhs_dilation])
+        )
         y = _transposed(x, kernel, lhs_dilation, padding, ends, feature_group_count)
         y = lax.slice(y, [0] * y.ndim, [y.shape[0], *ends, y.shape[-1]], [1, *window_strides, 1])
         return y.transpose(back)
-    x = lax.pad(x, np.float32(0), _inside([(*widths, 0) for widths in padding]))
+    x = lax.pad(x, np.float32(0), _spatial_padding([(*widths, 0) for widths in padding]))
     images, kernels, result = ((s[0], *missing, *s[1:]) for s in (x.shape, kernel.shape, y_shape))
     x, kernel = x.reshape(images), kernel.reshape(kernels)
 
@@ -113,18 +124,26 @@ def _convolution(
     return y.reshape(y_shape).transpose(back)
 
 
-def _inside(config: Sequence[Ints]) -> list[Any]:
-    """Pads neither the first axis nor the last."""
+def _spatial_padding(config: Sequence[tuple[int, int, int]]) -> list[tuple[int, int, int]]:
+    """Extends a `lax.pad` config for the spatial axes with no padding of the first and last."""
     return [(0, 0, 0), *config, (0, 0, 0)]
 
 
 def _transposed(
-    x: Any, kernel: Any, gaps: Ints, padding: Sequence[tuple[int, int]], sizes: Ints, groups: int
+    x: AnyArray,
+    kernel: Array,
+    gaps: Ints,
+    padding: Sequence[tuple[int, int]],
+    sizes: Ints,
+    groups: int,
 ) -> Array:
-    """Convolves x with `gap - 1` zeros between its elements, to at least these sizes.
+    """Convolves x as if it had `gap - 1` zeros between its elements: a transposed convolution.
 
-    Every gap-th output sees the same taps of the kernel. So each such phase is a plain convolution
-    of x, which multiplies by no zero, and all of them together are one with more channels.
+    The stride is 1, and the result's spatial axes have at least the given `sizes`.
+
+    This is the polyphase method. Outputs that are `gap` apart use the same taps of the kernel. So
+    each such phase is a plain convolution of x itself, which skips the inserted zeros. One
+    convolution computes all phases as extra channels, and they are then interleaved.
     """
     widths = []
     for axis, (gap, (low, _), size) in enumerate(zip(gaps, padding, sizes, strict=True), 1):
@@ -136,7 +155,7 @@ def _transposed(
         kernel = phases.reshape(-1, *phases.shape[2:])
         widths.append((-first, -(-size // gap) + last - x.shape[axis], 0))
     layout = ("NWC", "OWI", "NWC") if x.ndim == 3 else ("NHWC", "OHWI", "NHWC")
-    x = lax.pad(x, np.float32(0), _inside(widths))
+    x = lax.pad(x, np.float32(0), _spatial_padding(widths))
     y = lax.conv_general_dilated(x, kernel, [1] * len(gaps), "VALID", None, None, layout, groups)
     for axis, gap in reversed(list(enumerate(gaps, 1))):
         phases = jnp.moveaxis(y.reshape(*y.shape[:-1], -1, gap), -1, axis + 1)

@@ -1,20 +1,20 @@
-"""Primitives that work along axes."""
+"""Rules for the primitives that work along axes: reductions, sorting and pooling."""
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.types import AnyArray
 from nnjax._jaxpr.rewrites import cumulative
 from nnjax.tflite._export.builtin import NUMBERS, Ints, Rule, Site, Unsupported, builtin, typed
 from nnjax.tflite._export.sizes import is_open
 from nnjax.tflite._format.schema import schema
 
 
-def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints) -> Array:
+def _reduce(kind: str, takes: tuple[str, ...], site: Site, x: Array, *, axes: Ints) -> Array:
     if x.size == site.result.size:
         return x.reshape(site.result.shape)
     if x.dtype == bool and kind in ("REDUCE_MAX", "REDUCE_MIN"):
@@ -22,7 +22,7 @@ def _reduce(kind: str, takes: Any, site: Site, x: Array, *, axes: Ints) -> Array
     return builtin(kind, site.result, x, list(axes), takes=takes)
 
 
-def _find(kind: str, site: Site, x: Array, *, axes: Ints) -> Array:
+def _arg_extreme(kind: str, site: Site, x: Array, *, axes: Ints) -> Array:
     indices, code = typed(site.result.shape, np.int32), schema().TensorType.INT32
     takes = "float32", "int32", "bool"
     found = builtin(kind, indices, x, list(axes), takes=takes, output_type=code)
@@ -38,12 +38,16 @@ def _top_k(_: Site, x: Array, *, k: int, axis: int = -1) -> list[Array]:
     return [result.swapaxes(axis, -1) for result in top_k(x.swapaxes(axis, -1), k)]
 
 
-def _sort(_: Site, key: Any, *others: Any, dimension: int, num_keys: int) -> list[Array]:
-    """TOPK_V2 gives the first of equal values first, so this is stable."""
+def _sort(_: Site, key: Array, *others: AnyArray, dimension: int, num_keys: int) -> list[Array]:
+    """Sorts by a TOPK_V2 of all the keys, negated so that the order is ascending.
+
+    TOPK_V2 keeps equal values in their original order, so the sort is stable.
+    """
     if num_keys > 1:
         raise Unsupported("by several keys")
 
     def opposite(x: Array) -> Array:
+        """Reverses the order of values. For integers, `-1 - x` cannot overflow as `-x` can."""
         return -x if x.dtype.kind == "f" else -1 - x
 
     wide = key.astype(np.int32) if key.dtype.itemsize < 4 and key.dtype.kind != "f" else key
@@ -77,7 +81,7 @@ def _pool(
     base_dilation: Ints,
     window_dilation: Ints,
 ) -> Array:
-    """Combines strided slices, an axis at a time, which suits any layout and padding."""
+    """Pools by combining strided slices, one axis at a time, which suits any layout and padding."""
     if x.dtype != np.float32:
         raise Unsupported(f"on {x.dtype}")
     config = [(*widths, gap - 1) for widths, gap in zip(padding, base_dilation, strict=True)]
@@ -97,8 +101,8 @@ RULES: dict[str, Rule] = {
     "reduce_min": functools.partial(_reduce, "REDUCE_MIN", NUMBERS),
     "reduce_or": functools.partial(_reduce, "REDUCE_ANY", ("bool",)),
     "reduce_and": functools.partial(_reduce, "REDUCE_ALL", ("bool",)),
-    "argmax": functools.partial(_find, "ARG_MAX"),
-    "argmin": functools.partial(_find, "ARG_MIN"),
+    "argmax": functools.partial(_arg_extreme, "ARG_MAX"),
+    "argmin": functools.partial(_arg_extreme, "ARG_MIN"),
     "top_k": _top_k,
     "sort": _sort,
     "cumsum": _cumsum,

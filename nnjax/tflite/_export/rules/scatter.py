@@ -1,4 +1,4 @@
-"""Primitives that write at an array of positions."""
+"""Rules for the scatter primitives, which write at an array of indices."""
 
 import functools
 import math
@@ -7,25 +7,28 @@ from typing import Any
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.extend.core import Jaxpr
 
+from nnjax._base.types import AnyArray
 from nnjax._jaxpr.indexed import COMBINERS, Combine, combiner, window_of
 from nnjax.tflite._export.builtin import Rule, Site, is_constant
 from nnjax.tflite._export.rules.indexing import check_mode, take, update_slice
 from nnjax.tflite._export.sizes import is_open
 
-_FEW = 8  # up to this many writes take a loop, even where a table of positions could serve
+_FEW = 8  # up to this many updates are written by a loop, even if their indices are constant
 
 
 def _scatter(
     combine: Combine,
     _: Site,
-    x: Any,
-    indices: Any,
-    updates: Any,
+    x: Array,
+    indices: AnyArray,
+    updates: Array,
     *,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
 ) -> Array:
+    """Writes the updates one at a time in a loop, or by gathers if many have constant indices."""
     check_mode(mode)
     if not updates.size:
         return x
@@ -40,7 +43,8 @@ def _scatter(
     pairs = zip(numbers.operand_batching_dims, numbers.scatter_indices_batching_dims, strict=True)
     given |= {axis: xp.indices(batch)[own] for axis, own in pairs}
     columns = [given.get(axis, xp.zeros(batch)).astype(np.int32).ravel() for axis in range(x.ndim)]
-    starts, drops = xp.stack(columns, 1), mode != lax.GatherScatterMode.CLIP
+    starts = xp.stack(columns, 1)
+    drops = mode != lax.GatherScatterMode.CLIP  # whether an update that is out of range is skipped
     if known and len(starts) > _FEW and not is_open(*x.shape):
         return _at_known_positions(combine, x, starts, updates, drops)
 
@@ -56,8 +60,8 @@ def _scatter(
 
 def _set_or_apply(
     site: Site,
-    *operands: Any,
-    update_jaxpr: Any,
+    *operands: Array,
+    update_jaxpr: Jaxpr | None,
     dimension_numbers: lax.ScatterDimensionNumbers,
     mode: lax.GatherScatterMode,
 ) -> Array:
@@ -66,19 +70,25 @@ def _set_or_apply(
 
 
 def _at_known_positions(
-    combine: Combine, x: Any, starts: np.ndarray, updates: Array, drops: bool
+    combine: Combine, x: Array, starts: np.ndarray, updates: Array, drops: bool
 ) -> Array:
-    """Gathers the updates to their places, as often as the most written element is written."""
+    """Scatters at constant indices, by letting each element of x gather its update.
+
+    One round applies at most one update to each element. So there are as many rounds as the most
+    often written element has updates.
+    """
     window = updates.shape[1:]
     corners = starts.clip(0, np.subtract(x.shape, window)[None])
     offsets = np.ravel_multi_index(tuple(np.indices(window)), x.shape).ravel()
     places = (np.ravel_multi_index(tuple(corners.T), x.shape)[:, None] + offsets[None]).ravel()
     taken = (corners == starts).all(1) | (not drops)
-    pending, result = np.flatnonzero(np.repeat(taken, math.prod(window))), x.ravel()
+    pending = np.flatnonzero(np.repeat(taken, math.prod(window)))
+    result = x.ravel()
     while len(pending):
         written, firsts = np.unique(places[pending], return_index=True)
         sources = np.full(x.size, -1, np.int32)
-        sources[written], pending = pending[firsts], np.delete(pending, firsts)
+        sources[written] = pending[firsts]
+        pending = np.delete(pending, firsts)
         combined = combine(result, take(updates.ravel(), sources.clip(0)))
         result = jnp.where(sources >= 0, combined, result)
     return result.reshape(x.shape)

@@ -1,16 +1,16 @@
-"""Primitives that move elements by a fixed pattern."""
+"""Rules for the primitives that move elements in a fixed pattern, such as reshape and pad."""
 
 import itertools
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from nnjax._base.types import AnyArray
 from nnjax.tflite._export.builtin import (
     MAX_RANK,
     STORABLE,
@@ -25,7 +25,7 @@ from nnjax.tflite._export.builtin import (
 from nnjax.tflite._export.sizes import is_open
 
 
-def _reshaped(x: Array, shape: Ints) -> Array:
+def _reshaped(x: AnyArray, shape: Ints) -> AnyArray:
     if x.shape == tuple(shape):
         return x
     if is_constant(x):
@@ -33,11 +33,11 @@ def _reshaped(x: Array, shape: Ints) -> Array:
     return builtin("RESHAPE", typed(shape, x.dtype), x, list(shape), takes=STORABLE)
 
 
-def _reshape(site: Site, x: Array, *, dimensions: Ints | None) -> Array:
+def _reshape(site: Site, x: AnyArray, *, dimensions: Ints | None) -> AnyArray:
     return _reshaped(x if dimensions is None else x.transpose(dimensions), site.result.shape)
 
 
-def _transpose(site: Site, x: Array, *, permutation: Ints) -> Array:
+def _transpose(site: Site, x: AnyArray, *, permutation: Ints) -> AnyArray:
     moved = [axis for axis in permutation if x.shape[axis] != 1]
     if moved == sorted(moved):
         return _reshaped(x, site.result.shape)
@@ -49,13 +49,16 @@ def _transpose(site: Site, x: Array, *, permutation: Ints) -> Array:
 
 
 def _runs(axes: list[int]) -> list[list[int]]:
-    """Groups the axes that were neighbours before they moved, and still are."""
+    """Groups the axes of a permutation into runs that stay adjacent, and so can be merged.
+
+    For example, [2, 3, 0, 1] gives [[2, 3], [0, 1]].
+    """
     places = {axis: place for place, axis in enumerate(sorted(axes))}
     groups = itertools.groupby(enumerate(axes), lambda item: places[item[1]] - item[0])
     return [[axis for _, axis in group] for _, group in groups]
 
 
-def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints) -> Array:
+def _broadcast(site: Site, x: AnyArray, *, shape: Ints, broadcast_dimensions: Ints) -> AnyArray:
     if is_constant(x) and not (value := compact(x)).ndim and x.dtype.itemsize >= 4:
         return builtin("FILL", site.result, list(shape), value)
     sizes = dict(zip(broadcast_dimensions, x.shape, strict=True))
@@ -67,13 +70,13 @@ def _broadcast(site: Site, x: Array, *, shape: Ints, broadcast_dimensions: Ints)
 
 
 def _iota(site: Site, *, shape: Ints, dimension: int) -> Array:
-    """With no open size it would be a constant."""
+    """Binds a RANGE. Only an iota with an open size gets here, since any other is a constant."""
     count = shape[dimension]
     steps = builtin("RANGE", typed([count], np.int32), 0, count, 1)
     return lax.broadcast_in_dim(steps.astype(site.result.dtype), shape, [dimension])
 
 
-def _concatenate(site: Site, *parts: Any, dimension: int) -> Array:
+def _concatenate(site: Site, *parts: AnyArray, dimension: int) -> AnyArray:
     parts = tuple(part for part in parts if part.size)
     if len(parts) == 1:
         return parts[0]
@@ -107,8 +110,8 @@ def _reverse(site: Site, x: Array, *, dimensions: Ints) -> Array:
     return x
 
 
-def _pad(site: Site, x: Any, value: Any, *, padding_config: Sequence[Ints]) -> Array:
-    """A negative width cuts."""
+def _pad(site: Site, x: AnyArray, value: AnyArray, *, padding_config: Sequence[Ints]) -> Array:
+    """Inserts the interior padding, pads by the positive widths, and slices off negative ones."""
     if not x.size:
         return jnp.broadcast_to(value, site.result.shape)
     for axis, (*_, gap) in enumerate(padding_config):
@@ -127,7 +130,7 @@ def _pad(site: Site, x: Any, value: Any, *, padding_config: Sequence[Ints]) -> A
     return lax.slice(x, starts, [*map(operator.add, starts, site.result.shape)])
 
 
-def _spread(x: Any, value: Any, axis: int, gap: int) -> Array:
+def _spread(x: AnyArray, value: AnyArray, axis: int, gap: int) -> Array:
     """Puts `gap` copies of a value between the elements along an axis."""
     before, size, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     rows = lax.pad(x.reshape(-1, 1, math.prod(after)), value, [(0, 0, 0), (0, gap, 0), (0, 0, 0)])

@@ -1,21 +1,21 @@
-"""For each form that TFLite Micro or a vendor gets wrong, other operators that compute the same.
+"""Rewriting the operators that TFLite Micro or a vendor gets wrong as equivalent ones.
 
-A substitute mends one fault, and gives the very codes that the reference kernels gave. It may leave
-another fault, which the next round mends.
+A substitute fixes one fault, and gives exactly the codes that the reference kernels give for the
+original. What it writes may have another fault, so the pass repeats until nothing changes.
 """
 
 from collections.abc import Callable
 
 from nnjax.tflite._format.draft import Draft, rewritten
-from nnjax.tflite._format.graph import File, FileOperator
+from nnjax.tflite._format.graph import File, FileGraph, FileOperator
 from nnjax.tflite._format.links import keys
 from nnjax.tflite._targets import micro, vendors
-from nnjax.tflite._targets.substitutes import arithmetic, axes, convolutions, products
+from nnjax.tflite._targets.substitutes import arithmetic, axes, convolutions, gathers, products
 from nnjax.tflite._targets.substitutes.narrowing import with_narrow_integers
 from nnjax.tflite._targets.substitutes.unfusing import with_unfused_streams
 from nnjax.tflite._targets.use import Use
 
-# A substitute that cannot mend an operator writes nothing.
+# A substitute that cannot fix an operator appends nothing to the draft, so the operator stays.
 _SUBSTITUTES: dict[vendors.Fault, Callable[[Draft, Use], None]] = {
     vendors.narrow_state: products.with_wide_state,
     vendors.channel_scales: products.dense_as_convolution,
@@ -49,9 +49,10 @@ _SUBSTITUTES: dict[vendors.Fault, Callable[[Draft, Use], None]] = {
 
 
 def for_micro(file: File, *, keeps_interface: bool = True) -> File:
-    """The file's shapes must be true and fixed. What nothing can stand in for is left.
+    """Returns the file with every substitute applied. Operators that have none stay as they are.
 
-    Without `keeps_interface`, int64 inputs and outputs may become int32.
+    The file's declared shapes must be fixed and correct. If `keeps_interface` is false, its int64
+    inputs and outputs may become int32.
     """
     is_changed = True
 
@@ -60,6 +61,8 @@ def for_micro(file: File, *, keeps_interface: bool = True) -> File:
         count = len(draft.operators)
         if op.kind == "CONCATENATION":
             axes.short_concatenations(draft, op)
+        elif op.kind == "GATHER" and _only_slice_takes(op, draft.old):
+            gathers.as_slices(draft, op)
         elif micro.TYPES.get(op.kind) and not any(micro.reference_problems(op, draft.old)):
             use = Use(op, draft.old)
             if fault := next((f for f in vendors.faults(use) if f in _SUBSTITUTES), None):
@@ -72,3 +75,9 @@ def for_micro(file: File, *, keeps_interface: bool = True) -> File:
         is_changed = False
         file = rewritten(file, rewrite)
     return file
+
+
+def _only_slice_takes(gather: FileOperator, graph: FileGraph) -> bool:
+    """Returns whether Micro's SLICE takes this GATHER's types, and Micro's GATHER does not."""
+    x, indices = (graph.tensors[i].type for i in gather.inputs)
+    return indices == "int32" and x in {*micro.TYPES["SLICE"]} - {*micro.TYPES["GATHER"]}

@@ -7,13 +7,13 @@ from nnjax.tflite._targets.use import Use
 
 
 def certainty(draft: Draft, use: Use) -> None:
-    """The softmax of one class is the highest code."""
+    """Replaces a SOFTMAX over one class by its constant result, which is the highest code."""
     (y,), code = use.op.outputs, np.array(np.iinfo(use.output.dtype).max, use.output.dtype)
     draft.broadcast(draft.like(y, "one", shape=(), data=code), y)
 
 
 def negated_sum(draft: Draft, use: Use) -> None:
-    """An int32 SUB as an ADD, which applies no activation in that type."""
+    """Writes an int32 `a - b` as `a + -b`, unless it has an activation, which that ADD ignores."""
     a, b = use.op.inputs
     if use.options.fusedActivationFunction:
         return
@@ -25,7 +25,7 @@ def negated_sum(draft: Draft, use: Use) -> None:
 
 
 def not_zero(draft: Draft, use: Use) -> None:
-    """A CAST to bool. Micro compares no plain 8-bit or 16-bit integers."""
+    """Writes a CAST to bool as `x != 0`. Micro cannot compare unquantized int8 or int16."""
     (x,), (y,) = use.op.inputs, use.op.outputs
     if use.main.type in ("int8", "int16"):
         x = draft.emit("CAST", [x], draft.like(x, "int32", type="int32", quantization=None))

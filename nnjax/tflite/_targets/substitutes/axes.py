@@ -1,4 +1,4 @@
-"""Substitutes that run an operator on fewer axes, or on fewer parts."""
+"""Substitutes that run an operator on fewer axes, or on fewer inputs."""
 
 import itertools
 import math
@@ -12,17 +12,19 @@ from nnjax.tflite._targets.use import Use
 
 
 def in_shape(draft: Draft, use: Use, inputs: Sequence[int], shape: Sequence[int]) -> int:
-    """Writes the operator with other inputs, and returns its result, which has another shape."""
+    """Appends the operator with other inputs, and returns its new output, which has `shape`."""
     return draft.again(use.op, inputs, draft.like(use.op.outputs[0], "part", shape=tuple(shape)))
 
 
 def broadcast(draft: Draft, index: int, shape: Sequence[int]) -> int:
+    """Returns a tensor broadcast to `shape`. If no element repeats, that is only a reshape."""
     if math.prod(draft.tensors[index].shape) == math.prod(shape):
         return draft.reshaped(index, shape)
     return draft.broadcast(index, draft.like(index, "broadcast", shape=tuple(shape)))
 
 
 def short_concatenations(draft: Draft, op: FileOperator) -> None:
+    """Splits a CONCATENATION with too many inputs for Micro into groups, and joins the groups."""
     if len(op.inputs) <= MOST_PARTS:
         return
     axis, parts = table_of(op).axis, []
@@ -35,7 +37,11 @@ def short_concatenations(draft: Draft, op: FileOperator) -> None:
 
 
 def element_wise(draft: Draft, use: Use) -> None:
-    """Runs it on matrices, by merging the axes along which the same operands are broadcast."""
+    """Runs an element-wise operator on at most two axes.
+
+    Adjacent axes are merged if the same operands are broadcast along them. If more than two axes
+    remain, the operands are broadcast in full and flattened.
+    """
     shape, inputs = use.output.shape, use.op.inputs
     sizes = [((1,) * len(shape) + draft.tensors[i].shape)[-len(shape) :] for i in inputs]
     axes = (axis for axis, size in enumerate(shape) if size != 1)
@@ -53,7 +59,11 @@ def element_wise(draft: Draft, use: Use) -> None:
 
 
 def transpose(draft: Draft, use: Use) -> None:
-    """Brings the axes to their places in runs. Moving one run is a transposition of four axes."""
+    """Writes a TRANSPOSE as a series of transposes of four axes.
+
+    Each one moves a run of adjacent axes to its final place, by viewing the tensor as `[placed,
+    skipped, run, rest]` and swapping the middle two.
+    """
     x, shape = use.op.inputs[0], use.main.shape
     wanted = [axis for axis in use.data(1).tolist() if shape[axis] != 1]
     order = sorted(wanted)
@@ -71,7 +81,7 @@ def transpose(draft: Draft, use: Use) -> None:
 
 
 def pad(draft: Draft, use: Use) -> None:
-    """Pads one axis at a time, as the height of a batch of images."""
+    """Pads one axis at a time, by viewing that axis as the height of a batch of images."""
     (x, _, *value), shape = use.op.inputs, list(use.main.shape)
     for axis, widths in enumerate(use.data(1).tolist()):
         if any(widths):
@@ -84,6 +94,7 @@ def pad(draft: Draft, use: Use) -> None:
 
 
 def softmax_of_rows(draft: Draft, use: Use) -> None:
+    """Runs a SOFTMAX on its input reshaped to a matrix."""
     shape = math.prod(use.main.shape[:-1]), math.prod(use.main.shape[-1:])
     rows = draft.reshaped(use.op.inputs[0], shape)
     draft.reshape(in_shape(draft, use, [rows], shape), *use.op.outputs)

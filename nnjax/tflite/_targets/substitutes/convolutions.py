@@ -14,7 +14,7 @@ from nnjax.tflite._targets.windows import Pair, Window
 
 
 def _padded(draft: Draft, x: int, widths: Sequence[Pair]) -> int:
-    """With zeros around the height and the width."""
+    """Returns x with its height and width padded by zeros. A constant stays a constant."""
     if not np.any(widths):
         return x
     tensor, all_widths = draft.tensors[x], [(0, 0), *widths, (0, 0)]
@@ -27,13 +27,14 @@ def _padded(draft: Draft, x: int, widths: Sequence[Pair]) -> int:
 
 
 def _cropped(draft: Draft, x: int, corner: Sequence[int], strides: Pair, output: int) -> int:
-    """Writes as many pixels as the output has."""
+    """Appends a STRIDED_SLICE of x from the pixel `corner`, as large as `output` is declared."""
     begin, steps = np.array([0, *corner, 0]), np.array([1, *strides, 1])
     end = begin + (np.array(draft.tensors[output].shape) - 1) * steps + 1
     return draft.emit("STRIDED_SLICE", [x, *map(draft.constant, (begin, end, steps))], output)
 
 
 def _split(draft: Draft, index: int, axis: int, count: int) -> list[int]:
+    """Returns `count` equal parts of a tensor. A constant's per-channel scales are split too."""
     tensor = draft.tensors[index]
     size = tensor.shape[axis] // count
     shape = (*tensor.shape[:axis], size, *tensor.shape[axis + 1 :])
@@ -50,8 +51,11 @@ def _split(draft: Draft, index: int, axis: int, count: int) -> list[int]:
     return found
 
 
-def _with_other_weights(draft: Draft, use: Use, kind: str, **fields: Any) -> None:
-    """A depthwise convolution has its channels last in its weights, and a grouped one first."""
+def _as_other_convolution(draft: Draft, use: Use, kind: str, **fields: Any) -> None:
+    """Rewrites a DEPTHWISE_CONV_2D as a grouped CONV_2D, or the reverse. `kind` is the new one.
+
+    The output channels are the last axis of depthwise weights, and the first axis of grouped ones.
+    """
     x, weights, *bias = use.op.inputs
     tensor = draft.tensors[weights]
     if (codes := tensor.quantization) and codes.axis is not None:
@@ -70,18 +74,19 @@ def _with_other_weights(draft: Draft, use: Use, kind: str, **fields: Any) -> Non
 
 
 def depthwise_as_groups(draft: Draft, use: Use) -> None:
-    _with_other_weights(draft, use, "CONV_2D")
+    _as_other_convolution(draft, use, "CONV_2D")
 
 
 def group_by_group(draft: Draft, use: Use) -> None:
+    """Writes a grouped CONV_2D as a depthwise one if possible, or else as one for each group."""
     x, weights, bias = use.op.inputs
     units, _, _, depth = draft.tensors[weights].shape
     count = use.main.shape[3] // depth
     if use.data(1) is None or use.data(2) is None:
         return
-    # Only a convolution takes an int32 bias beside int16.
+    # With an int16 input, CONV_2D takes an int32 bias but DEPTHWISE_CONV_2D does not.
     if depth == 1 and (use.main.type, use.type(2)) != ("int16", "int32"):
-        _with_other_weights(draft, use, "DEPTHWISE_CONV_2D", depth_multiplier=units // count)
+        _as_other_convolution(draft, use, "DEPTHWISE_CONV_2D", depth_multiplier=units // count)
         return
     split = (
         _split(draft, x, 3, count),
@@ -94,15 +99,17 @@ def group_by_group(draft: Draft, use: Use) -> None:
 
 
 def image_by_image(draft: Draft, use: Use) -> None:
+    """Runs a pooling on each image of the batch separately."""
     images = _split(draft, use.op.inputs[0], 0, use.main.shape[0])
     parts = [in_shape(draft, use, [image], (1, *use.output.shape[1:])) for image in images]
     draft.emit("CONCATENATION", parts, *use.op.outputs, axis=0)
 
 
 def as_pointwise(draft: Draft, use: Use) -> None:
-    """Puts the pixels under each tap side by side, as the channels of a window of one pixel."""
+    """Writes a CONV_2D as a 1x1 one, whose input has the pixels under all taps as its channels."""
     (x, weights, bias), window = use.op.inputs, Window.of(use)
-    x, pixels, depth = _padded(draft, x, window.widths), use.output.shape[:3], use.main.shape[3]
+    x = _padded(draft, x, window.widths)
+    pixels, depth = use.output.shape[:3], use.main.shape[3]
     parts = [
         _cropped(
             draft,
@@ -122,9 +129,10 @@ def as_pointwise(draft: Draft, use: Use) -> None:
 
 
 def padded_first(draft: Draft, use: Use) -> None:
-    """Gives the operator exactly the pixels that its windows cover."""
+    """Pads and crops the input to exactly the pixels that the windows cover, and uses VALID."""
     (x, *others), window = use.op.inputs, Window.of(use)
-    x, (batch, *pixels, _) = _padded(draft, x, window.widths), use.output.shape
+    x = _padded(draft, x, window.widths)
+    batch, *pixels, _ = use.output.shape
     covered = (np.array(pixels) - 1) * window.strides + window.spans
     if (shape := (batch, *covered.tolist(), use.main.shape[3])) != draft.tensors[x].shape:
         x = _cropped(draft, x, (0, 0), (1, 1), draft.like(x, "covered", shape=shape))
@@ -133,7 +141,7 @@ def padded_first(draft: Draft, use: Use) -> None:
 
 
 def with_even_width(draft: Draft, use: Use) -> None:
-    """Computes one more column, and drops it."""
+    """Makes the number of output pixels even, by computing one more column and dropping it."""
     (x, *others), (y,), window = use.op.inputs, use.op.outputs, Window.of(use)
     rows, (left, right) = window.widths
     inputs = _padded(draft, x, [rows, (left, right + window.strides[1])]), *others
@@ -144,7 +152,7 @@ def with_even_width(draft: Draft, use: Use) -> None:
 
 
 def clamped_afterwards(draft: Draft, use: Use) -> None:
-    """Adding zero at the same scale applies the activation, and changes nothing else."""
+    """Moves the activation to an ADD of zero at the same scale, which changes nothing else."""
     (y,), codes = use.op.outputs, use.output.quantization
     sums = draft.again(use.op, use.op.inputs, draft.like(y, "sums"), fused_activation_function=0)
     zero = np.array(codes.zero_point if codes else 0, use.output.dtype)
@@ -154,13 +162,18 @@ def clamped_afterwards(draft: Draft, use: Use) -> None:
 
 
 def whole_then_cropped(draft: Draft, use: Use) -> None:
-    """A transposed convolution with no padding, whose window is at least as large as its stride."""
+    """Computes a TRANSPOSE_CONV's whole output, with no padding, and then crops it.
+
+    The kernel is extended with zeros until it is as large as the stride, and the output covers the
+    crop.
+    """
     (_, weights, x, *bias), (y,), window = use.op.inputs, use.op.outputs, Window.of(use)
     corner, strides = np.array(window.widths)[:, 0], np.array(window.strides)
     last = (np.array(use.main.shape[1:3]) - 1) * strides  # where the last pixel's window starts
     taps = np.maximum(np.maximum(window.taps, strides), corner + use.output.shape[1:3] - last)
     weights = _padded(draft, weights, [(0, more) for more in (taps - window.taps).tolist()])
     shape = use.output.shape[0], *(last + taps).tolist(), use.output.shape[3]
-    inputs, whole = (draft.constant(shape), weights, x, *bias), draft.like(y, "whole", shape=shape)
+    inputs = draft.constant(shape), weights, x, *bias
+    whole = draft.like(y, "whole", shape=shape)
     draft.again(use.op, inputs, whole, padding=schema().Padding.VALID)
     _cropped(draft, whole, corner.tolist(), (1, 1), y)

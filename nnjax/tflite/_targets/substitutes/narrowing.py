@@ -1,4 +1,9 @@
-"""Counters and indices in int32 where a file has them in int64, which TFLite Micro mostly lacks."""
+"""Narrowing counters and indices from int64, which TFLite Micro mostly lacks, to int32.
+
+The int64 tensors that meet in an operator, or that are passed to a subgraph, must keep the same
+type. They form a "family", which is narrowed as a whole or not at all. That needs an estimate of
+the largest magnitude of each member, which rests on the limits assumed below.
+"""
 
 import collections
 import copy
@@ -9,25 +14,27 @@ from collections.abc import Set
 import numpy as np
 
 from nnjax.tflite._format.graph import File, FileGraph, FileOperator, FileTensor, Key
-from nnjax.tflite._format.kinds import COMPARISONS, MOVING
 from nnjax.tflite._format.links import groups, keys, links, operators_of
 from nnjax.tflite._format.options import called
 from nnjax.tflite._format.schema import schema
 from nnjax.tflite._targets import micro
+from nnjax.tflite._targets.operators import COMPARISONS, MOVING
 
-# Apart from sums and products, these make no integer larger than one they read, or than a size.
+# The operators whose results can be bounded. Apart from sums and products, a result is no larger
+# than one of the inputs, or than the size of an axis.
 _KNOWN = MOVING | COMPARISONS | {"IF", "WHILE", "FILL", "RANGE", "ARG_MAX", "ARG_MIN"}
 _KNOWN |= {"ADD", "SUB", "MUL", "CAST", "ABS", "NEG", "FLOOR_DIV", "FLOOR_MOD"}
-_FIRST_INDEX = {"GATHER": 1, "GATHER_ND": 1, "SLICE": 1, "DYNAMIC_UPDATE_SLICE": 2}  # of the inputs
-_OUTSIDE = 2**30  # what an input, a size or a position is taken to stay within
-_MOST_TRIPS = 2**22  # of a loop whose condition does not bound a counter
-_DEEPEST = 100  # operators in a row
+# The position from which an operator's inputs are indices.
+_FIRST_INDEX = {"GATHER": 1, "GATHER_ND": 1, "SLICE": 1, "DYNAMIC_UPDATE_SLICE": 2}
+_OUTSIDE = 2**30  # the assumed bound on a file's input, an axis's size or an index
+_MOST_TRIPS = 2**22  # the assumed bound on the iterations of a loop
+_DEEPEST = 100  # the longest chain of operators that is followed to find a bound
 
 
 def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
-    """Narrows the int64 tensors that keep an operator off Micro, unless a value could overflow.
+    """Narrows the int64 tensors of operators that Micro cannot run, unless one could overflow.
 
-    Those in `fixed` keep their type.
+    The tensors in `fixed` keep their type.
     """
 
     def wide(g: int, op: FileOperator) -> list[Key]:
@@ -36,7 +43,7 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
     uses = [(g, op, tensors) for g, op in operators_of(file) if (tensors := wide(g, op))]
     if not uses:
         return file
-    sizes = _Sizes(file)
+    bounds = _Bounds(file)
     passed = (group for group in links(file) if not any(isinstance(k, str) for k in group))
     meeting = (tensors for _, op, tensors in uses if op.kind not in ("WHILE", "IF"))
     families = groups([*passed, *meeting])
@@ -46,8 +53,8 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
             operators[first].append((g, op))
 
     def fits(key: Key) -> bool:
-        """What wraps around on its way to an index still ends as the right one."""
-        is_small = sizes.of(key) < 2**31 or _only_indexes(file.graphs[key[0]], key[1])
+        """An index may overflow on the way: sums and products are still right modulo 2**32."""
+        is_small = bounds.of(key) < 2**31 or _only_indexes(file.graphs[key[0]], key[1])
         return is_small and file.tensor(key).quantization is None
 
     changed: dict[Key, FileTensor] = {}
@@ -70,11 +77,13 @@ def with_narrow_integers(file: File, fixed: Set[Key]) -> File:
     return file._replace(graphs=graphs).with_tensors(changed)
 
 
-class _Sizes:
-    """Bounds on the absolute values of int64 tensors. Those that a loop carries share one."""
+class _Bounds:
+    """Bounds on the magnitudes of int64 tensors. Linked tensors, as in a loop, share a bound."""
 
     def __init__(self, file: File) -> None:
-        self._file, self._carried, self._found = file, groups(links(file)), dict[Key, float]()
+        self._file = file
+        self._carried = groups(links(file))
+        self._found: dict[Key, float] = {}
         self._conditions = {called(op)[0] for _, op in operators_of(file) if op.kind == "WHILE"}
 
     def of(self, key: Key, depth: int = 0) -> float:
@@ -86,6 +95,12 @@ class _Sizes:
         return self._found[first]
 
     def _of_group(self, members: list[Key], depth: int) -> float:
+        """Returns the bound for tensors that hold one value, which may be a loop's counter.
+
+        A counter begins within `start`, and moves by at most `step` in each iteration. It ends
+        after `_MOST_TRIPS` of them, or within one step of the limit that the loop's condition
+        compares it with.
+        """
         start, step = 0.0, 0.0
         for g, index in members:
             data, op = self._file.tensor((g, index)).data, self._file.graphs[g].writers.get(index)
@@ -118,7 +133,7 @@ class _Sizes:
 
 
 def _only_indexes(graph: FileGraph, start: int) -> bool:
-    """Whether a tensor ends as indices and nothing else, by way of sums and products."""
+    """Returns whether a tensor is used only to compute indices, by sums, products and reshaping."""
     found, seen = [start], {start}
     for index in found:
         if index in graph.outputs:
@@ -138,7 +153,7 @@ def _narrowed(tensor: FileTensor) -> FileTensor:
 
 
 def _in_int32(op: FileOperator) -> FileOperator:
-    """Some operators repeat their tensors' types among their options."""
+    """Changes int64 to int32 in the options that repeat a tensor's type, as CAST's do."""
     table, types = copy.copy(op.options), schema().TensorType
     for field in "inDataType", "outDataType", "outType", "outputType":
         if getattr(table, field, None) == types.INT64:

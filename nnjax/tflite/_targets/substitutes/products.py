@@ -8,14 +8,14 @@ import numpy as np
 from nnjax._graph.graph import Quantization
 from nnjax.tflite._format.draft import Draft
 from nnjax.tflite._format.graph import FileTensor
-from nnjax.tflite._format.kinds import PRODUCTS, bias_of, bias_position
 from nnjax.tflite._format.schema import schema
+from nnjax.tflite._targets.operators import PRODUCTS, bias_of, bias_position
 from nnjax.tflite._targets.substitutes.axes import broadcast, in_shape
 from nnjax.tflite._targets.use import Use
 
 
 def bias_or_zeros(draft: Draft, use: Use) -> int:
-    """Zeros are of the type that an integer operator sums in."""
+    """Returns an integer operator's bias, or new zeros of its accumulator's type and scale."""
     if (index := bias_of(use.op)) >= 0:
         return index
     x: Any = use.main.quantization
@@ -34,10 +34,14 @@ def with_bias(draft: Draft, use: Use) -> None:
 
 
 def dense_as_convolution(draft: Draft, use: Use) -> None:
-    """Every vendor's convolution takes a scale for each channel, and either type of bias."""
+    """Writes a FULLY_CONNECTED as a 1x1 CONV_2D.
+
+    Every vendor's convolution takes per-channel scales, and both int32 and int64 biases.
+    """
     (x, weights, *_), (y,) = use.op.inputs, use.op.outputs
     units, width = draft.tensors[weights].shape
-    rows, activation = math.prod(use.main.shape) // width, use.options.fusedActivationFunction
+    rows = math.prod(use.main.shape) // width
+    activation = use.options.fusedActivationFunction
     inputs = (
         draft.reshaped(x, (1, 1, rows, width)),
         draft.reshaped(weights, (units, 1, 1, width)),
@@ -49,6 +53,7 @@ def dense_as_convolution(draft: Draft, use: Use) -> None:
 
 
 def dense_on_rows(draft: Draft, use: Use) -> None:
+    """Runs a FULLY_CONNECTED on its input reshaped to a matrix."""
     (x, weights, *bias), (y,) = use.op.inputs, use.op.outputs
     units, width = draft.tensors[weights].shape
     rows = math.prod(use.main.shape) // width
@@ -58,6 +63,7 @@ def dense_on_rows(draft: Draft, use: Use) -> None:
 
 
 def one_batch_axis(draft: Draft, use: Use) -> None:
+    """Runs a BATCH_MATMUL with all its batch axes merged into one."""
     batch = use.output.shape[:-2]
 
     def merged(index: int) -> int:
@@ -71,9 +77,12 @@ def one_batch_axis(draft: Draft, use: Use) -> None:
 
 
 def with_wide_state(draft: Draft, use: Use) -> None:
-    """An SVDF in int16 gives the same codes, except where its int8 state would have overflowed."""
+    """Widens an SVDF's state and time weights from int8 to int16.
+
+    The results are the same codes, except where the int8 state would have overflowed.
+    """
     x, features, time, bias, state = use.op.inputs
-    old: Any = draft.tensors[state]
+    old = draft.tensors[state]
     if (codes := use.data(2)) is None or old.quantization is None or not old.variable:
         return
     if any(op.kind != "SVDF" for op, _ in draft.old.readers[state]):

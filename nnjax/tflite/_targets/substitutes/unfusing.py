@@ -1,8 +1,11 @@
-"""An integer LSTM as plain operators, which round as TFLite Micro's fused one does.
+"""Rewriting an integer LSTM as plain operators, which round as TFLite Micro's fused one does.
 
-The steps are those of `nnjax._cells.micro_lstm`. They run in int16, on images `[1, 1, batch, n]`.
-The products are convolutions, since only those round 16-bit sums as 8-bit ones on every vendor's
-kernels, and since they let each gate keep its scale.
+CMSIS-NN's fused LSTM loses its state between invocations, so an LSTM that keeps one needs this.
+
+The arithmetic is that of `nnjax._cells.micro_lstm`. It runs in int16, on "images" of the shape `[1,
+1, batch, n]`. The matrix products are 1x1 convolutions, for two reasons. Only those round their
+int16 results as the int8 kernels do, with every vendor. And their per-channel scales let each gate
+keep its own scale.
 """
 
 import math
@@ -39,12 +42,14 @@ def with_unfused_streams(file: File) -> File:
 
 
 def _is_wanted(op: FileOperator, graph: FileGraph) -> bool:
+    """Returns whether `op` is an LSTM whose only fault is its kept state, and can be unfused."""
     if op.kind != "UNIDIRECTIONAL_SEQUENCE_LSTM" or any(micro.reference_problems(op, graph)):
         return False
     if list(vendors.faults(Use(op, graph))) != [vendors.kept_state]:
         return False
     tensors = [graph.tensors[i] for i in op.inputs if i >= 0]
-    # The operator changes its state in place, which nothing else may count on.
+    # The fused operator updates its state tensors in place. The rewrite does not, so nothing else
+    # may read them.
     states = [op.inputs[position] for position in operands.states(operands.LSTM)]
     return (
         all(len(graph.readers[i]) == 1 and i not in graph.outputs for i in states)
@@ -54,7 +59,10 @@ def _is_wanted(op: FileOperator, graph: FileGraph) -> bool:
 
 
 def _unfuse(draft: Draft, op: FileOperator, graphs: list[FileGraph]) -> dict[str, FileTensor]:
-    """Appends any subgraphs to `graphs`. Returns the first value of each new variable."""
+    """Appends the LSTM's replacement to the draft, and any new subgraphs to `graphs`.
+
+    Returns the initial value of each new resource variable, by its name.
+    """
     layer = _Layer(op, draft.old)
     state, handles, initial = [], {}, {}
     for position, name in enumerate("hc"):
@@ -120,7 +128,8 @@ class _Layer:
         self.indices = operands.named(operands.LSTM, op.inputs, -1)
         self.tensors: dict[str, Any] = {n: graph.tensors[i] for n, i in self.indices.items()}
         self.name, self.table = graph.tensors[op.outputs[0]].name, options.table_of(op)
-        self.time_axis, shape = int(not self.table.timeMajor), self.tensors["x"].shape
+        self.time_axis = int(not self.table.timeMajor)
+        shape = self.tensors["x"].shape
         self.steps, self.batch = shape[self.time_axis], shape[1 - self.time_axis]
         self.units = self.tensors["recurrent_weights_f"].shape[0]
 
@@ -132,7 +141,7 @@ class _Layer:
         return FileTensor(f"{self.name}/{name}", "int16", shape, Quantization(scale))
 
     def widened(self, draft: Draft, index: int) -> int:
-        """The same values as an int16 image."""
+        """Returns a tensor's values as an int16 image, at the same scale and a zero point of 0."""
         tensor: Any = draft.tensors[index]
         width = math.prod(tensor.shape) // self.batch
         image = self.image("widened", width, tensor.quantization.scale)
@@ -142,7 +151,7 @@ class _Layer:
         )
 
     def step(self, draft: Draft, x: int, h: int, c: int) -> tuple[int, int, int]:
-        """Returns the output in its own type, and the next h and c."""
+        """Appends one step. Returns y in the LSTM's output type, and the next h and c in int16."""
 
         def new(name: str, scale: float, gates: int = 1) -> int:
             return draft.add(self.image(name, gates * self.units, scale))
@@ -169,7 +178,8 @@ class _Layer:
             for kind, code in ("MINIMUM", bound), ("MAXIMUM", -bound):
                 limit = draft.like(c, "limit", shape=(), data=np.array(code, np.int16))
                 c = emit(kind, [c, limit], "clipped", unit)
-        power = 2.0 ** round(math.log2(unit))  # which a file's scale may miss in its last digits
+        # The cell's scale should be a power of two, but a file's may be off in its last digits.
+        power = 2.0 ** round(math.log2(unit))
         exact = c if unit == power else draft.reshape(c, new("c", power))
         h = emit("MUL", [o, emit("TANH", [exact], "squashed", _GATE)], "h", self.scale("h"))
         if self.tensors["h"].type == "int16":
@@ -178,7 +188,7 @@ class _Layer:
         return draft.emit("QUANTIZE", [h], y), self.widened(draft, y), c
 
     def _product(self, draft: Draft, v: int, field: str, output: int) -> int:
-        """The sums of all four gates. Only those from x have a bias."""
+        """Appends the product of v with all four gates' weights. Only x's product adds the bias."""
         gates, from_x = operands.by_gate(field), field == "input_weights"
         codes = np.concatenate([self.tensors[name].data for name in gates])[:, None, None]
         scales = np.repeat([self.scale(name) for name in gates], self.units)

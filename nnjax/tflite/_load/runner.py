@@ -8,21 +8,30 @@ import numpy as np
 from jax import Array
 
 from nnjax._base import checks
+from nnjax._graph.tensor import Value
 from nnjax._numerics.quantized import to_float
 from nnjax.tflite._format.graph import File, FileSignature, FileTensor, Key
 from nnjax.tflite._format.links import keys, operators_of
-from nnjax.tflite._load import learned_scales, operators, rewrites
+from nnjax.tflite._load import learned_scales, operators, rewrites, wide_constants
 from nnjax.tflite._load.floats import has_scale, in_floats
 from nnjax.tflite._load.importer import Function, Importer
 from nnjax.tflite._load.state import find_variables, never_filled
 from nnjax.tflite._load.trained_operators import TrainedOperators
 from nnjax.tflite._load.weights import Weight, find_weights
-from nnjax.tflite._targets.micro import Target
+from nnjax.tflite._targets import Target
+from nnjax.tflite._targets.operators import STRUCTURAL
 
-Tree = dict[str, Array]
+Tree = dict[str, Array]  # parameters, or a state, by name
+Results = tuple[tuple[Array, ...], Tree]  # a call's outputs, and its new state
 
 
-class Program:
+class Runner:
+    """A callable `runner(weights, inputs, state)`, which returns the outputs and the new state.
+
+    `weights` holds the values that operators receive, by tensor key. `Model` makes those from its
+    `params`, and checks the arguments.
+    """
+
     def __init__(
         self,
         stored: File,
@@ -31,15 +40,17 @@ class Program:
         trainable: bool = False,
         learn_scales: bool = False,
     ) -> None:
-        """If it is `trainable`, its integer tensors hold the float32 that their codes stand for."""
+        """With `trainable`, quantized tensors hold their dequantized float32 values."""
         self.file = file = rewrites.for_running(stored)
         if problems := unsupported(file):
             raise ValueError("\n  ".join(["it uses what nnjax does not support:", *problems]))
-        self.weights, self.variables = find_weights(file), find_variables(file)
+        self.weights = find_weights(file)
+        self.variables = find_variables(file)
+        # To train an integer model, its float form runs, with values from the `exact` operators.
         exact = file if trainable and integer_operators(file) else None
         if learn_scales and exact is None:
             raise ValueError("it has no integer operators, so it has no scales to learn.")
-        self.scales: dict[Key, learned_scales.LearnedScale] = {}  # by the constant for each
+        self.scales: dict[Key, learned_scales.LearnedScale] = {}  # by their constants' keys
         if exact is not None:
             self.weights = {name: _trained(name, weight) for name, weight in self.weights.items()}
             self.variables = {name: v.in_floats() for name, v in self.variables.items()}
@@ -59,11 +70,12 @@ class Program:
         if any(file.graphs[i].inputs or file.graphs[i].outputs for i in importer.setup):
             raise ValueError("a subgraph that CALL_ONCE runs has inputs or outputs.")
 
-    def stored_weights(self) -> dict[Key, Any]:
+    def stored_weights(self) -> dict[Key, Value]:
+        """Returns the `weights` for a call that uses the file's own values."""
         return {weight.key: weight.stored_operand() for weight in self.weights.values()}
 
     def input_types(self, stretch: int = 1) -> list[jax.ShapeDtypeStruct]:
-        """Open sizes are `stretch` times the declared ones."""
+        """Returns the inputs' types, with each open size at `stretch` times the declared one."""
         return [
             jax.ShapeDtypeStruct(
                 [n * stretch if i in t.open_axes else n for i, n in enumerate(t.shape)],
@@ -72,22 +84,25 @@ class Program:
             for t in self.inputs.values()
         ]
 
-    def first_state(self, weights: Mapping[Key, Any]) -> Tree:
+    def first_state(self, weights: Mapping[Key, Value]) -> Tree:
+        """Returns the state of a fresh interpreter, after the subgraphs of CALL_ONCE have run."""
         variables: list[Any] = [variable.zeros() for variable in self.variables.values()]
         for function in self._setup:
             variables = self._call(function, weights, variables)
         return dict(zip(self.variables, variables, strict=True))
 
-    def _call(self, function: Function, weights: Mapping[Key, Any], arguments: Any) -> list[Any]:
+    def _call(
+        self, function: Function, weights: Mapping[Key, Value], arguments: Sequence[Value]
+    ) -> list[Any]:
         constants = (
-            weights[key] if key in weights else _constant(self._running.tensor(key))
+            weights[key] if key in weights else wide_constants.value_of(self._running, key)
             for key in function.constants
         )
         return function.subgraph([*arguments, *constants])
 
     def __call__(
-        self, weights: Mapping[Key, Any], inputs: Sequence[Array], state: Tree | None
-    ) -> tuple[tuple[Array, ...], Tree]:
+        self, weights: Mapping[Key, Value], inputs: Sequence[Array], state: Tree | None
+    ) -> Results:
         state = self.first_state(weights) if state is None else state
         arguments = [*inputs, *(state[name] for name in self.variables)]
         results = [to_float(r) for r in self._call(self._main, weights, arguments)]
@@ -96,16 +111,21 @@ class Program:
 
 
 def integer_operators(file: File) -> list[str]:
-    """The kinds of those that compute codes. A hybrid lookup is no longer among them by now."""
+    """Returns the kind of each operator that writes quantized codes.
+
+    After `rewrites.for_running`, the GATHER of a hybrid embedding writes floats, and so is not
+    listed.
+    """
     return [
         op.kind
         for g, op in operators_of(file)
-        if op.kind not in operators.STRUCTURAL
+        if op.kind not in STRUCTURAL
         and any(has_scale(file.tensor(key)) for key in keys(g, op.outputs))
     ]
 
 
 def _trained(name: str, weight: Weight) -> Weight:
+    """Returns the weight marked to be trained in float32, or raises if that is not possible."""
     if weight.hybrid or weight.tensor.type == "float16":
         raise ValueError(f"it mixes integer operators with {name!r}, so it is not trainable.")
     if weight.stored.dtype.kind != "f" and not has_scale(weight.tensor):
@@ -114,6 +134,7 @@ def _trained(name: str, weight: Weight) -> Weight:
 
 
 def unsupported(file: File) -> list[str]:
+    """Returns a description of each feature of the file that nnjax does not support."""
     found = [
         problem
         for graph in file.graphs
@@ -130,14 +151,19 @@ def unsupported(file: File) -> list[str]:
 
 
 def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, FileTensor]]]:
-    """A subgraph's index, and its inputs and outputs by name, the signature's if any."""
+    """Returns the index of a signature's subgraph, and `[inputs, outputs]`, each by name.
+
+    None selects the first subgraph. A tensor that the signature does not name goes by its own name,
+    with a suffix if that is empty or taken.
+    """
     if signature is None:
         none = FileSignature(0, {}, {})
         chosen = next((s for s in file.signatures.values() if s.graph == 0), none)
     else:
         checks.choice("signature", signature, file.signatures)
         chosen = file.signatures[signature]
-    graph, sides = file.graphs[chosen.graph], []
+    graph = file.graphs[chosen.graph]
+    sides = []
     for indices, names in (graph.inputs, chosen.inputs), (graph.outputs, chosen.outputs):
         sides.append(side := dict[str, FileTensor]())
         for position, index in enumerate(indices):
@@ -151,10 +177,3 @@ def interface(file: File, signature: str | None) -> tuple[int, list[dict[str, Fi
 
 def canonical(dtype: np.dtype) -> np.dtype:
     return jax.dtypes.canonicalize_dtype(dtype)
-
-
-def _constant(tensor: FileTensor) -> np.ndarray:
-    data = np.zeros(tensor.shape, tensor.dtype) if tensor.data is None else tensor.data
-    if data.dtype == np.int64 and (dtype := canonical(data.dtype)) != data.dtype:
-        return np.asarray(data.clip(-(2**31), 2**31 - 1), dtype)
-    return data

@@ -1,26 +1,33 @@
-"""A finished model, as one jitted function for each kind of call."""
+"""Runs a finished model, with one jitted function for each kind of call.
+
+Two calls are of the same kind if their inputs have the same shapes, the same inputs are omitted,
+and the static inputs (those that are options or decide a shape) have the same values.
+"""
 
 import collections
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Hashable, Sequence
 
 import jax
 import numpy as np
 from jax import Array
 
+from nnjax._base.types import AnyArray
 from nnjax._graph import failures, lowering
 from nnjax._graph.graph import Graph, GraphError
 from nnjax.nnapi import _operands
 from nnjax.nnapi._codes import NNAPIError, ResultCode, bad_data
 
-_KEPT = 32  # kinds of call whose compiled code a model keeps
+_KEPT = 32  # the size of each model's LRU cache of compiled code, in kinds of call
 
 
 class _Compiled:
-    """A graph for one kind of call. Known values are compiled in, so weights are joined once."""
+    """A graph, jitted for one kind of call.
+
+    The `known` values are compiled in, so a layer's per-gate weights are concatenated only once.
+    """
 
     def __init__(self, graph: Graph, known: lowering.Values) -> None:
         def run_graph(others: lowering.Values) -> tuple[Array, ...]:
@@ -30,15 +37,15 @@ class _Compiled:
         self.pure, self.reporting = jax.jit(run_graph), failures.reporting(run_graph)
 
 
-# Equal models share their code, for as long as one of them keeps it.
-_shared = weakref.WeakValueDictionary[Any, _Compiled]()
+# Equal models share their compiled code, for as long as one of them has it in its cache.
+_shared = weakref.WeakValueDictionary[Hashable, _Compiled]()
 
 
-def _frozen(value: np.ndarray | None) -> Any:
+def _frozen(value: np.ndarray | None) -> Hashable:
     return None if value is None else (value.dtype, value.shape, value.tobytes())
 
 
-class Program:
+class Runner:
     def __init__(
         self,
         graph: Graph,
@@ -46,11 +53,13 @@ class Program:
         inputs: tuple[int, ...],
         constants: dict[int, np.ndarray | None],
     ) -> None:
-        self.graph, self.types, self.inputs, self._constants = graph, types, inputs, constants
-        self._kept, self._lock = collections.OrderedDict[Any, _Compiled](), threading.Lock()
+        self.graph, self.types, self.inputs = graph, types, inputs
+        self._constants = constants
+        self._kept = collections.OrderedDict[Hashable, _Compiled]()
+        self._lock = threading.Lock()
 
-    def fit(self, position: int, value: Any) -> Any:
-        """Checks the model's input at `position`."""
+    def fit(self, position: int, value: object) -> AnyArray | None:
+        """Checks and converts `value` for the input at `position`. Returns None if omitted."""
         index = self.inputs[position]
         name = f"input {position} (operand {index})"
         if index in self.graph.static and isinstance(value, jax.Array):
@@ -66,8 +75,13 @@ class Program:
             )
         return _operands.fit(name, self.types[index], value)
 
-    def __call__(self, inputs: Sequence[Any], *, report: bool = False) -> tuple[Array, ...]:
-        """Runs on inputs that `fit` returned. To `report` is to raise for a bad index."""
+    def __call__(
+        self, inputs: Sequence[AnyArray | None], *, report: bool = False
+    ) -> tuple[Array, ...]:
+        """Runs the model on inputs that `fit` returned.
+
+        With `report`, a run-time failure such as an index out of range raises `NNAPIError`.
+        """
         known, others, parts = {}, {}, []
         for index, value in zip(self.inputs, inputs, strict=True):
             if index in self.graph.static:
@@ -91,11 +105,12 @@ class Program:
             raise NNAPIError(ResultCode.OP_FAILED, str(error)) from None
 
     @functools.cached_property
-    def _identity(self) -> Any:
+    def _identity(self) -> Hashable:
         constants = ((index, _frozen(value)) for index, value in sorted(self._constants.items()))
         return self.graph, self.inputs, *constants
 
     def _check(self, known: lowering.Values, others: lowering.Values) -> None:
+        """Checks the graph's shapes for these inputs, without computing anything."""
         try:
             inferred = lowering.infer(self.graph, known, others)
         except GraphError as error:
