@@ -7,7 +7,8 @@ nav:
   - start.md
   - Research: [operators.md, own-cell.md, decoders.md, padding.md, training.md, frameworks.md]
   - Devices: [devices.md, export.md, c.md, quantize.md, tflite.md, onnx.md, nnapi.md]
-  - Reference: [api.md, differences.md, kernel.md, gpu.md, performance.md]
+  - Reference:
+      [api.md, data-files.md, quantization.md, differences.md, vendors.md, kernel.md, gpu.md, performance.md]
   - Changing nnjax: [architecture.md, development.md]
 
 validation:
